@@ -1,0 +1,128 @@
+"""Building `shards/<set>` from a model."""
+
+import functools
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import numpy as np
+
+from sae_pipeline.activations.feed import Feed
+from sae_pipeline.activations.formats import NpyFormat, TarFormat
+from sae_pipeline.activations.harvest_plan import SitePlan, model_spec, plan_sites
+from sae_pipeline.activations.harvest_run import Need, harvest_units
+from sae_pipeline.activations.memmaps import finish_memmap
+from sae_pipeline.activations.rows import STORED_AS, Rows
+from sae_pipeline.config.project import Project
+from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.errors import StoreError
+from sae_pipeline.models.loading import load_subject
+from sae_pipeline.models.subject import ModelSpec, Subject
+from sae_pipeline.runtime import Progress, Runtime, format_bytes
+from sae_pipeline.store import units
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.digests import fingerprint
+from sae_pipeline.store.draft import Draft
+from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.store.origins import write_origins
+from sae_pipeline.store.segments import Collection, load_table
+
+
+class _Models:
+    """Leases devices and loads the model on first use, and holds one precision at a time."""
+
+    def __init__(self, spec: ModelSpec, runtime: Runtime, stack: ExitStack) -> None:
+        self._spec, self._runtime, self._stack = spec, runtime, stack
+        self._loaded: dict[int, tuple[str, Subject]] = {}
+        stack.callback(self._loaded.clear)
+
+    @functools.cached_property
+    def devices(self) -> list[str]:
+        config = self._spec.config
+        return self._stack.enter_context(self._runtime.lease(0 if config.device_map else config.devices))
+
+    def load(self, precision: str, slot: int = 0) -> Subject:
+        if slot not in self._loaded or self._loaded[slot][0] != precision:
+            self._loaded.pop(slot, None)
+            device = self.devices[slot]
+            self._runtime.log.info(f"Loading {self._spec.config.model} in {precision} on {device}")
+            self._loaded[slot] = precision, load_subject(self._spec, device, precision)
+        return self._loaded[slot][1]
+
+
+def harvest(
+    draft: Draft, project: Project, dataset: Artifact, runtime: Runtime, memmap_manifest: Callable[[str, str], Manifest]
+) -> None:
+    """With `keep_shards: false` the rows go straight into the memmaps, which this then publishes."""
+    store, manifest = draft.store, draft.manifest
+    items = DatasetUnits(dataset)
+    spec = model_spec(project, store, draft.key.split("/")[1], manifest.inputs["model"], items)
+    feed, config = Feed(spec, items), spec.config
+    with ExitStack() as stack:
+        models = _Models(spec, runtime, stack)
+        plans = plan_sites(feed, store, manifest.inputs["stage"], models.load, runtime, _earlier_tables(draft))
+        collections: dict[str, Collection[Rows]] = {}
+        memmaps: dict[str, Draft] = {}
+        for name, plan in sorted(plans.items()):
+            origins = feed.dataset.origins
+            folder = draft.folder / name if config.keep_shards else draft.work / "origins" / name
+            placed = write_origins(folder, origins.table[plan.numbers], origins.paths)
+            manifest.parts[name] = fingerprint(plan.recipe, units.content_digest(plan.wanted), placed, config.dataset)
+            if config.keep_shards:
+                collections[name] = Collection(draft, name, plan.recipe, TarFormat(), project.segment_bytes)
+                continue
+            wanted = memmap_manifest(name, manifest.parts[name])
+            stack.enter_context(store.lock(wanted.key, runtime.log))
+            memmap = memmaps[name] = stack.enter_context(Draft(store, wanted, force=runtime.force))
+            shutil.copytree(folder, memmap.folder, dirs_exist_ok=True)
+            collections[name] = Collection(memmap, "", plan.recipe, NpyFormat(), project.segment_bytes)
+
+        needs = {name: _need(feed, plans[name], collection) for name, collection in collections.items()}
+        _check_disk(draft, spec, needs)
+        computed = {name: int(need.rows.sum()) for name, need in needs.items()}
+        progress = Progress(runtime.log, f"Harvesting {draft.key}", sum(computed.values()), "rows")
+        for precision in sorted({plans[name].precision for name in needs if computed[name]}):
+            own = {name: need for name, need in needs.items() if computed[name] and need.plan.precision == precision}
+            slots = range(1 if config.device_map else len(models.devices))
+            loaders = [functools.partial(models.load, precision, slot) for slot in slots]
+            harvest_units(feed, own, list(loaders), models.devices[0], progress)
+
+        sites = manifest.details["sites"] = {}
+        for name, plan in plans.items():
+            table = collections[name].assemble(plan.wanted)
+            sites[name] = {"recipe": plan.recipe, "width": plan.layout.width, "dtype": config.dtype}
+            sites[name] |= {"counts": units.split_counts(table), "source": plan.source}
+            if (memmap_draft := memmaps.get(name)) and not memmap_draft.changes_nothing():
+                finish_memmap(memmap_draft, table, sites[name], computed[name])
+                memmap_draft.publish(keep=0)
+    # Sites share their rows' places, so the set is counted as its largest site.
+    manifest.counts = max((site["counts"] for site in sites.values()), key=lambda counts: sum(counts.values()))
+    most = max(computed.values())
+    manifest.work = {"computed": most, "reused": sum(manifest.counts.values()) - most}
+
+
+def _earlier_tables(draft: Draft) -> dict[str, units.Table]:
+    collections = draft.previous.manifest.collections if draft.previous else {}
+    return {
+        collection["recipe"]: load_table(previous, name)
+        for name, collection in collections.items()
+        if (previous := draft.reusable(f"{name}/units.npy"))
+    }
+
+
+def _need(feed: Feed, plan: SitePlan, collection: Collection[Rows]) -> Need:
+    rows = np.zeros(len(feed.dataset.table), np.int64)
+    rows[plan.numbers] = plan.wanted["count"] * collection.lacks(plan.wanted)
+    return Need(plan, rows, collection.sink)
+
+
+def _check_disk(draft: Draft, spec: ModelSpec, needs: dict[str, Need]) -> None:
+    itemsize = np.dtype(STORED_AS[spec.config.dtype]).itemsize
+    size = sum(int(need.rows.sum()) * (need.plan.layout.width * itemsize + 12) for need in needs.values())
+    size *= 2 if spec.config.keep_shards else 1
+    if size > (free := shutil.disk_usage(draft.folder).free):
+        halve = ", set `keep_shards: false`" if spec.config.keep_shards else ""
+        raise StoreError(
+            f"{spec.where} needs {format_bytes(size)} more, and the disk of {draft.store.root} has "
+            f"{format_bytes(free)} free. Lower `max_rows`{halve}, or free some space with `sae-pipeline gc`."
+        )

@@ -1,0 +1,187 @@
+"""The `activations` section: sets that are harvested from a model, or imported."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from sae_pipeline import user_code
+from sae_pipeline.config.fields import (
+    Axis,
+    Count,
+    Holdout,
+    Name,
+    NonNegative,
+    Number,
+    OneOrMany,
+    Positive,
+    Section,
+    Text,
+    Whole,
+)
+
+PIXELS = "pixels"
+StorageType = Literal["float16", "bfloat16", "float32"]
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+class Site(Section):
+    module: Text
+    """The module's name, as `sae-pipeline sites MODEL` lists it."""
+    signal: Literal["output", "input", "diff"] = "output"
+    """`diff` is output minus input."""
+    channel_axis: Axis | None = None
+    """The axis that becomes a row. Found from the tensor's shape when unset."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_module_name(cls, data: Any) -> Any:
+        return {"module": data} if isinstance(data, str | int | float) else data
+
+
+class HarvestedSet(Section):
+    OUTSIDE_RESULT = frozenset(
+        {"dataset", "model", "revision", "weights", "batch_size", "device_map", "max_memory", "devices"}
+    )
+
+    dataset: Name
+    """The dataset that is run through the model."""
+    model: Text
+    """A hub name, a folder, `module:factory` for your own model, or `pixels`."""
+    sites: Annotated[dict[Name, Site], Field(min_length=1)]
+    """Where rows are taken. All sites are captured in one pass."""
+    revision: Text | None = None
+    """The model's hub revision."""
+    weights: Text | None = None
+    """A safetensors or state-dict file for `module:factory`."""
+    model_args: dict[str, JsonValue] | None = None
+    """Keyword arguments for `module:factory`."""
+    max_rows: Annotated[Count, Field(ge=2)] | None = None
+    """A cap on each site's rows, both splits together."""
+    max_val_rows: Count = 262_144
+    """A cap on each site's held-out rows."""
+    precision: Precision = "auto"
+    """What the model computes in."""
+    dtype: StorageType = "float16"
+    """What rows are stored as."""
+    positions: Literal["tokens", "patches", "class", "pooled"] = "tokens"
+    """Every token or patch, the class token, or one mean vector per item."""
+    sample_positions: Count | None = None
+    """Keep only this many positions per item, drawn with `seed`."""
+    keep: Annotated[list[Literal["first", "special", "padding"]], OneOrMany] = []
+    """Positions that are otherwise left out: position 0, other special tokens, padding."""
+    seed: Whole = 0
+    """Seeds sampled positions and diffusion noise."""
+    resolution: Count | None = None
+    """Which of the dataset's resolutions to use: by default the model's own, else the first."""
+    image_mean: Annotated[list[Number], Field(min_length=3, max_length=3)] | None = None
+    """Per-channel mean of pixels in [0, 1], in place of the model's own."""
+    image_std: Annotated[list[Positive], Field(min_length=3, max_length=3)] | None = None
+    """Per-channel deviation, in place of the model's own."""
+    patch_size: Count | None = None
+    """The side of a patch for `model: pixels`; 8 when unset."""
+    timesteps: Annotated[list[Whole], OneOrMany, Field(min_length=1)] | None = None
+    """Diffusion on images: the timesteps that each image is noised to."""
+    steps: Annotated[list[Whole], OneOrMany, Field(min_length=1)] | None = None
+    """Diffusion on prompts: the denoising steps to keep, counted from 0. All when unset."""
+    inference_steps: Count | None = None
+    """Diffusion on prompts: the pipeline's number of steps; 20 when unset."""
+    guidance_scale: NonNegative | None = None
+    """Diffusion on prompts: the pipeline's own default when unset."""
+    batch_size: Count | None = None
+    """Items per forward pass."""
+    device_map: Text | dict[str, int | str] | None = None
+    """Spreads a large model over devices, as in `from_pretrained`."""
+    max_memory: dict[int | str, int | str] | None = None
+    """Memory limits per device for `device_map`."""
+    devices: Count = 1
+    """Harvest on this many devices at once."""
+    keep_shards: bool = True
+    """False writes rows straight to the memmaps, which halves the disk use."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pixels_need_no_site(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("model") == PIXELS and not data.get("sites"):
+            return {**data, "sites": {"patches": "patches"}}
+        return data
+
+    @model_validator(mode="after")
+    def _keys_fit_together(self) -> Self:
+        if (self.weights or self.model_args) and not user_code.is_reference(self.model):
+            raise ValueError("`weights` and `model_args` need `model: module:factory`")
+        if self.patch_size and self.model != PIXELS:
+            raise ValueError("`patch_size` is only for `model: pixels`")
+        if self.sample_positions and self.positions in ("class", "pooled"):
+            raise ValueError(f"`positions: {self.positions}` gives one row per item; remove `sample_positions`")
+        if self.device_map and self.devices > 1:
+            raise ValueError("`device_map` spreads one model over the devices; remove `devices`")
+        if self.steps and max(self.steps) >= (self.inference_steps or 20):
+            raise ValueError(f"`steps` count from 0, so they must be below {self.inference_steps or 20}")
+        return self
+
+    @property
+    def memory_limits(self) -> dict[int | str, int | str] | None:
+        """`max_memory` as accelerate wants it, with GPUs as integers."""
+        limits = (self.max_memory or {}).items()
+        return {int(device) if str(device).isdigit() else device: size for device, size in limits} or None
+
+
+class ShardSite(Section):
+    module: Text | None = None
+    """Reads `<module>.tar` in each run folder. Every tar is read when unset."""
+    signal: Literal["output", "diff"] = "output"
+    """The SDXL-Unbox member to read."""
+    member: Text | None = None
+    """The ending of the members to read, such as `acts.npy`, in place of `signal`."""
+    channel_axis: Axis | None = None
+    """The axis that becomes a row. Needed for members of three or four dimensions."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_module_name(cls, data: Any) -> Any:
+        return {"module": data} if isinstance(data, str) else data
+
+
+class ShardSet(Section):
+    OUTSIDE_RESULT = frozenset({"shards"})
+
+    shards: Annotated[list[Text], OneOrMany, Field(min_length=1)]
+    """Run folders, or single tars."""
+    sites: Annotated[dict[Name, ShardSite], Field(min_length=1)]
+    """Which tars and members hold each site."""
+    dtype: StorageType = "float16"
+    """What rows are stored as."""
+    val_fraction: Holdout = 0.05
+    """The share of records held out."""
+
+
+class ArraySource(Section):
+    OUTSIDE_RESULT = frozenset({"path"})
+
+    path: Text
+    """A `.npy`, safetensors or headerless `name_N_D.npy` file."""
+    tensor: Text | None = None
+    """Which tensor of a safetensors file that holds several."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, data: Any) -> Any:
+        return {"path": data} if isinstance(data, str) else data
+
+
+class ArraySet(Section):
+    OUTSIDE_RESULT = frozenset({"arrays"})
+
+    arrays: Annotated[dict[Name, ArraySource], Field(min_length=1)]
+    """One file per site."""
+    normalized: bool = False
+    """The rows are already normalized, so SAEs take them as they are."""
+    val_fraction: Holdout = 0.05
+    """The share of row blocks held out."""
+
+    @property
+    def sites(self) -> dict[str, ArraySource]:
+        return self.arrays
+
+
+ActivationSet = HarvestedSet | ShardSet | ArraySet

@@ -1,0 +1,103 @@
+"""A loaded project, and the top-level keys of its file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import JsonValue, field_validator
+
+from sae_pipeline.config.activations import ActivationSet
+from sae_pipeline.config.datasets import Dataset
+from sae_pipeline.config.fields import Count, NonNegative, Positive, Section, Text
+from sae_pipeline.config.saes import SaeConfig
+
+
+class Schedule(Section):
+    cron: Text = "0 * * * *"
+    """When the schedule looks for changes."""
+    timezone: Text = "UTC"
+    """The cron expression's time zone."""
+    sensor_seconds: Count = 60
+    """How often the sensor looks for changes."""
+    settle_seconds: NonNegative = 30
+    """How long a folder must have been quiet before it is built."""
+    max_attempts: Count = 3
+    """Automatic runs for one change before giving up."""
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError(f"{name!r} is not a time zone; use a name such as Europe/Paris") from None
+        return name
+
+
+class Compute(Section):
+    executor: Text = "local"
+    """`local`, or `celery` to run steps on workers that share the store."""
+    max_concurrent: Count | None = None
+    """Local steps that run at once."""
+    celery: dict[str, JsonValue] = {}
+    """dagster-celery's executor config, such as `broker` and `backend`."""
+    gpu_queue: Text = "gpu"
+    """The Celery queue of steps that use a device."""
+    gpu_pool: Text | None = None
+    """A Dagster pool that steps with a device join."""
+    gpu_resource: Text = "nvidia.com/gpu"
+    """The Kubernetes resource that steps with a device ask for."""
+
+    @field_validator("executor")
+    @classmethod
+    def _known_executor(cls, name: str) -> str:
+        if name not in ("local", "celery"):
+            raise ValueError(f"expected 'local' or 'celery', not {name!r}")
+        return name
+
+
+class General(Section):
+    store: Text = "artifacts"
+    """The folder that holds every artifact."""
+    segment_mb: Positive = 256
+    """The size at which a segment is finished, and so safe from a crash."""
+    schedule: Schedule = Schedule()
+    compute: Compute = Compute()
+    datasets: dict[str, object] = {}
+    activations: dict[str, object] = {}
+    saes: dict[str, object] = {}
+
+
+@dataclass(frozen=True)
+class Project:
+    file: Path
+    general: General
+    datasets: dict[str, Dataset]
+    activations: dict[str, ActivationSet]
+    saes: dict[str, SaeConfig]
+    """Sweeps are expanded: each variant is an entry."""
+    sweeps: dict[str, dict[str, dict[str, JsonValue]]]
+    """The swept values, by sweep and variant."""
+
+    @property
+    def root(self) -> Path:
+        return self.file.parent
+
+    @property
+    def store_path(self) -> Path:
+        return self.path(self.general.store)
+
+    @property
+    def segment_bytes(self) -> int:
+        return int(self.general.segment_mb * 1e6)
+
+    def path(self, text: str) -> Path:
+        return resolve_path(self.root, text)
+
+
+def resolve_path(root: Path, text: str) -> Path:
+    """A path from the project file: relative to `root`, with `~` expanded and Windows separators accepted."""
+    path = root / (Path(text).expanduser() if text == "~" or text.startswith(("~/", "~\\")) else text)
+    if "\\" in text and not path.exists():
+        return resolve_path(root, text.replace("\\", "/"))
+    return path

@@ -1,0 +1,171 @@
+"""The `saes` section."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from sae_pipeline import user_code
+from sae_pipeline.config.activations import Precision
+from sae_pipeline.config.fields import Count, NonNegative, Number, Positive, Section, Share, Text, Whole
+from sae_pipeline.errors import suggest
+
+ARCHITECTURES = ("topk", "batchtopk", "matryoshka", "nested_topk", "jumprelu", "relu", "gated")
+_ONLY_FOR = {
+    "coefficient": ("jumprelu", "relu", "gated"),
+    "bandwidth": ("jumprelu",),
+    "groups": ("matryoshka",),
+    "levels": ("nested_topk",),
+    "weighting": ("nested_topk",),
+    "options": (),
+}
+
+
+class Cluster(Section):
+    nodes: Count = 1
+    """Machines that train together, each with `devices` devices."""
+    rendezvous: Text = "127.0.0.1:29400"
+    """`host:port` of the machine that runs the Dagster step."""
+
+
+class Training(Section):
+    """Everything that decides an SAE's weights, given its rows."""
+
+    architecture: Text = "topk"
+    """A built-in name, or `module:Class` for your own."""
+    latents: Count | None = None
+    """The dictionary's size: 8 times the width when unset."""
+    k: Count = 32
+    """Wanted active latents per row, for every architecture."""
+    rows: Count | None = None
+    """Rows to train on, repeating the data as needed."""
+    epochs: Positive | None = None
+    """Passes over the data, in place of `rows`."""
+    batch_size: Count | None = None
+    """Rows per batch: the sum of the mixture's quotas, else 1,024 or fewer for little data."""
+    accumulate: Count = 1
+    """Batches per optimizer step."""
+    seed: Whole = 0
+    """Seeds the initial weights and the batch order."""
+    lr: Positive | None = None
+    """The peak learning rate. Follows the run's length and width when unset."""
+    schedule: Literal["linear", "cosine"] = "linear"
+    """Constant then linear to zero, or warm-up then cosine."""
+    warmup_fraction: Share | None = None
+    """The share of steps that warm up."""
+    decay_fraction: Share | None = None
+    """The share of steps that decay, for the linear schedule."""
+    loss: Literal["mse", "normalized_mse"] = "mse"
+    """Plain squared error, or each row's error over its own squared norm."""
+    clip: Positive | None = None
+    """A cap on the gradient's global norm."""
+    precision: Precision = "auto"
+    """What the encoder's product is computed in. Weights stay float32."""
+    b_dec_init: Literal["geometric_median", "mean", "zero"] = "geometric_median"
+    """Where the decoder's bias starts."""
+    mean_center: bool | None = None
+    """Subtract the training mean: on, unless the data is marked `normalized`."""
+    target_norm: NonNegative | None = None
+    """The RMS norm that rows are scaled to: the root of the width when unset, 0 for no scaling."""
+    standardize: bool = False
+    """Standardize each row by its own mean and deviation, and undo that after decoding."""
+    soft_cap: Positive | None = None
+    """Codes become c·tanh(z/c)."""
+    whiten: Share | None = None
+    """The encoder trains on rows times covariance^(-whiten). 0 turns it off."""
+    aux_weight: NonNegative | None = None
+    """The weight of the AuxK loss that revives dead latents. 0 turns it off."""
+    dead_window: Count | None = None
+    """Rows without firing after which a latent counts as dead."""
+    coefficient: NonNegative | None = None
+    """A fixed sparsity penalty, in place of one steered towards `k`."""
+    bandwidth: Positive | None = None
+    """JumpReLU: the straight-through kernel's width, for rows of unit variance per dimension."""
+    groups: Annotated[list[Annotated[Positive, Field(lt=1)]], Field(min_length=1)] | None = None
+    """Matryoshka: each group's share of the dictionary. The rest is the last group."""
+    levels: Annotated[list[Count], Field(min_length=1)] | None = None
+    """Nested TopK: the sparsities whose losses are summed; k, 2k and 4k when unset."""
+    weighting: Literal["uniform", "reverse"] | None = None
+    """Nested TopK: equal weights (when unset), or n, n-1, ... 1 from the sparsest."""
+    options: dict[str, JsonValue] | None = None
+    """Settings for your own architecture."""
+    shuffle_rows: Count = 4_194_304
+    """Up to this many rows, an epoch is a full permutation."""
+    buffer_rows: Count = 262_144
+    """Above `shuffle_rows`, the size of the buffer that shuffled blocks are read through."""
+
+    @field_validator("architecture")
+    @classmethod
+    def _known_architecture(cls, name: str) -> str:
+        if name not in ARCHITECTURES and not user_code.is_reference(name):
+            raise ValueError(f"{name!r} is neither built in nor `module:Class`. {suggest(name, ARCHITECTURES)}")
+        return name
+
+    @model_validator(mode="after")
+    def _keys_fit_together(self) -> Self:
+        if self.rows and self.epochs:
+            raise ValueError("give `rows` or `epochs`, not both")
+        if self.latents and max([self.k, *(self.levels or [])]) > self.latents:
+            raise ValueError(f"`k` and `levels` cannot exceed `latents` ({self.latents}); lower them")
+        if self.groups and sum(self.groups) >= 1:
+            raise ValueError("`groups` must sum to less than 1, since the rest is the last group")
+        for key, owners in _ONLY_FOR.items():
+            if getattr(self, key) is not None and self.architecture in set(ARCHITECTURES) - set(owners):
+                raise ValueError(f"`{key}` has no effect on {self.architecture}; remove it")
+        return self
+
+
+class SaeConfig(Training):
+    data: Text | Annotated[dict[Text, Count], Field(min_length=1)]
+    """`set/site`, or rows per batch from each of several."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints. Every five minutes when unset."""
+    keep_checkpoints: Whole = 3
+    """How many intermediate checkpoints, and how many earlier trainings, are kept."""
+    devices: Count = 1
+    """Train data-parallel on this many devices per machine."""
+    cluster: Cluster = Cluster()
+    """Settings for several machines."""
+    tensorboard: bool = False
+    """Also write TensorBoard events."""
+    auto_retrain: bool = True
+    """False keeps the schedule and the sensor away from this SAE."""
+    eval_rows: Count = 131_072
+    """A cap on the held-out rows that are evaluated, per source."""
+    eval_items: Whole = 64
+    """A cap on the windows or images that are run through the model for evaluation. 0 skips that."""
+    report_rows: Count = 131_072
+    """A cap on the rows that the report's examples come from."""
+    max_fvu: NonNegative | None = None
+    """Fail if the held-out FVU is higher."""
+    max_dead_fraction: Share | None = None
+    """Fail if more latents are dead."""
+    min_ce_recovered: Number | None = None
+    """Fail if less of the cross-entropy is recovered."""
+
+    @field_validator("data", mode="wrap")
+    @classmethod
+    def _one_message_for_data(cls, value: Any, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValueError:
+            raise ValueError("expected `set/site`, or a mapping from `set/site` to whole rows per batch") from None
+
+    @model_validator(mode="after")
+    def _batch_fits(self) -> Self:
+        if isinstance(self.data, dict) and self.batch_size not in (None, sum(self.data.values())):
+            raise ValueError(f"the quotas in `data` sum to {sum(self.data.values())}; remove `batch_size`")
+        ranks = self.devices * self.cluster.nodes
+        if (self.stated_batch_size or 0) % ranks:
+            raise ValueError(f"the batch of {self.stated_batch_size} rows must divide evenly among {ranks} devices")
+        return self
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.data] if isinstance(self.data, str) else sorted(self.data)
+
+    @property
+    def stated_batch_size(self) -> int | None:
+        return sum(self.data.values()) if isinstance(self.data, dict) else self.batch_size
+
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include={"data", *Training.model_fields}, exclude_none=True)

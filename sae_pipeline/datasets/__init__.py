@@ -1,0 +1,1 @@
+"""Text and images as litdata datasets, with their readers and loaders."""

@@ -1,0 +1,140 @@
+"""Building `datasets/<name>`."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from sae_pipeline.config.datasets import Dataset, ImageDataset, TextDataset
+from sae_pipeline.config.project import Project
+from sae_pipeline.config.sources import raw_source
+from sae_pipeline.datasets.chunks import MAX_CHUNK_BYTES, ChunkFormat, write_indexes
+from sae_pipeline.datasets.images import ImageMaker
+from sae_pipeline.datasets.ingest import OCCURRENCE, OCCURRENCES, READINGS, Ingest, Reading, earlier_readings
+from sae_pipeline.datasets.maker import Maker
+from sae_pipeline.datasets.text import PromptMaker, TextMaker
+from sae_pipeline.errors import DataError
+from sae_pipeline.pretrained import Pretrained
+from sae_pipeline.runtime import Progress, Runtime
+from sae_pipeline.store import units
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.digests import fingerprint
+from sae_pipeline.store.draft import Draft
+from sae_pipeline.store.listing import read_listing, write_lines
+from sae_pipeline.store.origins import ORIGIN, write_origins
+from sae_pipeline.store.segments import Collection
+from sae_pipeline.store.units import Table
+
+MAX_BAD_SHARE = 0.1
+_MAX_WARNINGS = 200
+
+
+def build_dataset(draft: Draft, project: Project, name: str, files: Artifact, runtime: Runtime) -> None:
+    config, manifest = project.datasets[name], draft.manifest
+    roots = raw_source(project, name).roots
+    sizes = sorted(set(config.resolutions)) if isinstance(config, ImageDataset) else []
+    made_by = [manifest.inputs["stage"], manifest.inputs.get("tokenizer")]
+    made_by.append(config.model_dump(include={"kind", "context", "resize"}))
+    recipe = fingerprint(made_by, sizes)
+    reading_recipe = fingerprint(recipe, config.model_dump(include={"encoding", "text_field"}))
+    segment_bytes = min(project.segment_bytes, MAX_CHUNK_BYTES)
+    collection = Collection(draft, "", recipe, ChunkFormat(config.kind, sizes), segment_bytes)
+    previous = draft.reusable(OCCURRENCES, READINGS)
+    if previous and previous.details["reading_recipe"] != reading_recipe:
+        previous = None
+
+    maker = _maker(project, name, manifest.inputs, runtime.workers)
+    known = {reading.content: reading for reading in earlier_readings(previous)} if previous else {}
+    ingest = Ingest(maker, collection, 0 if config.val_path else config.val_fraction, known)
+    progress = Progress(runtime.log, f"Reading {name}", files.details["raw_bytes"], "bytes")
+    readings = []
+    for file in read_listing(files):
+        readings.append(ingest.read(file, roots, progress))
+        if config.on_bad_file == "error" and (readings[-1].error or any(ingest.failures.values())):
+            break
+    ingest.flush()
+    readings = [ingest.settle(reading) for reading in readings]
+    _report_problems(draft, config, roots, files, readings)
+
+    occurrences = np.frombuffer(b"".join(reading.occurrences for reading in readings), OCCURRENCE)
+    counts = [len(reading.occurrences) // OCCURRENCE.itemsize for reading in readings]
+    held_out = np.array([file.root == "val_path" for file in read_listing(files)])
+    wanted, origins = _distinct_units(occurrences, np.repeat(np.arange(len(counts)), counts), held_out)
+    manifest.warnings += _split(wanted, config, f"datasets.{name}")
+    table = collection.assemble(wanted)
+    for split in (units.TRAIN, units.VAL):
+        own = table["split"] == split
+        origins["item"][own] = units.starts(table["count"][own])[:-1]
+    write_origins(draft.folder, origins, (file.path for file in read_listing(files)))
+    write_indexes(draft.folder, manifest.collections[""]["segments"])
+    np.save(draft.folder / OCCURRENCES, occurrences)
+    write_lines(draft.folder / READINGS, ([r.content, n, r.warning, r.error] for r, n in zip(readings, counts, strict=True)))
+
+    manifest.counts = units.split_counts(table)
+    total = sum(manifest.counts.values())
+    manifest.work = {"computed": min(ingest.computed, total), "reused": max(total - ingest.computed, 0)}
+    manifest.parts = {str(size): fingerprint(made_by, size) for size in sizes} or {"items": recipe}
+    manifest.details = (previous.details if previous else maker.details()) | {
+        "reading_recipe": reading_recipe,
+        "files": len(readings) - len(manifest.skipped),
+        "units": len(table),
+        "duplicates": len(occurrences) - len(table),
+        "val_share": float(table["split"].mean()) if config.val_path else config.val_fraction,
+    }
+    if isinstance(config, TextDataset):
+        manifest.details["tokenizer"] = config.tokenizer
+
+
+def _maker(project: Project, name: str, inputs: dict[str, str], workers: int) -> Maker:
+    config = project.datasets[name]
+    if isinstance(config, ImageDataset):
+        return ImageMaker(config, workers)
+    if isinstance(config, TextDataset):
+        os.environ.setdefault("RAYON_NUM_THREADS", str(workers))
+        where = f"datasets.{name}.tokenizer"
+        source = Pretrained.of(config.tokenizer, inputs["tokenizer"], project.path(config.tokenizer), where)
+        return TextMaker(config, source, workers)
+    return PromptMaker(config)
+
+
+def _report_problems(
+    draft: Draft, config: Dataset, roots: dict[str, Path], files: Artifact, readings: list[Reading]
+) -> None:
+    skipped, warnings, examples = draft.manifest.skipped, draft.manifest.warnings, []
+    for file, reading in zip(read_listing(files), readings, strict=False):
+        if reading.error:
+            skipped.append({"path": file.path, "reason": reading.error})
+            examples.append(f"\n  {file.locate(roots)}: {reading.error}")
+        elif reading.warning:
+            warnings.append(f"{file.path}: {reading.warning}")
+    if len(warnings) > _MAX_WARNINGS:
+        warnings[_MAX_WARNINGS:] = [f"{len(warnings) - _MAX_WARNINGS:,} more files had their encoding guessed"]
+    if skipped and config.on_bad_file == "error":
+        raise DataError(f"{draft.key}: fix or remove this file, or set `on_bad_file: skip`:{examples[0]}")
+    if len(skipped) > MAX_BAD_SHARE * len(readings):
+        raise DataError(
+            f"{draft.key}: {len(skipped):,} of {len(readings):,} files are unreadable, which is over 10%. "
+            f"Fix or remove them:{''.join(examples[:10])}"
+        )
+    if not any(reading.occurrences for reading in readings):
+        raise DataError(f"{draft.key}: every file in {roots['path']} is empty. Add some data.")
+
+
+def _distinct_units(occurrences: Table, file_numbers: np.ndarray, held_out: np.ndarray) -> tuple[Table, Table]:
+    """Each unit once, in hash order, from its first file. Files under `val_path` come first."""
+    order = np.argsort(~held_out[file_numbers], kind="stable")
+    ids, first = np.unique(occurrences["id"][order], return_index=True)
+    wanted, origins = units.new_table(ids), np.zeros(len(ids), ORIGIN)
+    origins["file"] = file_numbers[order[first]]
+    wanted["split"] = held_out[origins["file"]]
+    return wanted, origins
+
+
+def _split(wanted: Table, config: Dataset, where: str) -> list[str]:
+    if not config.val_path:
+        return units.assign_splits(wanted, config.val_fraction, where)
+    if wanted["split"].all():
+        raise DataError(f"{where}: all data in `path` is also under `val_path`, so none is left to train on.")
+    if not wanted["split"].any():
+        raise DataError(f"{where}.val_path holds no readable data. Add some, or use `val_fraction`.")
+    return []

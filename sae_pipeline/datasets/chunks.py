@@ -1,0 +1,104 @@
+"""Segments that are litdata chunks.
+
+litdata writes them. They are read here by position, because litdata's reader returns only a share of the items
+when `WORLD_SIZE` is set. A chunk is: the item count, item offsets, then per item its leaves' sizes and bytes.
+"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sae_pipeline.errors import StoreError
+from sae_pipeline.store.segments import SegmentFormat, SegmentWriter
+from sae_pipeline.store.units import SPLITS
+
+MAX_CHUNK_BYTES = 16 << 20
+"""litdata holds a whole chunk in memory while it writes."""
+
+Item = Any
+"""A 1-D array of token ids or of a prompt's bytes, or uint8 [3, size, size] arrays by size."""
+
+
+class ChunkFormat(SegmentFormat[list[Item]]):
+    data = "bin"
+
+    def __init__(self, kind: str, resolutions: list[int]) -> None:
+        self._kind, self._resolutions = kind, resolutions
+
+    def writer(self, folder: Path, split: int) -> SegmentWriter[list[Item]]:
+        return _ChunkWriter(self, folder)
+
+    def read(self, paths: dict[str, Path], offset: int, count: int) -> list[Item]:
+        with paths[self.data].open("rb", buffering=0) as file:
+            file.seek(4 + 4 * offset)
+            bounds = np.frombuffer(file.read(4 * count + 4), "<u4").astype(np.int64)
+            file.seek(bounds[0])
+            data = np.fromfile(file, np.uint8, bounds[-1] - bounds[0])
+        return [self._parse(item) for item in np.split(data, bounds[1:-1] - bounds[0])]
+
+    def _parse(self, item: NDArray[np.uint8]) -> Item:
+        if self._kind != "images":
+            return item[4:].view("<i4" if self._kind == "text" else np.uint8)
+        header = 4 * len(self._resolutions)
+        ends = header + np.cumsum(item[:header].view("<u4").astype(np.int64))
+        return {
+            size: item[end - 3 * size * size : end].reshape(3, size, size)
+            for size, end in zip(self._resolutions, ends, strict=True)
+        }
+
+
+def window_lengths(chunk: Path) -> NDArray[np.int64]:
+    """The tokens in each window of a text chunk."""
+    count = int(np.fromfile(chunk, "<u4", 1)[0])
+    return np.diff(np.fromfile(chunk, "<u4", count + 1, offset=4).astype(np.int64)) // 4 - 1
+
+
+class _ChunkWriter(SegmentWriter[list[Item]]):
+    def __init__(self, form: ChunkFormat, folder: Path) -> None:
+        self._form, self._folder = form, folder
+        self._items: list[Item] = []
+
+    def add(self, unit: bytes, payload: list[Item]) -> tuple[int, int]:
+        self._items += payload
+        self.size += sum(leaf.nbytes + 64 for item in payload for leaf in _leaves(item))
+        return len(payload), len(self._items) - len(payload)
+
+    def close(self) -> dict[str, Any]:
+        import litdata
+        import torch
+        from litdata.streaming import Cache
+
+        target = self._folder / self._form.data
+        # Not in the store, whose path litdata would interpret.
+        with tempfile.TemporaryDirectory(prefix="sae-chunk-") as scratch:
+            cache = Cache(scratch, chunk_bytes=1 << 31)
+            for index, item in enumerate(self._items):
+                tensors = [torch.from_numpy(leaf) for leaf in _leaves(item)]
+                cache[index] = dict(zip(item, tensors, strict=True)) if isinstance(item, dict) else tensors[0]
+            cache.done()
+            litdata.complete_dataset(scratch)
+            index_file = json.loads(Path(scratch, "index.json").read_text())
+            (chunk,) = index_file["chunks"]
+            shutil.move(Path(scratch, chunk.pop("filename")), target)
+        (last,) = self._form.read({self._form.data: target}, len(self._items) - 1, 1)
+        if chunk["chunk_size"] != len(self._items) or not all(map(np.array_equal, _leaves(last), _leaves(item))):
+            raise StoreError(f"litdata {litdata.__version__} wrote a chunk in an unknown layout. Install 0.2.76.")
+        return {"chunk": chunk, "config": index_file["config"]}
+
+
+def _leaves(item: Item) -> list[NDArray[Any]]:
+    return list(item.values()) if isinstance(item, dict) else [item]
+
+
+def write_indexes(folder: Path, segments: list[dict[str, Any]]) -> None:
+    """One `index.json` per split over all of its chunks, which makes the split a stock litdata dataset."""
+    for split, name in enumerate(SPLITS):
+        if own := [segment for segment in segments if segment["split"] == split]:
+            chunks = [segment["info"]["chunk"] | {"filename": Path(segment["files"]["bin"]).name} for segment in own]
+            index = {"chunks": chunks, "config": own[0]["info"]["config"], "updated_at": "0"}
+            (folder / name / "index.json").write_text(json.dumps(index))

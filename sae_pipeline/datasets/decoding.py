@@ -1,0 +1,75 @@
+"""Any image file to an upright 8-bit RGB picture."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from sae_pipeline.datasets.maker import BadFileError
+from sae_pipeline.errors import first_line
+
+MAX_PIXELS = 250_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
+
+
+@contextmanager
+def own_size_limit() -> Iterator[None]:
+    """Lifts Pillow's lower limit, and its warnings about metadata, while `decode` applies ours."""
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
+
+
+def decode(stream: io.BufferedIOBase) -> Image.Image:
+    try:
+        image = Image.open(stream, formats=_FORMATS)  # type: ignore[arg-type]
+        if image.width * image.height > MAX_PIXELS:
+            raise BadFileError(f"{image.width}x{image.height} is over the limit of 250 megapixels; shrink it")
+        _rescale_transparent_colour(image)
+        image.load()
+        return to_rgb(image)
+    except UnidentifiedImageError:
+        raise BadFileError("it is not a JPEG, PNG, WebP, BMP, TIFF or GIF image") from None
+    except (BadFileError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise BadFileError(f"it cannot be decoded ({first_line(error)})") from None
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Applies EXIF orientation, brings deep images to 8 bits, and lays transparent ones on white."""
+    if image.getexif().get(0x0112, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    values = np.nan_to_num(np.asarray(image))
+    ranges = (1, 255, 65535) if image.mode == "F" else (65535,) if "16" in image.mode else (255, 65535)
+    white = next((top for top in ranges if values.max() <= top), values.max())
+    grey = (values.astype(np.float32) * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _rescale_transparent_colour(image: Image.Image) -> None:
+    """Pillow rescales the pixels of these PNGs to 8 bits, and leaves the colour that marks transparency as it was."""
+    if image.format == "PNG" and "transparency" in image.info:
+        stored, key = getattr(image, "tile", [[None]])[0][-1], image.info["transparency"]
+        if stored == "RGB;16B":
+            image.info["transparency"] = tuple(channel >> 8 for channel in key)
+        elif stored in ("L;2", "L;4") and key < 16:
+            image.info["transparency"] = key * (85 if stored == "L;2" else 17)

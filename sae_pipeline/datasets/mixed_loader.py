@@ -1,0 +1,131 @@
+"""Fixed quotas per batch from any PyTorch loaders."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sae_pipeline.errors import ConfigError, DataError
+
+Fields = dict[Any, Any]
+"""A batch's tensors or lists by field. A bare tensor is the field "data", and a tuple's fields are numbered."""
+
+
+@dataclass
+class MixedBatch:
+    fields: Fields
+    """Every field of any source, one entry per row. Rows whose source lacks it hold zeros, or None in a list."""
+    masks: dict[Any, Tensor]
+    """Per field, which rows really have it."""
+    source: Tensor
+    """Each row's index in the loader's `names`."""
+
+    def __getitem__(self, field: Any) -> Any:
+        return self.fields[field]
+
+
+class MixedLoader:
+    """Every batch has exactly `quotas[name]` rows from each loader, whatever batch sizes the loaders use.
+
+    The source that lasts longest sets the epoch. A source that runs out starts again, reshuffled if its loader
+    shuffles. With `join=False` a batch is a dict of per-source batches; otherwise it is a `MixedBatch`.
+    """
+
+    def __init__(
+        self, loaders: Mapping[str, Iterable[Any]], quotas: Mapping[str, int] | None = None, *, join: bool = True
+    ) -> None:
+        quotas = quotas or {name: getattr(loader, "batch_size", None) or 0 for name, loader in loaders.items()}
+        if not loaders or quotas.keys() != loaders.keys() or min(quotas.values()) < 1:
+            raise ConfigError(f"Give `quotas` of at least one row for exactly these loaders: {', '.join(loaders)}.")
+        self.names, self.quotas = list(loaders), dict(quotas)
+        self._loaders, self._join = dict(loaders), join
+        self._length = max(math.ceil(_rows_in(name, loaders[name]) / quotas[name]) for name in loaders)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        streams = {name: _rebatch(name, self._loaders[name], self.quotas[name]) for name in self.names}
+        for _ in range(len(self)):
+            batches = {name: next(stream) for name, stream in streams.items()}
+            if self._join:
+                yield self._joined([fields for fields, _ in batches.values()])
+            else:
+                yield {name: _like(fields, original) for name, (fields, original) in batches.items()}
+
+    def _joined(self, batches: list[Fields]) -> MixedBatch:
+        counts = [self.quotas[name] for name in self.names]
+        fields, masks = {}, {}
+        for field in dict.fromkeys(field for batch in batches for field in batch):
+            like = next(batch[field] for batch in batches if field in batch)
+            parts = [batch.get(field, _blank(like, count)) for batch, count in zip(batches, counts, strict=True)]
+            if len({part.shape[1:] if isinstance(part, Tensor) else None for part in parts}) > 1:
+                raise DataError(f"The sources give {field!r} different shapes. Make them equal, or use join=False.")
+            fields[field] = _concatenate(parts)
+            masks[field] = torch.tensor([field in batch for batch in batches]).repeat_interleave(torch.tensor(counts))
+        return MixedBatch(fields, masks, torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)))
+
+
+def _rows_in(name: str, loader: Any) -> int:
+    """From the loader's sampler where it has one, and else by reading it once."""
+    if isinstance(loader, Iterator):
+        raise ConfigError(f"The source {name!r} can be read only once. Give a loader or a list.")
+    plain = isinstance(loader, torch.utils.data.DataLoader) and loader.batch_size
+    if plain and not isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        rows = min(len(loader.sampler), len(loader) * loader.batch_size)
+    else:
+        rows = sum(_length(name, _fields(batch)) for batch in loader)
+    if not rows:
+        raise DataError(f"The source {name!r} is empty. Remove it, or turn off its `drop_last`.")
+    return int(rows)
+
+
+def _rebatch(name: str, loader: Iterable[Any], quota: int) -> Iterator[tuple[Fields, Any]]:
+    waiting: list[Fields] = []
+    rows = 0
+    while True:
+        batch = None
+        for batch in loader:
+            waiting.append(_fields(batch))
+            rows += _length(name, waiting[-1])
+            while rows >= quota:
+                joined = {field: _concatenate([part[field] for part in waiting]) for field in waiting[0]}
+                waiting, rows = [{field: values[quota:] for field, values in joined.items()}], rows - quota
+                yield {field: values[:quota] for field, values in joined.items()}, batch
+        if batch is None:
+            raise DataError(f"The source {name!r} gave nothing when it was started again. Give a loader that restarts.")
+
+
+def _fields(batch: Any) -> Fields:
+    if isinstance(batch, tuple | list) and not isinstance(batch[0], str):
+        batch = dict(enumerate(batch))
+    fields = batch if isinstance(batch, Mapping) else {"data": batch}
+    return {
+        field: torch.as_tensor(values) if isinstance(values, Tensor | np.ndarray) else list(values)
+        for field, values in fields.items()
+    }
+
+
+def _like(fields: Fields, original: Any) -> Any:
+    return fields if isinstance(original, Mapping) else fields["data"] if "data" in fields else tuple(fields.values())
+
+
+def _length(name: str, fields: Fields) -> int:
+    lengths = {field: len(values) for field, values in fields.items()}
+    if len(set(lengths.values())) != 1:
+        raise DataError(f"The fields of a batch from {name!r} differ in length: {lengths}. Give one entry per row.")
+    return next(iter(lengths.values()))
+
+
+def _blank(like: Any, count: int) -> Any:
+    return like.new_zeros((count, *like.shape[1:])) if isinstance(like, Tensor) else [None] * count
+
+
+def _concatenate(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else [value for part in parts for value in part]

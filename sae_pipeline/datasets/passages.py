@@ -1,0 +1,48 @@
+"""Cutting text into passages at line ends chosen by their content, so that an edit changes only those near it.
+
+A cut falls just before a line's trailing whitespace. Tokenizers split there anyway, so the passages' tokens,
+joined, are the tokens of the whole text.
+"""
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+
+_LONGEST_OVER_SHORTEST = 8
+_LOOKAHEAD = 64
+
+
+def shortest_passage(context: int) -> int:
+    """In bytes. Passages average twice this, which is about 16 windows or more."""
+    return max(8192, 32 * context)
+
+
+def cut_passages(blocks: Iterable[str], shortest: int) -> Iterator[bytes]:
+    """UTF-8 passages that do not depend on how the text is divided into blocks."""
+    longest = shortest * _LONGEST_OVER_SHORTEST
+    text, start = b"", 0
+    for block in blocks:
+        text, start = text[start:] + block.encode("utf-8", "ignore"), 0
+        while len(text) - start >= longest + _LOOKAHEAD:
+            yield text[start : (start := _next_cut(text, start, shortest, longest))]
+    while start < len(text):
+        yield text[start : (start := _next_cut(text, start, shortest, longest))]
+
+
+def _next_cut(text: bytes, start: int, shortest: int, longest: int) -> int:
+    limit = start + longest
+    line_start = max(start, text.rfind(b"\n", start, start + shortest) + 1)
+    while (end := text.find(b"\n", max(line_start, start + shortest), limit)) >= 0:
+        line = text[line_start:end].rstrip()
+        # The chance of a cut is in proportion to the line's length, so the mean gap is `shortest` for any text.
+        if zlib.crc32(line) * shortest < len(line) << 32 and text[end : end + _LOOKAHEAD].strip():
+            return line_start + len(line)
+        line_start = end + 1
+    if len(text) < limit + _LOOKAHEAD:
+        return len(text)
+    for gap in (rb"\S\n", rb"\S\s"):
+        if ends := [match.end() - 1 for match in re.compile(gap).finditer(text, start + shortest, limit)]:
+            return min(reversed(ends), key=lambda end: zlib.crc32(text[end - 32 : end]))
+    while text[limit] & 0xC0 == 0x80:  # inside a character
+        limit -= 1
+    return limit

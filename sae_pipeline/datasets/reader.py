@@ -1,0 +1,81 @@
+"""Reading a published dataset by index."""
+
+import operator
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from sae_pipeline.datasets.chunks import ChunkFormat, Item
+from sae_pipeline.store import units
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.origins import Origin, Origins, label_of
+from sae_pipeline.store.segments import load_table, segment_paths
+
+
+class DatasetUnits:
+    """Both splits of a dataset, by unit."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self.artifact = artifact.expect("datasets")
+        self.kind: str = artifact.manifest.config["kind"]
+        self.resolutions: list[int] = sorted(set(artifact.manifest.config.get("resolutions", [])))
+        self.table = load_table(artifact)
+        self.origins = Origins(artifact)
+        self._form = ChunkFormat(self.kind, self.resolutions)
+        self._paths: dict[int, dict[str, Path]] = {}
+
+    def items(self, unit: int, first: int = 0, count: int | None = None) -> list[Item]:
+        entry = self.table[unit]
+        count = int(entry["count"]) - first if count is None else count
+        return self._form.read(self.paths(int(entry["segment"])), int(entry["offset"]) + first, count)
+
+    def paths(self, segment: int) -> dict[str, Path]:
+        if segment not in self._paths:
+            # Checked in full, so that damage cannot pass into a child that has a valid digest of its own.
+            self._paths[segment] = segment_paths(self.artifact, "", segment, deep=True)
+        return self._paths[segment]
+
+
+class DatasetSplit(torch.utils.data.Dataset[Any]):
+    """One split as a PyTorch dataset. It keeps reading the version that it opened."""
+
+    def __init__(self, artifact: Artifact, split: str) -> None:
+        self._all = DatasetUnits(artifact)
+        self._units = np.flatnonzero(self._all.table["split"] == units.split_number(split))
+        self._starts = units.starts(self._all.table["count"][self._units])
+        self.kind, self.resolutions = self._all.kind, self._all.resolutions
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> Any:
+        """Text: a window's token ids, unpadded. Images: uint8 [3, size, size] by size. Prompts: the text."""
+        (item,) = self._all.items(*self._locate(index), count=1)
+        if self.kind == "images":
+            return {size: torch.from_numpy(pixels) for size, pixels in item.items()}
+        return torch.from_numpy(item.astype(np.int64)) if self.kind == "text" else item.tobytes().decode()
+
+    def origin(self, index: int) -> Origin:
+        path = self._all.origins.path(self._locate(index)[0])
+        return Origin(path, int(index) % len(self), label=label_of(path))
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """The names of the subfolders, over both splits."""
+        return sorted(set(filter(None, map(label_of, self._all.origins.paths))))
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"Item {index} is out of range for a split of {len(self)}.")
+        index = int(index) % len(self)
+        place = int(np.searchsorted(self._starts, index, "right")) - 1
+        return int(self._units[place]), index - int(self._starts[place])
+
+
+def open_dataset(path: str | os.PathLike[str], split: str = "train") -> DatasetSplit:
+    """Opens `<store>/datasets/<name>`."""
+    return DatasetSplit(Artifact(path), split)

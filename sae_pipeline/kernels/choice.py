@@ -1,0 +1,48 @@
+"""Choosing a back end for a device."""
+
+import os
+import warnings
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from sae_pipeline.errors import first_line
+from sae_pipeline.kernels.pattern import AdamState, AdamStep, Gradient, Outer, Pattern
+from sae_pipeline.kernels.portable import Portable
+
+
+@cache
+def backend_for(device: torch.device) -> Portable:
+    """The fastest that works there. `SAE_KERNELS=portable` asks for plain torch."""
+    if os.environ.get("SAE_KERNELS") == "portable" or device.type not in ("cpu", "cuda"):
+        return Portable()
+    if device.type == "cpu":
+        from sae_pipeline.kernels.cpu import Cpu
+
+        return Cpu()
+    return checked_triton(device)
+
+
+def checked_triton(device: torch.device) -> Portable:
+    try:
+        from sae_pipeline.kernels.cuda import Cuda
+
+        backend = Cuda()
+        for ours, reference in zip(_exercise(backend, device), _exercise(Portable(), device), strict=True):
+            torch.testing.assert_close(ours, reference, rtol=1e-3, atol=1e-3)
+    except Exception as error:  # a missing compiler, an old driver and a wrong result all end here
+        message = f"The Triton kernels failed their self-check ({first_line(error)}); using slower portable ones."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return Portable()
+    return backend
+
+
+def _exercise(backend: Portable, device: torch.device) -> list[Tensor]:
+    random = torch.Generator().manual_seed(0)
+    x, weight, values = (torch.randn(shape, generator=random).to(device) for shape in ((9, 48), (21, 48), (45,)))
+    pattern = Pattern.of_grid(torch.randint(20, (9, 5), generator=random).to(device), 21)
+    results = [backend.decode(pattern, values, weight.bfloat16()), backend.code_gradients(pattern, x, weight)]
+    state = AdamState(weight, torch.zeros_like(weight), torch.ones_like(weight), weight.bfloat16(), True)
+    backend.adam(state, Gradient(Outer(pattern, values, x)), AdamStep(0.1, 0.9, 0.99, 1e-8))
+    return [*results, backend.latent_sums(pattern, values), *state[:3]]

@@ -1,0 +1,37 @@
+"""What Numba kernels share: their options, and reading float32 or bfloat16 (as uint16) with one code."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import overload
+
+# No "nnan" or "ninf": a diverged run must show as one.
+_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "arcp", "nsz"}}
+serial: Any = numba.njit(**_OPTIONS)
+threaded: Any = numba.njit(parallel=True, **_OPTIONS)
+prange: Any = numba.prange
+
+
+def widen(stored: Any) -> Any:
+    """The float32 value of a stored element. For use inside kernels."""
+
+
+def narrow(value: Any, like: Any) -> Any:
+    """A float32 as an element of the array `like`, rounded to nearest even. For use inside kernels."""
+
+
+@overload(widen, inline="always")
+def _widen(stored):  # type: ignore[no-untyped-def]  # Numba wants the signatures below to match exactly
+    if stored == numba.uint16:
+        return lambda stored: np.uint32(stored << 16).view(np.float32)
+    return lambda stored: stored
+
+
+@overload(narrow, inline="always")
+def _narrow(value, like):  # type: ignore[no-untyped-def]
+    def to_bfloat16(value, like):  # type: ignore[no-untyped-def]
+        bits = np.float32(value).view(np.uint32)
+        return np.uint16(np.uint32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+
+    return to_bfloat16 if like.dtype == numba.uint16 else lambda value, like: value

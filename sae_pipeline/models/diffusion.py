@@ -1,0 +1,110 @@
+"""Diffusion models from diffusers: noised images through the denoiser, or prompts through the whole pipeline."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.models.subject import Items, ModelSpec, Subject
+
+
+class _Diffusion(Subject):
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
+        super().__init__(spec, device, dtype)
+        try:
+            import diffusers
+        except ImportError:
+            raise ConfigError(f"{spec.where}: a diffusion model needs the `diffusion` extra. Install it.") from None
+        source, options = spec.pretrained, {"torch_dtype": dtype}
+        if "_class_name" in (source.read_json("config.json") or {}):  # a bare U-Net, perhaps with its scheduler
+            has_schedule = source.read_json("scheduler_config.json")
+            scheduler = source.load(diffusers.DDPMScheduler) if has_schedule else diffusers.DDPMScheduler()
+            self._pipeline = diffusers.DDPMPipeline(source.load(diffusers.AutoModel, **options), scheduler)
+        else:
+            placement = {"device_map": spec.config.device_map} if spec.config.device_map else {}
+            self._pipeline = source.load(diffusers.DiffusionPipeline, **options, **placement)
+        if not getattr(self._pipeline, "hf_device_map", None):
+            self._pipeline.to(device)
+        self._pipeline.set_progress_bar_config(disable=True)
+        self.name_prefix = "unet" if hasattr(self._pipeline, "unet") else "transformer"
+        self._denoiser = getattr(self._pipeline, self.name_prefix)
+        self.module = nn.ModuleDict({self.name_prefix: self._denoiser}).eval()
+
+    def _generator(self, *seeds: int) -> torch.Generator:
+        """On the CPU, so that the noise is the same on every device."""
+        state = np.random.SeedSequence([self.spec.config.seed, *seeds]).generate_state(1, np.uint64)
+        return torch.Generator().manual_seed(int(state[0]))
+
+
+class NoisedImages(_Diffusion):
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
+        super().__init__(spec, device, dtype)
+        self._signal_share = getattr(self._pipeline.scheduler, "alphas_cumprod", None)
+        if self._signal_share is None:
+            raise ConfigError(f"{spec.where}: this scheduler has no noise level per timestep. Use a dataset of prompts.")
+        count = len(self._signal_share)
+        self.timesteps = sorted(set(spec.config.timesteps or [count // 4]))
+        if self.timesteps[-1] >= count:
+            raise ConfigError(f"{spec.where}.timesteps: {spec.config.model} has timesteps 0 to {count - 1}. Lower them.")
+
+    def run(self, items: Items) -> Tensor:
+        clean = self.pixels(items, [0.5] * 3, [0.5] * 3)
+        if (vae := getattr(self._pipeline, "vae", None)) is not None:
+            shift = vae.config.get("shift_factor") or 0
+            clean = (vae.encode(clean).latent_dist.mode() - shift) * vae.config.scaling_factor
+        pairs = [(seed, timestep) for seed in items.seeds for timestep in self.timesteps]
+        noise = torch.stack([torch.randn(clean.shape[1:], generator=self._generator(*pair)) for pair in pairs])
+        timesteps = torch.tensor([timestep for _, timestep in pairs])
+        assert self._signal_share is not None
+        share = self._signal_share[timesteps].view(-1, 1, 1, 1).to(clean.device)
+        clean = clean.float().repeat_interleave(len(self.timesteps), 0)
+        noised = (share.sqrt() * clean + (1 - share).sqrt() * noise.to(clean.device)).to(self.dtype)
+        output: Tensor = self._denoiser(noised, timesteps.to(self.device), **self._empty_prompt(len(pairs))).sample
+        return output
+
+    def _empty_prompt(self, count: int) -> dict[str, Any]:
+        if not hasattr(self._pipeline, "encode_prompt"):
+            return {}
+        options = {"device": self.device, "num_images_per_prompt": count, "do_classifier_free_guidance": False}
+        encoded = self._pipeline.encode_prompt(prompt="", **options)
+        inputs = {"encoder_hidden_states": encoded[0]}
+        if self._denoiser.config.get("addition_embed_type") == "text_time":  # SDXL is also told the size and crop
+            size = self.spec.resolution
+            sizes = torch.tensor([[size, size, 0, 0, size, size]] * count, device=self.device, dtype=self.dtype)
+            inputs["added_cond_kwargs"] = {"text_embeds": encoded[2], "time_ids": sizes}
+        return inputs
+
+
+class PromptedPipeline(_Diffusion):
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
+        super().__init__(spec, device, dtype)
+        if "prompt" not in inspect.signature(self._pipeline.__call__).parameters:
+            raise ConfigError(f"{spec.where}: {spec.config.model} takes no prompts. Give it a dataset of images.")
+        self._steps = spec.config.inference_steps or 20
+        self.calls = sorted(set(spec.config.steps or range(self._steps)))
+        self._seen: list[int] = []
+        self._denoiser.register_forward_pre_hook(self._note_timestep, with_kwargs=True)
+
+    def _note_timestep(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        timestep = kwargs["timestep"] if "timestep" in kwargs else args[1]
+        self._seen.append(round(float(torch.as_tensor(timestep).flatten()[0])))
+        self.timesteps = [self._seen[call] for call in self.calls if call < len(self._seen)]
+
+    def run(self, items: Items) -> Tensor:
+        self._seen = []
+        guidance = self.spec.config.guidance_scale
+        latents: Tensor = self._pipeline(
+            prompt=items.inputs,
+            num_inference_steps=self._steps,
+            generator=[self._generator(seed) for seed in items.seeds],
+            output_type="latent",
+            **({} if guidance is None else {"guidance_scale": guidance}),
+        ).images
+        return latents
+
+    def arrange(self, captured: list[Tensor], items: int) -> Tensor:
+        """With guidance the batch is doubled, and its second half is the one that saw the prompts."""
+        return torch.stack([signal[-items:] for signal in captured], 1)

@@ -1,0 +1,142 @@
+"""Reading and replacing the signal at a site."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sae_pipeline.config.activations import Site
+from sae_pipeline.errors import ConfigError, PipelineError, first_line
+from sae_pipeline.models.subject import Items, Subject
+
+Handler = Callable[[Tensor], Tensor | None]
+"""Gets the signal. Returns what should stand in its place, or None to leave it."""
+
+
+class _Captured(BaseException):
+    """Ends the forward pass. Not an `Exception`, so that no handler in a model can swallow it."""
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    """Blocks return a tensor, attention a tuple, and whole models a mapping."""
+    if isinstance(value, Tensor):
+        return value
+    children = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+    return next((found for child in children if (found := first_tensor(child)) is not None), None)
+
+
+def _replace(value: Any, old: Tensor, new: Tensor) -> Any:
+    if value is old:
+        return new.to(old.dtype)
+    if isinstance(value, dict):
+        for key in list(value):
+            value[key] = _replace(value[key], old, new)
+    elif isinstance(value, tuple | list):
+        children = [_replace(child, old, new) for child in value]
+        return type(value)(*children) if hasattr(value, "_fields") else type(value)(children)
+    return value
+
+
+@contextmanager
+def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]:
+    inputs: list[Tensor] = []
+
+    def tensor_in(value: Any, what: str) -> Tensor:
+        if (tensor := first_tensor(value)) is None:
+            raise ConfigError(f"The {what} of {site.module} holds no tensor. Choose another module or signal.")
+        return tensor
+
+    def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensor = tensor_in((args, kwargs.get("hidden_states"), kwargs), "input")
+        if site.signal == "diff":
+            inputs.append(tensor.to(torch.float32, copy=True))  # the module may change it in place
+        elif (new := handler(tensor)) is not None:
+            return _replace(args, tensor, new), _replace(kwargs, tensor, new)
+        return None
+
+    def after(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        tensor = tensor_in(output, "output")
+        if site.signal == "output":
+            new = handler(tensor)
+        else:
+            start = inputs.pop().to(tensor.device)
+            if start.shape != tensor.shape:
+                raise ConfigError(
+                    f"{site.module} takes {list(start.shape[1:])} and gives {list(tensor.shape[1:])}, so it has no "
+                    "`diff`. Use `signal: output`, or a module that keeps its shape."
+                )
+            new = None if (update := handler(tensor.float() - start)) is None else start + update
+        return None if new is None else _replace(output, tensor, new)
+
+    with ExitStack() as hooks:
+        if site.signal != "output":
+            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+        if site.signal != "input":
+            hooks.enter_context(module.register_forward_hook(after))
+        yield
+
+
+def channel_axis(shape: torch.Size, site: Site) -> int:
+    """Images are square, so in four dimensions the two equal sides tell NCHW from NHWC."""
+    if site.channel_axis is None:
+        return 1 if len(shape) == 4 and not shape[1] == shape[2] != shape[3] else len(shape) - 1
+    if not 0 < abs(site.channel_axis) < len(shape):
+        raise ConfigError(f"{site.module} gives the shape {list(shape)}. Correct its `channel_axis`.")
+    return site.channel_axis % len(shape)
+
+
+def to_rows(signal: Tensor, site: Site) -> Tensor:
+    """[n, positions, width]"""
+    moved = signal.movedim(channel_axis(signal.shape, site), -1)
+    return moved.reshape(len(moved), -1, moved.shape[-1])
+
+
+def from_rows(rows: Tensor, like: Tensor, site: Site) -> Tensor:
+    axis = channel_axis(like.shape, site)
+    return rows.reshape(like.movedim(axis, -1).shape).movedim(-1, axis)
+
+
+@torch.no_grad()
+def capture(subject: Subject, sites: Mapping[str, Site], items: Items) -> dict[str, Tensor]:
+    """[items, timesteps, positions, width] at each site, from one pass that stops after the last."""
+    captured: dict[str, list[Tensor]] = {name: [] for name in sites}
+    calls = dict.fromkeys(sites, 0)
+
+    def keep(name: str, signal: Tensor) -> None:
+        if calls[name] in subject.calls:
+            if not signal.is_floating_point() or signal.ndim < 2:
+                raise ConfigError(f"{subject.spec.where}.sites.{name} gives no rows of floats. Choose another module.")
+            captured[name].append(to_rows(signal, sites[name]).clone())  # later layers may work in place
+        calls[name] += 1
+        if all(len(each) == len(subject.calls) for each in captured.values()):
+            raise _Captured
+
+    with ExitStack() as hooks, suppress(_Captured):
+        for name, site in sites.items():
+            hooks.enter_context(intercept(subject.find(site.module), site, partial(keep, name)))
+        run_checked(subject, items)
+        missed = next(name for name, each in captured.items() if len(each) < len(subject.calls))
+        raise ConfigError(
+            f"{subject.spec.where}.sites.{missed}: the forward pass on {subject.spec.kind} does not call "
+            f"{sites[missed].module}. Choose a module that `sae-pipeline sites` lists."
+        )
+    return {name: subject.arrange(each, len(items)) for name, each in captured.items()}
+
+
+def run_checked(subject: Subject, items: Items) -> Tensor:
+    spec = subject.spec
+    try:
+        return subject.run(items)
+    except PipelineError:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(f"{spec.where}: out of device memory. Lower `batch_size`, or set `device_map`.") from error
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        size, key = (f" at resolution {spec.resolution}", "resolution") if spec.resolution else ("", "dataset")
+        raise ConfigError(
+            f"{spec.where}: {spec.config.model} cannot run on {spec.kind}{size}: {first_line(error)}. "
+            f"Check that `{key}` fits the model."
+        ) from error

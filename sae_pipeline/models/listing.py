@@ -1,0 +1,69 @@
+"""The modules of a model that can be hooked."""
+
+import dataclasses
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from sae_pipeline.config.activations import Site
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.models.hooks import channel_axis, first_tensor, run_checked
+from sae_pipeline.models.loading import is_diffusion, is_pretrained, load_subject, native_resolution
+from sae_pipeline.models.subject import Items, ModelSpec
+
+
+class Hookable(NamedTuple):
+    module: str
+    width: int
+    shape: list[int]
+    """Of one item's output."""
+    type: str
+
+
+def list_sites(spec: ModelSpec) -> list[Hookable]:
+    """Found by running the model on a made-up input. With no `kind`, it tries each that the model may take."""
+    found: dict[str, Hookable] = {}
+    problems = []
+    for kind in [spec.kind] if spec.kind else _likely_kinds(spec):
+        size = (spec.resolution or native_resolution(spec) or 224) if kind == "images" else None
+        text = {"context": 8, "pad_id": 0}
+        try:
+            found |= _trace(dataclasses.replace(spec, kind=kind, resolution=size, text=text))
+        except ConfigError as error:
+            problems.append(error)
+    if not found:
+        raise problems[0] if problems else ConfigError(f"{spec.config.model} has no module that can be hooked.")
+    return list(found.values())
+
+
+def _likely_kinds(spec: ModelSpec) -> list[str]:
+    if not is_pretrained(spec):
+        return ["images", "text"]
+    if is_diffusion(spec):
+        return ["images"]
+    config = spec.pretrained.read_json("config.json") or {}
+    return ["text", "images"] if "vision_config" in config else ["text" if "vocab_size" in config else "images"]
+
+
+@torch.no_grad()
+def _trace(spec: ModelSpec) -> dict[str, Hookable]:
+    subject, found = load_subject(spec, "cpu"), {}
+
+    def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        tensor = first_tensor(output)
+        if name not in found and tensor is not None and tensor.is_floating_point() and tensor.ndim >= 2:
+            width = tensor.shape[channel_axis(tensor.shape, Site(module=name))]
+            found[name] = Hookable(name, width, list(tensor.shape[1:]), type(module).__name__)
+
+    size = spec.resolution
+    item = {size: np.zeros((3, size, size), np.uint8)} if size else np.arange(8, dtype=np.uint8)
+    modules = {name: module for name, module in subject.module.named_modules() if name}
+    with ExitStack() as hooks:
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_hook(partial(note, name)))
+        run_checked(subject, Items.of(spec, [item], [0]))
+    return {name: found[name] for name in modules if name in found}

@@ -1,0 +1,133 @@
+"""Text and vision models from transformers."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.models.auto import modeling_auto
+
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.models.hooks import first_tensor
+from sae_pipeline.models.subject import Items, ModelSpec, Subject
+from sae_pipeline.pretrained import vocabulary_digest
+
+
+class _Transformer(Subject):
+    module: Any
+
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
+        super().__init__(spec, device, dtype)
+        self._config = spec.pretrained.load(transformers.AutoConfig, trust_remote_code=False)
+
+    def _load(self, loader: Any) -> None:
+        spec, options = self.spec, {"dtype": self.dtype, "output_loading_info": True, "trust_remote_code": False}
+        if spec.config.device_map:
+            options |= {"device_map": spec.config.device_map, "max_memory": spec.config.memory_limits}
+            options["offload_folder"] = self.offload_folder()
+        self.module, report = spec.pretrained.load(loader, **options)
+        missing = sorted(report["missing_keys"])
+        if untrained := [key for key in missing if "pooler." not in key and "mask_token" not in key]:
+            raise ConfigError(f"{spec.where}.model: {spec.config.model} lacks the weights {untrained[0]}. Restore them.")
+        if any("pooler." in key for key in missing):
+            self.module.base_model.pooler = None  # or it could be hooked, with random weights
+        if spec.config.device_map:
+            self.device = str(self.module.device).replace("meta", "cpu")
+        else:
+            self.module.to(self.device)
+        self.name_prefix = self.module.base_model_prefix
+        for parent in list(self.module.eval().modules()):
+            for name, child in parent.named_children():
+                if isinstance(child, NewGELUActivation):  # the same function, in one kernel where that takes eight
+                    setattr(parent, name, nn.GELU("tanh"))
+
+    @staticmethod
+    def _main_tensor(output: Any, pooled: bool) -> Tensor:
+        tensor = first_tensor((getattr(output, "pooler_output", None) if pooled else None, output))
+        assert tensor is not None
+        return tensor
+
+
+class TextModel(_Transformer):
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
+        super().__init__(spec, device, dtype)
+        config, family = self._config, self._config.model_type
+        self.predicts_tokens = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ()) or (
+            family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+            and family not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+            and not getattr(config, "is_encoder_decoder", False)
+            and getattr(config, "tie_word_embeddings", False)
+        )
+        self.class_is_last = self.predicts_tokens or family.startswith("clip")
+        self._check_fit(config.get_text_config())
+        self._load(transformers.AutoModelForCausalLM if self.predicts_tokens else transformers.AutoModel)
+
+    def _check_fit(self, config: Any) -> None:
+        spec, text = self.spec, self.spec.text
+        model, dataset = spec.config.model, f"datasets.{spec.config.dataset}"
+        if not getattr(config, "vocab_size", None):
+            raise ConfigError(f"{spec.where}: {model} is not a text model, and {dataset} is text. Change one of them.")
+        if text["context"] > (limit := getattr(config, "max_position_embeddings", None) or text["context"]):
+            raise ConfigError(f"{dataset}.context is {text['context']}, and {model} takes {limit} tokens. Lower it.")
+        try:
+            fits = "vocabulary" not in text or vocabulary_digest(spec.pretrained.tokenizer()) == text["vocabulary"]
+        except ConfigError:  # the model comes without a tokenizer
+            fits = text["vocabulary_size"] <= config.vocab_size
+        if not fits:
+            raise ConfigError(
+                f"{dataset}.tokenizer: {text['tokenizer']} does not have the vocabulary of {model}. "
+                "Use the model's own tokenizer."
+            )
+
+    def run(self, items: Items) -> Tensor:
+        inputs = {"input_ids": items.inputs.to(self.device)}
+        # Causal attention never looks at the padding on the right, and is faster without a mask.
+        if not self.predicts_tokens or "padding" in self.spec.config.keep:
+            inputs["attention_mask"] = items.attention_mask.long().to(self.device)
+        if self.predicts_tokens:
+            return self._main_tensor(self.module(**inputs, use_cache=False).logits, pooled=False)
+        if hasattr(self.module, "get_text_features"):
+            return self._main_tensor(self.module.get_text_features(**inputs), pooled=True)
+        encoder = self.module.get_encoder() if getattr(self._config, "is_encoder_decoder", False) else self.module
+        return self._main_tensor(encoder(**inputs), pooled=False)
+
+
+class VisionModel(_Transformer):
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
+        super().__init__(spec, device, dtype)
+        vision = getattr(self._config, "vision_config", self._config)
+        if hasattr(vision, "vocab_size"):
+            raise ConfigError(f"{spec.where}: {spec.config.model} is a text model, and its dataset is images.")
+        size = getattr(vision, "patch_size", None)
+        self._patch_size = size if isinstance(size, int) else None
+        if self._patch_size and (spec.resolution or 0) % self._patch_size:
+            raise ConfigError(
+                f"{spec.where}: resolution {spec.resolution} is no multiple of the patch size of {spec.config.model}, "
+                f"{size}. Add one that is to the dataset's `resolutions`, and name it in `resolution`."
+            )
+        self._mean, self._std = self._normalization()
+        self._load(transformers.AutoModel)
+
+    def _normalization(self) -> tuple[list[float], list[float]]:
+        config, source = self.spec.config, self.spec.pretrained
+        stated = source.read_json("preprocessor_config.json")
+        stated = stated or (source.read_json("processor_config.json") or {}).get("image_processor", {})
+        if stated.get("do_normalize") is False:
+            return [0.0] * 3, [1.0] * 3
+        mean, std = config.image_mean or stated.get("image_mean"), config.image_std or stated.get("image_std")
+        if mean is None or std is None:
+            raise ConfigError(
+                f"{self.spec.where}: {config.model} has no preprocessor_config.json that gives its pixel mean and "
+                "deviation. Add that file, or set `image_mean` and `image_std`."
+            )
+        return (mean, std) if isinstance(mean, list) else ([mean] * 3, [std] * 3)
+
+    def patch_size(self) -> int | None:
+        return self._patch_size
+
+    def run(self, items: Items) -> Tensor:
+        pixels = self.pixels(items, self._mean, self._std)
+        if hasattr(self.module, "get_image_features"):
+            return self._main_tensor(self.module.get_image_features(pixel_values=pixels), pooled=True)
+        return self._main_tensor(self.module(pixel_values=pixels), pooled=False)

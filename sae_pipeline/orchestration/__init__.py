@@ -1,0 +1,1 @@
+"""Running stages, and their Dagster assets, resources, checks, schedule and sensor."""

@@ -1,0 +1,120 @@
+"""Bringing one asset up to date. Stages are imported only once there is work, since torch takes seconds to load."""
+
+import errno
+from dataclasses import dataclass
+
+from sae_pipeline.config.activations import ArraySet, HarvestedSet
+from sae_pipeline.config.project import Project
+from sae_pipeline.config.sources import raw_source
+from sae_pipeline.errors import StoreError
+from sae_pipeline.planning.freshness import manifest_for, wanted_manifest, why_stale
+from sae_pipeline.planning.graph import Node
+from sae_pipeline.planning.identities import Identities
+from sae_pipeline.planning.scan import Scanner
+from sae_pipeline.runtime import Runtime
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.draft import Draft
+from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.store.store import Store
+
+
+@dataclass
+class Outcome:
+    artifact: Artifact
+    reason: str | None
+    """Why it was built, or None if it was up to date."""
+
+
+def materialize(project: Project, graph: dict[str, Node], key: str, runtime: Runtime) -> Outcome:
+    store = Store(project.store_path)
+    try:
+        store.mark(project.root)
+        return _materialize(project, store, graph, graph[key], runtime)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS):
+            raise
+        raise StoreError(
+            f"{key}: {error.strerror}: {error.filename or store.root}. Free some space (`sae-pipeline gc`) or fix the "
+            "access, then run again. The last good version and all finished work are kept."
+        ) from error
+
+
+def _materialize(project: Project, store: Store, graph: dict[str, Node], node: Node, runtime: Runtime) -> Outcome:
+    config = project.activations.get(node.name)
+    if node.stage == "memmaps" and isinstance(config, HarvestedSet) and not config.keep_shards:
+        return _memmap_without_shards(project, store, graph, node, runtime)
+    with store.lock(node.key, runtime.log):
+        parents = {parent: store.require(parent) for parent in node.parents}
+        for parent, artifact in parents.items():
+            if artifact.manifest.config != graph[parent].settings:
+                runtime.log.warning(f"{parent} was built with other settings than the project's. Materialize '*'.")
+        identities = Identities(project, store, runtime.log, runtime.force and node.stage == "files")
+        wanted, current = wanted_manifest(node, parents, identities), store.current(node.key)
+        reason = "forced" if runtime.force else why_stale(project, store, wanted, current)
+        if current and reason is None:
+            return Outcome(current, None)
+        runtime.log.info(f"Building {node.key}: {reason}")
+        if current:
+            current.close()
+        with Draft(store, wanted, force=runtime.force) as draft:
+            _build(draft, project, node, parents, identities, runtime)
+            return Outcome(draft.publish(versions_to_keep(project, node.key)), reason)
+
+
+def _memmap_without_shards(project: Project, store: Store, graph: dict[str, Node], node: Node, runtime: Runtime) -> Outcome:
+    """The harvest writes these memmaps itself, so making one is making sure of the harvest."""
+    unforced = Runtime(runtime.log, runtime.workers, lease=runtime.lease)
+    harvested = _materialize(project, store, graph, graph[node.parents[0]], unforced)
+    return Outcome(store.require(node.key), harvested.reason)
+
+
+def versions_to_keep(project: Project, key: str) -> int:
+    stage, name = key.split("/")[:2]
+    if stage == "saes" and name in project.saes:
+        return project.saes[name].keep_checkpoints
+    config = project.activations.get(name)
+    return int(stage != "shards" or not isinstance(config, HarvestedSet) or config.keep_shards)
+
+
+def _build(
+    draft: Draft, project: Project, node: Node, parents: dict[str, Artifact], identities: Identities, runtime: Runtime
+) -> None:
+    parent = next(iter(parents.values()), None)
+    if parent is None:
+        from sae_pipeline.planning.files import build_files
+
+        scanner = Scanner(draft.store, node.key, raw_source(project, node.name))
+        build_files(draft, scanner, identities.scans[node.key])
+    elif node.stage == "datasets":
+        from sae_pipeline.datasets.build import build_dataset
+
+        build_dataset(draft, project, node.name, parent, runtime)
+    elif node.stage in ("shards", "memmaps"):
+        _build_activations(draft, project, node, parent, runtime)
+    else:
+        from sae_pipeline.orchestration.results import build_result
+
+        build_result(draft, project, node, parents, identities, runtime)
+
+
+def _build_activations(draft: Draft, project: Project, node: Node, parent: Artifact, runtime: Runtime) -> None:
+    config = project.activations[node.name]
+    if isinstance(config, ArraySet):
+        from sae_pipeline.activations.imported_arrays import import_array
+
+        import_array(draft, project, parent, runtime)
+    elif node.stage == "memmaps":
+        from sae_pipeline.activations.memmaps import build_memmap
+
+        build_memmap(draft, project, parent, runtime)
+    elif isinstance(config, HarvestedSet):
+        from sae_pipeline.activations.harvest import harvest
+
+        def memmap_manifest(site: str, part: str) -> Manifest:
+            return manifest_for(Node(f"memmaps/{node.name}/{site}", (node.key,), {}), {node.key: part})
+
+        harvest(draft, project, parent, runtime, memmap_manifest)
+    else:
+        from sae_pipeline.activations.imported_shards import import_shards
+
+        import_shards(draft, project, parent, runtime)

@@ -1,0 +1,70 @@
+"""What a stage needs from whoever runs it. Nothing here can change a stage's result."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+Lease = Callable[[int], AbstractContextManager[list[str]]]
+"""Holds that many devices, or all for 0, and gives their torch names."""
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Runtime:
+    log: logging.Logger = field(default_factory=lambda: logging.getLogger("sae_pipeline"))
+    workers: int = field(default_factory=available_cores)
+    force: bool = False
+    """Build again from nothing, even when up to date."""
+    lease: Lease = lambda count: nullcontext(["cpu"] * max(count, 1))
+    observe: Callable[[Mapping[str, float]], None] = lambda values: None
+    """Receives training metrics while a run lasts."""
+
+
+class Progress:
+    """Logs the share done and the time left, as lines that suit a terminal and a run log alike."""
+
+    def __init__(self, log: logging.Logger, task: str, total: int, unit: str, done: int = 0, every: float = 10) -> None:
+        self._log, self._task, self._total, self._unit, self._every = log, task, total, unit, every
+        self._done = self._done_at_start = done
+        self._started = time.monotonic()
+        self._next_report = self._started + min(every, 2)
+
+    def track(self, things: Iterable[Any]) -> Iterator[Any]:
+        for thing in things:
+            yield thing
+            self.advance()
+
+    def advance(self, amount: int = 1) -> None:
+        self._done += amount
+        now = time.monotonic()
+        if now < self._next_report or self._done == self._done_at_start:
+            return
+        self._next_report = now + self._every
+        rate = (self._done - self._done_at_start) / max(now - self._started, 1e-9)
+        left = format_duration(max(self._total - self._done, 0) / rate)
+        show = format_bytes if self._unit == "bytes" else lambda n: f"{n:,.0f} {self._unit}"
+        share = min(self._done / max(self._total, 1), 1)
+        self._log.info(f"{self._task}: {share:.0%} of {show(self._total)}, {show(rate)}/s, about {left} left")
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"

@@ -1,0 +1,16 @@
+"""AuxK (Gao et al., 2024): the top d/2 dead latents reconstruct the residual, which gives them a gradient."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from sae_pipeline.kernels import ops
+from sae_pipeline.sae.base import Sae
+
+
+def aux_errors(sae: Sae, dead: Tensor, inputs: Tensor, residual: Tensor) -> Tensor:
+    """[rows]. So many of the dead latents are active that dense products over just those beat sparse ones."""
+    pre = functional.linear(inputs, ops.take_rows(sae.encoder, dead), sae.b_enc[dead].to(inputs.dtype))
+    if len(dead) > (most := max(sae.width // 2, 1)):
+        pre = pre * (pre >= pre.detach().topk(most, sorted=False).values.amin(1, keepdim=True))
+    left = (pre.relu() @ ops.take_rows(sae.W_dec, dead)).float() + residual
+    return left.square().sum(1)

@@ -1,0 +1,163 @@
+"""What every architecture shares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sae_pipeline.config.saes import Training
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.kernels import ops
+from sae_pipeline.kernels.ops import Codes
+from sae_pipeline.kernels.pattern import Pattern
+
+ROW_EPSILON = 1e-5
+
+
+@dataclass
+class Batch:
+    """One device's rows for a training step."""
+
+    inputs: Tensor
+    """[rows, d] for the encoder: centred and preconditioned, so `b_dec` is not subtracted from them."""
+    targets: Tensor
+    """[rows, d] to reconstruct."""
+    weights: Tensor
+    """[rows]: with these, squared errors sum to the batch's FVU, or to its row-normalized error."""
+    coefficient: Tensor
+    """Of the sparsity penalty, where there is one."""
+    unit: float = 1.0
+    """The targets' deviation per dimension. Settings that have a scale are multiples of it."""
+    capacity: int | None = None
+    """For `ops.positive`."""
+    devices: int = 1
+    device_number: int = 0
+    gather: Callable[[Tensor], Tensor] = lambda values: values[None]
+    """Stacks a tensor from every device."""
+
+
+class Loss(NamedTuple):
+    total: Tensor
+    codes: Codes
+    """As at inference."""
+    errors: Tensor
+    """[rows]: squared errors of those codes."""
+    residual: Tensor
+    """[rows, d]: their reconstruction minus the targets."""
+
+
+class Sae(nn.Module):
+    """pre = (x - b_dec) · W_enc + b_enc;  codes = activate(pre);  x̂ = codes · W_dec + b_dec
+
+    An architecture defines `activate`. For speed it also defines `sparse_codes`, the same on sparse operations.
+    """
+
+    penalty_start: ClassVar[float | None] = None
+    """Set where sparsity comes from `penalty`: the coefficient, times the width, that steering starts from."""
+    signal_scaled: ClassVar[tuple[str, ...]] = ("b_enc", "b_dec")
+    """Parameters in the units of the rows, whose learning rate follows the rows' scale."""
+
+    def __init__(self, width: int, config: Training) -> None:
+        super().__init__()
+        self.config, self.width, self.latents, self.k = config, width, config.latents or 8 * width, config.k
+        if self.k > self.latents:
+            raise ConfigError(f"`k` is {self.k}, and there are {self.latents} latents. Lower it, or set `latents`.")
+        self.metadata: dict[str, Any] = {}
+        """Where the checkpoint's rows came from."""
+        self.encoder = nn.Parameter(torch.zeros(self.latents, width))
+        self.b_enc = nn.Parameter(torch.zeros(self.latents))
+        self.W_dec = nn.Parameter(torch.zeros(self.latents, width))
+        self.b_dec = nn.Parameter(torch.zeros(width))
+
+    @property
+    def W_enc(self) -> Tensor:
+        """[d, latents]"""
+        return self.encoder.T
+
+    def activate(self, pre: Tensor) -> Tensor:
+        """Dense codes from pre-activations [..., latents]. Each row must depend on that row alone."""
+        raise NotImplementedError(f"{type(self).__name__} must define activate(pre).")
+
+    def encode(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.width,):
+            raise ConfigError(f"This SAE takes rows of width {self.width}, not the shape {list(x.shape)}.")
+        x = x.to(self.b_dec.dtype)
+        if self.config.standardize:
+            x = standardize(x)
+        return self.capped(self.activate(nn.functional.linear(x - self.b_dec, self.encoder, self.b_enc)))
+
+    def decode(self, codes: Tensor, like: Tensor | None = None) -> Tensor:
+        """`like` is the input, which per-row standardization needs in order to be undone."""
+        return self.restore(codes @ self.W_dec + self.b_dec, like)
+
+    def restore(self, decoded: Tensor, like: Tensor | None) -> Tensor:
+        if not self.config.standardize:
+            return decoded
+        if like is None:
+            raise ConfigError("This SAE standardizes each row, so call decode(codes, like=x).")
+        deviation, mean = torch.std_mean(like.to(decoded.dtype), -1, keepdim=True)
+        return decoded * (deviation + ROW_EPSILON) + mean
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.decode(self.encode(x), like=x)
+
+    def capped(self, values: Tensor) -> Tensor:
+        cap = self.config.soft_cap
+        return values if cap is None else cap * torch.tanh(values / cap)
+
+    def sparse_codes(self, batch: Batch) -> Codes:
+        """By default `activate` on a dense product, with a dense backward pass."""
+        weight = self.encoder.to(batch.inputs.dtype)
+        dense = self.activate(nn.functional.linear(batch.inputs, weight).float() + self.b_enc)
+        rows, latents = dense.nonzero(as_tuple=True)
+        return Codes(Pattern.of_entries(rows, latents, len(dense), self.latents), dense[rows, latents])
+
+    def penalty(self, codes: Codes, batch: Batch) -> Tensor:
+        """Summed over the batch: L1 by default."""
+        return codes.values.abs().sum() / batch.unit
+
+    def loss(self, batch: Batch) -> Loss:
+        codes = self.sparse_codes(batch)
+        loss = self.reconstruction_loss(codes, batch)
+        return loss if self.penalty_start is None else self.penalized(loss, self.penalty(codes, batch), batch)
+
+    def reconstruction_loss(self, codes: Codes, batch: Batch) -> Loss:
+        codes = codes.with_values(self.capped(codes.values))
+        errors, residual = ops.squared_errors(codes, self.W_dec, self.b_dec, batch.targets)
+        return Loss(errors @ batch.weights, codes, errors, residual)
+
+    def nested_errors(self, codes: Codes, group: Tensor, groups: int, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+        """[groups, rows] squared errors, and the residuals, of reconstructing from the first 1, 2, ... groups."""
+        grouped = codes.with_values(self.capped(codes.values)).in_groups(group, groups)
+        residuals = [self.b_dec - batch.targets]
+        for part in ops.decode(grouped, self.W_dec).view(groups, -1, self.width).unbind():
+            residuals.append(residuals[-1] + part)
+        errors = torch.stack([torch.linalg.vecdot(each, each) for each in residuals[1:]])
+        return errors, [each.detach() for each in residuals[1:]]
+
+    @staticmethod
+    def penalized(loss: Loss, penalty: Tensor, batch: Batch) -> Loss:
+        return loss._replace(total=loss.total + batch.coefficient * penalty / len(batch.targets))
+
+    def firing_margin(self, pre: Tensor) -> Tensor | None:
+        """How far above its threshold each latent is, for architectures whose L0 a threshold sets."""
+        return None
+
+    def raise_threshold(self, amount: Tensor) -> None:
+        """Lowers every firing margin by `amount`."""
+        self.b_enc.data -= amount
+
+    def saelens_form(self) -> tuple[str, dict[str, Tensor]] | None:
+        """SAELens's name for it, and its tensors beside W_enc, W_dec and b_dec; None if SAELens has no such SAE."""
+        return None
+
+    def load_saelens_form(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            getattr(self, name).data.copy_(tensor)
+
+
+def standardize(x: Tensor) -> Tensor:
+    deviation, mean = torch.std_mean(x, -1, keepdim=True)
+    return (x - mean) / (deviation + ROW_EPSILON)

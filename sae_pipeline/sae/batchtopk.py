@@ -1,0 +1,45 @@
+"""BatchTopK (Bussmann et al., 2024): the batch keeps its k · rows largest pre-activations.
+
+At inference one threshold takes the batch's place. It is fitted on training rows whenever a checkpoint is written.
+"""
+
+import torch
+from torch import Tensor
+
+from sae_pipeline.config.saes import Training
+from sae_pipeline.kernels import ops
+from sae_pipeline.kernels.ops import Codes
+from sae_pipeline.sae.base import Batch, Sae
+
+
+class BatchTopK(Sae):
+    threshold: Tensor
+
+    def __init__(self, width: int, config: Training) -> None:
+        super().__init__(width, config)
+        self.register_buffer("threshold", torch.zeros(self.latents))
+
+    def activate(self, pre: Tensor) -> Tensor:
+        return pre * (pre > self.threshold)
+
+    def sparse_codes(self, batch: Batch) -> Codes:
+        count = self.k * len(batch.inputs) * batch.devices
+        codes = ops.batch_top_k(batch.inputs, self.encoder, self.b_enc, count).relu()
+        return codes if batch.devices == 1 else _top_of_all_devices(codes, count, batch)
+
+    def firing_margin(self, pre: Tensor) -> Tensor:
+        return pre - self.threshold
+
+    def raise_threshold(self, amount: Tensor) -> None:
+        self.threshold.add_(amount).clamp_(min=0)
+
+    def saelens_form(self) -> tuple[str, dict[str, Tensor]]:
+        return "jumprelu", {"b_enc": self.b_enc, "threshold": self.threshold}
+
+
+def _top_of_all_devices(codes: Codes, count: int, batch: Batch) -> Codes:
+    found = len(codes.values)
+    everyone = batch.gather(torch.nn.functional.pad(codes.values.detach(), (0, count - found)))
+    kept = torch.zeros(everyone.numel(), dtype=torch.bool, device=everyone.device)
+    kept[everyone.flatten().topk(count, sorted=False).indices] = True
+    return codes.only(kept.view_as(everyone)[batch.device_number, :found])

@@ -1,0 +1,31 @@
+"""Architectures by name."""
+
+from pathlib import Path
+
+from sae_pipeline import user_code
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.sae.base import Sae
+from sae_pipeline.sae.batchtopk import BatchTopK
+from sae_pipeline.sae.gated import Gated
+from sae_pipeline.sae.jumprelu import JumpReLU
+from sae_pipeline.sae.matryoshka import Matryoshka
+from sae_pipeline.sae.nested_topk import NestedTopK
+from sae_pipeline.sae.relu import ReLU
+from sae_pipeline.sae.topk import TopK
+
+BUILT_IN: dict[str, type[Sae]] = {
+    "topk": TopK,
+    "batchtopk": BatchTopK,
+    "matryoshka": Matryoshka,
+    "nested_topk": NestedTopK,
+    "jumprelu": JumpReLU,
+    "relu": ReLU,
+    "gated": Gated,
+}
+
+
+def architecture_class(name: str, project_root: Path) -> type[Sae]:
+    found = BUILT_IN.get(name) or user_code.import_object(name, project_root)
+    if not (isinstance(found, type) and issubclass(found, Sae)) or found.activate is Sae.activate:
+        raise ConfigError(f"The architecture {name} must be a subclass of sae_pipeline.Sae that defines activate(pre).")
+    return found

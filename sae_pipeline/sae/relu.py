@@ -1,0 +1,23 @@
+"""ReLU with an L1 penalty (Bricken et al., 2023). Decoder rows have unit norm, so codes cannot shrink for free."""
+
+from torch import Tensor
+
+from sae_pipeline.kernels import ops
+from sae_pipeline.kernels.ops import Codes
+from sae_pipeline.sae.base import Batch, Sae
+
+
+class ReLU(Sae):
+    penalty_start = 2.0
+
+    def activate(self, pre: Tensor) -> Tensor:
+        return pre.relu()
+
+    def sparse_codes(self, batch: Batch) -> Codes:
+        return ops.positive(batch.inputs, self.encoder, self.b_enc, batch.capacity).relu()
+
+    def firing_margin(self, pre: Tensor) -> Tensor:
+        return pre
+
+    def saelens_form(self) -> tuple[str, dict[str, Tensor]]:
+        return "standard", {"b_enc": self.b_enc}

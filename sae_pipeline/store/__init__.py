@@ -1,0 +1,1 @@
+"""The artifact store: fingerprints, manifests, segments, locks and clean-up."""

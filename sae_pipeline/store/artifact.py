@@ -1,0 +1,95 @@
+"""An open version of an artifact."""
+
+import fcntl
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+from sae_pipeline.errors import StoreError
+from sae_pipeline.store import durable
+from sae_pipeline.store.digests import digest_file
+from sae_pipeline.store.manifest import MANIFEST, Manifest
+
+
+class Artifact:
+    """Holds a shared lock on its version, so that neither a newer build nor clean-up removes it while it is open."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        path = Path(path).expanduser()
+        while True:
+            self.folder = path.resolve()
+            if (data := self._hold()) is not None:
+                break
+            if path.resolve() == self.folder:
+                raise StoreError(f"There is no finished artifact at {path}. Check the path, or materialize it first.")
+        self.manifest = Manifest.parse(data, path / MANIFEST)
+
+    def _hold(self) -> bytes | None:
+        try:
+            descriptor = os.open(self.folder / MANIFEST, os.O_RDONLY)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        self.close = weakref.finalize(self, os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        try:
+            return (self.folder / MANIFEST).read_bytes()
+        except FileNotFoundError:  # removed between the open and the lock
+            self.close()
+            return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Artifact, (self.folder,)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return self.manifest.details
+
+    def expect(self, stage: str) -> "Artifact":
+        if not self.manifest.key.startswith(f"{stage}/"):
+            raise StoreError(f"{self.folder} holds {self.manifest.key}. Give a path under <store>/{stage}/.")
+        return self
+
+    def fault(self, name: str, *, deep: bool) -> str | None:
+        """What is wrong with one file, if anything. Only a deep check reads it."""
+        recorded = self.manifest.files[name]
+        try:
+            size = (self.folder / name).stat().st_size
+            if size != recorded["size"]:
+                return f"has {size:,} bytes, not {recorded['size']:,}"
+            if deep and digest_file(self.folder / name) != recorded["digest"]:
+                return "has changed bytes"
+        except FileNotFoundError:
+            return "is missing"
+        return None
+
+    def checked(self, name: str, *, deep: bool = True) -> Path:
+        """The path of a file that is as it was published."""
+        if fault := self.fault(name, deep=deep):
+            raise StoreError(
+                f"{self.folder / name} {fault}. Run `sae-pipeline verify`, then materialize {self.manifest.key} again."
+            )
+        return self.folder / name
+
+
+def remove_unless_open(version: Path, *, dry_run: bool = False) -> bool:
+    """Removes a version folder, and says whether it could."""
+    try:
+        descriptor = os.open(version / MANIFEST, os.O_RDWR)
+    except (FileNotFoundError, NotADirectoryError):
+        descriptor = None
+    except PermissionError:
+        return False
+    try:
+        if descriptor is not None:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not dry_run:
+            if descriptor is not None:
+                (version / MANIFEST).unlink(missing_ok=True)
+            durable.remove(version)
+        return True
+    except BlockingIOError:
+        return False
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)

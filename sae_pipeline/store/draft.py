@@ -1,0 +1,74 @@
+"""A version being written, which readers see only once it is whole."""
+
+import time
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from sae_pipeline.store import durable
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.digests import digest_file
+from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.store.store import Store
+
+
+class Draft:
+    """Use it under the key's lock. Leaving the `with` block without `publish` changes nothing for readers."""
+
+    def __init__(self, store: Store, manifest: Manifest, *, force: bool = False) -> None:
+        self.store, self.manifest, self.key = store, manifest, manifest.key
+        self.work = store.work(self.key)
+        self.folder = self.work / "draft"
+        self.previous = None if force else store.current(self.key)
+        self.damaged = store.known_damage(self.previous) if self.previous else set()
+        self._started = time.monotonic()
+        durable.remove(self.work if force else self.folder)
+        self.folder.mkdir(parents=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        durable.remove(self.folder)
+
+    def reusable(self, *names: str) -> Artifact | None:
+        """The previous version, if these files of it are sound."""
+        old = self.previous
+        if old and all(name in old.manifest.files and not old.fault(name, deep=True) for name in names):
+            return old
+        return None
+
+    def changes_nothing(self) -> bool:
+        old = self.previous
+        return old is not None and old.manifest.fingerprint == self.manifest.fingerprint and not self.damaged
+
+    def link(self, source: Path, name: str, record: dict[str, Any]) -> None:
+        """Adds a finished file whose size and digest are known."""
+        durable.link(source, self.folder / name)
+        self.manifest.files[name] = record
+
+    def publish(self, keep: int = 1) -> Artifact:
+        """Keeps one earlier version by default, for readers that take no lock, such as stock litdata."""
+        for path in sorted(self.folder.rglob("*")):
+            name = path.relative_to(self.folder).as_posix()
+            if name not in self.manifest.files:
+                durable.sync(path)
+                if path.is_file():
+                    self.manifest.files[name] = describe(path)
+        self.manifest.seconds = time.monotonic() - self._started
+        self.manifest.write(self.folder)
+        durable.sync(self.folder)
+        version = self.store.new_version(self.key)
+        version.parent.mkdir(parents=True, exist_ok=True)
+        self.folder.rename(version)
+        durable.sync(version.parent)
+        self.store.point(self.key, version)
+        durable.remove(self.work)
+        if self.previous:
+            self.previous.close()
+        self.store.prune(self.key, keep)
+        return Artifact(version)
+
+
+def describe(path: Path) -> dict[str, Any]:
+    return {"size": path.stat().st_size, "digest": digest_file(path)}

@@ -1,0 +1,69 @@
+"""`manifest.json`: what a finished version holds, and what it was made from."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sae_pipeline.errors import StoreError
+from sae_pipeline.store import durable
+from sae_pipeline.store.digests import fingerprint
+
+FORMAT = 1
+"""The version of the whole layout of an artifact: manifest, tables and segments."""
+MANIFEST = "manifest.json"
+
+
+class NewerFormatError(StoreError):
+    """Raised apart from damage, because a newer release's work must not be rebuilt over."""
+
+
+def check_format(found: Any, known: int, path: Path) -> None:
+    if isinstance(found, int) and found > known:
+        raise NewerFormatError(
+            f"{path} has format {found}, and this release reads up to {known}. Upgrade sae-pipeline."
+        )
+
+
+@dataclass
+class Manifest:
+    key: str
+    fingerprint: str
+    inputs: dict[str, str]
+    config: dict[str, Any]
+    format: int = FORMAT
+    parts: dict[str, str] = field(default_factory=dict)
+    """Fingerprints of the pieces that children depend on, such as one site or one split."""
+    counts: dict[str, int] = field(default_factory=dict)
+    work: dict[str, int] = field(default_factory=dict)
+    skipped: list[dict[str, str]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    """Facts that only this kind of asset has."""
+    collections: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The recipe and the segments of each collection of units."""
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The size and digest of every file but this one."""
+    external: dict[str, Any] = field(default_factory=dict)
+    """The file outside the store that holds the rows, for an array that is mapped in place."""
+    seconds: float = 0.0
+
+    @property
+    def size(self) -> int:
+        return sum(file["size"] for file in self.files.values())
+
+    def write(self, folder: Path) -> None:
+        body = json.loads(json.dumps(dataclasses.asdict(self)))
+        durable.write_json(folder / MANIFEST, {**body, "checksum": fingerprint(body)})
+
+    @classmethod
+    def parse(cls, data: bytes, path: Path) -> "Manifest":
+        try:
+            body = json.loads(data)
+            check_format(body["format"], FORMAT, path)
+            if body.pop("checksum") == fingerprint(body):
+                return cls(**body)
+        except (ValueError, KeyError, TypeError):
+            pass
+        raise StoreError(f"{path} is damaged. Materialize the asset again.")

@@ -1,0 +1,61 @@
+"""Where each unit came from. Kept apart from the segments, so that a rename computes nothing."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.digests import digest_bytes, digest_file, fingerprint
+from sae_pipeline.store.listing import read_lines, write_lines
+from sae_pipeline.store.units import Table
+
+ORIGIN = np.dtype([("file", "<i4"), ("item", "<i8")])
+"""Per unit: the number of its file, and of its first item."""
+
+
+class Origin(NamedTuple):
+    path: str
+    """Relative to the dataset's folder."""
+    item: int
+    """The index in the dataset's split. For imports, the item or row in the source file."""
+    position: int | None = None
+    """The index in the item's sequence, or row-major in its grid. -1 for a pooled vector."""
+    timestep: int | None = None
+    label: str | None = None
+    """The first subfolder of `path`."""
+
+
+def label_of(path: str) -> str | None:
+    return path.partition("/")[0] if "/" in path else None
+
+
+def write_origins(folder: Path, table: Table, paths: Iterable[str]) -> str:
+    """Writes one entry per row of the unit table beside it, keeping only the paths in use. Returns their digest."""
+    used, renumbered = np.unique(table["file"], return_inverse=True)
+    table = table.copy()
+    table["file"] = renumbered
+    numbers = set(used.tolist())
+    folder.mkdir(parents=True, exist_ok=True)
+    np.save(folder / "origins.npy", table)
+    write_lines(folder / "paths.jsonl", (path for number, path in enumerate(paths) if number in numbers))
+    return fingerprint(digest_bytes(table.tobytes()), digest_file(folder / "paths.jsonl"))
+
+
+class Origins:
+    def __init__(self, artifact: Artifact, collection: str = "") -> None:
+        self._artifact, self._prefix = artifact, f"{collection}/" if collection else ""
+
+    @cached_property
+    def table(self) -> Table:
+        table: Table = np.load(self._artifact.checked(f"{self._prefix}origins.npy"))
+        return table
+
+    @cached_property
+    def paths(self) -> list[str]:
+        return list(read_lines(self._artifact.checked(f"{self._prefix}paths.jsonl")))
+
+    def path(self, unit: int) -> str:
+        return self.paths[int(self.table["file"][unit])]

@@ -1,0 +1,151 @@
+"""The store's folder: where each key's versions, work in progress and locks live."""
+
+import logging
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from sae_pipeline.errors import StoreError
+from sae_pipeline.store import durable
+from sae_pipeline.store.artifact import Artifact, remove_unless_open
+from sae_pipeline.store.digests import fingerprint
+from sae_pipeline.store.manifest import FORMAT, MANIFEST, NewerFormatError, check_format
+
+MARKER = ".store.json"
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def path(self, key: str) -> Path:
+        return self.root / key
+
+    def versions(self, key: str) -> Path:
+        return self.root / ".versions" / key
+
+    def work(self, key: str) -> Path:
+        """Finished segments and checkpoints of a build that has not been published yet."""
+        return self.root / ".work" / key
+
+    def cache(self, name: str) -> Path:
+        return self.root / ".cache" / name
+
+    def mark(self, project_root: Path) -> None:
+        """Records the way back to the project, which lets a checkpoint find local models and code."""
+        marker = {"format": FORMAT, "project": os.path.relpath(project_root.resolve(), self.root.resolve())}
+        found = durable.read_json(self.root / MARKER)
+        check_format((found or {}).get("format"), FORMAT, self.root / MARKER)
+        if found != marker:
+            durable.write_json(self.root / MARKER, marker)
+
+    def current(self, key: str) -> Artifact | None:
+        """The published version, or None if there is none that can be read."""
+        try:
+            return Artifact(self.path(key))
+        except NewerFormatError:
+            raise
+        except StoreError:
+            return None
+
+    def require(self, key: str) -> Artifact:
+        if artifact := self.current(key):
+            return artifact
+        raise StoreError(f"{key} has not been built in {self.root}. Materialize it first, or select '*'.")
+
+    def file_lock(self, key: str) -> FileLock:
+        path = self.root / ".locks" / f"{key}.lock"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(path)
+
+    @contextmanager
+    def lock(self, key: str, log: logging.Logger) -> Iterator[None]:
+        """One builder per key. The system frees the lock when its holder dies."""
+        lock = self.file_lock(key)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            log.info(f"Waiting for another build of {key} to finish")
+            lock.acquire(poll_interval=0.2)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def new_version(self, key: str) -> Path:
+        """A name that sorts by age."""
+        return self.versions(key) / f"{time.time_ns():020d}-{secrets.token_hex(2)}"
+
+    def point(self, key: str, version: Path) -> None:
+        """Makes `version` current, in one atomic step."""
+        link = self.path(key)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if link.is_dir() and not link.is_symlink():  # a copy of the store followed the links
+            link.rename(self.versions(key) / f"{int(version.name[:20]) - 1:020d}-copy")
+        temporary = durable.sibling(link)
+        temporary.symlink_to(os.path.relpath(version.resolve(), link.parent.resolve()))
+        temporary.replace(link)
+        durable.sync(link.parent)
+
+    def earlier_versions(self, key: str) -> list[Path]:
+        """Versions that are not current, newest first."""
+        current = self.path(key).resolve()
+        return [path for path in sorted(self.versions(key).glob("*"), reverse=True) if path.resolve() != current]
+
+    def expired_versions(self, key: str, keep: int) -> list[Path]:
+        earlier = self.earlier_versions(key)
+        kept = [path for path in earlier if (path / MANIFEST).exists()][:keep]
+        return [path for path in earlier if path not in kept]
+
+    def prune(self, key: str, keep: int) -> None:
+        for version in self.expired_versions(key, keep):
+            remove_unless_open(version)
+
+    def known_damage(self, artifact: Artifact) -> set[str]:
+        """Files that are missing or cut short, or that `verify` found changed."""
+        note = durable.read_json(self._damage_note(artifact.manifest.key)) or {}
+        noted = note["files"] if note.get("version") == self._identity(artifact) else []
+        return {*noted, *(name for name in artifact.manifest.files if artifact.fault(name, deep=False))}
+
+    def note_damage(self, artifact: Artifact, names: list[str]) -> None:
+        note = self._damage_note(artifact.manifest.key)
+        if names:
+            durable.write_json(note, {"format": FORMAT, "version": self._identity(artifact), "files": names})
+        else:
+            note.unlink(missing_ok=True)
+
+    def _damage_note(self, key: str) -> Path:
+        return self.root / ".damage" / f"{key}.json"
+
+    @staticmethod
+    def _identity(artifact: Artifact) -> str:
+        return fingerprint(artifact.manifest.fingerprint, artifact.manifest.seconds)
+
+    def pinned(self, subject: list[Any]) -> Any:
+        """A choice that was made once and recorded, such as a hub revision; None if it has not been made."""
+        return (durable.read_json(self._pin_file(subject)) or {}).get("value")
+
+    def pin(self, subject: list[Any], resolve: Callable[[], Any]) -> Any:
+        if (value := self.pinned(subject)) is None:
+            with self.file_lock(f"pins/{fingerprint(subject)}"):
+                if (value := self.pinned(subject)) is None:
+                    value = resolve()
+                    durable.write_json(self._pin_file(subject), {"format": FORMAT, "subject": subject, "value": value})
+        return value
+
+    def _pin_file(self, subject: list[Any]) -> Path:
+        return self.root / ".pins" / f"{fingerprint(subject)}.json"
+
+
+def project_root_of(path: Path) -> Path:
+    """The folder of the project whose store holds `path`, or the working folder for a path in no store."""
+    for folder in path.resolve().parents:
+        if marker := durable.read_json(folder / MARKER):
+            return Path(folder / marker["project"]).resolve()
+    return Path.cwd()

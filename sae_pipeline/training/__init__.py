@@ -1,0 +1,1 @@
+"""The training step, its schedules, resuming, and training on several devices."""

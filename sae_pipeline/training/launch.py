@@ -1,0 +1,72 @@
+"""Running a job under torchrun."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from sae_pipeline.errors import TrainingError
+from sae_pipeline.runtime import Runtime, available_cores
+from sae_pipeline.store import durable
+from sae_pipeline.training.history import read_history
+from sae_pipeline.training.loop import Job
+from sae_pipeline.training.worker import DEVICES_VARIABLE, ERROR, OWNER_VARIABLE
+
+JOB = "job.json"
+
+
+def launch(job: Job, devices: list[str], runtime: Runtime) -> None:
+    """The first machine's part. Other machines join through `run_ranks`, once the job file is there."""
+    (job.folder / ERROR).unlink(missing_ok=True)
+    durable.write_json(job.folder / JOB, job.model_dump(mode="json"))
+    if (nodes := job.config.cluster.nodes) > 1:
+        runtime.log.info(f"Waiting for `sae-pipeline join` on {nodes - 1} more machines, with --node 1 to {nodes - 1}")
+    try:
+        run_ranks(job, devices, 0, runtime)
+    finally:
+        (job.folder / JOB).unlink(missing_ok=True)
+
+
+def run_ranks(job: Job, devices: list[str], node: int, runtime: Runtime) -> None:
+    cluster = job.config.cluster
+    host, _, port = cluster.rendezvous.rpartition(":")
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    if cluster.nodes > 1:
+        meeting = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={cluster.nodes}", *meeting]
+    command += [f"--nproc-per-node={len(devices)}", "-m", "sae_pipeline.training.worker", str(job.folder / JOB)]
+    environment = os.environ | {DEVICES_VARIABLE: ",".join(devices), OWNER_VARIABLE: str(os.getpid())}
+    environment.setdefault("OMP_NUM_THREADS", str(max(available_cores() // len(devices), 1)))
+    if cluster.nodes == 1 and sys.platform == "linux":
+        environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    with tempfile.TemporaryDirectory() as scratch:
+        output, errors = Path(scratch, "output"), Path(scratch, "errors")
+        with output.open("w") as out, errors.open("w") as err:
+            process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+        try:
+            _relay(process, output, job.folder, runtime)
+        finally:
+            process.terminate()  # torchrun passes it on to the ranks
+            process.wait()
+        if process.returncode:
+            problem = durable.read_json(job.folder / ERROR)
+            raise TrainingError(problem or f"A rank failed. torchrun's output ends with:\n{errors.read_text()[-4000:]}")
+
+
+def _relay(process: "subprocess.Popen[bytes]", output: Path, folder: Path, runtime: Runtime) -> None:
+    """Passes the first rank's log lines and metrics on until the ranks end."""
+    latest = read_history(folder)[-1:]
+    with output.open() as lines:
+        while True:
+            try:
+                process.wait(timeout=1)
+            except subprocess.TimeoutExpired:
+                pass
+            for line in lines.readlines():
+                runtime.log.info(line.rstrip())
+            if (points := read_history(folder)[-1:]) and points != latest:
+                latest = points
+                runtime.observe(points[0])
+            if process.returncode is not None:
+                return

@@ -1,0 +1,34 @@
+"""The devices that train one SAE together."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, distributed
+
+
+@dataclass(frozen=True)
+class Ranks:
+    number: int = 0
+    count: int = 1
+
+    def share(self, rows: int) -> slice:
+        """This rank's part of a batch."""
+        return slice(self.number * rows // self.count, (self.number + 1) * rows // self.count)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.count > 1:
+            distributed.all_reduce(tensor)
+        return tensor
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        parts = [torch.empty_like(tensor) for _ in range(self.count)] if self.count > 1 else [tensor]
+        if self.count > 1:
+            distributed.all_gather(parts, tensor)
+        return torch.stack(parts)
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.count > 1:
+            distributed.broadcast(tensor, 0)
+        return tensor

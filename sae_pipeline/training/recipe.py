@@ -1,0 +1,80 @@
+"""The settings that follow from a run's length and width, unless the user gave them."""
+
+import math
+from dataclasses import dataclass
+
+from sae_pipeline.config.saes import Training
+
+_LEAST_ROWS = 1 << 20
+_MOST_DEFAULT_EPOCHS = 8
+
+
+def default_rows(config: Training, rows_per_epoch: float) -> int:
+    """One epoch, or up to eight for little data."""
+    if config.rows or config.epochs:
+        return config.rows or math.ceil((config.epochs or 1) * rows_per_epoch)
+    return math.ceil(max(rows_per_epoch, min(_MOST_DEFAULT_EPOCHS * rows_per_epoch, _LEAST_ROWS)))
+
+
+def default_batch_size(rows: int) -> int:
+    """1,024, or less where that would leave under 256 steps."""
+    return min(1024, max(32, 1 << (max(rows // 256, 1).bit_length() - 1)))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    batch_size: int
+    """Over all devices, for one of the accumulated batches."""
+    lr: float
+    schedule: str
+    warmup_steps: int
+    decay_steps: int
+    whiten: float
+    aux_weight: float
+    dead_steps: int
+    """Steps without firing after which a latent is dead."""
+    beta1: float = 0.9
+    beta2: float = 0.99
+    data_share: float = 0.7
+    """How much of each initial direction is a data row, and not noise."""
+    encoder_gain: float = 1.0
+    encoder_lr: float = 1.0
+    bias_lr: float = 1.0
+    threshold_lr: float = 4.0
+    steer_gain: float = 0.05
+    steer_push: float = 1.0
+    init_whiten: float = 0.0
+
+    @classmethod
+    def of(cls, config: Training, width: int, rows: int, batch_size: int) -> "Recipe":
+        rows_per_step = batch_size * config.accumulate
+        steps = math.ceil(rows / rows_per_step)
+        cosine = config.schedule == "cosine"
+        warmup = (0.1 if cosine else min(0.02, 1000 / steps)) if config.warmup_fraction is None else config.warmup_fraction
+        # Adam moves each weight by about lr, so a row moves by lr·√d; longer runs want smaller steps.
+        lr = 3e-3 * math.sqrt(768 / width) * (512 / max(steps, 128)) ** 0.4 * (rows_per_step / 1024) ** 0.2
+        latents = config.latents or 8 * width
+        dead_rows = config.dead_window or min(max(rows // 32, 32 * latents // config.k), 10_000_000)
+        aux_weight = 0 if config.architecture in ("relu", "gated") else 1 / 32
+        return cls(
+            steps=steps,
+            batch_size=batch_size,
+            lr=config.lr or min(lr, 0.02),
+            schedule=config.schedule,
+            warmup_steps=round(warmup * steps),
+            decay_steps=round((0.2 if config.decay_fraction is None else config.decay_fraction) * steps),
+            whiten=0.25 if config.whiten is None else config.whiten,
+            aux_weight=aux_weight if config.aux_weight is None else config.aux_weight,
+            dead_steps=math.ceil(dead_rows / rows_per_step),
+        )
+
+    def rate(self, step: int) -> float:
+        """The learning rate of a step counted from 0: never above the peak or below zero, even past the end."""
+        if self.schedule == "cosine":
+            if step < self.warmup_steps:
+                return self.lr * (0.1 + 0.9 * step / self.warmup_steps)
+            done = min((step - self.warmup_steps) / max(self.steps - self.warmup_steps, 1), 1)
+            return self.lr * (0.1 + 0.45 * (1 + math.cos(math.pi * done)))
+        rising, falling = (step + 1) / max(self.warmup_steps, 1), (self.steps - step) / max(self.decay_steps, 1)
+        return self.lr * max(min(1, rising, falling), 0)

@@ -1,0 +1,45 @@
+"""Initial weights, and fitting thresholds to a wanted L0."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from sae_pipeline.kernels import ops
+from sae_pipeline.kernels.choice import backend_for
+from sae_pipeline.sae.base import Sae
+from sae_pipeline.training.basis import Basis
+from sae_pipeline.training.recipe import Recipe
+
+_CALIBRATION_ROWS = 1024
+
+
+@torch.no_grad()
+def initialize(sae: Sae, basis: Basis, recipe: Recipe, sample: Tensor) -> None:
+    """Tied directions from data rows and noise, with the encoder scaled so that k of them add up to about a row."""
+    random = torch.Generator().manual_seed(sae.config.seed)
+    trial, pool = basis.targets(sample[:256]), sample[256:] if len(sample) > 512 else sample
+    rows = basis.targets(pool[torch.arange(sae.latents) % len(pool)])
+    noise = normalize(torch.randn(rows.shape, generator=random))
+    if recipe.init_whiten:
+        rows = basis.inputs(rows, torch.float32)
+    sae.W_dec.copy_(normalize(recipe.data_share * normalize(rows) + (1 - recipe.data_share) * noise))
+    sae.encoder.copy_(normalize(basis.inputs(sae.W_dec.data, torch.float32)) if recipe.init_whiten < 2 else sae.W_dec)
+    inputs = basis.inputs(trial, torch.float32)
+    rebuilt = ops.decode(ops.top_k(inputs, sae.encoder, sae.b_enc, sae.k).relu(), sae.W_dec)
+    best = (rebuilt * trial).sum() / rebuilt.square().sum().clamp(min=1e-30)
+    sae.encoder *= recipe.encoder_gain * best.clamp(0.02, 1)
+    calibrate(sae, inputs)
+
+
+@torch.no_grad()
+def calibrate(sae: Sae, inputs: Tensor) -> None:
+    """Moves all thresholds together, if the architecture has any, so that k latents fire per row of `inputs`."""
+    if sae.firing_margin(sae.b_enc) is None:
+        return
+    tops = []
+    for part in inputs.split(_CALIBRATION_ROWS):
+        margins = sae.firing_margin(backend_for(part.device).product(part, sae.encoder.data, sae.b_enc.data))
+        assert margins is not None
+        tops.append(margins.topk(min(32 * sae.k, sae.latents), sorted=False).values.flatten())
+    margins = torch.cat(tops)
+    sae.raise_threshold(margins.topk(min(sae.k * len(inputs) + 1, len(margins)), sorted=False).values.min())

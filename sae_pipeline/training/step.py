@@ -1,0 +1,144 @@
+"""The training step. On a GPU, only a step that lists the dead latents waits for the device."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from sae_pipeline.activations.stats import Stats
+from sae_pipeline.config.saes import Training
+from sae_pipeline.hardware import has_native_bfloat16
+from sae_pipeline.kernels.choice import backend_for
+from sae_pipeline.sae.auxk import aux_errors
+from sae_pipeline.sae.base import Batch, Loss, Sae
+from sae_pipeline.training.basis import Basis
+from sae_pipeline.training.optimizer import Optimizer
+from sae_pipeline.training.ranks import Ranks
+from sae_pipeline.training.recipe import Recipe
+from sae_pipeline.training.start import calibrate, initialize
+
+SAMPLE_ROWS = 32768
+_AUX_ROWS = 512
+"""AuxK sees about this many rows of a batch: dead latents have no other gradient, so a noisy one is enough."""
+_SMALLEST_THAT_GAINS = 1 << 18
+
+
+def compute_dtype(config: Training, weights: int, device: str) -> torch.dtype:
+    gains = has_native_bfloat16(device) and weights >= _SMALLEST_THAT_GAINS
+    return torch.bfloat16 if config.precision == "bfloat16" or (config.precision == "auto" and gains) else torch.float32
+
+
+class Trainer:
+    def __init__(
+        self,
+        architecture: type[Sae],
+        config: Training,
+        recipe: Recipe,
+        stats: Stats,
+        sample: Tensor,
+        device: str = "cpu",
+        ranks: Ranks = Ranks(),  # noqa: B008  (it is frozen)
+    ) -> None:
+        self.recipe, self._ranks, self.steps_done = recipe, ranks, 0
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(config.seed)  # for whatever a user's class draws
+            self.sae = sae = architecture(sample.shape[1], config)
+        self.dtype = compute_dtype(config, sae.encoder.numel(), device)
+        basis = Basis.fit(config, stats, sample, recipe.whiten)
+        initialize(sae, basis, recipe, sample)
+        sae.to(device)
+        self._basis, self._calibration_rows = basis.on(device, self.dtype), sample[-8192:].to(device, copy=True)
+        self._optimizer = Optimizer(sae, recipe, self.dtype, basis.unit, ranks)
+        self._steered = sae.penalty_start is not None and config.coefficient is None
+        start = (sae.penalty_start or 1) / sae.width if config.coefficient is None else config.coefficient
+        self._coefficient = torch.tensor(float(start), device=device)
+        self._steering = self._coefficient.log()
+        self.idle_steps = torch.zeros(sae.latents, dtype=torch.int64, device=device)
+        self._reviving = torch.zeros(sae.latents, dtype=torch.bool, device=device)
+        self._dead = self._reviving.nonzero()[:, 0]
+        self._totals = torch.zeros(4, device=device)
+        """Since the last `metrics`: loss, FVU, L0, steps."""
+        self._row_weights = torch.full((recipe.batch_size // ranks.count,), 1 / sae.width / basis.unit**2, device=device)
+        self._row_weights /= len(self._row_weights)
+
+    def step(self, batches: Iterable[Tensor]) -> None:
+        """One update, from `accumulate` whole batches of raw rows."""
+        sae, share = self.sae, 1 / (self.sae.config.accumulate * self._ranks.count)
+        if self.recipe.aux_weight and self.steps_done % min(max(self.recipe.dead_steps // 2, 8), 100) == 0:
+            self._list_dead()
+        parts = []
+        for raw in batches:
+            batch = self._prepare(raw[self._ranks.share(len(raw))])
+            loss = sae.loss(batch)
+            total = loss.total + self._aux_loss(batch, loss) if len(self._dead) else loss.total
+            (total * share).backward()  # type: ignore[no-untyped-call]
+            with torch.no_grad():
+                fired = backend_for(raw.device).latent_sums(loss.codes.pattern, (loss.codes.values != 0).float())
+                summary = torch.stack([total, loss.errors @ self._row_weights, fired.sum() / len(batch.targets)])
+                parts.append(torch.cat([summary, fired]))
+        self._optimizer.step(self.steps_done)
+        self._record(self._ranks.sum(sum(parts[1:], parts[0]) * share))
+
+    def _prepare(self, raw: Tensor) -> Batch:
+        basis, ranks, weights = self._basis, self._ranks, self._row_weights
+        targets = basis.targets(raw)
+        if self.sae.config.loss == "normalized_mse":
+            floor = 1e-6 * self.sae.width * basis.unit**2
+            weights = 1 / len(raw) / (targets + basis.start).square().sum(1).clamp(min=floor)
+        # Steering keeps L0 near k, so there is room to spare. A fixed coefficient promises nothing.
+        capacity = min(8 * self.sae.k, self.sae.latents) * len(raw) if self._steered else None
+        inputs = basis.inputs(targets, self.dtype)
+        return Batch(inputs, targets, weights, self._coefficient, basis.unit, capacity, ranks.count, ranks.number, ranks.gather)
+
+    def _aux_loss(self, batch: Batch, loss: Loss) -> Tensor:
+        stride = max(self.recipe.batch_size // _AUX_ROWS, 1)
+        rows = slice(-self._ranks.share(self.recipe.batch_size).start % stride, None, stride)
+        errors = aux_errors(self.sae, self._dead, batch.inputs[rows], loss.residual[rows])
+        return self.recipe.aux_weight * stride * (errors @ batch.weights[rows])
+
+    def _list_dead(self) -> None:
+        """At most 4·d at a time, taken in turns, so that AuxK's cost stays bounded."""
+        dead = (self.idle_steps >= self.recipe.dead_steps).nonzero()[:, 0]
+        self._dead = dead.roll(-self.steps_done * 7919)[: 4 * self.sae.width].sort().values
+        self._reviving.zero_().index_fill_(0, self._dead, True)
+
+    def _record(self, results: Tensor) -> None:
+        self.steps_done += 1
+        self.idle_steps.add_(1).mul_(results[3:] == 0)
+        self._totals[:3] += results[:3]
+        self._totals[3:] += 1
+        if self._steered:  # proportional-integral control of the coefficient's logarithm
+            excess = (results[2] / self.sae.k).log().clamp(-1, 1)
+            self._steering.add_(excess, alpha=self.recipe.steer_gain).clamp_(-25, 5)
+            self._coefficient.copy_((self._steering + self.recipe.steer_push * excess).exp())
+
+    def metrics(self) -> dict[str, float]:
+        """Means over the steps since the last call."""
+        loss, fvu, l0, steps = self._totals.tolist()
+        self._totals.zero_()
+        found = {"loss": loss / steps, "fvu": fvu / steps, "l0": l0 / steps, "lr": self.recipe.rate(self.steps_done - 1)}
+        found["dead_fraction"] = float((self.idle_steps >= self.recipe.dead_steps).float().mean())
+        return found | ({} if self.sae.penalty_start is None else {"coefficient": float(self._coefficient)})
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a resumed run needs, beside the number of steps done."""
+        own = {"coefficient": self._coefficient, "steering": self._steering, "totals": self._totals}
+        own |= {"idle_steps": self.idle_steps, "reviving": self._reviving}
+        return {f"sae.{name}": tensor for name, tensor in self.sae.state_dict().items()} | self._optimizer.moments() | own
+
+    def restore(self, state: dict[str, Tensor], steps_done: int) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+        self.steps_done, self._dead = steps_done, self._reviving.nonzero()[:, 0]
+        self._optimizer.refresh()
+
+    @torch.no_grad()
+    def export(self) -> Sae:
+        """The SAE as it stands, on the CPU, for raw rows."""
+        with torch.random.fork_rng(devices=[]):
+            sae = type(self.sae)(self.sae.width, self.sae.config).to(self.sae.b_dec.device)
+        sae.load_state_dict(self.sae.state_dict())
+        if sae.config.coefficient is None:
+            calibrate(sae, self._basis.inputs(self._basis.targets(self._calibration_rows), torch.float32))
+        self._basis.fold(sae)
+        return sae.cpu().eval()
