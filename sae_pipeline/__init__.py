@@ -1,0 +1,61 @@
+"""From raw text and image folders to trained sparse autoencoders.
+
+Every name is imported on first use, so that loading the Dagster definitions needs no torch, and training no Dagster.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sae_pipeline.activations.reader import open_activations
+    from sae_pipeline.activations.streaming import ShardLoader
+    from sae_pipeline.api import build, load_definitions, load_sae
+    from sae_pipeline.datasets.image_loader import ImageLoader, PixelHead, PixelStem
+    from sae_pipeline.datasets.mixed_loader import MixedLoader
+    from sae_pipeline.datasets.reader import open_dataset
+    from sae_pipeline.datasets.text_loader import TextLoader
+    from sae_pipeline.errors import PipelineError
+    from sae_pipeline.sae.base import Sae
+
+_HOMES = {
+    "ImageLoader": "datasets.image_loader",
+    "MixedLoader": "datasets.mixed_loader",
+    "PipelineError": "errors",
+    "PixelHead": "datasets.image_loader",
+    "PixelStem": "datasets.image_loader",
+    "Sae": "sae.base",
+    "ShardLoader": "activations.streaming",
+    "TextLoader": "datasets.text_loader",
+    "build": "api",
+    "defs": "definitions",
+    "load_definitions": "api",
+    "load_sae": "api",
+    "open_activations": "activations.reader",
+    "open_dataset": "datasets.reader",
+}
+__all__ = [
+    "ImageLoader",
+    "MixedLoader",
+    "PipelineError",
+    "PixelHead",
+    "PixelStem",
+    "Sae",
+    "ShardLoader",
+    "TextLoader",
+    "build",
+    "load_definitions",
+    "load_sae",
+    "open_activations",
+    "open_dataset",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    """Dagster gets every name listed here in its search for `defs`, so those that need torch are left out."""
+    return [*globals(), *(name for name, home in _HOMES.items() if home in ("api", "definitions", "errors"))]

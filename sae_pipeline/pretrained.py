@@ -111,4 +111,6 @@ class Template:
 
     def windows(self, ids: Sequence[int], context: int) -> list[NDArray[np.int32]]:
         room = context - self.size
-        return [np.array([*self.prefix, *ids[at : at + room], *self.suffix], np.int32) for at in range(0, len(ids), room)]
+        return [
+            np.array([*self.prefix, *ids[at : at + room], *self.suffix], np.int32) for at in range(0, len(ids), room)
+        ]

@@ -81,7 +81,9 @@ def _safetensors(path: Path, file: Any, tensor: str | None) -> ArrayFile:
     if tensor is None and len(entries) == 1:
         (tensor,) = entries
     if tensor not in entries:
-        raise DataError(f"{path}: name one of its tensors, as {{path: ..., tensor: ...}}. {suggest(tensor or '', entries)}")
+        raise DataError(
+            f"{path}: name one of its tensors, as {{path: ..., tensor: ...}}. {suggest(tensor or '', entries)}"
+        )
     entry = entries[tensor]
     if (dtype := _SAFETENSORS_TYPES.get(entry["dtype"])) is None:
         raise DataError(f"{path}: {tensor} holds {entry['dtype']}, not floats. Save it as float16 or float32.")

@@ -43,11 +43,14 @@ class Feed:
             return max(1, 2048 * boost // int(spec.text["context"]))
         if spec.kind == "prompts":
             return 4
-        return int(np.clip(8 * 224**2 // (spec.resolution or 224) ** 2, 1, 32)) * boost // len(spec.config.timesteps or [0]) or 1
+        images = int(np.clip(8 * 224**2 // (spec.resolution or 224) ** 2, 1, 32)) * boost
+        return max(1, images // len(spec.config.timesteps or [0]))
 
-    def batches(self, subject: Subject, items: list[Any], seeds: list[int]) -> Iterator[tuple[list[int], Items]]:
+    def batches(
+        self, subject: Subject, items: list[Any], seeds: list[int], size: int | None = None
+    ) -> Iterator[tuple[list[int], Items]]:
         """Each batch, with its items' places in `items`. Windows of like length go together, to save padding."""
-        size = self.batch_size(subject.device)
+        size = size or self.batch_size(subject.device)
         lengths = np.array([len(item) if self.spec.kind == "text" else 0 for item in items])
         order = np.argsort(-lengths, kind="stable")
         groups = [order] if subject.accepts_padding else np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1)

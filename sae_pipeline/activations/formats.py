@@ -1,6 +1,8 @@
 """The two segment formats of rows: webdataset tars, and `.npy` files."""
 
 import tarfile
+import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,7 @@ class _TarWriter(SegmentWriter[Rows]):
         self._stream = path.open("wb")  # webdataset would interpret a path
         options = {"user": "sae", "group": "sae", "mtime": 0, "format": tarfile.USTAR_FORMAT}
         self._tar = webdataset.TarWriter(self._stream, encoder=False, **options)
+        weakref.finalize(self, _abandon, self._tar, self._stream)
 
     def add(self, unit: bytes, payload: Rows) -> tuple[int, int]:
         members = {
@@ -59,6 +62,13 @@ class _TarWriter(SegmentWriter[Rows]):
         self._tar.close()
         self._stream.close()
         return {}
+
+
+def _abandon(*files: Any) -> None:
+    """In order, or tarfile complains while a failed build is cleaned up."""
+    for file in files:
+        with suppress(OSError, ValueError):
+            file.close()
 
 
 class NpyFormat(SegmentFormat[Rows]):

@@ -105,6 +105,7 @@ def plan_sites(
             "kind": spec.kind,
             "text": spec.text,
             "resolution": spec.resolution,
+            "resize": dataset.artifact.manifest.config.get("resize"),
         }
         plans[name] = SitePlan(site, layout, precision, recipe, source, numbers, wanted)
     return plans

@@ -58,7 +58,9 @@ def import_shards(draft: Draft, project: Project, files: Artifact, runtime: Runt
         recipe = fingerprint(manifest.inputs["stage"], site.settings(), config.dtype)
         tars = [file for file in read_listing(files) if holds_site(Path(file.path).name, site)]
         for label in roots.keys() - {file.root for file in tars}:
-            raise DataError(f"{where}: {roots[label]} has no {site.module or '*'}.tar. Correct `module`, or the folder.")
+            raise DataError(
+                f"{where}: {roots[label]} has no {site.module or '*'}.tar. Correct `module`, or the folder."
+            )
         known = _earlier_records(draft, site_name, recipe)
         progress = Progress(runtime.log, f"Indexing {where}", sum(file.size for file in tars), "bytes")
         records: list[Record] = []
@@ -101,7 +103,9 @@ def _scan(file: ListedFile, roots: dict[str, Path], site: ShardSite, dtype: str)
 
 def _check_widths(records: list[Record], roots: dict[str, Path]) -> None:
     if odd := next((record for record in records if record.width != records[0].width), None):
-        first, other = (f"{ListedFile(*r.tar).locate(roots)}: {r.member[0]} has width {r.width}" for r in (records[0], odd))
+        first, other = (
+            f"{ListedFile(*r.tar).locate(roots)}: {r.member[0]} has width {r.width}" for r in (records[0], odd)
+        )
         raise DataError(f"Mixed widths: {other}, and {first}. Import them as separate sets, or check `channel_axis`.")
 
 

@@ -42,7 +42,12 @@ def build_memmap(draft: Draft, project: Project, shards: Artifact, runtime: Runt
 
 
 def finish_memmap(
-    draft: Draft, table: units.Table, facts: dict[str, Any], computed: int, files: str = "", train: Moments | None = None
+    draft: Draft,
+    table: units.Table,
+    facts: dict[str, Any],
+    computed: int,
+    files: str = "",
+    train: Moments | None = None,
 ) -> None:
     """Adds the training split's statistics, from its segments unless given, and fills in the manifest."""
     manifest = draft.manifest

@@ -90,6 +90,11 @@ class Activations:
         out = np.empty((len(indexes), self.width), self._stored_as) if out is None else out
         return self._gather("npy", indexes, out)
 
+    @property
+    def unit_starts(self) -> NDArray[np.int64]:
+        """The first row of each of this split's units, followed by the number of rows."""
+        return self._starts
+
     def places(self, indexes: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[Any]]:
         """Each row's unit in this split, and its item in that unit, position and timestep."""
         unit = np.searchsorted(self._starts, indexes, "right") - 1

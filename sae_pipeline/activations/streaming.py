@@ -76,7 +76,9 @@ class ShardLoader:
 def _open_foreign(paths: list[Path], site: ShardSite) -> tuple[int, Callable[[int], Tensor]]:
     tars = []
     for path in paths:
-        found = [path] if path.is_file() else sorted(tar for tar in path.rglob("[!.]*.tar") if holds_site(tar.name, site))
+        found = (
+            [path] if path.is_file() else sorted(tar for tar in path.rglob("[!.]*.tar") if holds_site(tar.name, site))
+        )
         if not found:
             raise DataError(f"{path} holds no {site.module or '*'}.tar. Correct the path or the site.")
         tars += found

@@ -77,7 +77,9 @@ def _describe(detail: ErrorDetails, where: str) -> str:
 
 def _parse(document: Any, file: Path) -> Project:
     if isinstance(document, dict):
-        document = {key: value for key, value in document.items() if value is not None or key not in General.model_fields}
+        document = {
+            key: value for key, value in document.items() if value is not None or key not in General.model_fields
+        }
     general = parse_section(General, document, "")
     saes: dict[str, SaeConfig] = {}
     sweeps = {}
@@ -119,7 +121,9 @@ def _parse_set(data: Any, where: str) -> ActivationSet:
         return parse_section(ArraySet, data, where)
     for key in data if isinstance(data, dict) and not sources else ():
         if key not in HarvestedSet.model_fields:
-            raise ConfigError(f"{where}.{key}: unknown key. {suggest(key, [*HarvestedSet.model_fields, 'shards', 'arrays'])}")
+            raise ConfigError(
+                f"{where}.{key}: unknown key. {suggest(key, [*HarvestedSet.model_fields, 'shards', 'arrays'])}"
+            )
     return parse_section(HarvestedSet, data, where)
 
 

@@ -17,6 +17,10 @@ class Schedule(Section):
     """When the schedule looks for changes."""
     timezone: Text = "UTC"
     """The cron expression's time zone."""
+    enabled: bool = True
+    """Whether the schedule is on until it is switched in the UI."""
+    sensor: bool = False
+    """Whether the sensor is on until it is switched in the UI."""
     sensor_seconds: Count = 60
     """How often the sensor looks for changes."""
     settle_seconds: NonNegative = 30

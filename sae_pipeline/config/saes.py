@@ -129,7 +129,7 @@ class SaeConfig(Training):
     """Also write TensorBoard events."""
     auto_retrain: bool = True
     """False keeps the schedule and the sensor away from this SAE."""
-    eval_rows: Count = 131_072
+    eval_rows: Count = 65_536
     """A cap on the held-out rows that are evaluated, per source."""
     eval_items: Whole = 64
     """A cap on the windows or images that are run through the model for evaluation. 0 skips that."""

@@ -48,8 +48,5 @@ def run_folders(root: Path, texts: list[str]) -> dict[str, Path]:
     paths = [Path(os.path.normpath(resolve_path(root, text))) for text in texts]
     outside = [path.parent for path in paths if not path.is_relative_to(root)]
     common = os.path.commonpath(outside) if outside else ""
-    labelled = {
-        path.relative_to(root if path.is_relative_to(root) else common).as_posix(): path
-        for path in paths
-    }
+    labelled = {path.relative_to(root if path.is_relative_to(root) else common).as_posix(): path for path in paths}
     return dict(sorted(labelled.items()))

@@ -18,7 +18,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 class _Loader(yaml.SafeLoader):
     """YAML 1.2 scalars: `3e-4` is a number, `010` is ten, and `no` or a date stays text."""
 
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    yaml_implicit_resolvers: dict[Any, Any] = {}
 
 
 for _tag, _pattern in {

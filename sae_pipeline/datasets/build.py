@@ -68,7 +68,9 @@ def build_dataset(draft: Draft, project: Project, name: str, files: Artifact, ru
     write_origins(draft.folder, origins, (file.path for file in read_listing(files)))
     write_indexes(draft.folder, manifest.collections[""]["segments"])
     np.save(draft.folder / OCCURRENCES, occurrences)
-    write_lines(draft.folder / READINGS, ([r.content, n, r.warning, r.error] for r, n in zip(readings, counts, strict=True)))
+    write_lines(
+        draft.folder / READINGS, ([r.content, n, r.warning, r.error] for r, n in zip(readings, counts, strict=True))
+    )
 
     manifest.counts = units.split_counts(table)
     total = sum(manifest.counts.values())

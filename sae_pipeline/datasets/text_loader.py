@@ -56,7 +56,9 @@ class TextBlocks(torch.utils.data.Dataset[torch.Tensor]):
         parts = []
         for place in range(first, last + 1):
             parts += [self._bos] * int(self._opens[place])
-            parts += [window[self._prefix : len(window) - self._suffix] for window in self._all.items(self._units[place])]
+            parts += [
+                window[self._prefix : len(window) - self._suffix] for window in self._all.items(self._units[place])
+            ]
         return torch.from_numpy(np.concatenate(parts)[start - self._starts[first] :][: self.size].astype(np.int64))
 
 

@@ -66,7 +66,9 @@ class Cpu(Portable):
             values.append(x.new_empty(own.sum()))
             cpu_select.take_above(bits, cut, own.cumsum() - own, latents[-1].numpy(), _bits(values[-1]))
         offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-        return Pattern(offsets, torch.repeat_interleave(counts), torch.cat(latents), len(weight)), torch.cat(values).float()
+        return Pattern(offsets, torch.repeat_interleave(counts), torch.cat(latents), len(weight)), torch.cat(
+            values
+        ).float()
 
     def positive(self, x: Tensor, weight: Tensor, bias: Tensor, capacity: int | None) -> Selection:
         return self._above(x, weight, bias, None)

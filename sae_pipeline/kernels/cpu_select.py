@@ -65,7 +65,11 @@ def top_k(tile: Any, latents: Any, values: Any) -> None:
     height, size = tile.shape
     width = max(512, 8 * latents.shape[1], size // 8192 * 256)
     for task in prange(-(-height // _ROWS_PER_TASK)):
-        lanes, found, found_bits = np.empty(width, tile.dtype), np.empty(size + 1, np.int32), np.empty(size + 1, tile.dtype)
+        lanes, found, found_bits = (
+            np.empty(width, tile.dtype),
+            np.empty(size + 1, np.int32),
+            np.empty(size + 1, tile.dtype),
+        )
         for i in range(task * _ROWS_PER_TASK, min(task * _ROWS_PER_TASK + _ROWS_PER_TASK, height)):
             _top_of_row(tile[i], lanes, found, found_bits, latents[i], values[i])
 

@@ -113,7 +113,16 @@ def _adam_row(grad: Any, weight: Any, mean: Any, square: Any, unit: bool, step: 
 
 @threaded
 def adam(
-    starts: Any, rows: Any, values: Any, matrix: Any, dense: Any, slots: Any, state: Any, low: Any, unit: bool, step: Any
+    starts: Any,
+    rows: Any,
+    values: Any,
+    matrix: Any,
+    dense: Any,
+    slots: Any,
+    state: Any,
+    low: Any,
+    unit: bool,
+    step: Any,
 ) -> None:
     """Forms each row's gradient, updates and renormalizes the row while it is in cache, and never stores the gradient.
 

@@ -52,6 +52,10 @@ def _weighted_sums(offsets: Tensor, order: Tensor | None, indexes: Tensor, value
     if not len(values):
         return torch.zeros((height, width), device=matrix.device)
     out = torch.empty((height, width), device=matrix.device)
-    tensors = (each.contiguous() for each in (offsets, offsets if order is None else order, indexes, values, matrix, out))
-    triton_kernels.weighted_sums[(height, triton.cdiv(width, 256))](*tensors, width, order is not None, 16, 256, num_warps=2)
+    tensors = (
+        each.contiguous() for each in (offsets, offsets if order is None else order, indexes, values, matrix, out)
+    )
+    triton_kernels.weighted_sums[(height, triton.cdiv(width, 256))](
+        *tensors, width, order is not None, 16, 256, num_warps=2
+    )
     return out

@@ -7,7 +7,6 @@ Inputs get no gradient.
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd import Function
 
@@ -137,7 +136,9 @@ class _Decode(Function):
 class _SquaredErrors(Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, decoder: Tensor, bias: Tensor, target: Tensor, pattern: Pattern) -> Any:
-        residual, errors, dots = backend_for(values.device).residuals(pattern, values, working_copy(decoder), bias, target)
+        residual, errors, dots = backend_for(values.device).residuals(
+            pattern, values, working_copy(decoder), bias, target
+        )
         ctx.kept = values.detach(), decoder, pattern, residual.detach(), dots
         ctx.mark_non_differentiable(residual)
         ctx.set_materialize_grads(False)

@@ -6,7 +6,16 @@ import triton.language as tl
 
 @triton.jit
 def weighted_sums(  # type: ignore[no-untyped-def]
-    offsets, order, indexes, values, matrix, out, width, REORDER: tl.constexpr, ENTRIES: tl.constexpr, COLUMNS: tl.constexpr
+    offsets,
+    order,
+    indexes,
+    values,
+    matrix,
+    out,
+    width,
+    REORDER: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
     """out[i] = the sum over i's entries of value · matrix[index]. It decodes, and with `order` forms weight gradients."""
     i = tl.program_id(0).to(tl.int64)
@@ -20,7 +29,9 @@ def weighted_sums(  # type: ignore[no-untyped-def]
             entries = tl.load(order + entries, live, 0)
         value, index = tl.load(values + entries, live, 0.0), tl.load(indexes + entries, live, 0)
         wanted = (value != 0)[:, None] & (columns < width)[None, :]
-        total += value[:, None] * tl.load(matrix + index[:, None] * width + columns[None, :], wanted, 0.0).to(tl.float32)
+        total += value[:, None] * tl.load(matrix + index[:, None] * width + columns[None, :], wanted, 0.0).to(
+            tl.float32
+        )
         at += ENTRIES
     tl.store(out + i * width + columns, tl.sum(total, 0), columns < width)
 

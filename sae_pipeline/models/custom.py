@@ -28,7 +28,9 @@ class UserModel(Subject):
             except Exception as error:
                 raise ConfigError(f"{spec.where}: {config.model} failed: {first_line(error)}. Check it.") from error
         if not isinstance(self.module, nn.Module):
-            raise ConfigError(f"{spec.where}: {config.model} returned {type(self.module).__name__}. Return an nn.Module.")
+            raise ConfigError(
+                f"{spec.where}: {config.model} returned {type(self.module).__name__}. Return an nn.Module."
+            )
         if config.weights:
             self._load_weights(resolve_path(spec.root, config.weights))
         self.module.eval().to(dtype)

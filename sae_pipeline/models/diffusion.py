@@ -33,6 +33,11 @@ class _Diffusion(Subject):
         self._denoiser = getattr(self._pipeline, self.name_prefix)
         self.module = nn.ModuleDict({self.name_prefix: self._denoiser}).eval()
 
+    def adopt(self, module: nn.Module, device: str, dtype: torch.dtype) -> None:
+        raise ConfigError(
+            "With a denoiser of your own, run your own pipeline. Leave out `model` to use codes() or run()."
+        )
+
     def _generator(self, *seeds: int) -> torch.Generator:
         """On the CPU, so that the noise is the same on every device."""
         state = np.random.SeedSequence([self.spec.config.seed, *seeds]).generate_state(1, np.uint64)
@@ -44,11 +49,15 @@ class NoisedImages(_Diffusion):
         super().__init__(spec, device, dtype)
         self._signal_share = getattr(self._pipeline.scheduler, "alphas_cumprod", None)
         if self._signal_share is None:
-            raise ConfigError(f"{spec.where}: this scheduler has no noise level per timestep. Use a dataset of prompts.")
+            raise ConfigError(
+                f"{spec.where}: this scheduler has no noise level per timestep. Use a dataset of prompts."
+            )
         count = len(self._signal_share)
         self.timesteps = sorted(set(spec.config.timesteps or [count // 4]))
         if self.timesteps[-1] >= count:
-            raise ConfigError(f"{spec.where}.timesteps: {spec.config.model} has timesteps 0 to {count - 1}. Lower them.")
+            raise ConfigError(
+                f"{spec.where}.timesteps: {spec.config.model} has timesteps 0 to {count - 1}. Lower them."
+            )
 
     def run(self, items: Items) -> Tensor:
         clean = self.pixels(items, [0.5] * 3, [0.5] * 3)

@@ -46,22 +46,26 @@ class Layout:
         return cls(width, positions, leading, grid, timesteps)
 
 
-def eligible(spec: ModelSpec, layout: Layout, items: Items) -> Tensor:
-    """[items, positions]: what the policy allows, before sampling or pooling."""
+def eligible(
+    spec: ModelSpec, layout: Layout, items: Items, position: Tensor | None = None, real: Tensor | None = None
+) -> Tensor:
+    """[items, positions]: what the policy allows, before sampling or pooling.
+
+    `position` and `real` (not padding) are for tokens that do not start at position 0, as in generation.
+    """
     keep = spec.config.keep
-    position = torch.arange(layout.positions or items.inputs.shape[1]).expand(len(items), -1)
+    if position is None:
+        position = torch.arange(layout.positions or items.inputs.shape[1]).expand(len(items), -1)
     if layout.positions == 1:
         return position == 0
     if spec.config.positions == "class":
         return position == (items.lengths[:, None] - 1 if layout.class_is_last and items.lengths is not None else 0)
     if layout.positions:
         allowed = (position >= layout.leading) | ("special" in keep)
-    else:
-        plain = ~torch.isin(items.inputs, torch.tensor(spec.text["special_ids"], dtype=torch.int64))
-        allowed = torch.where(items.attention_mask, plain | ("special" in keep), "padding" in keep)
-    if layout.leading or not layout.positions:
-        allowed[:, 0] = "first" in keep
-    return allowed
+        return torch.where(position == 0, "first" in keep, allowed) if layout.leading else allowed
+    plain = ~torch.isin(items.inputs, torch.tensor(spec.text["special_ids"], dtype=torch.int64))
+    allowed = torch.where(position == 0, "first" in keep, plain | ("special" in keep))
+    return torch.where(items.attention_mask if real is None else real, allowed, "padding" in keep)
 
 
 def chosen(spec: ModelSpec, layout: Layout, items: Items) -> Tensor:

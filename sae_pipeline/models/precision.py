@@ -17,7 +17,9 @@ _SMALLEST_THAT_GAINS = 5_000_000
 """Parameters. Below this, overhead and casts outweigh the faster products."""
 
 
-def choose_precision(load: Callable[[str], Subject], sites: Mapping[str, Site], items: Items, log: logging.Logger) -> str:
+def choose_precision(
+    load: Callable[[str], Subject], sites: Mapping[str, Site], items: Items, log: logging.Logger
+) -> str:
     """Speed is judged from the hardware and the model's size, not timed, so that one machine always chooses alike."""
     subject = load("float32")
     size = sum(parameter.numel() for parameter in subject.module.parameters())

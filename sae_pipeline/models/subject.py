@@ -103,14 +103,11 @@ class Subject(ABC):
         return self._offload.name
 
     def find(self, name: str) -> nn.Module:
-        modules = dict(self.module.named_modules(remove_duplicate=False))
-        for candidate in (name, name.removeprefix(f"{self.name_prefix}."), f"{self.name_prefix}.{name}"):
-            if candidate in modules:
-                return modules[candidate]
-        raise ConfigError(
-            f"{self.spec.where}.sites: {self.spec.config.model} has no module {name!r}. "
-            f"{suggest(name, filter(None, modules), most=5)} `sae-pipeline sites` lists them all."
-        )
+        return find_module(self.module, name, self.name_prefix, f"{self.spec.where}.sites: {self.spec.config.model}")
+
+    def adopt(self, module: nn.Module, device: str, dtype: torch.dtype) -> None:
+        """Runs the caller's copy of the model from now on."""
+        self.module, self.device, self.dtype = module, device, dtype
 
     def pixels(self, items: Items, mean: Sequence[float], std: Sequence[float]) -> Tensor:
         """Images in [0, 1], normalized by the project's mean and deviation or else the given ones."""
@@ -118,3 +115,14 @@ class Subject(ABC):
         centre, spread = torch.tensor([config.image_mean or mean, config.image_std or std], device=self.device)
         scaled: Tensor = items.inputs.to(self.device) / 255
         return ((scaled - centre[:, None, None]) / spread[:, None, None]).to(self.dtype)
+
+
+def find_module(root: nn.Module, name: str, prefix: str, owner: str) -> nn.Module:
+    modules = dict(root.named_modules(remove_duplicate=False))
+    for candidate in (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"):
+        if candidate in modules:
+            return modules[candidate]
+    raise ConfigError(
+        f"{owner} has no module {name!r}. {suggest(name, filter(None, modules), most=5)} "
+        "`sae-pipeline sites` lists them all."
+    )

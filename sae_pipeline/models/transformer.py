@@ -29,7 +29,9 @@ class _Transformer(Subject):
         self.module, report = spec.pretrained.load(loader, **options)
         missing = sorted(report["missing_keys"])
         if untrained := [key for key in missing if "pooler." not in key and "mask_token" not in key]:
-            raise ConfigError(f"{spec.where}.model: {spec.config.model} lacks the weights {untrained[0]}. Restore them.")
+            raise ConfigError(
+                f"{spec.where}.model: {spec.config.model} lacks the weights {untrained[0]}. Restore them."
+            )
         if any("pooler." in key for key in missing):
             self.module.base_model.pooler = None  # or it could be hooked, with random weights
         if spec.config.device_map:
@@ -53,7 +55,9 @@ class TextModel(_Transformer):
     def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
         super().__init__(spec, device, dtype)
         config, family = self._config, self._config.model_type
-        self.predicts_tokens = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ()) or (
+        self.predicts_tokens = any(
+            name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ()
+        ) or (
             family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
             and family not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
             and not getattr(config, "is_encoder_decoder", False)

@@ -31,7 +31,9 @@ def candidates(device: str) -> dict[str, str]:
         if device != "cuda":
             found = {name: lock for name, lock in found.items() if name == device}
         if not found:
-            raise DeviceError(f"The device {device} was asked for, and torch sees {gpus} CUDA GPUs. Use `auto` or `cpu`.")
+            raise DeviceError(
+                f"The device {device} was asked for, and torch sees {gpus} CUDA GPUs. Use `auto` or `cpu`."
+            )
     if device == "mps" and not torch.backends.mps.is_available():
         raise DeviceError("The device mps was asked for, and torch cannot use it here. Use `auto` or `cpu`.")
     fallback = "mps" if device != "cpu" and torch.backends.mps.is_available() else "cpu"

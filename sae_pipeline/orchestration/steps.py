@@ -12,7 +12,7 @@ from sae_pipeline.planning.graph import Node
 from sae_pipeline.planning.identities import Identities
 from sae_pipeline.planning.scan import Scanner
 from sae_pipeline.runtime import Runtime
-from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.artifact import Artifact, allow_open_files
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.manifest import Manifest
 from sae_pipeline.store.store import Store
@@ -44,6 +44,7 @@ def _materialize(project: Project, store: Store, graph: dict[str, Node], node: N
     if node.stage == "memmaps" and isinstance(config, HarvestedSet) and not config.keep_shards:
         return _memmap_without_shards(project, store, graph, node, runtime)
     with store.lock(node.key, runtime.log):
+        allow_open_files(2 * len(node.parents))
         parents = {parent: store.require(parent) for parent in node.parents}
         for parent, artifact in parents.items():
             if artifact.manifest.config != graph[parent].settings:
@@ -61,7 +62,9 @@ def _materialize(project: Project, store: Store, graph: dict[str, Node], node: N
             return Outcome(draft.publish(versions_to_keep(project, node.key)), reason)
 
 
-def _memmap_without_shards(project: Project, store: Store, graph: dict[str, Node], node: Node, runtime: Runtime) -> Outcome:
+def _memmap_without_shards(
+    project: Project, store: Store, graph: dict[str, Node], node: Node, runtime: Runtime
+) -> Outcome:
     """The harvest writes these memmaps itself, so making one is making sure of the harvest."""
     unforced = Runtime(runtime.log, runtime.workers, lease=runtime.lease)
     harvested = _materialize(project, store, graph, graph[node.parents[0]], unforced)

@@ -18,7 +18,7 @@ from sae_pipeline.store.store import Store
 
 def wanted_manifest(node: Node, parents: dict[str, Artifact], identities: Identities) -> Manifest:
     """The start of the manifest that a build would publish now. It needs no model, and no torch."""
-    inputs = {key: _parent_input(node, parent.manifest) for key, parent in parents.items()}
+    inputs = {key: parent_input(node, parent.manifest) for key, parent in parents.items()}
     return manifest_for(node, inputs | outside_inputs(node, identities))
 
 
@@ -33,7 +33,9 @@ def outside_inputs(node: Node, identities: Identities) -> dict[str, str]:
     if node.stage == "files":
         return {"raw files": identities.scan(node.key, raw_source(project, node.name))}
     if node.stage == "datasets" and isinstance(dataset := project.datasets[node.name], TextDataset):
-        return {"tokenizer": identities.tokenizer(dataset.tokenizer, dataset.revision, f"datasets.{node.name}.tokenizer")}
+        return {
+            "tokenizer": identities.tokenizer(dataset.tokenizer, dataset.revision, f"datasets.{node.name}.tokenizer")
+        }
     if node.stage == "shards" and isinstance(config := project.activations[node.name], HarvestedSet):
         return {"model": identities.model(config, f"activations.{node.name}")}
     if node.stage == "memmaps" and isinstance(arrays := project.activations[node.name], ArraySet):
@@ -43,7 +45,7 @@ def outside_inputs(node: Node, identities: Identities) -> dict[str, str]:
     return {}
 
 
-def _parent_input(node: Node, parent: Manifest) -> str:
+def parent_input(node: Node, parent: Manifest) -> str:
     """Depends on no more of the parent than the child reads."""
     if node.stage == "memmaps":
         if node.site not in parent.parts:

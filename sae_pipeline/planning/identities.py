@@ -31,13 +31,16 @@ class Identities:
     log: logging.Logger | None = None
     force: bool = False
     scans: dict[str, Scan] = field(default_factory=dict)
-    consulted: set[str] = field(default_factory=set)
+    changes_ns: list[int] = field(default_factory=list)
+    """When each of the files that it has looked at last changed."""
 
     def scan(self, name: str, source: Source) -> str:
         if name not in self.scans:
             scanner = Scanner(self.store, name, source)
-            self.scans[name] = scanner.refresh(self.log, force=self.force) if self.log else scanner.survey(_SURVEY_BYTES)
-        self.consulted.add(name)
+            self.scans[name] = (
+                scanner.refresh(self.log, force=self.force) if self.log else scanner.survey(_SURVEY_BYTES)
+            )
+        self.changes_ns.append(self.scans[name].newest_ns)
         return self.scans[name].digest or UNKNOWN
 
     def tokenizer(self, name: str, revision: str | None, where: str) -> str:
@@ -57,9 +60,12 @@ class Identities:
 
     def code(self, reference: str) -> str:
         files = user_code.source_files(reference, self.project.root)
+        self.changes_ns += [path.stat().st_ctime_ns for path in files.values()]
         return fingerprint(reference, {module: digest_file(path) for module, path in files.items()})
 
-    def _pretrained(self, name: str, revision: str | None, where: str, role: str, accepts: Callable[[str], bool]) -> str:
+    def _pretrained(
+        self, name: str, revision: str | None, where: str, role: str, accepts: Callable[[str], bool]
+    ) -> str:
         folder = self.project.path(name)
         if folder.is_dir():
             return self.scan(f"{role}s/{fingerprint(name)}", Source(where, {"": folder}, accepts, role))

@@ -27,8 +27,6 @@ from sae_pipeline.store.store import Store
 class Scan:
     digest: str | None = None
     """Of all names and contents. None if that needs more reading than was allowed."""
-    stamps: str = ""
-    """Changes whenever any file does, and needs no reading."""
     files: int = 0
     size: int = 0
     unread_files: int = 0
@@ -45,7 +43,7 @@ class Scanner:
 
     def survey(self, read_at_most: int = 0) -> Scan:
         """Looks without writing. It hashes changed files up to a number of bytes, and then gives up on `digest`."""
-        scan, walk, content, stamps, complete = Scan(), Walk(self.source), xxhash.xxh3_128(), xxhash.xxh3_128(), True
+        scan, walk, content, complete = Scan(), Walk(self.source), xxhash.xxh3_128(), True
         for found, digest in self._merge(walk):
             scan.files += 1
             scan.size += found.stamp[0]
@@ -55,9 +53,8 @@ class Scanner:
                 complete = complete and scan.unread_size + 65536 * scan.unread_files <= read_at_most
                 digest = _read(found)[0] if complete else ""
             content.update(_line(found.root, found.path, digest))
-            stamps.update(_line(found.root, found.path, str(found.stamp)))
         scan.digest = content.hexdigest() if complete else None
-        scan.stamps, scan.ignored, scan.newest_ns = stamps.hexdigest(), walk.ignored, walk.newest_ns
+        scan.ignored, scan.newest_ns = walk.ignored, walk.newest_ns
         return scan
 
     def refresh(self, log: logging.Logger, *, force: bool = False) -> Scan:

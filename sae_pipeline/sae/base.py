@@ -1,7 +1,9 @@
 """What every architecture shares."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -66,6 +68,8 @@ class Sae(nn.Module):
             raise ConfigError(f"`k` is {self.k}, and there are {self.latents} latents. Lower it, or set `latents`.")
         self.metadata: dict[str, Any] = {}
         """Where the checkpoint's rows came from."""
+        self.project_root = Path.cwd()
+        """What local models and code in `metadata` are relative to."""
         self.encoder = nn.Parameter(torch.zeros(self.latents, width))
         self.b_enc = nn.Parameter(torch.zeros(self.latents))
         self.W_dec = nn.Parameter(torch.zeros(self.latents, width))
@@ -102,6 +106,12 @@ class Sae(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.decode(self.encode(x), like=x)
+
+    def attach(self, model: nn.Module | None = None, source: str | None = None) -> AbstractContextManager[Any]:
+        """Hooks the site that it was trained on, in `model` or else in a newly loaded one, for a `with` block."""
+        from sae_pipeline.evaluation.attach import attach
+
+        return attach(self, model, source)
 
     def capped(self, values: Tensor) -> Tensor:
         cap = self.config.soft_cap

@@ -18,7 +18,9 @@ def load_saelens_tensors(sae: Sae, tensors: dict[str, Tensor]) -> None:
     form = sae.saelens_form()
     assert form is not None
     sae.load_saelens_form({name: tensors[name] for name in form[1]})
-    sae.load_state_dict({"encoder": tensors["W_enc"].T, "W_dec": tensors["W_dec"], "b_dec": tensors["b_dec"]}, strict=False)
+    sae.load_state_dict(
+        {"encoder": tensors["W_enc"].T, "W_dec": tensors["W_dec"], "b_dec": tensors["b_dec"]}, strict=False
+    )
 
 
 def from_saelens(description: dict[str, Any], tensors: dict[str, Tensor], folder: Path) -> Sae:
@@ -26,7 +28,11 @@ def from_saelens(description: dict[str, Any], tensors: dict[str, Tensor], folder
     if "topk" in (description.get("activation_fn_str"), description.get("activation_fn")):  # before version 6
         name, k = "topk", description["activation_fn_kwargs"]["k"]
     normalization = description.get("normalize_activations") or "none"
-    if name not in _FROM_SAELENS or normalization not in ("none", "expected_average_only_in") or "finetuning_scaling_factor" in tensors:
+    if (
+        name not in _FROM_SAELENS
+        or normalization not in ("none", "expected_average_only_in")
+        or "finetuning_scaling_factor" in tensors
+    ):
         raise DataError(
             f"{folder}: SAELens's {name} with normalize_activations={normalization} cannot be opened. "
             f"Save it for inference as one of {', '.join(_FROM_SAELENS)}, with its scaling folded in."
@@ -62,5 +68,16 @@ def sparsify_form(sae: Sae) -> tuple[dict[str, Any], dict[str, Tensor]]:
             f"sparsify has only plain TopK, and this SAE is {config.architecture} or has `standardize` or `soft_cap`. "
             "Load it with sae_pipeline.load_sae instead."
         )
-    description = {"d_in": sae.width, "num_latents": sae.latents, "k": sae.k, "activation": "topk", "normalize_decoder": False}
-    return description, {"encoder.weight": sae.encoder, "encoder.bias": sae.b_enc, "W_dec": sae.W_dec, "b_dec": sae.b_dec}
+    description = {
+        "d_in": sae.width,
+        "num_latents": sae.latents,
+        "k": sae.k,
+        "activation": "topk",
+        "normalize_decoder": False,
+    }
+    return description, {
+        "encoder.weight": sae.encoder,
+        "encoder.bias": sae.b_enc,
+        "W_dec": sae.W_dec,
+        "b_dec": sae.b_dec,
+    }

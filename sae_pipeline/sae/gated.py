@@ -35,7 +35,11 @@ class Gated(Sae):
         return torch.minimum(pre, pre + self.b_jump / self.r_mag.exp())
 
     def saelens_form(self) -> tuple[str, dict[str, Tensor]]:
-        return "gated", {"b_gate": self.b_enc, "r_mag": self.r_mag, "b_mag": self.b_jump + self.b_enc * self.r_mag.exp()}
+        return "gated", {
+            "b_gate": self.b_enc,
+            "r_mag": self.r_mag,
+            "b_mag": self.b_jump + self.b_enc * self.r_mag.exp(),
+        }
 
     def load_saelens_form(self, tensors: dict[str, Tensor]) -> None:
         b_gate, r_mag = tensors["b_gate"], tensors["r_mag"]

@@ -15,7 +15,9 @@ class NestedTopK(TopK):
 
     def __init__(self, width: int, config: Training) -> None:
         super().__init__(width, config)
-        self.levels = sorted({min(level, self.latents) for level in [self.k, *(config.levels or [2 * self.k, 4 * self.k])]})
+        self.levels = sorted(
+            {min(level, self.latents) for level in [self.k, *(config.levels or [2 * self.k, 4 * self.k])]}
+        )
         count = len(self.levels)
         weights = torch.arange(count, 0, -1.0) if config.weighting == "reverse" else torch.ones(count)
         level_of_rank = torch.bucketize(torch.arange(self.levels[-1]), torch.tensor(self.levels), right=True)

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import resource
 import weakref
 from pathlib import Path
 from typing import Any
@@ -93,3 +94,10 @@ def remove_unless_open(version: Path, *, dry_run: bool = False) -> bool:
     finally:
         if descriptor is not None:
             os.close(descriptor)
+
+
+def allow_open_files(count: int) -> None:
+    """Each open artifact holds one file, and a large sweep's comparison has more parents than the usual limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count + 256:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count + 256 if hard < 0 else min(count + 256, hard), hard))

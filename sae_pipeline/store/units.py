@@ -59,7 +59,9 @@ def assign_splits(table: Table, val_fraction: float, where: str) -> list[str]:
         )
     empty = TRAIN if table["split"].all() else VAL
     table["split"][draw.argmax() if empty == TRAIN else draw.argmin()] = empty
-    return [f"No unit fell into the {SPLITS[empty]} split, so it was given the nearest one. More data may move it back."]
+    return [
+        f"No unit fell into the {SPLITS[empty]} split, so it was given the nearest one. More data may move it back."
+    ]
 
 
 def number_repeats(ids: Ids) -> Ids:

@@ -59,7 +59,9 @@ class Basis:
 
     def on(self, device: str, dtype: torch.dtype) -> "Basis":
         preconditioner = None if self.preconditioner is None else self.preconditioner.to(device, dtype)
-        return Basis(self.origin.to(device), self.start.to(device), preconditioner, self.scale, self.unit, self.standardize)
+        return Basis(
+            self.origin.to(device), self.start.to(device), preconditioner, self.scale, self.unit, self.standardize
+        )
 
     def targets(self, raw: Tensor) -> Tensor:
         rows = raw.to(torch.float32, copy=True)

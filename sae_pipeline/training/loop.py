@@ -50,7 +50,9 @@ def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
         quotas = {quotas: size}
     mixture = Mixture(sources, quotas, config.seed, config.shuffle_rows, config.buffer_rows)
     if mixture.batch_size % ranks.count:
-        raise ConfigError(f"A batch of {mixture.batch_size} does not divide among {ranks.count} devices. Set `batch_size`.")
+        raise ConfigError(
+            f"A batch of {mixture.batch_size} does not divide among {ranks.count} devices. Set `batch_size`."
+        )
     rows = default_rows(config, round(mixture.batches_per_epoch * mixture.batch_size))
     training = Training(**config.model_dump(include=set(Training.model_fields)))
     recipe = Recipe.of(training, mixture.width, rows, mixture.batch_size)
@@ -75,7 +77,9 @@ def train(job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks()) -> No
             f"Training {config.architecture} with {trainer.sae.latents:,} latents for {recipe.steps:,} steps of "
             f"{rows_per_step:,} rows on {device}, in {setup['precision']} with {backend_for(torch.device(device)).name} kernels"
         )
-        write = stack.enter_context(history_writer(job.folder, first, config.tensorboard)) if leads else lambda point: None
+        write = (
+            stack.enter_context(history_writer(job.folder, first, config.tensorboard)) if leads else lambda point: None
+        )
         span = (first * config.accumulate, recipe.steps * config.accumulate)
         batches = stack.enter_context(closing(mixture.iterate(*span, device)))
         progress = Progress(runtime.log, "Training", recipe.steps * rows_per_step, "rows", first * rows_per_step)
@@ -115,7 +119,11 @@ def _finished(trainer: Trainer, job: Job) -> Sae:
 
 def _diverged(trainer: Trainer, what: str) -> TrainingError:
     config = trainer.sae.config
-    causes = [f"`{key}: {value:g}` is too high" for key in ("lr", "coefficient", "target_norm") if (value := getattr(config, key))]
+    causes = [
+        f"`{key}: {value:g}` is too high"
+        for key in ("lr", "coefficient", "target_norm")
+        if (value := getattr(config, key))
+    ]
     if ":" in config.architecture:
         causes.append(f"{config.architecture} computes a NaN or inf")
     cause = " or ".join(causes) or "the rows hold extreme outliers"

@@ -28,7 +28,9 @@ class Optimizer:
         for name, parameter in self._parameters.items():
             weight = parameter.data if parameter.ndim == 2 else parameter.data.view(1, -1)
             low = self._deferred[name].low if name in self._deferred else None
-            self._states[name] = AdamState(weight, torch.zeros_like(weight), torch.zeros_like(weight), low, name == "W_dec")
+            self._states[name] = AdamState(
+                weight, torch.zeros_like(weight), torch.zeros_like(weight), low, name == "W_dec"
+            )
 
     def step(self, number: int) -> None:
         """Applies and clears the gradients. `number` counts from 0."""
@@ -62,7 +64,11 @@ class Optimizer:
         return {name: Gradient(dense=grad) for name, grad in formed.items()}
 
     def moments(self) -> dict[str, Tensor]:
-        return {f"{part}.{name}": getattr(state, part) for name, state in self._states.items() for part in ("mean", "square")}
+        return {
+            f"{part}.{name}": getattr(state, part)
+            for name, state in self._states.items()
+            for part in ("mean", "square")
+        }
 
     def refresh(self) -> None:
         """After the weights were set from outside."""

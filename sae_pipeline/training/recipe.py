@@ -51,7 +51,9 @@ class Recipe:
         rows_per_step = batch_size * config.accumulate
         steps = math.ceil(rows / rows_per_step)
         cosine = config.schedule == "cosine"
-        warmup = (0.1 if cosine else min(0.02, 1000 / steps)) if config.warmup_fraction is None else config.warmup_fraction
+        warmup = (
+            (0.1 if cosine else min(0.02, 1000 / steps)) if config.warmup_fraction is None else config.warmup_fraction
+        )
         # Adam moves each weight by about lr, so a row moves by lr·√d; longer runs want smaller steps.
         lr = 3e-3 * math.sqrt(768 / width) * (512 / max(steps, 128)) ** 0.4 * (rows_per_step / 1024) ** 0.2
         latents = config.latents or 8 * width

@@ -44,7 +44,9 @@ def resume(trainer: Trainer, folder: Path, log: logging.Logger) -> None:
     for saved in saved_steps(folder)[-1:]:
         note = durable.read_json(saved / NOTE) or {}
         digests = note.get("digests", {}).items()
-        if note.get("format") == FORMAT and all((saved / n).exists() and digest_file(saved / n) == d for n, d in digests):
+        if note.get("format") == FORMAT and all(
+            (saved / n).exists() and digest_file(saved / n) == d for n, d in digests
+        ):
             trainer.restore(load_file(saved / STATE), note["step"])
             log.info(f"Resuming from the checkpoint at step {note['step']:,} of {trainer.recipe.steps:,}")
         else:

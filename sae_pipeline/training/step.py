@@ -58,7 +58,9 @@ class Trainer:
         self._dead = self._reviving.nonzero()[:, 0]
         self._totals = torch.zeros(4, device=device)
         """Since the last `metrics`: loss, FVU, L0, steps."""
-        self._row_weights = torch.full((recipe.batch_size // ranks.count,), 1 / sae.width / basis.unit**2, device=device)
+        self._row_weights = torch.full(
+            (recipe.batch_size // ranks.count,), 1 / sae.width / basis.unit**2, device=device
+        )
         self._row_weights /= len(self._row_weights)
 
     def step(self, batches: Iterable[Tensor]) -> None:
@@ -88,7 +90,9 @@ class Trainer:
         # Steering keeps L0 near k, so there is room to spare. A fixed coefficient promises nothing.
         capacity = min(8 * self.sae.k, self.sae.latents) * len(raw) if self._steered else None
         inputs = basis.inputs(targets, self.dtype)
-        return Batch(inputs, targets, weights, self._coefficient, basis.unit, capacity, ranks.count, ranks.number, ranks.gather)
+        return Batch(
+            inputs, targets, weights, self._coefficient, basis.unit, capacity, ranks.count, ranks.number, ranks.gather
+        )
 
     def _aux_loss(self, batch: Batch, loss: Loss) -> Tensor:
         stride = max(self.recipe.batch_size // _AUX_ROWS, 1)
@@ -116,7 +120,12 @@ class Trainer:
         """Means over the steps since the last call."""
         loss, fvu, l0, steps = self._totals.tolist()
         self._totals.zero_()
-        found = {"loss": loss / steps, "fvu": fvu / steps, "l0": l0 / steps, "lr": self.recipe.rate(self.steps_done - 1)}
+        found = {
+            "loss": loss / steps,
+            "fvu": fvu / steps,
+            "l0": l0 / steps,
+            "lr": self.recipe.rate(self.steps_done - 1),
+        }
         found["dead_fraction"] = float((self.idle_steps >= self.recipe.dead_steps).float().mean())
         return found | ({} if self.sae.penalty_start is None else {"coefficient": float(self._coefficient)})
 
@@ -124,7 +133,9 @@ class Trainer:
         """The live tensors that a resumed run needs, beside the number of steps done."""
         own = {"coefficient": self._coefficient, "steering": self._steering, "totals": self._totals}
         own |= {"idle_steps": self.idle_steps, "reviving": self._reviving}
-        return {f"sae.{name}": tensor for name, tensor in self.sae.state_dict().items()} | self._optimizer.moments() | own
+        return (
+            {f"sae.{name}": tensor for name, tensor in self.sae.state_dict().items()} | self._optimizer.moments() | own
+        )
 
     def restore(self, state: dict[str, Tensor], steps_done: int) -> None:
         for name, tensor in self.state().items():

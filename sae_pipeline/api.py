@@ -1,0 +1,57 @@
+"""The public functions that span several layers. Each imports what it needs when it is called."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import dagster
+    import torch
+
+    from sae_pipeline.sae.base import Sae
+
+PathLike = str | os.PathLike[str]
+
+
+def build(
+    project: PathLike | None = None,
+    select: str | Sequence[str] = "*",
+    *,
+    device: str | None = None,
+    workers: int = 0,
+    force: bool = False,
+) -> dict[str, Path]:
+    """Materializes the selected assets in this process, and returns their paths by key. Raises on failure."""
+    from sae_pipeline.demo import current_project
+    from sae_pipeline.orchestration.assembly import run_in_process
+
+    selection = select if isinstance(select, str) else ",".join(select)
+    return run_in_process(current_project(project), selection, device, workers, force)
+
+
+def load_definitions(project: PathLike | None = None, key_prefix: str | Sequence[str] = ()) -> "dagster.Definitions":
+    """A project's assets, job, schedule, sensor and resources, for `dagster.Definitions.merge`."""
+    from sae_pipeline.demo import current_project
+    from sae_pipeline.orchestration.assembly import project_definitions
+
+    return project_definitions(current_project(project), [key_prefix] if isinstance(key_prefix, str) else key_prefix)
+
+
+def load_sae(path: PathLike, device: "str | torch.device" = "cpu") -> "Sae":
+    """Opens a checkpoint of ours, of SAELens or of sparsify, frozen, as a module that takes raw activations."""
+    from sae_pipeline.sae.checkpoint import read_sae
+    from sae_pipeline.store.artifact import Artifact
+    from sae_pipeline.store.manifest import MANIFEST
+    from sae_pipeline.store.store import project_root_of
+
+    folder = Path(path).expanduser()
+    artifact = Artifact(folder).expect("saes") if (folder / MANIFEST).exists() else None
+    if artifact:
+        folder = artifact.folder
+        for name in ("cfg.json", "sae_weights.safetensors"):
+            artifact.checked(name)
+    root = project_root_of(folder)
+    sae = read_sae(folder, root)
+    sae.project_root = root
+    return sae.requires_grad_(False).eval().to(device)

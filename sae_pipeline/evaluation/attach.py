@@ -1,0 +1,206 @@
+"""An SAE attached to its site in a live model."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from sae_pipeline.activations.feed import recorded_spec
+from sae_pipeline.config.project import resolve_path
+from sae_pipeline.datasets.decoding import decode, to_rgb
+from sae_pipeline.datasets.images import square
+from sae_pipeline.errors import ConfigError, suggest
+from sae_pipeline.evaluation.splice import edit_signal
+from sae_pipeline.models.hooks import capture, first_tensor, intercept, run_checked, to_rows
+from sae_pipeline.models.loading import load_subject
+from sae_pipeline.models.positions import eligible, pool
+from sae_pipeline.models.subject import Items, Subject, find_module
+from sae_pipeline.pretrained import Pretrained, Template
+from sae_pipeline.sae.base import Sae
+
+Features = int | Sequence[int]
+
+
+class Attached:
+    """Edits apply to every forward pass of `model` inside the `with` block, at the positions the SAE was trained on."""
+
+    def __init__(self, sae: Sae, source: dict[str, Any], model: nn.Module | None) -> None:
+        self.sae = sae
+        self._spec, self._site, self._layout = recorded_spec(source, sae.project_root)
+        self._resize: str = source["resize"]
+        self.model = self._subject.module if model is None else model
+        """The model that is hooked."""
+        self._edits: list[tuple[list[int], Callable[[Tensor], Tensor | float]]] = []
+        self._keeps_error = True
+        self._tokens: tuple[Tensor, Tensor, Tensor] | None = None
+
+    @cached_property
+    def _subject(self) -> Subject:
+        return load_subject(self._spec, str(self.sae.b_dec.device))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        text, where = self._spec.text, self._spec.where
+        if not text:
+            raise ConfigError("This SAE was not trained on text, so it has no tokenizer.")
+        folder = resolve_path(self._spec.root, text["tokenizer"])
+        return Pretrained.of(text["tokenizer"], text["tokenizer_identity"], folder, where).tokenizer()
+
+    def token_ids(self, text: str) -> Tensor:
+        """[1, length] with BOS or the tokenizer's template, as in training: ready for `model.generate`."""
+        template, ids = Template.of(self.tokenizer), self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        return torch.tensor([[*template.prefix, *ids, *template.suffix]], device=self.sae.b_dec.device)
+
+    @torch.no_grad()
+    def codes(self, inputs: Any) -> Tensor:
+        """[items, positions, latents] for texts, prompts, pictures or their paths, before any edit.
+
+        Positions that the token policy leaves out hold zeros. Diffusion adds a timestep axis after the items.
+        """
+        items = self._items(inputs)
+        with self._unedited():
+            signal = capture(self._runner, {"site": self._site}, items)["site"].float().to(self.sae.b_dec.device)
+        mask = eligible(self._spec, self._layout, items)[:, None].to(signal.device)
+        pooled = self._spec.config.positions == "pooled"
+        codes = self.sae.encode(pool(signal, mask)) if pooled else self.sae.encode(signal) * mask[..., None]
+        return codes[:, 0] if self._runner.timesteps[0] < 0 else codes
+
+    @torch.no_grad()
+    def run(self, inputs: Any) -> Tensor:
+        """The model's output for such inputs, with the edits: logits, hidden states or the predicted noise."""
+        return run_checked(self._runner, self._items(inputs))
+
+    def splice(self) -> None:
+        """Replaces the signal with its reconstruction, which drops the error term."""
+        self._keeps_error = False
+
+    def scale(self, features: Features, factor: float) -> None:
+        self._add(features, lambda codes: codes * factor)
+
+    def clamp(self, features: Features, value: float) -> None:
+        """Holds the features at that value, whether or not they fire."""
+        self._add(features, lambda codes: value)
+
+    def ablate(self, features: Features) -> None:
+        self.clamp(features, 0.0)
+
+    def reset(self) -> None:
+        self._edits, self._keeps_error = [], True
+
+    def _add(self, features: Features, change: Callable[[Tensor], Tensor | float]) -> None:
+        numbers = torch.as_tensor(features).flatten().tolist()
+        if not all(isinstance(number, int) and 0 <= number < self.sae.latents for number in numbers):
+            raise ConfigError(f"Features are numbered from 0 to {self.sae.latents - 1}, and {numbers} is not in that.")
+        self._edits.append((numbers, change))
+
+    @contextmanager
+    def _unedited(self) -> Iterator[None]:
+        kept = self._edits, self._keeps_error
+        self.reset()
+        try:
+            yield
+        finally:
+            self._edits, self._keeps_error = kept
+
+    @cached_property
+    def _runner(self) -> Subject:
+        """Feeds the hooked model, whether it is ours or the caller's."""
+        subject = self._subject
+        if subject.module is not self.model:
+            parameter = next(self.model.parameters())
+            subject.adopt(self.model, str(parameter.device), parameter.dtype)
+        return subject
+
+    def _items(self, inputs: Any) -> Items:
+        single = isinstance(inputs, str | os.PathLike | Image.Image) or getattr(inputs, "ndim", 0) == 3
+        inputs, spec = [inputs] if single else list(inputs), self._spec
+        if spec.kind == "images":
+            stored: list[Any] = [
+                {spec.resolution: square(_picture(each), spec.resolution or 0, self._resize)} for each in inputs
+            ]
+        elif spec.kind == "prompts":
+            stored = [np.frombuffer(prompt.encode(), np.uint8) for prompt in inputs]
+        else:
+            stored = [self.token_ids(text)[0].cpu().numpy() for text in inputs]
+            spec = dataclasses.replace(spec, text=spec.text | {"context": max(map(len, stored))})
+        return Items.of(spec, stored, list(range(len(stored))))
+
+    def _note_tokens(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Under `generate`, a pass sees only the newest tokens, and may be padded on the left."""
+        ids = first_tensor((kwargs.get("input_ids"), args))
+        if ids is None or ids.is_floating_point():
+            self._tokens = None
+            return
+        seen, cache = kwargs.get("attention_mask"), kwargs.get("past_key_values")
+        if not isinstance(seen, Tensor) or seen.ndim != 2:
+            seen = ids.new_ones((len(ids), ids.shape[1] + (0 if cache is None else int(cache.get_seq_length()))))
+        self._tokens = ids.cpu(), (seen.cumsum(1) - 1)[:, -ids.shape[1] :].cpu(), seen[:, -ids.shape[1] :].bool().cpu()
+
+    def _mask(self, rows: Tensor) -> Tensor:
+        count, positions, _ = rows.shape
+        if self._spec.kind != "text" or self._layout.positions:
+            layout = dataclasses.replace(self._layout, positions=positions)
+            return eligible(self._spec, layout, Items(None, [0] * count))
+        if self._tokens is None:
+            return torch.ones((count, positions), dtype=torch.bool)
+        ids, position, real = self._tokens
+        return eligible(self._spec, self._layout, Items(ids, [0] * len(ids), position.amax(1) + 1), position, real)
+
+    def _handle(self, signal: Tensor) -> Tensor | None:
+        if self._keeps_error and not self._edits:
+            return None
+        mask = self._mask(to_rows(signal, self._site))
+        return edit_signal(signal, self._site, mask, self._spec.config.positions == "pooled", self._edit)
+
+    def _edit(self, rows: Tensor) -> Tensor:
+        x = rows.to(self.sae.b_dec.device)
+        codes = self.sae.encode(x)
+        edited = codes.clone()
+        for features, change in self._edits:
+            edited[:, features] = change(edited[:, features])
+        rebuilt = self.sae.decode(edited, like=x)
+        return (x + (rebuilt - self.sae.decode(codes, like=x)) if self._keeps_error else rebuilt).to(rows.device)
+
+
+def _picture(image: Any) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return to_rgb(image)
+    if isinstance(image, Tensor):
+        if image.dtype != torch.uint8 or len(image) != 3:
+            raise ConfigError(
+                f"An image tensor must be uint8 [3, height, width], not {image.dtype} {list(image.shape)}."
+            )
+        return Image.fromarray(image.permute(1, 2, 0).cpu().numpy())
+    with Path(image).open("rb") as file:
+        return decode(file)
+
+
+@contextmanager
+def attach(sae: Sae, model: nn.Module | None = None, source: str | None = None) -> Iterator[Attached]:
+    sources = {name: each for name, each in sae.metadata.get("sources", {}).items() if each["kind"] != "imported"}
+    if not sources:
+        raise ConfigError("This SAE records no model: its rows were imported, or another library trained it.")
+    if source is None and len(sources) == 1:
+        (source,) = sources
+    if source not in sources:
+        raise ConfigError(f"Name the site to attach to with `source`. {suggest(source or '', sources)}")
+    attached = Attached(sae, sources[source], model)
+    model, site = attached.model, attached._site
+    prefix = getattr(model, "base_model_prefix", "unet")
+    with ExitStack() as hooks:
+        if attached._spec.kind == "text":
+            tower = getattr(model, "text_model", None) or getattr(model, "base_model", model)
+            if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+                tower = model.get_encoder()  # type: ignore[operator]
+            hooks.enter_context(tower.register_forward_pre_hook(attached._note_tokens, with_kwargs=True))
+        module = find_module(model, site.module, prefix, "The SAE's site: the model")
+        hooks.enter_context(intercept(module, site, attached._handle))
+        yield attached

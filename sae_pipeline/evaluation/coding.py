@@ -1,0 +1,45 @@
+"""Encoding stored rows in bounded chunks."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sae_pipeline.activations.reader import Activations
+from sae_pipeline.kernels.pattern import Pattern
+from sae_pipeline.kernels.portable import Portable
+from sae_pipeline.sae.base import Sae
+
+_CHUNK_CODES = 1 << 22
+
+
+class Coded(NamedTuple):
+    start: int
+    """Its first row's place among the indexes."""
+    x: Tensor
+    pattern: Pattern
+    values: Tensor
+
+    def reconstruction(self, sae: Sae) -> Tensor:
+        return sae.restore(Portable().decode(self.pattern, self.values, sae.W_dec.data) + sae.b_dec.data, self.x)
+
+
+def spread(total: int, most: int) -> NDArray[np.int64]:
+    """Up to `most` indexes, evenly spaced."""
+    return np.arange(min(total, most)) * total // max(min(total, most), 1)
+
+
+def encode_rows(
+    sae: Sae, rows: Activations, indexes: NDArray[np.int64], batch_size: int | None = None
+) -> Iterator[Coded]:
+    """As at inference, keeping only the codes that are not zero."""
+    size = batch_size or max(_CHUNK_CODES // sae.latents, 256)
+    for start in range(0, len(indexes), size):
+        x = rows[indexes[start : start + size]].to(sae.b_dec.device)
+        with torch.no_grad():
+            dense = sae.encode(x)
+        row, latent = dense.nonzero(as_tuple=True)
+        yield Coded(start, x, Pattern.of_entries(row, latent, len(x), sae.latents), dense[row, latent])

@@ -1,0 +1,112 @@
+"""A project's Dagster definitions, and running them in this process."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import dagster as dg
+
+from sae_pipeline.config.project import Project
+from sae_pipeline.errors import ConfigError, PipelineError, first_line, suggest
+from sae_pipeline.orchestration.assets import Assets, StepFailure
+from sae_pipeline.orchestration.automation import schedule_and_sensor
+from sae_pipeline.orchestration.devices import check_device_name
+from sae_pipeline.orchestration.resources import GPU, OPTIONS, BuildOptions, GpuResource
+from sae_pipeline.planning.graph import build_graph
+from sae_pipeline.runtime import available_cores
+
+JOB = "sae_pipeline"
+_SOCKET_ROOM = 64
+
+
+def resources(device: str | None = None, workers: int = 0, force: bool = False) -> dict[str, Any]:
+    device = device or os.environ.get("SAE_DEVICE") or "auto"
+    check_device_name(device)
+    return {GPU: GpuResource(device=device), OPTIONS: BuildOptions(workers=workers, force=force)}
+
+
+_DEFAULT_RESOURCES: dict[str | None, dict[str, Any]] = {}
+
+
+def project_definitions(project: Project, prefix: Sequence[str] = (), *, own_executor: bool = False) -> dg.Definitions:
+    assets = Assets(project, build_graph(project), tuple(prefix))
+    # Dagster merges definitions only if a shared resource key holds the very same object.
+    shared = _DEFAULT_RESOURCES.setdefault(os.environ.get("SAE_DEVICE"), resources())
+    if not assets.graph:
+        return dg.Definitions(resources=shared)
+    job: Any = dg.define_asset_job(
+        "_".join([*prefix, JOB]),
+        dg.AssetSelection.assets(*map(assets.key, assets.graph)),
+        description="Brings every asset up to date. Whatever already is costs nothing.",
+    )
+    try:
+        schedule, sensor = schedule_and_sensor(assets, job)
+    except dg.DagsterInvalidDefinitionError:
+        raise ConfigError(f"{project.file}: schedule.cron is not a cron expression. Try '0 3 * * *'.") from None
+    return dg.Definitions(
+        assets=assets.definitions(),
+        jobs=[job],
+        schedules=[schedule],
+        sensors=[sensor],
+        resources=shared,
+        executor=_executor(project) if own_executor else None,
+    )
+
+
+def _executor(project: Project) -> dg.ExecutorDefinition:
+    compute = project.general.compute
+    if compute.executor == "celery":
+        try:
+            from dagster_celery import celery_executor
+        except ImportError:
+            raise ConfigError(f"{project.file}: `executor: celery` needs the `celery` extra. Install it.") from None
+        return celery_executor.configured(compute.celery, name="celery")
+    config: dict[str, Any] = {"max_concurrent": compute.max_concurrent or min(available_cores(), 8)}
+    # A fork server saves each step the import of Dagster. Its socket's path has a short limit.
+    if len(tempfile.gettempdir()) < _SOCKET_ROOM:
+        config["start_method"] = {"forkserver": {"preload_modules": [__name__]}}
+    return dg.multiprocess_executor.configured(config, name="multiprocess")
+
+
+def run_in_process(
+    project: Project,
+    select: str,
+    device: str | None,
+    workers: int,
+    force: bool,
+    instance: dg.DagsterInstance | None = None,
+) -> dict[str, Path]:
+    graph = build_graph(project)
+    if not graph:
+        raise ConfigError(f"{project.file} defines nothing to build. Add `datasets` or `activations`.")
+    definitions = Assets(project, graph).definitions()
+    keys = _selected(select, definitions, list(graph))
+    job = dg.define_asset_job(JOB, dg.AssetSelection.assets(*keys))
+    runnable = dg.Definitions(
+        assets=definitions, jobs=[job], resources=resources(device, workers, force)
+    ).resolve_job_def(JOB)
+    try:
+        runnable.execute_in_process({"loggers": {"console": {"config": {"log_level": "INFO"}}}}, instance)
+    except StepFailure as failure:
+        raise failure.error from failure.error.__cause__
+    except dg.DagsterExecutionInterruptedError:
+        raise KeyboardInterrupt from None
+    except dg.DagsterError as error:
+        raise PipelineError(first_line(error)) from error
+    return {key: project.store_path / key for key in graph if dg.AssetKey(key.split("/")) in keys}
+
+
+def _selected(select: str, definitions: list[dg.AssetsDefinition], known: list[str]) -> set[dg.AssetKey]:
+    """Each part must match something: Dagster takes an empty selection to mean everything."""
+    keys: set[dg.AssetKey] = set()
+    for part in select.split(","):
+        try:
+            matched = dg.AssetSelection.from_string(part.strip()).resolve(definitions)
+        except Exception:  # both of its parsers raise their own kinds
+            matched = set()
+        if not matched:
+            raise ConfigError(f"The selection {part!r} matches no asset. {suggest(part.strip('*+ '), known)}")
+        keys |= matched
+    return keys

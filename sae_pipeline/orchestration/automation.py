@@ -1,0 +1,130 @@
+"""What the schedule and the sensor request. Both work from the planner and the run history, and keep no cursor."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import dagster as dg
+from filelock import Timeout
+
+from sae_pipeline import demo
+from sae_pipeline.config.loading import load_project
+from sae_pipeline.config.project import Project
+from sae_pipeline.errors import DataError
+from sae_pipeline.orchestration.assets import Assets
+from sae_pipeline.planning.graph import descendants
+from sae_pipeline.planning.plan import Plan, make_plan
+from sae_pipeline.store.store import Store
+
+AUTOMATIC, REASON = "sae_pipeline/automatic", "sae_pipeline/reason"
+_HISTORY = 200
+_SILENT_SECONDS = 600
+_Status = dg.DagsterRunStatus
+
+
+@dataclass
+class _Run:
+    record: dg.RunRecord
+    keys: set[str]
+
+
+def decide(
+    assets: Assets, job: str, instance: dg.DagsterInstance, log_error: Callable[[str], None]
+) -> dg.RunRequest | dg.SkipReason:
+    demo.prepare(assets.project)
+    project = load_project(assets.project.file)  # the definitions may be older than the file
+    runs = _recent_runs(assets, job, instance)
+    if active := next((run for run in runs if _in_flight(run, instance, project)), None):
+        return dg.SkipReason(f"Waiting for run {active.record.dagster_run.run_id[:8]} to finish.")
+    plan = make_plan(project)
+    holds = {key: why for key in plan.reasons if (why := _hold(key, plan, project, runs, assets))} | plan.errors
+    held = descendants(plan.graph, set(holds))
+    if wanted := [key for key in plan.reasons if key not in held]:
+        reason = f"{wanted[0]}: {plan.reasons[wanted[0]]}"[:200]
+        if plan.errors:
+            log_error(" ".join(plan.errors.values()))
+        return dg.RunRequest(
+            asset_selection=[assets.key(key) for key in wanted], tags={AUTOMATIC: "true", REASON: reason}
+        )
+    if plan.errors:
+        raise DataError(" ".join(plan.errors.values()))
+    firsts = [key for key in holds if held.isdisjoint(plan.graph[key].parents)]
+    return dg.SkipReason(" ".join(f"{key} {holds[key]}." for key in firsts[:5]) or "Everything is up to date.")
+
+
+def _hold(key: str, plan: Plan, project: Project, runs: list[_Run], assets: Assets) -> str | None:
+    """Why an out-of-date asset is left alone for now."""
+    node, settings, changed = plan.graph[key], project.general.schedule, plan.newest_ns[key] / 1e9
+    if key not in assets.graph:
+        return "is new in the project file; reload the definitions"
+    if node.stage == "saes" and not project.saes[node.name].auto_retrain:
+        return "is out of date, and has `auto_retrain: false`"
+    if abs(time.time() - changed) < settings.settle_seconds:
+        return f"is waiting for its files to settle for {settings.settle_seconds:g} s"
+    failures = 0
+    for run in (run for run in runs if key in run.keys):
+        status, record = run.record.dagster_run.status, run.record
+        if status == _Status.SUCCESS or record.create_timestamp.timestamp() < changed:
+            break
+        if status == _Status.CANCELED:
+            return "was in a run that was cancelled; change something, or materialize it by hand"
+        failures += AUTOMATIC in record.dagster_run.tags
+    if failures >= settings.max_attempts:
+        return f"has failed {failures} times; fix the cause, or materialize it by hand"
+    return None
+
+
+def _recent_runs(assets: Assets, job: str, instance: dg.DagsterInstance) -> list[_Run]:
+    """Those that cover any of our assets, newest first."""
+    ours, runs = {assets.key(key): key for key in assets.graph}, []
+    for record in instance.get_run_records(limit=_HISTORY):
+        run = record.dagster_run
+        whole = ours if run.job_name in (job, "__ASSET_JOB") else ()
+        if keys := {ours[key] for key in run.asset_selection or whole if key in ours}:
+            runs.append(_Run(record, keys))
+    return runs
+
+
+def _in_flight(run: _Run, instance: dg.DagsterInstance, project: Project) -> bool:
+    """A killed run stays "started" for ever, so one that has long been silent and holds no lock does not count."""
+    dagster_run = run.record.dagster_run
+    if dagster_run.is_finished:
+        return False
+    last = instance.get_records_for_run(dagster_run.run_id, limit=1, ascending=False).records
+    heard = last[0].timestamp if last else run.record.create_timestamp.timestamp()
+    if dagster_run.status == _Status.QUEUED or time.time() - heard < _SILENT_SECONDS:
+        return True
+    try:
+        for key in run.keys:
+            with Store(project.store_path).file_lock(key).acquire(timeout=0):
+                pass
+    except Timeout:
+        return True
+    return False
+
+
+def schedule_and_sensor(assets: Assets, job: dg.JobDefinition) -> tuple[dg.ScheduleDefinition, dg.SensorDefinition]:
+    settings = assets.project.general.schedule
+
+    @dg.schedule(
+        name=f"{job.name}_schedule",
+        job=job,
+        cron_schedule=settings.cron,
+        execution_timezone=settings.timezone,
+        default_status=dg.DefaultScheduleStatus.RUNNING if settings.enabled else dg.DefaultScheduleStatus.STOPPED,
+        description="Builds whatever is out of date, at set times.",
+    )
+    def schedule(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        return decide(assets, job.name, context.instance, context.log.error)
+
+    @dg.sensor(
+        name=f"{job.name}_sensor",
+        job=job,
+        minimum_interval_seconds=settings.sensor_seconds,
+        default_status=dg.DefaultSensorStatus.RUNNING if settings.sensor else dg.DefaultSensorStatus.STOPPED,
+        description="Builds whatever is out of date, soon after its files change.",
+    )
+    def sensor(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        return decide(assets, job.name, context.instance, context.log.error)
+
+    return schedule, sensor

@@ -1,0 +1,1 @@
+"""The feature report, a sweep's comparison page, and pictures for the Dagster UI."""

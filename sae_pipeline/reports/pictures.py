@@ -1,0 +1,63 @@
+"""Charts, drawn without pyplot so that no display or global state is involved."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+BLUE, ORANGE, GREY = "#3b5bdb", "#e8590c", "#868e96"
+CURVES = {
+    "loss": "Loss",
+    "fvu": "FVU",
+    "l0": "L0",
+    "dead_fraction": "Dead share",
+    "lr": "Learning rate",
+    "rows_per_second": "Rows per second",
+}
+
+
+def panels(rows: int, columns: int, width: float = 3.2, height: float = 2.2) -> tuple[Figure, list[Any]]:
+    figure = Figure((width * columns, height * rows), dpi=90, layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for each in axes:
+        each.spines[["top", "right"]].set_visible(False)
+        each.tick_params(labelsize=8)
+        each.grid(alpha=0.2)
+        each.set_axisbelow(True)
+    return figure, axes
+
+
+def _curve(axes: Any, history: list[dict[str, float]], key: str) -> None:
+    marker = "o" if len(history) < 3 else ""
+    axes.plot([point["step"] for point in history], [point[key] for point in history], color=BLUE, marker=marker)
+    axes.set_title(CURVES[key], loc="left", fontsize=10)
+    axes.set_xlabel("step", fontsize=8)
+    axes.set_ylim(0, 1.08 * max(point[key] for point in history) or 1)
+
+
+def draw_curves(history: list[dict[str, float]], path: Path) -> None:
+    figure, axes = panels(2, 3)
+    for each, key in zip(axes, CURVES, strict=True):
+        _curve(each, history, key)
+    figure.savefig(path)
+
+
+def draw_preview(history: list[dict[str, float]], metrics: dict[str, Any], path: Path) -> None:
+    figure, (curve, against, density) = panels(1, 3)
+    _curve(curve, history, "fvu")
+    against.bar_label(against.bar(["SAE", "PCA"], [metrics["fvu"], metrics["pca_fvu"]], color=[BLUE, GREY]), fmt="%.3f")
+    against.margins(y=0.15)
+    against.set_title(f"Held-out FVU at L0 {metrics['l0']:.0f}", loc="left", fontsize=10)
+    histogram = metrics["density_histogram"]
+    density.stairs(histogram["counts"], np.array(histogram["log10_edges"]), fill=True, color=ORANGE)
+    density.set_title("Latents by density", loc="left", fontsize=10)
+    density.set_xlabel("log10 share of rows", fontsize=8)
+    figure.savefig(path)
+
+
+def as_svg(figure: Figure) -> str:
+    stream = io.StringIO()
+    figure.savefig(stream, format="svg", metadata={"Date": None})
+    return stream.getvalue()[stream.getvalue().index("<svg") :]

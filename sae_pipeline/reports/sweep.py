@@ -1,0 +1,72 @@
+"""Building a sweep's comparison page."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import permutations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sae_pipeline.reports import pages, pictures
+from sae_pipeline.store import durable
+from sae_pipeline.store.draft import Draft
+
+SAME_FEATURE = 0.7
+"""The decoder cosine from which a feature counts as found again."""
+_MOST_SEEDS = 8
+
+
+def reappearing_share(first: Tensor, second: Tensor) -> float:
+    first, second = torch.nn.functional.normalize(first), torch.nn.functional.normalize(second)
+    best = torch.cat([(part @ second.T).amax(1) for part in first.split(1024)])
+    return float((best >= SAME_FEATURE).float().mean())
+
+
+def build_comparison(
+    draft: Draft,
+    variants: dict[str, dict[str, Any]],
+    metrics: dict[str, dict[str, Any]],
+    decoder: Callable[[str], Tensor],
+) -> None:
+    by_setting = defaultdict(list)
+    for name, values in variants.items():
+        by_setting[_label(values, "seed")].append(name)
+    stability = {}
+    for setting, names in by_setting.items():
+        if len(names) > 1:
+            shares = [reappearing_share(*pair) for pair in permutations(map(decoder, names[:_MOST_SEEDS]), 2)]
+            stability[setting or "all"] = sum(shares) / len(shares)
+    rows = [{"name": name, "swept": values, **metrics[name]} for name, values in variants.items()]
+    figure = _draw(rows)
+    figure.savefig(draft.folder / "preview.png")
+    durable.write_json(draft.folder / "comparison.json", {"format": 1, "variants": rows, "reappearing": stability})
+    values = {"name": draft.key.split("/")[1], "rows": rows, "stability": stability, "cosine": SAME_FEATURE}
+    pages.write_page(draft.folder, "sweep.html", ["style.css"], chart=pictures.as_svg(figure), **values)
+    draft.manifest.details = {"variants": len(rows), "best_fvu": min(row["fvu"] for row in rows)}
+
+
+def _label(values: dict[str, Any], *without: str) -> str:
+    shown = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
+    return ", ".join(f"{key} {value}" for key, value in shown.items() if key not in without)
+
+
+def _draw(rows: list[dict[str, Any]]) -> Any:
+    titles = {"fvu": "Held-out FVU", "ce_recovered": "CE recovered", "output_change": "Change in the model's output"}
+    keys = [key for key in titles if any(key in row for row in rows)]
+    figure, axes = pictures.panels(1, len(keys), 5, 3.4)
+    series = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row["l0"]):
+        series[_label(row["swept"], "k", "coefficient") or "SAE"].append(row)
+    for each, key in zip(axes, keys, strict=True):
+        for label, own in series.items():
+            each.plot([row["l0"] for row in own], [row.get(key) for row in own], marker="o", label=label, alpha=0.85)
+        each.set_title(titles[key], loc="left")
+        each.set_xlabel("L0")
+    axes[0].plot(
+        *zip(*sorted((row["l0"], row["pca_fvu"]) for row in rows), strict=True), ":.", color=pictures.GREY, label="PCA"
+    )
+    if len(series) <= 12:
+        axes[0].legend(fontsize=8, frameon=False)
+    return figure

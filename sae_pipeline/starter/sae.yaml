@@ -1,0 +1,41 @@
+# An sae-pipeline project. Paths are relative to this file. docs/project-file.md lists every key.
+store: artifacts # everything that is built goes here
+
+datasets:
+  text:
+    kind: text
+    path: data/text # .txt, .md, .jsonl, .jsonl.gz and .parquet files, in any subfolders
+    tokenizer: distilbert/distilgpt2 # the model's own
+    context: 128 # tokens per window
+    val_fraction: 0.05 # the share held out
+  # images:
+  #   kind: images
+  #   path: data/images # a subfolder's name is its images' label
+  #   resolutions: [224]
+
+activations:
+  lm:
+    dataset: text
+    model: distilbert/distilgpt2 # a hub name or a folder
+    max_rows: 1000000 # remove this to harvest every token
+    sites: # `sae-pipeline sites MODEL` lists the modules
+      resid: transformer.h.2
+  # vision:
+  #   dataset: images
+  #   model: facebook/dinov2-small
+  #   sites: {late: encoder.layer.9}
+
+saes:
+  text_topk:
+    data: lm/resid # the only required key
+    architecture: topk # or batchtopk, matryoshka, nested_topk, jumprelu, relu, gated
+    k: 32 # active latents per row
+    # latents: 6144
+    # sweep: {k: [16, 32, 64], seed: [0, 1]}
+  # images_topk:
+  #   data: vision/late
+
+schedule:
+  cron: "0 * * * *" # under `dagster dev`, look for changes every hour
+  timezone: UTC
+  sensor: false # true also looks every minute

@@ -1,0 +1,70 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from sae_pipeline_tests import tiny
+
+os.environ |= {"DAGSTER_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
+for inherited in ("SAE_PROJECT", "DAGSTER_HOME"):
+    os.environ.pop(inherited, None)
+os.environ["SAE_DEVICE"] = "cpu"
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """Public test data: the folders books, pngsuite and exif."""
+    if not os.environ.get("SAE_TEST_DATA"):
+        pytest.skip("SAE_TEST_DATA is not set")
+    return Path(os.environ["SAE_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def peers_python():
+    """The interpreter that has SAELens and sparsify."""
+    path = Path(__file__).parents[1] / ".venv-peers" / "bin" / "python"
+    if not path.exists():
+        pytest.skip("run `make peers`")
+    return path
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    """The folder of a tiny GPT-2 with its tokenizer. Do not change it."""
+    return tiny.save_gpt2(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def dino(tmp_path_factory):
+    return tiny.save_dino(tmp_path_factory.mktemp("dino"))
+
+
+@pytest.fixture
+def bench(tmp_path):
+    from sae_pipeline_tests.workbench import Workbench
+
+    return Workbench(tmp_path / "project")
+
+
+@pytest.fixture
+def text_bench(bench, gpt2):
+    """Twelve small text files through the tiny GPT-2 to the SAE `s`."""
+    tiny.write_texts(bench.root / "text", range(12))
+    bench.settings = {
+        "datasets": {"text": {"kind": "text", "path": "text", "tokenizer": gpt2, "context": 32, "val_fraction": 0.25}},
+        "activations": {"lm": {"dataset": "text", "model": gpt2, "sites": {"resid": "transformer.h.1"}}},
+        "saes": {"s": {"data": "lm/resid", "latents": 64, "k": 4, "rows": 8192, "batch_size": 128, "eval_items": 8}},
+    }
+    return bench
+
+
+@pytest.fixture
+def image_bench(bench, dino):
+    """Twenty-four pictures with two labels through the tiny DINOv2 to the SAE `s`."""
+    tiny.write_images(bench.root / "images", range(24))
+    bench.settings = {
+        "datasets": {"images": {"kind": "images", "path": "images", "resolutions": [32, 8], "val_fraction": 0.25}},
+        "activations": {"vit": {"dataset": "images", "model": dino, "sites": {"late": "encoder.layer.1"}}},
+        "saes": {"s": {"data": "vit/late", "latents": 64, "k": 4, "rows": 4096, "batch_size": 64, "eval_items": 4}},
+    }
+    return bench

@@ -1,0 +1,77 @@
+"""Small random models and made-up data, so that most tests need no download."""
+
+import numpy as np
+from PIL import Image
+
+WIDTH = 32
+_SYLLABLES = ["ka", "lo", "mi", "ne", "su", "ta", "ri", "vo", "pe", "du", "xa", "bo"]
+
+
+def prose(seed, size=3000):
+    """About `size` bytes of lines of made-up words."""
+    random = np.random.default_rng(seed)
+    words = np.array([a + b for a in _SYLLABLES for b in _SYLLABLES])
+    lines = (" ".join(random.choice(words, random.integers(6, 16))) + "." for _ in range(max(size // 55, 1)))
+    return "\n".join(lines) + "\n"
+
+
+def write_texts(folder, seeds, size=3000):
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed in seeds:
+        (folder / f"text{seed:03d}.txt").write_text(prose(seed, size))
+
+
+def write_images(folder, seeds, size=(40, 48)):
+    """Smooth pictures in the subfolders `red` (even seeds) and `blue` (odd seeds)."""
+    for seed in seeds:
+        pixels = np.random.default_rng(seed).integers(0, 128, (6, 6, 3), np.uint8)
+        pixels[..., 2 * (seed % 2)] += 127
+        path = folder / ("blue" if seed % 2 else "red") / f"image{seed:03d}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC).save(path)
+
+
+def save_tokenizer(folder, vocabulary=400):
+    """Byte-level BPE that, like GPT-2's, adds no BOS by itself."""
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator([prose(0, 20000)], vocabulary, special_tokens=["<|endoftext|>"], show_progress=False)
+    end = "<|endoftext|>"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, bos_token=end, eos_token=end)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def save_gpt2(folder, seed=0, width=WIDTH):
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    size = len(save_tokenizer(folder))
+    torch.manual_seed(seed)
+    shape = {"n_embd": width, "n_layer": 3, "n_head": 2, "n_positions": 64, "initializer_range": 0.2}
+    GPT2LMHeadModel(GPT2Config(vocab_size=size, bos_token_id=0, eos_token_id=0, **shape)).save_pretrained(folder)
+    return folder
+
+
+def save_dino(folder):
+    """For 32-pixel images: a class token and 4 x 4 patches."""
+    import torch
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    config = Dinov2Config(hidden_size=WIDTH, num_hidden_layers=2, num_attention_heads=2, image_size=32, patch_size=8)
+    Dinov2Model(config).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}')
+    return folder
+
+
+def planted_rows(rows, width=32, features=64, active=3, seed=0):
+    """Rows that each add up a few of some unit directions, far from the origin; and those directions."""
+    random = np.random.default_rng(seed)
+    directions = random.normal(size=(features, width))
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    picks = random.random((rows, features)).argpartition(active, 1)[:, :active]
+    x = np.einsum("na,nad->nd", random.uniform(0.5, 1.5, picks.shape), directions[picks])
+    return (5 * x + 3 + random.normal(scale=0.05, size=x.shape)).astype(np.float32), directions.astype(np.float32)
