@@ -1,7 +1,6 @@
 """From a project file to a checked `Project`."""
 
 import os
-import typing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +17,9 @@ from sae_pipeline.config.yaml_reader import read_yaml
 from sae_pipeline.errors import ConfigError, suggest
 
 S = TypeVar("S", bound=Section)
+MAX_SAES = 10_000
+MAX_NAME_LENGTH = 200
+"""Names become file names, with a few characters added."""
 _KEYS_BY_KIND = {
     "images": ("resolution", "image_mean", "image_std", "timesteps"),
     "prompts": ("steps", "inference_steps", "guidance_scale"),
@@ -88,6 +90,8 @@ def _parse(document: Any, file: Path) -> Project:
         if isinstance(data, dict) and "sweep" in data:
             variants = sweeps[name] = expand_sweep(name, data["sweep"])
             data = {key: value for key, value in data.items() if key != "sweep"}
+        if len(saes) + len(variants) > MAX_SAES:
+            raise ConfigError(f"saes.{name}: this passes the limit of {MAX_SAES:,} SAEs. Split the project.")
         for variant, values in variants.items():
             if variant in saes:
                 raise ConfigError(f"saes.{variant}: an SAE and a sweep's variant share this name. Rename one.")
@@ -105,10 +109,14 @@ def _parse(document: Any, file: Path) -> Project:
 
 def _parse_dataset(data: Any, where: str) -> Dataset:
     kind = str(data.get("kind", "")) if isinstance(data, dict) else "text"
+    if not kind:  # most often a misspelt `kind`
+        known = {key for model in DATASET_KINDS.values() for key in model.model_fields}
+        for key in data.keys() - known:
+            raise ConfigError(f"{where}.{key}: unknown key. {suggest(key, sorted(known))}")
     if kind not in DATASET_KINDS:
         problem = f"{kind!r} is not valid" if kind else "this key is required"
         raise ConfigError(f"{where}.kind: {problem}. {suggest(kind, DATASET_KINDS)}")
-    return typing.cast(Dataset, parse_section(DATASET_KINDS[kind], data, where))
+    return parse_section(DATASET_KINDS[kind], data, where)
 
 
 def _parse_set(data: Any, where: str) -> ActivationSet:
@@ -135,6 +143,12 @@ def _check_names(project: Project) -> None:
                 names.validate_python(name)
             except ValidationError as error:
                 raise ConfigError(_describe(error.errors()[0], f"{section}.{name}")) from None
+        for name in getattr(project, section):
+            if len(name) > MAX_NAME_LENGTH:
+                raise ConfigError(
+                    f"{section}.{name:.60}...: the name is over {MAX_NAME_LENGTH} characters. "
+                    "Shorten it, or sweep fewer keys."
+                )
     for name in project.datasets.keys() & project.activations.keys():
         raise ConfigError(f"activations.{name}: a dataset has this name too. Rename one of them.")
     for name in project.sweeps.keys() & project.saes.keys():

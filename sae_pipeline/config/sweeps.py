@@ -37,5 +37,5 @@ def _spell(value: Any) -> str:
     if isinstance(value, bool) or value is None:
         return f"_{str(value).lower()}"
     if isinstance(value, int | float):
-        return str(int(value) if value == int(value) else value).replace(".", "p").replace("-", "m")
+        return str(int(value) if value % 1 == 0 else value).replace(".", "p").replace("-", "m")
     return "_" + re.sub(r"[^A-Za-z0-9]+", "_", str(value))

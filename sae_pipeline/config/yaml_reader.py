@@ -11,6 +11,7 @@ from sae_pipeline.errors import ConfigError
 
 MAX_BYTES = 1 << 20
 MAX_NODES = 200_000
+MAX_CHARACTERS = 8 << 20
 MAX_DEPTH = 50
 _MERGE = "tag:yaml.org,2002:merge"
 
@@ -44,12 +45,14 @@ def read_yaml(path: Path) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check its indentation and quotes."
+        if "'`'" in str(error.problem):
+            fix = "Remove the backticks that were pasted with it."
         raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}. {fix}") from None
     except RecursionError:
         raise ConfigError(f"{path}: nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
     except ConfigError:
         raise
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:
         raise ConfigError(f"{path}: not valid YAML: {error}. Save it as plain UTF-8 text.") from None
 
 
@@ -73,7 +76,7 @@ def _read_text(path: Path) -> str:
 
 def _check_tree(root: yaml.Node, path: Path) -> None:
     """Walks the document with aliases expanded, so that neither a cycle nor an alias bomb gets built."""
-    waiting, visited = [(root, 0, "")], 0
+    waiting, visited, characters = [(root, 0, "")], 0, 0
     while waiting:
         node, depth, where = waiting.pop()
         if depth > MAX_DEPTH:
@@ -83,7 +86,12 @@ def _check_tree(root: yaml.Node, path: Path) -> None:
             children = [(child, depth + 1, where) for child in node.value]
         elif isinstance(node, yaml.MappingNode):
             _check_keys(node, where, path)
-            children = [(child, depth + 1, f"{where}{key.value}.") for key, child in node.value]
+            children = [(child, depth + 1, f"{where}{key.value:.100}.") for key, child in node.value]
+            characters += sum(len(key.value) for key, _ in node.value)
+        else:
+            characters += len(node.value)
+        if characters > MAX_CHARACTERS:
+            raise ConfigError(f"{path}: its aliases expand to over 8 MiB of text. Use fewer nested aliases.")
         visited += len(children)
         if visited > MAX_NODES:
             raise ConfigError(f"{path}: its aliases expand to over {MAX_NODES:,} values. Use fewer nested aliases.")

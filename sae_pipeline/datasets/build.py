@@ -33,8 +33,8 @@ def build_dataset(draft: Draft, project: Project, name: str, files: Artifact, ru
     config, manifest = project.datasets[name], draft.manifest
     roots = raw_source(project, name).roots
     sizes = sorted(set(config.resolutions)) if isinstance(config, ImageDataset) else []
-    made_by = [manifest.inputs["stage"], manifest.inputs.get("tokenizer")]
-    made_by.append(config.model_dump(include={"kind", "context", "resize"}))
+    shaping = config.model_dump(include={"kind", "context", "resize"})
+    made_by = [manifest.inputs["stage"], manifest.inputs.get("tokenizer"), shaping]
     recipe = fingerprint(made_by, sizes)
     reading_recipe = fingerprint(recipe, config.model_dump(include={"encoding", "text_field"}))
     segment_bytes = min(project.segment_bytes, MAX_CHUNK_BYTES)
@@ -56,10 +56,13 @@ def build_dataset(draft: Draft, project: Project, name: str, files: Artifact, ru
     readings = [ingest.settle(reading) for reading in readings]
     _report_problems(draft, config, roots, files, readings)
 
+    # Files under `val_path` come first, so that a unit found on both sides is theirs, and has its place in their text.
+    held_out = np.array([file.root == "val_path" for file in read_listing(files)])
+    order = np.argsort(~held_out, kind="stable")
+    readings = [readings[number] for number in order]
     occurrences = np.frombuffer(b"".join(reading.occurrences for reading in readings), OCCURRENCE)
     counts = [len(reading.occurrences) // OCCURRENCE.itemsize for reading in readings]
-    held_out = np.array([file.root == "val_path" for file in read_listing(files)])
-    wanted, origins = _distinct_units(occurrences, np.repeat(np.arange(len(counts)), counts), held_out)
+    wanted, origins = _distinct_units(occurrences, np.repeat(order, counts), held_out)
     manifest.warnings += _split(wanted, config, f"datasets.{name}")
     table = collection.assemble(wanted)
     for split in (units.TRAIN, units.VAL):
@@ -123,11 +126,10 @@ def _report_problems(
 
 
 def _distinct_units(occurrences: Table, file_numbers: np.ndarray, held_out: np.ndarray) -> tuple[Table, Table]:
-    """Each unit once, in hash order, from its first file. Files under `val_path` come first."""
-    order = np.argsort(~held_out[file_numbers], kind="stable")
-    ids, first = np.unique(occurrences["id"][order], return_index=True)
+    """Each unit once, in hash order, from its first file."""
+    ids, first = np.unique(occurrences["id"], return_index=True)
     wanted, origins = units.new_table(ids), np.zeros(len(ids), ORIGIN)
-    origins["file"] = file_numbers[order[first]]
+    origins["file"] = file_numbers[first]
     wanted["split"] = held_out[origins["file"]]
     return wanted, origins
 

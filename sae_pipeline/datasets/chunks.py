@@ -55,7 +55,8 @@ class ChunkFormat(SegmentFormat[list[Item]]):
 def window_lengths(chunk: Path) -> NDArray[np.int64]:
     """The tokens in each window of a text chunk."""
     count = int(np.fromfile(chunk, "<u4", 1)[0])
-    return np.diff(np.fromfile(chunk, "<u4", count + 1, offset=4).astype(np.int64)) // 4 - 1
+    sizes: NDArray[np.int64] = np.diff(np.fromfile(chunk, "<u4", count + 1, offset=4)).astype(np.int64)
+    return sizes // 4 - 1
 
 
 class _ChunkWriter(SegmentWriter[list[Item]]):

@@ -6,38 +6,51 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from sae_pipeline.datasets.maker import BadFileError
 from sae_pipeline.errors import first_line
 
 MAX_PIXELS = 250_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""What makes a picture upright, by EXIF orientation."""
 
 
 @contextmanager
-def own_size_limit() -> Iterator[None]:
-    """Lifts Pillow's lower limit, and its warnings about metadata, while `decode` applies ours."""
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+def pillow_settings() -> Iterator[None]:
+    """What `decode` needs of Pillow's globals, whatever other code has set them to."""
+    before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+    # Pillow refuses at twice its limit. The check must be Pillow's, since opening a GIF already allocates its canvas.
+    Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = MAX_PIXELS // 2, False
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+            warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
             yield
     finally:
-        Image.MAX_IMAGE_PIXELS = limit
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
 def decode(stream: io.BufferedIOBase) -> Image.Image:
     try:
         image = Image.open(stream, formats=_FORMATS)  # type: ignore[arg-type]
-        if image.width * image.height > MAX_PIXELS:
-            raise BadFileError(f"{image.width}x{image.height} is over the limit of 250 megapixels; shrink it")
         _rescale_transparent_colour(image)
         image.load()
         return to_rgb(image)
     except UnidentifiedImageError:
         raise BadFileError("it is not a JPEG, PNG, WebP, BMP, TIFF or GIF image") from None
-    except (BadFileError, MemoryError):
+    except Image.DecompressionBombError:
+        raise BadFileError("it is over the limit of 250 megapixels; shrink it") from None
+    except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
         raise BadFileError(f"it cannot be decoded ({first_line(error)})") from None
@@ -45,18 +58,25 @@ def decode(stream: io.BufferedIOBase) -> Image.Image:
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """Applies EXIF orientation, brings deep images to 8 bits, and lays transparent ones on white."""
-    if image.getexif().get(0x0112, 1) != 1:
-        image = ImageOps.exif_transpose(image)
+    turn = _TURNS.get(_orientation(image))
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     if image.has_transparency_data:
         image = image.convert("RGBA")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    return image if image.mode == "RGB" else image.convert("RGB")
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(0x0112, 1))
+    except Exception:  # damaged metadata, of any kind, does not spoil the picture
+        return 1
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    values = np.nan_to_num(np.asarray(image))
+    values = np.nan_to_num(np.asarray(image), posinf=0)
     ranges = (1, 255, 65535) if image.mode == "F" else (65535,) if "16" in image.mode else (255, 65535)
     white = next((top for top in ranges if values.max() <= top), values.max())
     grey = (values.astype(np.float32) * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)

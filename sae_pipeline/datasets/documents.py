@@ -43,10 +43,15 @@ def documents(path: Path, encoding: str | None, field: str, warnings: list[str])
             yield _guarded(iter(lambda: file.read(_BLOCK), ""), encoding)
 
 
+def _without_marks(text: str) -> str:
+    """Byte-order marks, DOS end-of-file marks and NUL padding are no part of the text."""
+    return text.replace("\ufeff", "").replace("\x1a", "").replace("\0", "")
+
+
 def _guarded(blocks: Iterable[str], encoding: str) -> Iterator[str]:
     try:
         for block in blocks:
-            yield block.replace("\ufeff", "").replace("\x1a", "").replace("\0", "")
+            yield _without_marks(block)
     except UnicodeError:
         raise BadFileError(f"it is not valid {encoding}; save it again, or set `encoding`") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -62,7 +67,7 @@ def _json_values(lines: Iterable[str], field: str) -> Iterator[tuple[str, Any]]:
         except (ValueError, RecursionError):
             raise BadFileError(f"line {number} is not valid JSON") from None
         if not isinstance(record, dict) or field not in record:
-            hint = suggest(field, record) if isinstance(record, dict) else "It is not an object."
+            hint = suggest(field, record) if record and isinstance(record, dict) else "Put one record on each line."
             raise BadFileError(f"line {number} has no field {field!r}; set `text_field`. {hint}")
         yield f"line {number}", record[field]
 
@@ -78,13 +83,13 @@ def _parquet_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
                 raise BadFileError(f"it has no column {field!r}; set `text_field`. {suggest(field, names)}")
             values = (value for batch in file.iter_batches(256, columns=[field]) for value in batch[0].to_pylist())
             yield from ((f"row {number}", value) for number, value in enumerate(values))
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise BadFileError(f"it is not valid Parquet ({first_line(error)})") from None
 
 
 def _record_texts(values: Iterator[tuple[str, Any]], field: str) -> Iterator[list[str]]:
     for where, value in values:
         if isinstance(value, str):
-            yield [value.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")]
+            yield [_without_marks(value).replace("\r\n", "\n").replace("\r", "\n")]
         elif value is not None:
             raise BadFileError(f"in {where}, {field!r} is {type(value).__name__}, not text; set `text_field`")

@@ -61,7 +61,7 @@ def _guess(sample: bytes) -> str:
     runs = re.findall(rb"[\x80-\xff]+", sample)
     high = sum(map(len, runs))
     # Statistical detectors confuse Latin code pages when accents are few, so those are scored by how words look.
-    if high < 2 * len(runs) and high < len(sample) / 3:
+    if high <= 2 * len(runs) and high < len(sample) / 3:
         return min(_LATIN, key=lambda encoding: _oddities(sample, encoding))
     from charset_normalizer import from_bytes
 
@@ -77,7 +77,7 @@ def _oddities(sample: bytes, encoding: str) -> float:
         return float("inf")
     count = 0
     for match in re.finditer("[^\0-\x7f]", text):
-        before, character, after = text[match.start() - 1 : match.end() + 1]
+        before, character, after = text[match.start() - 1], match[0], text[match.end()]
         if character.isalpha():
             count += (before.islower() and character.isupper()) or character in "ˆˇƒªº"
         elif character not in _PUNCTUATION:

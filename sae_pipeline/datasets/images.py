@@ -10,7 +10,7 @@ from PIL import Image
 
 from sae_pipeline.config.datasets import ImageDataset
 from sae_pipeline.datasets.chunks import Item
-from sae_pipeline.datasets.decoding import decode, own_size_limit
+from sae_pipeline.datasets.decoding import decode, pillow_settings
 from sae_pipeline.datasets.maker import BadFileError, Maker, Piece
 from sae_pipeline.store.listing import ListedFile
 
@@ -39,7 +39,7 @@ class ImageMaker(Maker):
     def make(self, contents: list[tuple[ListedFile, Path]]) -> list[list[Item] | BadFileError]:
         import torchvision.transforms.v2  # noqa: F401  (its import is not safe from several threads at once)
 
-        with own_size_limit(), ThreadPoolExecutor(self._workers) as pool:
+        with pillow_settings(), ThreadPoolExecutor(self._workers) as pool:
             return list(pool.map(self._make_one, contents))
 
     def _make_one(self, content: tuple[ListedFile, Path]) -> list[Item] | BadFileError:

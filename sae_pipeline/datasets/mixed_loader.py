@@ -1,5 +1,6 @@
 """Fixed quotas per batch from any PyTorch loaders."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,10 @@ from torch import Tensor
 from sae_pipeline.errors import ConfigError, DataError
 
 Fields = dict[Any, Any]
-"""A batch's tensors or lists by field. A bare tensor is the field "data", and a tuple's fields are numbered."""
+"""A batch's tensors or lists by field.
+
+A bare tensor is the field "data", a tuple's fields are numbered, and a nested dict's are `(outer, inner)`.
+"""
 
 
 @dataclass
@@ -74,9 +78,14 @@ def _rows_in(name: str, loader: Any) -> int:
     """From the loader's sampler where it has one, and else by reading it once."""
     if isinstance(loader, Iterator):
         raise ConfigError(f"The source {name!r} can be read only once. Give a loader or a list.")
-    plain = isinstance(loader, torch.utils.data.DataLoader) and loader.batch_size
-    if plain and not isinstance(loader.dataset, torch.utils.data.IterableDataset):
-        rows = min(len(loader.sampler), len(loader) * loader.batch_size)
+    dataset = getattr(loader, "dataset", None)
+    indexed = isinstance(dataset, torch.utils.data.Dataset) and not isinstance(
+        dataset, torch.utils.data.IterableDataset
+    )
+    if indexed and getattr(loader, "batch_size", None):
+        rows = min(len(getattr(loader, "sampler", loader.dataset)), len(loader) * loader.batch_size)
+    elif indexed and getattr(loader, "batch_sampler", None) is not None:
+        rows = sum(map(len, loader.batch_sampler))
     else:
         rows = sum(_length(name, _fields(batch)) for batch in loader)
     if not rows:
@@ -100,18 +109,42 @@ def _rebatch(name: str, loader: Iterable[Any], quota: int) -> Iterator[tuple[Fie
             raise DataError(f"The source {name!r} gave nothing when it was started again. Give a loader that restarts.")
 
 
+def _members(batch: Any) -> Mapping[Any, Any] | None:
+    """The named or numbered parts of a batch, or None if it is a single field."""
+    if dataclasses.is_dataclass(batch):
+        return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+    if hasattr(batch, "_asdict"):
+        return dict(batch._asdict())
+    if isinstance(batch, tuple | list) and batch and isinstance(batch[0], Tensor | np.ndarray | Mapping | tuple | list):
+        return dict(enumerate(batch))
+    return batch if isinstance(batch, Mapping) else None
+
+
 def _fields(batch: Any) -> Fields:
-    if isinstance(batch, tuple | list) and not isinstance(batch[0], str):
-        batch = dict(enumerate(batch))
-    fields = batch if isinstance(batch, Mapping) else {"data": batch}
-    return {
-        field: torch.as_tensor(values) if isinstance(values, Tensor | np.ndarray) else list(values)
-        for field, values in fields.items()
-    }
+    fields = {}
+    for field, values in (_members(batch) or {"data": batch}).items():
+        if isinstance(values, Mapping):
+            fields |= {(field, inner): part for inner, part in _fields(values).items()}
+        elif isinstance(values, Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biufc"):
+            fields[field] = torch.as_tensor(values)
+        else:
+            fields[field] = list(values)
+    return fields
 
 
 def _like(fields: Fields, original: Any) -> Any:
-    return fields if isinstance(original, Mapping) else fields["data"] if "data" in fields else tuple(fields.values())
+    """The inverse of `_fields`, in the form that the source gave."""
+    if (members := _members(original)) is None:
+        return fields["data"]
+    parts = {
+        field: _like({inner: fields[field, inner] for inner in _fields(values)}, values)
+        if isinstance(values, Mapping)
+        else fields[field]
+        for field, values in members.items()
+    }
+    if isinstance(original, Mapping):
+        return parts
+    return tuple(parts.values()) if type(original) in (tuple, list) else type(original)(**parts)
 
 
 def _length(name: str, fields: Fields) -> int:

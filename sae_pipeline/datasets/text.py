@@ -44,7 +44,9 @@ class TextMaker(Maker):
 
     def make(self, contents: list[bytes]) -> list[list[Item] | BadFileError]:
         texts = [content.decode() for content in contents]
-        encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        encoded = self._tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
+        )
         return [self._template.windows(ids, self._config.context) for ids in encoded["input_ids"]]
 
     def details(self) -> dict[str, Any]:

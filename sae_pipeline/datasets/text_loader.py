@@ -63,7 +63,10 @@ class TextBlocks(torch.utils.data.Dataset[torch.Tensor]):
 
 
 class TextLoader:
-    """Batches of int64 [batch, context + 1]. Each pass is the next epoch, and the order does not depend on `workers`."""
+    """Batches of int64 [batch, context + 1]. The order does not depend on `workers`.
+
+    A pass goes on from where the last one stopped, to the end of that epoch.
+    """
 
     def __init__(
         self,
@@ -95,7 +98,10 @@ class TextLoader:
         if self._shuffle:
             np.random.default_rng([self._seed, self._epoch]).shuffle(order)
         batches = (order[n * self.batch_size :][: self.batch_size].tolist() for n in range(self._batch, len(self)))
-        for batch in torch.utils.data.DataLoader(self.dataset, batch_sampler=batches, num_workers=self._workers):
+        # Without a generator of its own, each pass would draw from the global one, and a resumed run would differ.
+        for batch in torch.utils.data.DataLoader(
+            self.dataset, batch_sampler=batches, num_workers=self._workers, generator=torch.Generator()
+        ):
             self._epoch, self._batch = divmod(self._epoch * len(self) + self._batch + 1, len(self))
             yield batch
 

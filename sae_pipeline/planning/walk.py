@@ -40,9 +40,13 @@ class Walk:
                 ) from None
             self.newest_ns = max(self.newest_ns, status.st_ctime_ns)
             if stat.S_ISDIR(status.st_mode):
-                yield from self._folder(label, str(root), "", {(status.st_dev, status.st_ino)})
-            else:
+                # A link to a folder above the root would lead back into it, and into the store on the way.
+                above = [status, *(folder.stat() for folder in root.resolve().parents)]
+                yield from self._folder(label, str(root), "", {(each.st_dev, each.st_ino) for each in above})
+            elif stat.S_ISREG(status.st_mode):
                 yield Found(label, root.name, str(root), stamp(status), "")
+            else:
+                raise DataError(f"{self.source.where}: {root} is a pipe or a device. Name a folder or a file.")
 
     def _folder(self, label: str, folder: str, prefix: str, ancestors: set[tuple[int, int]]) -> Iterator[Found]:
         try:

@@ -44,7 +44,7 @@ def new_table(ids: Ids | list[bytes]) -> Table:
 def draws(ids: Ids) -> NDArray[np.float64]:
     """Each unit's fixed number in [0, 1). Units under `val_fraction` are held out."""
     halves = np.ascontiguousarray(ids, ID).view(">u8").reshape(-1, 2)
-    return (halves[:, 1] >> np.uint64(11)).astype(np.float64) / 2.0**53
+    return np.asarray(halves[:, 1] >> np.uint64(11), np.float64) / 2.0**53
 
 
 def assign_splits(table: Table, val_fraction: float, where: str) -> list[str]:
