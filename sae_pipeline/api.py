@@ -35,7 +35,8 @@ def load_definitions(project: PathLike | None = None, key_prefix: str | Sequence
     from sae_pipeline.demo import current_project
     from sae_pipeline.orchestration.assembly import project_definitions
 
-    return project_definitions(current_project(project), [key_prefix] if isinstance(key_prefix, str) else key_prefix)
+    prefix = key_prefix.split("/") if key_prefix and isinstance(key_prefix, str) else list(key_prefix)
+    return project_definitions(current_project(project), prefix)
 
 
 def load_sae(path: PathLike, device: "str | torch.device" = "cpu") -> "Sae":

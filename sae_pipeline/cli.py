@@ -13,8 +13,9 @@ from typing import Annotated
 import typer
 
 from sae_pipeline import api
-from sae_pipeline.demo import current_project, demo_project
-from sae_pipeline.errors import ConfigError, PipelineError, suggest
+from sae_pipeline.config.project import Project
+from sae_pipeline.demo import current_project, demo_project, prepare
+from sae_pipeline.errors import ConfigError, PipelineError, StoreError, suggest
 from sae_pipeline.runtime import Runtime, format_bytes
 from sae_pipeline.store.store import Store
 
@@ -39,23 +40,44 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
         if not (folder / name).exists():
             shutil.copyfile(Path(__file__).with_name("starter") / name, folder / name)
     print(f"Wrote {folder / 'sae.yaml'}. Put text files in {folder / 'data' / 'text'}, then from {folder} run one of:")
-    print("  dagster dev\n  dagster asset materialize --select '*' -m sae_pipeline")
+    print("  sae-pipeline build\n  dagster dev\n  dagster asset materialize --select '*' -m sae_pipeline")
+
+
+@app.command()
+def build(
+    project: ProjectFile = None,
+    select: Annotated[str, typer.Option(help="Dagster's syntax, such as '*saes/NAME'.")] = "*",
+    device: Device = "auto",
+    workers: Annotated[int, typer.Option(min=0, help="Threads that tokenize and decode. 0 uses every core.")] = 0,
+    force: Annotated[bool, typer.Option("--force", help="Build from nothing, even what is up to date.")] = False,
+) -> None:
+    """Materialize the assets one after another in this process, with a short log."""
+    _build(current_project(project), select, device, workers, force)
 
 
 @app.command()
 def demo(device: Device = "auto") -> None:
     """Train SAEs on a language model and a vision model, with no data from you, under ./sae-demo/."""
+    _build(demo_project(), "*", device, 0, False)
+
+
+def _build(project: Project, select: str, device: str, workers: int, force: bool) -> None:
     from dagster import DagsterInstance
 
     from sae_pipeline.orchestration.assembly import run_in_process
 
-    project = demo_project()
-    run_in_process(project, "*", device, 0, False, DagsterInstance.get() if os.environ.get("DAGSTER_HOME") else None)
-    store = Store(project.store_path)
-    for name in project.saes:
-        metrics = store.require(f"evals/{name}").details["metrics"]
-        print(f"\n{name}: held-out FVU {metrics['fvu']:.3f} (PCA {metrics['pca_fvu']:.3f}) at L0 {metrics['l0']:.0f}")
-        print(f"  checkpoint: {store.path(f'saes/{name}')}\n  report:     {store.path(f'reports/{name}/index.html')}")
+    instance = DagsterInstance.get() if os.environ.get("DAGSTER_HOME") else None  # so that the UI shows this run
+    built, store = run_in_process(project, select, device, workers, force, instance), Store(project.store_path)
+    for name in (name for name in project.saes if f"saes/{name}" in built):
+        judged = store.require(f"evals/{name}" if f"evals/{name}" in built else f"saes/{name}")
+        fvu, pca, l0 = (judged.details["metrics"][key] for key in ("fvu", "pca_fvu", "l0"))
+        split = "held-out" if store.require(f"saes/{name}").manifest.counts["val"] else "training"
+        print(f"\n{name}: {split} FVU {fvu:.3f} (PCA {pca:.3f}) at L0 {l0:.0f}")
+        print(f"  checkpoint: {built[f'saes/{name}']}")
+        if report := built.get(f"reports/{name}"):
+            print(f"  report:     {report / 'index.html'}")
+    for name in (name for name in project.sweeps if f"reports/{name}" in built):
+        print(f"\n{name}: the sweep is compared in {built[f'reports/{name}'] / 'index.html'}")
 
 
 @app.command()
@@ -65,11 +87,12 @@ def plan(project: ProjectFile = None) -> None:
     from sae_pipeline.planning.plan import make_plan
 
     loaded = current_project(project)
+    prepare(loaded)
     found = make_plan(loaded)
     estimates = estimate(loaded, found)
     for key, reason in found.reasons.items():
         rows, size, _ = estimates[key]
-        amounts = ", ".join(filter(None, [rows and f"{rows:,} rows", size and format_bytes(size)]))
+        amounts = ", ".join(filter(None, [f"{rows:,} rows" if rows else "", format_bytes(size) if size else ""]))
         print(f"{key:<{max(map(len, found.reasons))}}  {reason}{amounts and f' (about {amounts})'}")
     if found.errors:
         raise PipelineError("\n".join(found.errors.values()))
@@ -149,7 +172,10 @@ def verify(project: ProjectFile = None) -> None:
     """Check every stored byte. The next build repairs what this finds."""
     from sae_pipeline.planning import maintenance
 
-    if faults := list(maintenance.verify(current_project(project), Runtime())):
+    loaded = current_project(project)
+    if not loaded.store_path.is_dir():
+        raise StoreError(f"There is no store at {loaded.store_path}. Build the project first, or mount the store.")
+    if faults := list(maintenance.verify(loaded, Runtime())):
         print(*faults, "Materialize '*' to repair these.", sep="\n")
         raise typer.Exit(1)
     print("Every artifact is sound.")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import JsonValue, field_validator
@@ -39,7 +40,7 @@ class Schedule(Section):
 
 
 class Compute(Section):
-    executor: Text = "local"
+    executor: Literal["local", "celery"] = "local"
     """`local`, or `celery` to run steps on workers that share the store."""
     max_concurrent: Count | None = None
     """Local steps that run at once."""
@@ -51,13 +52,6 @@ class Compute(Section):
     """A Dagster pool that steps with a device join."""
     gpu_resource: Text = "nvidia.com/gpu"
     """The Kubernetes resource that steps with a device ask for."""
-
-    @field_validator("executor")
-    @classmethod
-    def _known_executor(cls, name: str) -> str:
-        if name not in ("local", "celery"):
-            raise ValueError(f"expected 'local' or 'celery', not {name!r}")
-        return name
 
 
 class General(Section):

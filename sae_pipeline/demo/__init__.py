@@ -1,5 +1,6 @@
 """The packaged demo, which is the project when there is no other."""
 
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -22,7 +23,8 @@ def current_project(path: str | os.PathLike[str] | None = None) -> Project:
     """The given file, else `$SAE_PROJECT`, else `./sae.yaml`, else the demo."""
     if found := path or find_project():
         return load_project(found)
-    print(f"There is no ./sae.yaml and no $SAE_PROJECT, so this is the demo, in ./{FOLDER}/.", file=sys.stderr)
+    if multiprocessing.parent_process() is None:  # every step's process loads the project too
+        print(f"There is no ./sae.yaml and no $SAE_PROJECT, so this is the demo, in ./{FOLDER}/.", file=sys.stderr)
     return demo_project()
 
 

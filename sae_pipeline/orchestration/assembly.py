@@ -1,6 +1,7 @@
 """A project's Dagster definitions, and running them in this process."""
 
 import os
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from sae_pipeline.config.project import Project
 from sae_pipeline.errors import ConfigError, PipelineError, first_line, suggest
 from sae_pipeline.orchestration.assets import Assets, StepFailure
 from sae_pipeline.orchestration.automation import schedule_and_sensor
+from sae_pipeline.orchestration.console import hide_beta_notices, plain_logger
 from sae_pipeline.orchestration.devices import check_device_name
 from sae_pipeline.orchestration.resources import GPU, OPTIONS, BuildOptions, GpuResource
 from sae_pipeline.planning.graph import build_graph
@@ -31,7 +33,10 @@ _DEFAULT_RESOURCES: dict[str | None, dict[str, Any]] = {}
 
 
 def project_definitions(project: Project, prefix: Sequence[str] = (), *, own_executor: bool = False) -> dg.Definitions:
-    assets = Assets(project, build_graph(project), tuple(prefix))
+    hide_beta_notices()
+    if not all(re.fullmatch(r"[A-Za-z0-9_]+", part) for part in prefix):
+        raise ConfigError(f"key_prefix: {list(prefix)} may hold only letters, digits and underscores. Rename it.")
+    assets = Assets(project, build_graph(project), tuple(prefix), follows_file=True)
     # Dagster merges definitions only if a shared resource key holds the very same object.
     shared = _DEFAULT_RESOURCES.setdefault(os.environ.get("SAE_DEVICE"), resources())
     if not assets.graph:
@@ -62,12 +67,17 @@ def _executor(project: Project) -> dg.ExecutorDefinition:
             from dagster_celery import celery_executor
         except ImportError:
             raise ConfigError(f"{project.file}: `executor: celery` needs the `celery` extra. Install it.") from None
-        return celery_executor.configured(compute.celery, name="celery")
-    config: dict[str, Any] = {"max_concurrent": compute.max_concurrent or min(available_cores(), 8)}
+        executor: dg.ExecutorDefinition = celery_executor.configured(compute.celery, name="celery")
+        return executor
+    return dg.multiprocess_executor.configured(local_executor_config(project), name="multiprocess")
+
+
+def local_executor_config(project: Project, preload: str = __name__) -> dict[str, Any]:
+    config: dict[str, Any] = {"max_concurrent": project.general.compute.max_concurrent or min(available_cores(), 8)}
     # A fork server saves each step the import of Dagster. Its socket's path has a short limit.
     if len(tempfile.gettempdir()) < _SOCKET_ROOM:
-        config["start_method"] = {"forkserver": {"preload_modules": [__name__]}}
-    return dg.multiprocess_executor.configured(config, name="multiprocess")
+        config["start_method"] = {"forkserver": {"preload_modules": [preload]}}
+    return config
 
 
 def run_in_process(
@@ -81,14 +91,18 @@ def run_in_process(
     graph = build_graph(project)
     if not graph:
         raise ConfigError(f"{project.file} defines nothing to build. Add `datasets` or `activations`.")
-    definitions = Assets(project, graph).definitions()
-    keys = _selected(select, definitions, list(graph))
-    job = dg.define_asset_job(JOB, dg.AssetSelection.assets(*keys))
-    runnable = dg.Definitions(
-        assets=definitions, jobs=[job], resources=resources(device, workers, force)
-    ).resolve_job_def(JOB)
+    hide_beta_notices()
+    assets = Assets(project, graph).definitions()
+    keys = _selected(select, assets, list(graph))
+    definitions = dg.Definitions(
+        assets=assets,
+        jobs=[dg.define_asset_job(JOB)],
+        resources=resources(device, workers, force),
+        loggers={"plain": plain_logger},
+    )
     try:
-        runnable.execute_in_process({"loggers": {"console": {"config": {"log_level": "INFO"}}}}, instance)
+        job = definitions.resolve_job_def(JOB)
+        job.execute_in_process({"loggers": {"plain": {}}}, instance, asset_selection=list(keys))
     except StepFailure as failure:
         raise failure.error from failure.error.__cause__
     except dg.DagsterExecutionInterruptedError:
@@ -103,7 +117,7 @@ def _selected(select: str, definitions: list[dg.AssetsDefinition], known: list[s
     keys: set[dg.AssetKey] = set()
     for part in select.split(","):
         try:
-            matched = dg.AssetSelection.from_string(part.strip()).resolve(definitions)
+            matched = dg.AssetSelection.from_string(part.strip()).resolve(definitions) if part.strip() else set()
         except Exception:  # both of its parsers raise their own kinds
             matched = set()
         if not matched:

@@ -4,22 +4,24 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import dagster as dg
 
 from sae_pipeline import demo
 from sae_pipeline.config.activations import HarvestedSet
+from sae_pipeline.config.loading import load_project
 from sae_pipeline.config.project import Project
-from sae_pipeline.errors import PipelineError
+from sae_pipeline.errors import ConfigError, PipelineError, TrainingError
 from sae_pipeline.orchestration import metadata
 from sae_pipeline.orchestration.checks import checks_for
+from sae_pipeline.orchestration.console import hide_beta_notices
 from sae_pipeline.orchestration.resources import GPU, OPTIONS
 from sae_pipeline.orchestration.steps import Outcome, materialize
-from sae_pipeline.planning.graph import Node
-from sae_pipeline.runtime import Runtime, available_cores
+from sae_pipeline.planning.graph import Node, build_graph
+from sae_pipeline.runtime import Runtime, available_cores, format_duration
 
 
 class StepFailure(dg.Failure):
@@ -35,6 +37,8 @@ class Assets:
     project: Project
     graph: dict[str, Node]
     prefix: tuple[str, ...] = ()
+    follows_file: bool = False
+    """Each step reads the project file again, since a Celery worker keeps its definitions from run to run."""
 
     def key(self, key: str) -> dg.AssetKey:
         return dg.AssetKey([*self.prefix, *key.split("/")])
@@ -51,7 +55,7 @@ class Assets:
         shown: dict[str, Any] = {
             "key": key,
             "description": metadata.describe(self.project, node),
-            "group_name": metadata.GROUPS.get(node.stage, "3_dictionaries"),
+            "group_name": metadata.GROUPS[node.stage],
             "kinds": {metadata.KINDS[node.stage]},
             "code_version": node.code_version,
             "check_specs": checks,
@@ -67,7 +71,8 @@ class Assets:
 
         if node.stage != "saes":
             parents = [self.key(parent) for parent in node.parents]
-            return dg.asset(deps=parents, op_tags=tags, dagster_type=dg.Nothing, **shown, **runs)(run)  # type: ignore[no-any-return]
+            define: Any = dg.asset(deps=parents, op_tags=tags, dagster_type=dg.Nothing, **shown, **runs)
+            return cast(dg.AssetsDefinition, define(run))
 
         inputs = {f"source_{number}": self.key(parent) for number, parent in enumerate(node.parents)}
         outputs = ["result", *(check.get_python_identifier() for check in checks)]
@@ -84,8 +89,8 @@ class Assets:
         def compose(**sources):  # type: ignore[no-untyped-def]
             return dict(zip(outputs, train(**sources), strict=True))
 
-        ins = {name: dg.AssetIn(parent, dagster_type=dg.Nothing) for name, parent in inputs.items()}  # type: ignore[arg-type]
-        return dg.graph_asset(ins=ins, **shown)(compose)  # type: ignore[no-any-return]
+        ins = {name: dg.AssetIn(parent, dagster_type=dg.Nothing) for name, parent in inputs.items()}
+        return dg.graph_asset(ins=ins, **shown)(compose)
 
     def _devices(self, node: Node) -> int:
         config = self.project.activations.get(node.name)
@@ -102,40 +107,57 @@ class Assets:
 
     def _run(self, node: Node, context: dg.OpExecutionContext) -> Iterator[Any]:
         key = self.key(node.key)
-        outcome = self._materialize(node, context)
+        try:
+            demo.prepare(self.project)
+            latest = self._latest(node.key)
+            outcome = latest._materialize(node.key, context)
+        except PipelineError as error:
+            raise StepFailure(error) from None
         manifest = outcome.artifact.manifest
-        context.log.info(f"{node.key} is {'ready' if outcome.reason else 'up to date'}")
+        state = f"ready, after {format_duration(manifest.seconds)}" if outcome.reason else "up to date"
+        context.log.info(f"{node.key} is {state}")
         for warning in manifest.warnings[:20] if outcome.reason else ():
             context.log.warning(metadata.plain(f"{node.key}: {warning}"))
-        shown = metadata.asset_metadata(self.project, outcome)
+        shown = metadata.asset_metadata(latest.project, outcome)
+        hide_beta_notices()  # again: libraries reset the filters as they load
         yield dg.Output(None, metadata=shown, data_version=dg.DataVersion(manifest.fingerprint))
+        current, missed = {check.name: check for check in checks_for(latest.project, node)}, []
         for check in checks_for(self.project, node):
-            passed, note = check.judge(manifest)
-            if not passed:
+            passed, note = current[check.name].judge(manifest) if check.name in current else (True, "No longer set")
+            if not passed and check.level == "fail":
+                missed.append(note)
+            elif not passed:
                 context.log.warning(metadata.plain(f"{node.key}: the check {check.name} did not pass: {note}"))
             severity = dg.AssetCheckSeverity.WARN if check.level == "warn" else dg.AssetCheckSeverity.ERROR
             found = {"found": metadata.plain(note)}
             yield dg.AssetCheckResult(
                 passed=passed, asset_key=key, check_name=check.name, severity=severity, metadata=found
             )
+        if missed:  # Dagster's own error would name the checks and not the figures
+            problem = f"saes.{node.name}: {'; '.join(missed)}. Improve the SAE, or change the threshold."
+            raise StepFailure(TrainingError(problem))
 
-    def _materialize(self, node: Node, context: dg.OpExecutionContext) -> Outcome:
+    def _latest(self, key: str) -> "Assets":
+        if not self.follows_file:
+            return self
+        project = load_project(self.project.file)
+        if key not in (graph := build_graph(project)):
+            raise ConfigError(f"{key} is no longer in {project.file}. Reload the definitions.")
+        return replace(self, project=project, graph=graph)
+
+    def _materialize(self, key: str, context: dg.OpExecutionContext) -> Outcome:
         _leave_with_run()
-        options, key = getattr(context.resources, OPTIONS), self.key(node.key)
+        options = getattr(context.resources, OPTIONS)
         runtime = Runtime(
             log=context.log,
             workers=options.workers if options.workers > 0 else available_cores(),
             force=options.force,
             lease=lambda count: getattr(context.resources, GPU).lease(count, self.project.store_path, context.log),
             observe=lambda point: context.log_event(
-                dg.AssetObservation(key, metadata={f"train/{name}": value for name, value in point.items()})
+                dg.AssetObservation(self.key(key), metadata={f"train/{name}": value for name, value in point.items()})
             ),
         )
-        try:
-            demo.prepare(self.project)
-            return materialize(self.project, self.graph, node.key, runtime)
-        except PipelineError as error:
-            raise StepFailure(error) from None
+        return materialize(self.project, self.graph, key, runtime)
 
 
 @cache

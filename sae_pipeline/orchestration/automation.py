@@ -12,6 +12,7 @@ from sae_pipeline.config.loading import load_project
 from sae_pipeline.config.project import Project
 from sae_pipeline.errors import DataError
 from sae_pipeline.orchestration.assets import Assets
+from sae_pipeline.orchestration.metadata import plain
 from sae_pipeline.planning.graph import descendants
 from sae_pipeline.planning.plan import Plan, make_plan
 from sae_pipeline.store.store import Store
@@ -27,6 +28,11 @@ class _Run:
     record: dg.RunRecord
     keys: set[str]
 
+    @property
+    def began(self) -> float:
+        """A change before this is one that the run saw."""
+        return self.record.start_time or self.record.create_timestamp.timestamp()
+
 
 def decide(
     assets: Assets, job: str, instance: dg.DagsterInstance, log_error: Callable[[str], None]
@@ -38,16 +44,16 @@ def decide(
         return dg.SkipReason(f"Waiting for run {active.record.dagster_run.run_id[:8]} to finish.")
     plan = make_plan(project)
     holds = {key: why for key in plan.reasons if (why := _hold(key, plan, project, runs, assets))} | plan.errors
-    held = descendants(plan.graph, set(holds))
+    held, problems = descendants(plan.graph, set(holds)), plain(" ".join(plan.errors.values()))
     if wanted := [key for key in plan.reasons if key not in held]:
-        reason = f"{wanted[0]}: {plan.reasons[wanted[0]]}"[:200]
+        reason = plain(f"{wanted[0]}: {plan.reasons[wanted[0]]}")[:200]
         if plan.errors:
-            log_error(" ".join(plan.errors.values()))
+            log_error(problems)
         return dg.RunRequest(
             asset_selection=[assets.key(key) for key in wanted], tags={AUTOMATIC: "true", REASON: reason}
         )
     if plan.errors:
-        raise DataError(" ".join(plan.errors.values()))
+        raise DataError(problems)
     firsts = [key for key in holds if held.isdisjoint(plan.graph[key].parents)]
     return dg.SkipReason(" ".join(f"{key} {holds[key]}." for key in firsts[:5]) or "Everything is up to date.")
 
@@ -64,9 +70,9 @@ def _hold(key: str, plan: Plan, project: Project, runs: list[_Run], assets: Asse
     failures = 0
     for run in (run for run in runs if key in run.keys):
         status, record = run.record.dagster_run.status, run.record
-        if status == _Status.SUCCESS or record.create_timestamp.timestamp() < changed:
+        if status == _Status.SUCCESS or run.began < changed:
             break
-        if status == _Status.CANCELED:
+        if status in (_Status.CANCELED, _Status.CANCELING):
             return "was in a run that was cancelled; change something, or materialize it by hand"
         failures += AUTOMATIC in record.dagster_run.tags
     if failures >= settings.max_attempts:
@@ -77,7 +83,13 @@ def _hold(key: str, plan: Plan, project: Project, runs: list[_Run], assets: Asse
 def _recent_runs(assets: Assets, job: str, instance: dg.DagsterInstance) -> list[_Run]:
     """Those that cover any of our assets, newest first."""
     ours, runs = {assets.key(key): key for key in assets.graph}, []
-    for record in instance.get_run_records(limit=_HISTORY):
+    # Our job's runs are also asked for by name, or another team's many runs would push them out of sight.
+    records = {
+        record.storage_id: record
+        for filters in (None, dg.RunsFilter(job_name=job))
+        for record in instance.get_run_records(filters, limit=_HISTORY)
+    }
+    for _, record in sorted(records.items(), reverse=True):
         run = record.dagster_run
         whole = ours if run.job_name in (job, "__ASSET_JOB") else ()
         if keys := {ours[key] for key in run.asset_selection or whole if key in ours}:
@@ -91,7 +103,7 @@ def _in_flight(run: _Run, instance: dg.DagsterInstance, project: Project) -> boo
     if dagster_run.is_finished:
         return False
     last = instance.get_records_for_run(dagster_run.run_id, limit=1, ascending=False).records
-    heard = last[0].timestamp if last else run.record.create_timestamp.timestamp()
+    heard = last[0].timestamp if last else run.began
     if dagster_run.status == _Status.QUEUED or time.time() - heard < _SILENT_SECONDS:
         return True
     try:

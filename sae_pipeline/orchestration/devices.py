@@ -79,7 +79,8 @@ def _shared_folder() -> Path:
 
 
 def _try_lock(path: Path, held: ExitStack) -> bool:
-    descriptor = os.open(path, os.O_RDWR if path.exists() else os.O_RDWR | os.O_CREAT)
+    # In a shared folder, Linux refuses O_CREAT on another user's file.
+    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | (0 if path.exists() else os.O_CREAT), 0o666)
     held.callback(os.close, descriptor)
     with suppress(PermissionError):
         os.fchmod(descriptor, 0o666)

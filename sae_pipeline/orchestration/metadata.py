@@ -8,10 +8,11 @@ import dagster as dg
 from sae_pipeline.config.activations import ArraySet, HarvestedSet
 from sae_pipeline.config.project import Project
 from sae_pipeline.orchestration.steps import Outcome
-from sae_pipeline.planning.graph import Node
+from sae_pipeline.planning.graph import STAGE_VERSIONS, Node
 from sae_pipeline.runtime import format_bytes
 
-GROUPS = {"files": "1_data", "datasets": "1_data", "shards": "2_activations", "memmaps": "2_activations"}
+GROUPS = {stage: f"{number}_{stage}" for number, stage in enumerate(STAGE_VERSIONS, 1)}
+"""One per stage, since the graph labels an asset by the last part of its key alone."""
 KINDS = {"files": "file", "datasets": "litdata", "shards": "webdataset", "memmaps": "numpy", "saes": "pytorch"}
 KINDS |= {"evals": "json", "reports": "html"}
 _FACTS = ("files", "ignored", "duplicates", "width", "dtype", "scale", "alive", "variants", "best_fvu")

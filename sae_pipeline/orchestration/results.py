@@ -1,5 +1,8 @@
 """Building `saes/`, `evals/` and `reports/`, which each draw on training, evaluation and reports together."""
 
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+
 from sae_pipeline.config.project import Project
 from sae_pipeline.errors import StoreError
 from sae_pipeline.evaluation.reconstruction import measure, open_sources
@@ -69,10 +72,19 @@ def _train(draft: Draft, project: Project, node: Node, memmaps: dict[str, Artifa
     from sae_pipeline.reports.pictures import draw_curves
     from sae_pipeline.training.build import train_into
 
-    train_into(draft, project, memmaps, runtime)
-    sources = open_sources(memmaps, project.saes[node.name].data)
-    with runtime.lease(1) as (device,):
-        metrics = measure(read_sae(draft.folder, project.root).to(device), sources, _QUICK_ROWS)
+    with ExitStack() as stack:
+        held: list[str] = []
+
+        def lease(count: int) -> AbstractContextManager[list[str]]:
+            """One lease for both parts, or a finished training would wait behind the next to be published."""
+            if not held:
+                held.extend(stack.enter_context(runtime.lease(count)))
+            return nullcontext(held)
+
+        train_into(draft, project, memmaps, replace(runtime, lease=lease))
+        sources = open_sources(memmaps, project.saes[node.name].data)
+        with lease(1) as (device, *_):
+            metrics = measure(read_sae(draft.folder, project.root).to(device), sources, _QUICK_ROWS)
     draft.manifest.details["metrics"] = {key: metrics[key] for key in ("fvu", "pca_fvu", "l0", "dead_fraction", "rows")}
     draft.manifest.counts = {
         split: sum(each.manifest.counts[split] for each in memmaps.values()) for split in ("train", "val")

@@ -1,12 +1,14 @@
 """Bringing one asset up to date. Stages are imported only once there is work, since torch takes seconds to load."""
 
 import errno
+import os
+import re
 from dataclasses import dataclass
 
 from sae_pipeline.config.activations import ArraySet, HarvestedSet
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.sources import raw_source
-from sae_pipeline.errors import StoreError
+from sae_pipeline.errors import PipelineError, StoreError
 from sae_pipeline.planning.freshness import manifest_for, wanted_manifest, why_stale
 from sae_pipeline.planning.graph import Node
 from sae_pipeline.planning.identities import Identities
@@ -16,6 +18,8 @@ from sae_pipeline.store.artifact import Artifact, allow_open_files
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.manifest import Manifest
 from sae_pipeline.store.store import Store
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 
 
 @dataclass
@@ -30,13 +34,22 @@ def materialize(project: Project, graph: dict[str, Node], key: str, runtime: Run
     try:
         store.mark(project.root)
         return _materialize(project, store, graph, graph[key], runtime)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS):
+    except PipelineError:
+        raise
+    except Exception as error:
+        if not (fault := _disk_fault(error)):
             raise
         raise StoreError(
-            f"{key}: {error.strerror}: {error.filename or store.root}. Free some space (`sae-pipeline gc`) or fix the "
-            "access, then run again. The last good version and all finished work are kept."
+            f"{key}: {fault}: {getattr(error, 'filename', None) or store.root}. Free some space (`sae-pipeline gc`) "
+            "or fix the access, then run again. The last good version and all finished work are kept."
         ) from error
+
+
+def _disk_fault(error: Exception) -> str | None:
+    """By the text, since safetensors raises an error of its own and NumPy drops the error number."""
+    if isinstance(error, OSError) and re.search(r"\d+ requested and \d+ written", str(error)):
+        return "A write was cut short"
+    return next((text for text in map(os.strerror, _DISK_FAULTS) if text in str(error)), None)
 
 
 def _materialize(project: Project, store: Store, graph: dict[str, Node], node: Node, runtime: Runtime) -> Outcome:

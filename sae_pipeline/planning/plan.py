@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from sae_pipeline.config.project import Project
-from sae_pipeline.errors import PipelineError
+from sae_pipeline.config.sources import raw_source
+from sae_pipeline.errors import DataError, PipelineError
 from sae_pipeline.planning.freshness import outside_inputs, wanted_manifest, why_stale
 from sae_pipeline.planning.graph import Node, build_graph
 from sae_pipeline.planning.identities import Identities
@@ -18,6 +19,8 @@ class Plan:
     scans: dict[str, Scan]
     reasons: dict[str, str] = field(default_factory=dict)
     """Why each out-of-date asset would be built, parents first."""
+    causes: dict[str, str] = field(default_factory=dict)
+    """For each asset whose content may change, the asset where that starts. A repair changes nothing downstream."""
     errors: dict[str, str] = field(default_factory=dict)
     """Assets that cannot be built as things stand, such as those whose folder has vanished."""
     newest_ns: dict[str, int] = field(default_factory=dict)
@@ -33,6 +36,12 @@ def make_plan(project: Project) -> Plan:
         identities.changes_ns = [edited_ns]
         try:
             outside_inputs(node, identities)
+            if node.stage == "files" and not plan.scans[key].files:
+                source = raw_source(project, node.name)
+                raise DataError(  # such as a mount point with nothing mounted
+                    f"{source.where}: {source.roots[min(source.roots)]} holds no {source.wanted} files. "
+                    "Add some, or correct the path. What was built before is untouched."
+                )
             if reason := _reason(node, plan, identities):
                 plan.reasons[key] = reason
         except PipelineError as error:
@@ -44,11 +53,17 @@ def make_plan(project: Project) -> Plan:
 def _reason(node: Node, plan: Plan, identities: Identities) -> str | None:
     store = identities.store
     current = store.current(node.key)
-    if current is None:
-        return "not built yet"
-    if stale := [parent for parent in node.parents if parent in plan.reasons]:
+    cause = next((plan.causes[parent] for parent in node.parents if parent in plan.causes), None)
+    if current is None or cause:
+        plan.causes[node.key] = cause or node.key
+        if current is None:
+            return "not built yet"
         own = "" if current.manifest.config == node.settings else ", and its own settings changed"
-        return f"{stale[0]} will be built{own}"
+        return f"downstream of {cause}{own}"
+    if any(parent in plan.errors for parent in node.parents):
+        return None
     allow_open_files(len(node.parents))
-    parents = {key: store.require(key) for key in node.parents}
-    return why_stale(identities.project, store, wanted_manifest(node, parents, identities), current)
+    wanted = wanted_manifest(node, {key: store.require(key) for key in node.parents}, identities)
+    if wanted.fingerprint != current.manifest.fingerprint:
+        plan.causes[node.key] = node.key
+    return why_stale(identities.project, store, wanted, current)

@@ -1,0 +1,201 @@
+"""`kill -9` at seeded random moments in every stage, from an empty store and during an update.
+
+After each kill, every published artifact must be whole and be the old version or the new. The next run must then end
+equal to a clean build, and use every segment that the killed run had finished.
+
+    python -m benchmarks.faults --kills 105
+"""
+
+import os
+
+# Each run is a fork of this process, which saves it the imports. A fork is safe only while no thread pool exists.
+os.environ |= {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1"}
+os.environ |= {"NUMBA_THREADING_LAYER": "workqueue", "TOKENIZERS_PARALLELISM": "false"}
+
+import argparse
+import gc
+import json
+import random
+import shutil
+import signal
+import tempfile
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from sae_pipeline import open_activations, open_dataset
+from sae_pipeline.config.project import Project
+from sae_pipeline.orchestration.steps import materialize
+from sae_pipeline.planning.graph import build_graph
+from sae_pipeline.planning.maintenance import verify
+from sae_pipeline.runtime import Runtime
+from sae_pipeline.store.store import Store
+from sae_pipeline_tests import tiny
+from sae_pipeline_tests.workbench import Workbench
+
+
+class FaultError(Exception):
+    pass
+
+
+def require(condition: Any, problem: str) -> None:
+    if not condition:
+        raise FaultError(problem)
+
+
+def write_project(root: Path) -> Project:
+    bench, model = Workbench(root), tiny.save_gpt2(root / "model")
+    tiny.write_texts(root / "text", range(10), size=600)
+    harvest = {"dataset": "text", "model": model, "precision": "float32", "sites": {"resid": "transformer.h.1"}}
+    sae = {"data": "lm/resid", "latents": 32, "k": 4, "rows": 4096, "batch_size": 128, "checkpoint_every": 4}
+    bench.settings = {
+        "segment_mb": 0.002,
+        "datasets": {"text": {"kind": "text", "path": "text", "tokenizer": model, "context": 32, "val_fraction": 0.25}},
+        "activations": {"lm": harvest},
+        "saes": {"s": sae | {"eval_items": 2, "report_rows": 256}},
+    }
+    return bench.write()
+
+
+def change_data(root: Path) -> None:
+    tiny.write_texts(root / "text", range(10, 18), size=600)
+    (root / "text" / "text000.txt").unlink()
+    (root / "text" / "text001.txt").write_text(tiny.prose(100, 600))
+
+
+def build(project: Project, starting: Callable[[str], Any] = lambda key: None) -> None:
+    graph = build_graph(project)
+    for key in graph:
+        starting(key)
+        materialize(project, graph, key, Runtime(workers=2))
+
+
+def forked_build(project: Project, kill_in: str | None = None, delay: float = 0) -> dict[str, float]:
+    """When each asset's build started, and under "" when the last ended. A kill comes `delay` after one's start."""
+    require(threading.active_count() == 1, "a thread is running, so forking is not safe")
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            build(project, lambda key: os.write(writing, f"{key}\n".encode()))
+            os.write(writing, b"\n")
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    os.close(writing)
+    started = {}
+    with open(reading) as keys:
+        for key in map(str.strip, keys):
+            started[key] = time.monotonic()
+            if key == kill_in:
+                time.sleep(delay)
+                os.kill(child, signal.SIGKILL)
+    require(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (0, -signal.SIGKILL), "a build failed")
+    return started
+
+
+def fingerprints(project: Project) -> dict[str, str | None]:
+    """Of every published artifact, each of which must be whole."""
+    store, found = Store(project.store_path), dict[str, str | None]()
+    for key in build_graph(project):
+        found[key] = None
+        if os.path.lexists(store.path(key)):
+            artifact = store.require(key)
+            require(not any(artifact.fault(name, deep=True) for name in artifact.manifest.files), f"{key} is damaged")
+            found[key] = artifact.manifest.fingerprint
+    return found
+
+
+def contents(project: Project) -> dict[str, Any]:
+    store = project.store_path
+    found: dict[str, Any] = load_file(store / "saes/s/sae_weights.safetensors")
+    for split in ("train", "val"):
+        windows = open_dataset(store / "datasets/text", split)
+        found[f"{split} tokens"] = np.concatenate([windows[number] for number in range(len(windows))])
+        found[f"{split} rows"] = open_activations(store / "memmaps/lm/resid", split)[:].numpy()
+    metrics = json.loads((store / "evals/s/metrics.json").read_text())
+    return found | {"metrics": np.array([metrics[name] for name in ("fvu", "l0", "ce_spliced")])}
+
+
+def identity(path: Path) -> tuple[int, int]:
+    return path.stat().st_ino, path.stat().st_mtime_ns
+
+
+def finished_segments(store: Path) -> list[tuple[int, int]]:
+    found = (store / ".work").rglob("segments/**/units.npy")
+    return [identity(path) for path in found if not path.parent.name.startswith("open-")]
+
+
+def reset(store: Path, saved: Path | None) -> None:
+    shutil.rmtree(store)
+    if saved:
+        shutil.copytree(saved, store, symlinks=True)
+
+
+def run(root: Path, kills: int, seed: int) -> dict[str, Any]:
+    project = write_project(root)
+    store, saved = project.store_path, root / "before"
+    build(project)  # here, so that the forks inherit every import and compiled kernel
+    old = fingerprints(project)
+    shutil.copytree(store, saved, symlinks=True)
+    change_data(root)
+    gc.freeze()  # or each fork's first collection would copy the whole heap
+
+    seconds = {}
+    for start in (saved, None):
+        reset(store, start)
+        times = forked_build(project)
+        seconds[start] = dict(zip(times, np.diff(list(times.values())), strict=False))
+    new, clean = fingerprints(project), contents(project)
+
+    chance, keys, hits, tally = random.Random(seed), list(new), Counter[str](), Counter[str]()
+    while hits.total() < kills:
+        key, start = min(keys, key=lambda key: hits[key]), chance.choice([saved, None])
+        reset(store, start)
+        delay = chance.uniform(0, seconds[start][key])
+        reached = list(forked_build(project, key, delay))[-1]
+        if not reached:  # it ended first
+            seconds[start][key] = delay
+            continue
+        if reached != key:
+            seconds[start][key] *= 0.8
+        hits[reached] += 1
+        try:
+            for each, found in fingerprints(project).items():
+                require(found in (new[each], old[each] if start else None), f"{each} is neither old nor new")
+            segments = finished_segments(store)
+            require("" in forked_build(project), "the next run did not finish")
+            require(fingerprints(project) == new and not list(verify(project, Runtime())), "the store is not whole")
+            published = {identity(path) for path in (store / ".versions").rglob("*units.npy")}
+            require(published.issuperset(segments), "a finished segment was computed again")
+            result = contents(project)
+            for name, values in clean.items():
+                require(np.allclose(result[name], values, rtol=1e-3, atol=1e-3), f"{name} is not as in a clean build")
+        except FaultError as error:
+            raise FaultError(f"Kill {hits.total()}, {delay:.3f} s into {key}: {error}") from None
+        tally["during an update"] += start is not None
+        tally["bit-identical to the clean build"] += all(np.array_equal(result[name], clean[name]) for name in clean)
+        tally["finished segments reused"] += len(segments)
+        tally["trainings resumed"] += Store(store).require("saes/s").details["training"]["resumed_from_step"] > 0
+    return {"kills": hits.total(), "by asset": {key: hits[key] for key in keys}, **tally}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kills", type=int, default=105)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments, began = parser.parse_args(), time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        figures = run(Path(folder), arguments.kills, arguments.seed)
+    print(json.dumps(figures | {"seconds": round(time.monotonic() - began)}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

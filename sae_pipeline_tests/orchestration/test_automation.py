@@ -1,0 +1,147 @@
+import shutil
+import time
+
+import dagster as dg
+import pytest
+
+from sae_pipeline import load_definitions
+from sae_pipeline.errors import DataError
+from sae_pipeline.orchestration import automation
+from sae_pipeline.store.store import Store
+from sae_pipeline_tests import tiny
+from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, SAE, with_arrays, with_pixels
+from sae_pipeline_tests.workbench import Workbench
+
+Status = dg.DagsterRunStatus
+
+
+class Lab:
+    """A built project with two independent branches, and the definitions that a daemon would hold."""
+
+    def __init__(self, bench, instance):
+        self.bench, self.instance = bench, instance
+        self.definitions = load_definitions(bench.file)
+
+    def edit(self, section, **values):
+        self.bench.settings[section] |= values
+        self.bench.write()
+
+    def add_image(self, seed=99):
+        time.sleep(0.05)  # file times are coarser than the clock
+        tiny.write_images(self.bench.root / "images", [seed])
+
+    def tick(self):
+        """The requested keys, or the reason for skipping."""
+        context = dg.build_sensor_context(instance=self.instance, definitions=self.definitions)
+        data = self.definitions.sensors[0].evaluate_tick(context)
+        self.request = data.run_requests[0] if data.run_requests else None
+        return [key.to_user_string() for key in self.request.asset_selection] if self.request else data.skip_message
+
+    def record(self, status, automatic=True):
+        """Adds the last request to the history, without doing its work."""
+        job = self.definitions.resolve_job_def("sae_pipeline")
+        options = {"tags": self.request.tags if automatic else {}, "asset_selection": set(self.request.asset_selection)}
+        run = self.instance.create_run_for_job(job, **options)
+        for kind in ["PIPELINE_START", *([f"PIPELINE_{status.name}"] if status != Status.STARTED else [])]:
+            self.instance.report_dagster_event(dg.DagsterEvent(kind, job.name), run.run_id)
+        return run
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    bench = Workbench(tmp_path_factory.mktemp("built"))
+    arrays = with_arrays(bench).settings["activations"]
+    with_pixels(bench).settings["activations"] |= arrays
+    bench.build()
+    return bench
+
+
+@pytest.fixture
+def lab(built, bench):
+    shutil.copytree(built.root, bench.root, symlinks=True, dirs_exist_ok=True)
+    bench.settings = {key: dict(value) if isinstance(value, dict) else value for key, value in built.settings.items()}
+    with dg.DagsterInstance.ephemeral() as instance:
+        yield Lab(bench, instance)
+
+
+def test_the_schedule_decides_as_the_sensor_does(lab):
+    (schedule,) = lab.definitions.schedules
+    with dg.instance_for_test() as instance, dg.build_schedule_context(instance) as context:
+        assert schedule(context).skip_message == lab.tick() == "Everything is up to date."
+        lab.add_image()
+        assert [key.to_user_string() for key in schedule(context).asset_selection] == lab.tick() == PIXEL_KEYS
+
+
+def test_a_new_file_requests_exactly_what_is_downstream_once(lab):
+    lab.add_image()
+    assert lab.tick() == PIXEL_KEYS
+    assert lab.request.tags[automation.REASON] == "files/images: raw files changed"
+    job = lab.definitions.resolve_job_def("sae_pipeline")
+    job.execute_in_process(instance=lab.instance, asset_selection=lab.request.asset_selection, tags=lab.request.tags)
+    assert lab.tick() == "Everything is up to date."
+
+
+def test_an_edited_setting_is_seen_without_a_reload_and_a_new_asset_asks_for_one(lab):
+    lab.edit("saes", new={"data": "a/x"})
+    assert lab.tick() == "saes/new is new in the project file; reload the definitions."
+    lab.edit("saes", s={"data": "px/patches", **SAE, "k": 2})
+    assert lab.tick() == ["saes/s", "evals/s", "reports/s"]
+
+
+def test_a_folder_that_is_still_changing_is_waited_for(lab):
+    lab.edit("schedule", settle_seconds=3600)
+    lab.add_image()
+    assert lab.tick() == "files/images is waiting for its files to settle for 3600 s."
+
+
+def test_a_run_in_flight_is_waited_for_and_a_killed_one_is_not(lab, monkeypatch):
+    lab.add_image()
+    lab.tick()
+    request, run = lab.request, lab.record(Status.STARTED)
+    assert lab.tick() == f"Waiting for run {run.run_id[:8]} to finish."
+    monkeypatch.setattr(automation, "_SILENT_SECONDS", 0)
+    with Store(lab.bench.store).file_lock("saes/s"):
+        assert lab.tick().startswith("Waiting for run")
+    lab.tick()
+    assert lab.request.asset_selection == request.asset_selection
+
+
+def test_a_failure_is_retried_a_bounded_number_of_times_for_each_change(lab):
+    lab.edit("schedule", max_attempts=2)
+    for seed in (98, 99):
+        lab.add_image(seed)
+        for automatic in (True, False, True):
+            assert lab.tick() == PIXEL_KEYS
+            lab.record(Status.FAILURE, automatic)
+        assert lab.tick().startswith("files/images has failed 2 times")
+
+
+def test_a_cancelled_run_is_not_launched_again_until_something_changes(lab, monkeypatch):
+    lab.add_image()
+    lab.tick()
+    lab.record(Status.CANCELED)
+    monkeypatch.setattr(automation, "_HISTORY", 2)
+    for _ in range(3):
+        lab.instance.add_run(dg.DagsterRun("another_teams_job", status=Status.SUCCESS))
+    assert "was cancelled" in lab.tick()
+    lab.add_image(100)
+    assert lab.tick() == PIXEL_KEYS
+
+
+@pytest.mark.parametrize("mount_point_stays", [False, True])
+def test_a_vanished_folder_is_an_error_that_holds_up_only_its_own_assets(lab, mount_point_stays):
+    shutil.rmtree(lab.bench.root / "images")
+    if mount_point_stays:
+        (lab.bench.root / "images").mkdir()
+    with pytest.raises(DataError, match=r"datasets\.images: .*images.*untouched"):
+        lab.tick()
+    (lab.bench.store / "memmaps/a/x").unlink()
+    assert lab.tick() == ["memmaps/a/x"]
+
+
+def test_an_sae_can_opt_out(lab):
+    lab.edit("saes", s={"data": "px/patches", **SAE, "auto_retrain": False})
+    lab.add_image()
+    assert lab.tick() == PIXEL_KEYS[:4]
+    lab.bench.build("memmaps")
+    assert lab.tick() == "saes/s is out of date, and has `auto_retrain: false`."
