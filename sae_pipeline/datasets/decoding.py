@@ -13,6 +13,7 @@ from sae_pipeline.errors import first_line
 
 MAX_PIXELS = 250_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
+_ORIENTATION, _SAMPLE_FORMAT = 274, 339
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -49,7 +50,8 @@ def decode(stream: io.BufferedIOBase) -> Image.Image:
     except UnidentifiedImageError:
         raise BadFileError("it is not a JPEG, PNG, WebP, BMP, TIFF or GIF image") from None
     except Image.DecompressionBombError:
-        raise BadFileError("it is over the limit of 250 megapixels; shrink it") from None
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
+        raise BadFileError(f"it is over the limit of {limit} megapixels; shrink it") from None
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
@@ -70,13 +72,15 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 def _orientation(image: Image.Image) -> int:
     try:
-        return int(image.getexif().get(0x0112, 1))
+        return int(image.getexif().get(_ORIENTATION, 1))
     except Exception:  # damaged metadata, of any kind, does not spoil the picture
         return 1
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image), posinf=0)
+    if image.mode == "I" and getattr(image, "tag_v2", {}).get(_SAMPLE_FORMAT, (1,))[0] == 1:
+        values = values.view(np.uint32)  # Pillow holds these unsigned TIFF samples as signed ones
     ranges = (1, 255, 65535) if image.mode == "F" else (65535,) if "16" in image.mode else (255, 65535)
     white = next((top for top in ranges if values.max() <= top), values.max())
     grey = (values.astype(np.float32) * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)

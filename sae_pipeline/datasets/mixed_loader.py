@@ -121,7 +121,7 @@ def _members(batch: Any) -> Mapping[Any, Any] | None:
 
 
 def _fields(batch: Any) -> Fields:
-    fields = {}
+    fields: Fields = {}
     for field, values in (_members(batch) or {"data": batch}).items():
         if isinstance(values, Mapping):
             fields |= {(field, inner): part for inner, part in _fields(values).items()}

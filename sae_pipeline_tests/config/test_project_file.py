@@ -165,3 +165,9 @@ def test_finding_the_project(tmp_path, monkeypatch):
         find_project()
     Path("other.yaml").touch()
     assert find_project() == Path("other.yaml")
+
+
+def test_many_sweeps_are_bounded_too(load, monkeypatch):
+    monkeypatch.setattr("sae_pipeline.config.loading.MAX_SAES", 3)
+    with pytest.raises(ConfigError, match=r"saes\.second: this passes the limit of 3 SAEs"):
+        load(PROJECT + "  second: {data: lm/resid, sweep: {seed: [0, 1, 2]}}\n")

@@ -9,6 +9,8 @@ from PIL import Image
 from sae_pipeline import open_dataset
 from sae_pipeline.datasets.text import TextMaker
 from sae_pipeline.errors import ConfigError, DataError, StoreError
+from sae_pipeline.orchestration.steps import materialize
+from sae_pipeline.planning.graph import build_graph
 from sae_pipeline.runtime import Runtime
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.datasets.contents import contents, plain
@@ -251,3 +253,26 @@ def test_books(bench, data_dir):
     assert not {"\ufeff", "\r", "\ufffd"} & set(text)
     (warning,) = bench.manifest("datasets/b")["warnings"]
     assert warning.startswith("sherlock-holmes.txt")
+
+
+def test_many_small_segments_are_merged(text_bench):
+    text_bench.settings["segment_mb"] = 1e-6
+    tiny.write_texts(text_bench.root / "text", range(40), size=200)
+    before = built(text_bench)
+    assert len(list((text_bench.store / "datasets/text").glob("*/*.bin"))) == 40
+    del text_bench.settings["segment_mb"]
+    (text_bench.root / "text/empty.txt").touch()
+    assert built(text_bench) == before
+    assert len(list((text_bench.store / "datasets/text").glob("*/*.bin"))) == 2
+    assert text_bench.manifest("datasets/text")["work"]["computed"] == 0
+
+
+def test_a_file_that_changes_after_it_was_listed_is_not_filed_under_the_old_hash(either):
+    bench, name = either
+    bench.build(until="files")
+    first, second = raw_files(bench, name)[:2]
+    shutil.copy(second, first)
+    project = bench.write()
+    with pytest.raises(DataError, match=f"{first.name} changed after it was listed"):
+        materialize(project, build_graph(project), f"datasets/{name}", Runtime())
+    assert not (bench.store / "datasets" / name).exists()

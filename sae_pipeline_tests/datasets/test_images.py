@@ -117,3 +117,10 @@ def test_exif_photos(data_dir):
     upright, *others = (pixels(path.read_bytes()) for path in sorted((data_dir / "exif").glob("*.jpg")))
     assert len(others) == 7
     assert max(np.abs(other - upright).mean() for other in others) < 5
+
+
+def test_unsigned_32_bit_grey_does_not_wrap_around():
+    data = saved(Image.fromarray((GREY.astype(np.uint32) * (2**32 // 248)).view(np.int32)), "TIFF")
+    signed, unsigned = (struct.pack("<HHIH", 339, 3, 1, kind) for kind in (2, 1))  # the SampleFormat tag
+    assert data.count(signed) == 1
+    assert np.abs(pixels(data.replace(signed, unsigned))[..., 0] - GREY / 248 * 255).max() <= 1
