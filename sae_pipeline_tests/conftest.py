@@ -1,6 +1,8 @@
 import os
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from sae_pipeline_tests import tiny
@@ -9,6 +11,8 @@ os.environ |= {"DAGSTER_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"
 for inherited in ("SAE_PROJECT", "DAGSTER_HOME"):
     os.environ.pop(inherited, None)
 os.environ["SAE_DEVICE"] = "cpu"
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"  # it must be set before anything imports Triton
 
 
 @pytest.fixture(scope="session")
@@ -66,5 +70,16 @@ def image_bench(bench, dino):
         "datasets": {"images": {"kind": "images", "path": "images", "resolutions": [32, 8], "val_fraction": 0.25}},
         "activations": {"vit": {"dataset": "images", "model": dino, "sites": {"late": "encoder.layer.1"}}},
         "saes": {"s": {"data": "vit/late", "latents": 64, "k": 4, "rows": 4096, "batch_size": 64, "eval_items": 4}},
+    }
+    return bench
+
+
+@pytest.fixture
+def array_bench(bench):
+    """Imported rows with planted features, and the SAE `s`."""
+    np.save(bench.root / "rows.npy", tiny.planted_rows(8192)[0])
+    bench.settings = {
+        "activations": {"rows": {"arrays": {"x": "rows.npy"}, "val_fraction": 0.2}},
+        "saes": {"s": {"data": "rows/x", "latents": 64, "k": 3, "rows": 128 * 120, "batch_size": 128}},
     }
     return bench

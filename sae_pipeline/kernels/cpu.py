@@ -31,7 +31,7 @@ class Cpu(Portable):
 
     def __init__(self) -> None:
         threads = torch.get_num_threads()
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)  # the two may share one OpenMP runtime
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

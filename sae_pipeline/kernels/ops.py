@@ -79,7 +79,7 @@ def take_rows(weight: Tensor, numbers: Tensor) -> Tensor:
 
 
 def _apply(function: type[Function], *arguments: Any) -> Tensor:
-    result: Tensor = function.apply(*arguments)  # type: ignore[no-untyped-call]
+    result: Tensor = function.apply(*arguments)
     return result
 
 

@@ -17,7 +17,7 @@ def weighted_sums(  # type: ignore[no-untyped-def]
     ENTRIES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """out[i] = the sum over i's entries of value · matrix[index]. It decodes, and with `order` forms weight gradients."""
+    """out[i] = the sum of value · matrix[index] over i's entries: decoding, or with `order` weight gradients."""
     i = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     at, end = tl.load(offsets + i), tl.load(offsets + i + 1)

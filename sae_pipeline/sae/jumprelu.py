@@ -59,5 +59,5 @@ class _Jump(torch.autograd.Function):
 
 def jump(z: Tensor, threshold: Tensor, bandwidth: float) -> tuple[Tensor, Tensor]:
     """The activation z · H(z - θ), and the step H(z - θ)."""
-    values, steps = _Jump.apply(z, threshold, bandwidth)  # type: ignore[no-untyped-call]
+    values, steps = _Jump.apply(z, threshold, bandwidth)
     return values, steps

@@ -17,7 +17,7 @@ def geometric_median(points: Tensor, tolerance: float = 1e-5, most_steps: int = 
     mean = points.double().mean(0)
     points = (points - mean).float()
     squares = points.square().sum(1)
-    spread = max(math.sqrt(squares.mean()), 1e-30)
+    spread = math.sqrt(squares.mean()) or 1
     median = torch.zeros_like(points[0])
     for _ in range(most_steps):
         distances = (squares - 2 * points @ median + median @ median).clamp(min=(1e-4 * spread) ** 2).sqrt()
@@ -77,9 +77,9 @@ class Basis:
         """Makes `sae` give the same codes for raw rows that it gave for inputs."""
         if self.preconditioner is not None:
             sae.encoder.copy_(sae.encoder @ self.preconditioner.float())
-        sae.b_enc += sae.encoder @ sae.b_dec
-        sae.encoder *= self.scale
-        sae.W_dec /= self.scale
+        sae.b_enc.add_(sae.encoder @ sae.b_dec)
+        sae.encoder.mul_(self.scale)
+        sae.W_dec.div_(self.scale)
         sae.b_dec.div_(self.scale).add_(self.origin)
 
 

@@ -28,7 +28,7 @@ def history_writer(folder: Path, steps_done: int, tensorboard: bool) -> Iterator
                 from torch.utils.tensorboard import SummaryWriter
             except ImportError:
                 raise ConfigError("`tensorboard: true` needs the `tensorboard` extra. Install it.") from None
-            board = stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1))  # type: ignore[no-untyped-call]
+            board = stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1))
         file = stack.enter_context((folder / METRICS).open("w", buffering=1))
         file.write("".join(json.dumps(point) + "\n" for point in kept))
 

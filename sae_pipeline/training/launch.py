@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from sae_pipeline.errors import TrainingError
@@ -59,10 +60,8 @@ def _relay(process: "subprocess.Popen[bytes]", output: Path, folder: Path, runti
     latest = read_history(folder)[-1:]
     with output.open() as lines:
         while True:
-            try:
+            with suppress(subprocess.TimeoutExpired):
                 process.wait(timeout=1)
-            except subprocess.TimeoutExpired:
-                pass
             for line in lines.readlines():
                 runtime.log.info(line.rstrip())
             if (points := read_history(folder)[-1:]) and points != latest:

@@ -75,7 +75,8 @@ def train(job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks()) -> No
         setup = {"lr": recipe.lr, "device": device, "precision": str(trainer.dtype).removeprefix("torch.")}
         runtime.log.info(
             f"Training {config.architecture} with {trainer.sae.latents:,} latents for {recipe.steps:,} steps of "
-            f"{rows_per_step:,} rows on {device}, in {setup['precision']} with {backend_for(torch.device(device)).name} kernels"
+            f"{rows_per_step:,} rows on {device}, in {setup['precision']} "
+            f"with {backend_for(torch.device(device)).name} kernels"
         )
         write = (
             stack.enter_context(history_writer(job.folder, first, config.tensorboard)) if leads else lambda point: None

@@ -45,6 +45,7 @@ class Recipe:
     steer_gain: float = 0.05
     steer_push: float = 1.0
     init_whiten: float = 0.0
+    nudge: float = 0.0
 
     @classmethod
     def of(cls, config: Training, width: int, rows: int, batch_size: int) -> "Recipe":

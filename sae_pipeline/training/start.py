@@ -27,7 +27,7 @@ def initialize(sae: Sae, basis: Basis, recipe: Recipe, sample: Tensor) -> None:
     inputs = basis.inputs(trial, torch.float32)
     rebuilt = ops.decode(ops.top_k(inputs, sae.encoder, sae.b_enc, sae.k).relu(), sae.W_dec)
     best = (rebuilt * trial).sum() / rebuilt.square().sum().clamp(min=1e-30)
-    sae.encoder *= recipe.encoder_gain * best.clamp(0.02, 1)
+    sae.encoder.mul_(recipe.encoder_gain * best.clamp(0.02, 1))
     calibrate(sae, inputs)
 
 

@@ -73,7 +73,7 @@ class Trainer:
             batch = self._prepare(raw[self._ranks.share(len(raw))])
             loss = sae.loss(batch)
             total = loss.total + self._aux_loss(batch, loss) if len(self._dead) else loss.total
-            (total * share).backward()  # type: ignore[no-untyped-call]
+            (total * share).backward()
             with torch.no_grad():
                 fired = backend_for(raw.device).latent_sums(loss.codes.pattern, (loss.codes.values != 0).float())
                 summary = torch.stack([total, loss.errors @ self._row_weights, fired.sum() / len(batch.targets)])
@@ -109,6 +109,11 @@ class Trainer:
     def _record(self, results: Tensor) -> None:
         self.steps_done += 1
         self.idle_steps.add_(1).mul_(results[3:] == 0)
+        if self.recipe.nudge:
+            self.sae.b_enc.data.add_(
+                self.idle_steps >= self.recipe.dead_steps,
+                alpha=self.recipe.nudge * self._basis.unit * self.recipe.rate(self.steps_done),
+            )
         self._totals[:3] += results[:3]
         self._totals[3:] += 1
         if self._steered:  # proportional-integral control of the coefficient's logarithm

@@ -33,7 +33,7 @@ function heatMap({image, grid, leading, shades}) {
   const canvas = el("canvas", {width: grid, height: grid}), context = canvas.getContext("2d");
   for (let at = 0; at < grid * grid; at++) {
     const shade = (shades.get(at + leading) || 0) / 100;
-    context.fillStyle = shade ? `rgba(255, ${210 - 140 * shade}, 0, ${0.15 + 0.5 * shade})` : "rgba(10, 14, 30, 0.3)";
+    context.fillStyle = shade ? `rgba(0, 255, ${230 - 110 * shade}, ${0.15 + 0.5 * shade})` : "rgba(10, 14, 30, 0.25)";
     context.fillRect(at % grid, Math.floor(at / grid), 1, 1);
   }
   picture.append(canvas);

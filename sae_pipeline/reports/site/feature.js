@@ -14,7 +14,7 @@ async function featurePage(summary, id) {
   const side = el("div", "",
     card("", navigation, summary.atoms && el("div", "", atom(summary, id, "large")), feature.words.map(chip), facts, histogram),
     feature.promotes && card("Effect on the next token", el("div", "pair", tokenList("promotes", feature), tokenList("suppresses", feature))),
-    card("Nearest features, by decoder cosine", nearest));
+    card("Nearest by decoder cosine", nearest));
   return el("div", "columns", side, el("div", "", feature.count ? examples : card("", "This feature never fires on the report's rows.")));
 }
 

@@ -25,7 +25,7 @@ function metricTiles(m) {
     tile("Cosine", m.cosine.toFixed(3), `Shrinkage: ${m.shrinkage.toFixed(3)}`),
     tile("Dead latents", percent(m.dead_fraction), `Very dense: ${percent(m.dense_fraction)}`),
     tile("Decoder overlap", short(m.decoder_overlap), "Mean squared cosine"),
-    m.probe && tile("Sparse probe", percent(m.probe.accuracy), `Raw activations: ${percent(m.probe.raw_accuracy)}`));
+    m.probe && tile("Sparse probe", percent(m.probe.accuracy), `On raw rows: ${percent(m.probe.raw_accuracy)}`));
 }
 
 function curves({history, curves: titles, metrics}) {

@@ -1,0 +1,90 @@
+"""Timing, scoring and running jobs, the same for us and the peers."""
+
+import json
+import os
+import platform
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+Job = dict[str, Any]
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def hardware(device: str) -> str:
+    chip = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    return f"{torch.cuda.get_device_name() if device == 'cuda' else chip}, torch {torch.__version__}"
+
+
+def wait(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def median_ms(step: Callable[[], Any], device: str, repeats: int) -> float:
+    """After a warm-up. A GPU is timed in blocks of steps, so that the host may run ahead as it does in training."""
+    block, times = 25 if device == "cuda" else 1, []
+    for _ in range(1 + repeats):
+        wait(device)
+        start = time.perf_counter()
+        for _ in range(block):
+            step()
+        wait(device)
+        times.append((time.perf_counter() - start) * 1000 / block)
+    return statistics.median(times[1:])
+
+
+def peak_bytes(device: str) -> int:
+    """Allocated on the GPU, or the whole process's resident size."""
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@torch.no_grad()
+def score(
+    encode: Callable[..., Any], decode: Callable[..., Any], val: torch.Tensor, decoder: torch.Tensor, job: Job
+) -> Job:
+    error, fired = 0.0, 0
+    for x in val.split(2048):
+        codes = encode(x)
+        error += float((decode(codes) - x).double().square().sum())
+        fired += (codes != 0).sum(0)
+    found = {"fvu": error / float((val - val.mean(0)).double().square().sum()), "l0": float(fired.sum()) / len(val)}
+    found["unfired"] = float((fired == 0).float().mean())
+    if planted := job.get("planted"):
+        cosines = torch.from_numpy(np.load(planted)).to(decoder.device) @ torch.nn.functional.normalize(decoder).T
+        found["recovery"] = float(cosines.amax(1).mean())
+    return found
+
+
+def run_jobs(python: str, module: str, jobs: list[Job]) -> list[Job]:
+    """In a fresh process, which gives each side its own packages and its own peak memory."""
+    environment = os.environ | {"WANDB_MODE": "disabled", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
+    if jobs[0]["device"] == "cpu":
+        environment["SPARSIFY_DISABLE_TRITON"] = "1"
+    command = [python, "-m", module, json.dumps(jobs, default=str)]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{module} failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def serve(tasks: dict[str, Callable[[Job], Job]]) -> None:
+    results = []
+    for job in json.loads(sys.argv[1]):
+        if job["device"] == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        results.append(job | tasks[job["task"]](job) | {"peak": peak_bytes(job["device"])})
+    print(json.dumps(results))

@@ -1,0 +1,67 @@
+"""Our side of each comparison. It needs neither Dagster nor litdata."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks import measuring
+from sae_pipeline import load_sae
+from sae_pipeline.config.loading import parse_project
+from sae_pipeline.config.saes import SaeConfig
+from sae_pipeline.kernels.choice import backend_for
+from sae_pipeline.kernels.deferred import working_copy
+from sae_pipeline.orchestration.steps import materialize
+from sae_pipeline.planning.graph import build_graph
+from sae_pipeline.runtime import Runtime
+from sae_pipeline.training.loop import FINAL, Job, prepare, train
+from sae_pipeline.training.ranks import Ranks
+
+
+def training_job(job: measuring.Job, folder: Path) -> Job:
+    """Imports `train.npy` as a project would, and leaves every setting that the job does not name at its default."""
+    sets = {"rows": {"arrays": {"x": "train.npy"}, "val_fraction": 0}}
+    project = parse_project({"activations": sets}, Path(job["rows"]).absolute() / "sae.yaml")
+    graph = build_graph(project)
+    memmap = [materialize(project, graph, key, Runtime()) for key in graph][-1].artifact.folder
+    settings = {key: job[key] for key in ("architecture", "latents", "k", "batch_size")}
+    config = SaeConfig(data="rows/x", rows=job["train_rows"], **settings)
+    return Job(config=config, memmaps={"rows/x": memmap}, folder=folder, project_root=project.root, metadata={})
+
+
+def quality(job: measuring.Job) -> measuring.Job:
+    """The time covers everything from the statistics to the written checkpoint."""
+    with tempfile.TemporaryDirectory() as scratch:
+        training = training_job(job, Path(scratch))
+        start = time.perf_counter()
+        train(training, job["device"], Runtime())
+        seconds, sae = time.perf_counter() - start, load_sae(Path(scratch, FINAL), job["device"])
+    val = torch.from_numpy(np.load(Path(job["rows"], "val.npy"))).to(job["device"]).float()
+    return measuring.score(sae.encode, sae.decode, val, sae.W_dec, job) | {"seconds": seconds}
+
+
+def speed(job: measuring.Job) -> measuring.Job:
+    device = job["device"]
+    trainer, mixture = prepare(training_job(job, Path()), device, Ranks())
+    dead = round(job["dead"] * job["latents"])
+    trainer.sae.b_enc.data[:dead], trainer.idle_steps[:dead] = -1000, 1 << 40
+    batches = mixture.iterate(0, trainer.recipe.steps, device)
+    for _ in range(2):
+        trainer.step([next(batches)])
+    found = {"ms": measuring.median_ms(lambda: trainer.step([next(batches)]), device, job["repeats"])}
+    return found | {"l0": trainer.metrics()["l0"], "precision": str(trainer.dtype).removeprefix("torch.")}
+
+
+def product(job: measuring.Job) -> measuring.Job:
+    """The encoder's product alone, by the fastest routine, into memory that is already there where it can be."""
+    trainer, mixture = prepare(training_job(job, Path()), job["device"], Ranks())
+    x, weight = mixture.batch(0).to(job["device"], trainer.dtype), working_copy(trainer.sae.encoder)
+    out, backend = x.new_empty((len(x), len(weight))), backend_for(x.device)
+    routines = (lambda: torch.mm(x, weight.T, out=out), lambda: backend.product(x, weight))
+    return {"ms": min(measuring.median_ms(routine, job["device"], job["repeats"]) for routine in routines)}
+
+
+if __name__ == "__main__":
+    measuring.serve({"quality": quality, "speed": speed, "product": product})

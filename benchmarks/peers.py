@@ -1,0 +1,129 @@
+"""The peers' side of each comparison. It runs in their own environment.
+
+They are given what we work out for ourselves: rows that are centred, scaled and already on the device.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import measuring
+from benchmarks.measuring import Job
+
+
+def _normalized(job: Job, most: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    train, val = (
+        torch.from_numpy(np.array(np.load(Path(job["rows"], name), "r")[:most])).to(job["device"]).float()
+        for name in ("train.npy", "val.npy")
+    )
+    mean = train.mean(0)
+    scale = train.sub_(mean).var(0).mean().rsqrt()
+    return train.mul_(scale), val.sub_(mean).mul_(scale)
+
+
+def _shuffled(rows: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
+    while True:
+        yield from (rows[picks] for picks in torch.randperm(len(rows), device=rows.device).split(size))
+
+
+def _bfloat16_is_faster(device: str) -> bool:
+    x = torch.randn(512, 768, device=device)
+    times = [measuring.median_ms(lambda each=each: each @ each.T, device, 5) for each in (x.bfloat16(), x)]
+    return device == "cuda" or times[0] < times[1]
+
+
+def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, autocast: bool) -> Any:
+    import sae_lens
+    from sae_lens.config import SAETrainerConfig
+    from sae_lens.training.sae_trainer import SAETrainer
+
+    torch.manual_seed(0)
+    latents, steps = job["latents"], job["train_rows"] // job["batch_size"]
+    name, options = {
+        "topk": ("TopK", {"k": job["k"]}),
+        "batchtopk": ("BatchTopK", {"k": job["k"]}),
+        "matryoshka": (
+            "MatryoshkaBatchTopK",
+            {"k": job["k"], "matryoshka_widths": [n * latents // 32 for n in (1, 3, 7, 15, 32)]},
+        ),
+        "jumprelu": ("JumpReLU", {}),
+        "relu": ("Standard", {}),
+        "gated": ("Gated", {}),
+    }[job["architecture"]]
+    config = getattr(sae_lens, f"{name}TrainingSAEConfig")(
+        width, latents, device=job["device"], **options, **job.get("options", {})
+    )
+    sae, lr = getattr(sae_lens, f"{name}TrainingSAE")(config), job.get("lr", 3e-4)
+    schedule = {
+        "lr": lr,
+        "lr_end": lr / 10,
+        "lr_decay_steps": steps // 5,
+        "dead_feature_window": job.get("dead_window", 1000),
+    }
+    settings = SAETrainerConfig(
+        job["train_rows"], job["batch_size"], device=job["device"], autocast=autocast, **schedule
+    )
+    return SAETrainer(settings, sae, batches)
+
+
+def saelens_quality(job: Job) -> Job:
+    train, val = _normalized(job)
+    autocast = _bfloat16_is_faster(job["device"])
+    trainer = _saelens_trainer(job, _shuffled(train, job["batch_size"]), train.shape[1], autocast)
+    start = time.perf_counter()
+    sae = trainer.fit()
+    measuring.wait(job["device"])
+    seconds, encode = time.perf_counter() - start, sae.encode
+    if job["architecture"] == "batchtopk":
+        # Its own threshold is a slow average that lags in a run this short, so it is judged by its batch-wide cut.
+        encode = lambda x: sae.encode_with_hidden_pre(x)[0]  # noqa: E731
+    return measuring.score(encode, sae.decode, val, sae.W_dec.data, job) | {"seconds": seconds}
+
+
+def _saelens_step(job: Job, batches: Iterator[torch.Tensor], width: int, autocast: bool) -> Callable[[], Any]:
+    trainer = _saelens_trainer(job, batches, width, autocast)
+    return lambda: trainer.step(next(batches))
+
+
+def _sparsify_step(job: Job, batches: Iterator[torch.Tensor], width: int, autocast: bool) -> Callable[[], Any]:
+    """Its `Trainer` runs a language model too, so this makes the same calls on stored rows, with fused Adam."""
+    from sparsify import SparseCoder, SparseCoderConfig
+
+    torch.set_float32_matmul_precision("high")
+    device, dead = job["device"], round(job["dead"] * job["latents"])
+    sae = SparseCoder(width, SparseCoderConfig(num_latents=job["latents"], k=job["k"]), device)
+    optimizer = torch.optim.Adam(sae.parameters(), 2e-4, fused=True)
+    idle = torch.zeros(job["latents"], dtype=torch.int64, device=device)
+    sae.encoder.bias.data[:dead], idle[:dead] = -1000, 1 << 40
+
+    def step() -> None:
+        x = next(batches)
+        sae.set_decoder_norm_to_unit_norm()
+        with torch.autocast(device, torch.bfloat16, autocast):
+            out = sae(x, dead_mask=idle > 10_000_000 if dead else None)
+        (out.fvu + out.auxk_loss / 32).backward()
+        sae.remove_gradient_parallel_to_decoder_directions()
+        optimizer.step()
+        optimizer.zero_grad()
+        idle.add_(len(x)).index_fill_(0, out.latent_indices.flatten(), 0)
+
+    return step
+
+
+def speed(job: Job) -> Job:
+    rows, autocast = _normalized(job, 4 * job["batch_size"])[0], _bfloat16_is_faster(job["device"])
+    make = _sparsify_step if job["architecture"] == "topk" else _saelens_step
+    step = make(job, itertools.cycle(rows.split(job["batch_size"])), rows.shape[1], autocast)
+    return {
+        "ms": measuring.median_ms(step, job["device"], job["repeats"]),
+        "precision": "bfloat16" if autocast else "float32",
+    }
+
+
+if __name__ == "__main__":
+    measuring.serve({"quality": saelens_quality, "speed": speed})

@@ -1,0 +1,60 @@
+"""The training step beside sparsify's and SAELens's, on the same GPT-2 rows, one after the other."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from benchmarks import measuring, rows
+
+CASES = {
+    "topk": {},
+    "topk_dead": {"dead": 0.1},
+    "batchtopk": {"architecture": "batchtopk"},
+    "matryoshka": {"architecture": "matryoshka"},
+    "jumprelu": {"architecture": "jumprelu"},
+    "relu": {"architecture": "relu"},
+    "gated": {"architecture": "gated"},
+    "topk_65536": {"latents": 65536},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", required=True, help="the Python of the peers' environment")
+    parser.add_argument("--text", type=Path, required=True, help="a folder of .txt files with 100,000 tokens or more")
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--work", type=Path, default=Path("bench-work"))
+    parser.add_argument("--device", default=measuring.default_device(), choices=["cpu", "cuda"])
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
+    flags = parser.parse_args()
+    folder = rows.cached(
+        flags.work / "gpt2-speed", lambda: rows.gpt2_rows(flags.text, flags.model, flags.device, 32768)
+    )
+    base = {"task": "speed", "rows": folder.absolute(), "device": flags.device, "repeats": flags.repeats, "dead": 0}
+    base |= {"architecture": "topk", "latents": 12288, "k": 32, "batch_size": 4096, "train_rows": 1 << 24}
+    jobs = [base | CASES[case] for case in flags.cases]
+    sizes = sorted({job["latents"] for job in jobs})
+    products = [base | {"task": "product", "latents": size} for size in sizes]
+    limits = dict(zip(sizes, measuring.run_jobs(sys.executable, "benchmarks.ours", products), strict=True))
+
+    print(measuring.hardware(flags.device), "\n")
+    print("| Case | Ours, ms | Peer | Peer, ms | Speed-up | Product, ms | Ours / product | Peak GB, ours / peer | L0 |")
+    print("|---" * 9 + "|")
+    # A CPU's peak memory is the process's, so there each case needs its own.
+    size = len(jobs) if flags.device == "cuda" else 1
+    for start in range(0, len(jobs), size):
+        sides = ((sys.executable, "benchmarks.ours"), (flags.peers, "benchmarks.peers"))
+        results = [measuring.run_jobs(*side, jobs[start : start + size]) for side in sides]
+        for case, ours, peer in zip(flags.cases[start:], *results, strict=False):
+            limit, name = limits[ours["latents"]]["ms"], "sparsify" if case.startswith("topk") else "SAELens"
+            print(
+                f"| {case} | {ours['ms']:.4g} ({ours['precision']}) | {name} | {peer['ms']:.4g} ({peer['precision']}) "
+                f"| {peer['ms'] / ours['ms']:.1f}× | {limit:.4g} | {ours['ms'] / limit:.2f}× "
+                f"| {ours['peak'] / 1e9:.2f} / {peer['peak'] / 1e9:.2f} | {ours['l0']:.0f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Two ranks under torchrun, with gloo."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from sae_pipeline import load_sae
+from sae_pipeline.runtime import Runtime
+from sae_pipeline.training.history import read_history
+from sae_pipeline_tests import tiny
+
+pytestmark = pytest.mark.slow
+
+
+def ranks_of(bench):
+    found = psutil.process_iter(["cmdline"])
+    return [each for each in found if str(bench.store) in " ".join(each.info["cmdline"] or [])]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def assert_same_training(bench, first, second):
+    alone, together = (load_sae(bench.store / f"saes/{name}") for name in (first, second))
+    torch.testing.assert_close(together.state_dict(), alone.state_dict(), rtol=1e-3, atol=1e-3)
+    alone, together = (read_history(bench.store / f"saes/{name}") for name in (first, second))
+    for key in ("loss", "l0", "dead_fraction"):
+        assert [point[key] for point in together] == pytest.approx([point[key] for point in alone], rel=1e-3)
+    return alone
+
+
+def test_two_ranks_match_one_process_for_20_steps(array_bench):
+    settings = array_bench.settings["saes"]["s"]
+    settings |= {"architecture": "batchtopk", "latents": 256, "rows": 20 * 128, "dead_window": 256}
+    array_bench.settings["saes"]["two"] = settings | {"devices": 2}
+    array_bench.build("saes")
+    assert max(point["dead_fraction"] for point in assert_same_training(array_bench, "s", "two")) > 0
+
+
+def test_cancel_and_kill_leave_no_rank_and_resume_to_the_same_fvu(array_bench):
+    settings = array_bench.settings["saes"]["s"]
+    settings |= {"rows": 1000 * 128, "checkpoint_every": 20, "devices": 2}
+    # With as few features as latents, FVU would jump with each one that rounding happens to lose.
+    np.save(array_bench.root / "rows.npy", tiny.planted_rows(65536, features=512, active=8)[0])
+
+    def cancel(point):
+        if list(array_bench.store.glob(".work/saes/s/*/checkpoints/step-*")):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        array_bench.build("saes", Runtime(observe=cancel))
+    assert not ranks_of(array_bench)
+
+    saved = set(array_bench.store.glob(".work/saes/s/*/checkpoints/step-*"))
+    code = "import sys; from sae_pipeline import build; build(sys.argv[1], 'saes/s')"
+    with subprocess.Popen([sys.executable, "-c", code, array_bench.file]) as step:
+        wait_until(lambda: set(array_bench.store.glob(".work/saes/s/*/checkpoints/step-*")) - saved)
+        step.kill()
+    wait_until(lambda: not ranks_of(array_bench))
+
+    array_bench.settings["saes"]["one"] = settings | {"devices": 1}
+    array_bench.build("saes")
+    two, one = (array_bench.manifest(f"saes/{name}") for name in ("s", "one"))
+    assert two["work"]["reused"] > 0
+    assert two["details"]["metrics"]["fvu"] == pytest.approx(one["details"]["metrics"]["fvu"], rel=0.01)
+
+
+def test_a_second_node_joins(array_bench, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = array_bench.settings["saes"]["s"]
+    settings["rows"] = 20 * 128
+    array_bench.settings["saes"]["two"] = settings | {"cluster": {"nodes": 2, "rendezvous": f"127.0.0.1:{port}"}}
+    array_bench.write()
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    command = [os.path.join(os.path.dirname(sys.executable), "sae-pipeline"), "join", "two", "--node", "1"]
+    with subprocess.Popen([*command, "--project", array_bench.file]) as node:
+        try:
+            array_bench.build("saes")
+            assert node.wait(120) == 0
+        finally:
+            node.kill()
+    assert_same_training(array_bench, "s", "two")

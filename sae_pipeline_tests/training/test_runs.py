@@ -1,0 +1,195 @@
+"""Whole runs through the store: resuming, failing, and what is published."""
+
+import json
+import logging
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from sae_pipeline import load_sae, open_activations
+from sae_pipeline.errors import ConfigError, TrainingError
+from sae_pipeline.runtime import Runtime
+from sae_pipeline.training.history import read_history
+from sae_pipeline.training.step import Trainer
+from sae_pipeline_tests import tiny
+from sae_pipeline_tests.training.trainers import fvu
+
+KILLED_AT_STEP_70 = """
+import os, sys
+from sae_pipeline import build
+from sae_pipeline.training.step import Trainer
+step = Trainer.step
+Trainer.step = lambda self, batches: os.kill(os.getpid(), 9) if self.steps_done == 70 else step(self, batches)
+build(sys.argv[1], "+saes/s")
+"""
+OWN_ARCHITECTURE = """
+import torch
+from sae_pipeline import Sae
+
+class Mine(Sae):
+    def __init__(self, width, config):
+        super().__init__(width, config)
+        self.gain = torch.nn.Parameter(torch.ones(()))
+
+    def activate(self, pre):
+        return self.gain * pre * (pre >= pre.topk(self.k).values[..., -1:])
+"""
+
+
+def checkpoint_bytes(bench):
+    return [(bench.store / "saes/s" / name).read_bytes() for name in ("cfg.json", "sae_weights.safetensors")]
+
+
+def interrupt(bench, monkeypatch, at=70):
+    step = Trainer.step
+
+    def until_interrupted(self, batches):
+        if self.steps_done == at:
+            raise KeyboardInterrupt
+        step(self, batches)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", until_interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            bench.build("saes")
+    assert not (bench.store / "saes/s").exists()
+
+
+def assert_resumes_exactly(bench, caplog):
+    with caplog.at_level(logging.INFO, "sae_pipeline"):
+        bench.build("saes")
+    assert "Resuming from the checkpoint at step 50 of 120" in caplog.text
+    assert bench.manifest("saes/s")["work"] == {"computed": 70 * 128, "reused": 50 * 128}
+    resumed, history = checkpoint_bytes(bench), read_history(bench.store / "saes/s")
+    bench.build("saes", Runtime(force=True))
+    assert bench.manifest("saes/s")["work"]["reused"] == 0
+    assert resumed == checkpoint_bytes(bench)
+    assert [point["loss"] for point in history] == [point["loss"] for point in read_history(bench.store / "saes/s")]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"architecture": "jumprelu", "shuffle_rows": 1000, "buffer_rows": 900}], ids=str
+)
+def test_ctrl_c_then_resume(array_bench, monkeypatch, caplog, settings):
+    array_bench.settings["saes"]["s"] |= {"checkpoint_every": 25, **settings}
+    interrupt(array_bench, monkeypatch)
+    assert_resumes_exactly(array_bench, caplog)
+
+
+def test_kill_9_then_resume(array_bench, caplog):
+    array_bench.settings["saes"]["s"]["checkpoint_every"] = 25
+    array_bench.build("memmaps")
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_STEP_70, array_bench.file], capture_output=True, text=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert_resumes_exactly(array_bench, caplog)
+
+
+@pytest.mark.parametrize("change", ["setting", "data", "damage"])
+def test_old_state_is_never_resumed(array_bench, monkeypatch, change):
+    array_bench.settings["saes"]["s"]["checkpoint_every"] = 25
+    interrupt(array_bench, monkeypatch)
+    if change == "setting":
+        array_bench.settings["saes"]["s"]["lr"] = 0.001
+    elif change == "data":
+        np.save(array_bench.root / "rows.npy", tiny.planted_rows(8192, seed=1)[0])
+    else:
+        (state,) = array_bench.store.glob(".work/**/state.safetensors")
+        state.write_bytes(state.read_bytes()[:-1] + b"\x7f")
+    array_bench.build("saes")
+    assert array_bench.manifest("saes/s")["work"]["reused"] == 0
+
+
+def test_the_seed_decides_the_bytes(array_bench):
+    array_bench.build("saes")
+    first = checkpoint_bytes(array_bench)
+    array_bench.settings["saes"]["s"]["seed"] = 1
+    array_bench.build("saes")
+    assert checkpoint_bytes(array_bench)[1] != first[1]
+    array_bench.settings["saes"]["s"] |= {"seed": 0, "checkpoint_every": 7}
+    array_bench.build("saes")
+    assert checkpoint_bytes(array_bench) == first
+
+
+def test_checkpoints_metrics_and_events(array_bench):
+    array_bench.settings["saes"]["s"] |= {"checkpoint_every": 25, "architecture": "batchtopk", "tensorboard": True}
+    seen = []
+    array_bench.build("saes", Runtime(observe=seen.append))
+    folder, val = array_bench.store / "saes/s", open_activations(array_bench.store / "memmaps/rows/x", "val")[:]
+    steps = [load_sae(path) for path in sorted((folder / "checkpoints").iterdir())]
+    assert [sae.metadata["step"] for sae in steps] == [50, 75, 100]
+    assert 1 > fvu(steps[0], val) > fvu(steps[-1], val)
+    assert array_bench.manifest("saes/s")["details"]["metrics"]["fvu"] == pytest.approx(
+        fvu(load_sae(folder), val), 1e-4
+    )
+    history = read_history(folder)
+    assert history[-1].keys() == {"step", "rows", "loss", "fvu", "l0", "dead_fraction", "lr", "rows_per_second"}
+    assert (seen[0], seen[-1]) == (history[0], history[-1])
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("fvu")
+    assert [event.value for event in events] == pytest.approx([point["fvu"] for point in history])
+
+
+def test_a_diverged_run_names_the_cause_and_publishes_nothing(array_bench):
+    array_bench.build("saes")
+    good = checkpoint_bytes(array_bench)
+    array_bench.settings["saes"]["s"]["lr"] = 1e30
+    with pytest.raises(TrainingError, match=r"non-finite.*`lr: 1e\+30` is too high"):
+        array_bench.build("saes")
+    assert checkpoint_bytes(array_bench) == good
+
+
+@pytest.mark.parametrize("rows", [1, 3 * 128])
+def test_the_shortest_runs_finish(array_bench, rows):
+    array_bench.settings["saes"]["s"] = {"data": "rows/x", "rows": rows, "batch_size": 128, "k": 4}
+    array_bench.build("saes")
+    assert load_sae(array_bench.store / "saes/s").latents == 8 * tiny.WIDTH
+
+
+def test_k_above_the_default_latents_is_refused(array_bench):
+    array_bench.settings["saes"]["s"] = {"data": "rows/x", "k": 1000}
+    with pytest.raises(ConfigError, match=r"saes\.s: `k` is 1000.*256 latents"):
+        array_bench.build("saes")
+
+
+def test_a_users_architecture_trains_loads_and_is_fingerprinted(array_bench):
+    (array_bench.root / "my_saes.py").write_text(OWN_ARCHITECTURE)
+    array_bench.settings["saes"]["s"]["architecture"] = "my_saes:Mine"
+    array_bench.build("saes")
+    sae = load_sae(array_bench.store / "saes/s")
+    assert (type(sae).__name__, sae.gain.item() != 1) == ("Mine", True)
+    assert fvu(sae, open_activations(array_bench.store / "memmaps/rows/x", "val")[:]) < 0.4
+    assert array_bench.build("saes") == []
+    (array_bench.root / "my_saes.py").write_text(OWN_ARCHITECTURE.replace("self.gain * pre", "self.gain * pre.relu()"))
+    assert array_bench.build("saes") == ["saes/s"]
+
+
+def test_a_checkpoint_records_where_its_rows_came_from(text_bench, gpt2):
+    text_bench.build("saes")
+    metadata = json.loads((text_bench.store / "saes/s/cfg.json").read_text())["metadata"]
+    assert (metadata["model_name"], metadata["hook_name"], metadata["context_size"]) == (
+        str(gpt2),
+        "transformer.h.1",
+        32,
+    )
+    source = metadata["sae_pipeline"]["sources"]["lm/resid"]
+    assert source["identity"] == text_bench.manifest("shards/lm")["inputs"]["model"]
+    assert (source["policy"]["keep"], source["policy"]["positions"]) == ([], "tokens")
+    assert metadata["sae_pipeline"]["data"] == {"lm/resid": text_bench.manifest("memmaps/lm/resid")["parts"]["train"]}
+
+
+def test_new_held_out_rows_keep_the_weights(text_bench):
+    tiny.write_texts(text_bench.root / "val", [100])
+    text_bench.settings["datasets"]["text"]["val_path"] = "val"
+    text_bench.build("saes")
+    before, weights = text_bench.manifest("saes/s"), load_sae(text_bench.store / "saes/s").W_dec
+    tiny.write_texts(text_bench.root / "val", [101])
+    assert "saes/s" in text_bench.build("saes")
+    after = text_bench.manifest("saes/s")
+    assert after["work"]["computed"] == 0
+    assert after["details"]["metrics"]["rows"] > before["details"]["metrics"]["rows"]
+    assert torch.equal(load_sae(text_bench.store / "saes/s").W_dec, weights)
