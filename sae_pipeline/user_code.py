@@ -5,6 +5,8 @@ import importlib
 import importlib.machinery
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,22 +52,30 @@ def import_object(reference: str, root: Path) -> Any:
         for name in files:
             sys.modules.pop(name, None)
     importlib.invalidate_caches()
-    # Bytecode is checked by size and whole seconds, so it can outlive a quick edit.
-    wrote_no_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    sys.path.insert(0, str(root))
     try:
-        module = importlib.import_module(_module_name(reference))
+        with importable(root):
+            module = importlib.import_module(_module_name(reference))
     except Exception as error:
         raise ConfigError(f"Importing {reference!r} failed: {first_line(error)}. Fix that module.") from error
-    finally:
-        sys.path.remove(str(root))
-        sys.dont_write_bytecode = wrote_no_bytecode
     _imported_sources.update(sources)
     attribute = reference.rpartition(":")[2]
     if not hasattr(module, attribute):
         public = [name for name in vars(module) if not name.startswith("_")]
         raise ConfigError(f"{module.__file__} defines no {attribute!r}. {suggest(attribute, public)}")
     return getattr(module, attribute)
+
+
+@contextmanager
+def importable(root: Path) -> Iterator[None]:
+    """Lets the user's code import the modules in the project's folder."""
+    # Bytecode is checked by size and whole seconds, so it can outlive a quick edit.
+    wrote_no_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    sys.path.insert(0, str(root))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(root))
+        sys.dont_write_bytecode = wrote_no_bytecode
 
 
 def _module_name(reference: str) -> str:

@@ -19,7 +19,8 @@ class Feed:
 
     def load(self, units: Sequence[int]) -> tuple[list[Any], list[int]]:
         """The items of these units in order, and the seed of each."""
-        items, seeds = [], []
+        items: list[Any] = []
+        seeds: list[int] = []
         for unit in units:
             own = self.dataset.items(unit)
             items += own
@@ -28,12 +29,12 @@ class Feed:
         return items, seeds
 
     def first(self, count: int) -> Items:
-        """A sample to probe the model with. Windows are cut to one length, which any model accepts."""
-        items, seeds = self.load(range(min(count, len(self.dataset.table))))
+        """A sample to probe the model with. Its windows are of one length, which any model accepts."""
+        items, _ = self.load(range(min(count, len(self.dataset.table))))
         if self.spec.kind == "text":
             longest = max(map(len, items))
             items = [item for item in items if len(item) == longest]
-        return Items.of(self.spec, items[:count], seeds[: min(count, len(items))])
+        return Items.of(self.spec, [items[at % len(items)] for at in range(count)], list(range(count)))
 
     def batch_size(self, device: str) -> int:
         spec, boost = self.spec, 8 if device.startswith("cuda") else 1

@@ -40,8 +40,8 @@ def site_members(tar: Path, site: ShardSite) -> Iterator[Member]:
         by_ending = {_ending(member): member for member in members}
         tensors = [ending for ending in by_ending if f".{ending}".endswith((".npy", ".pth", ".pt"))]
         found = [ending for ending in endings if ending in tensors]
-        if not found and not site.member and site.signal == "output" and len(tensors) == 1 and tensors != ["diff.pth"]:
-            found = tensors
+        if not found and not site.member and site.signal == "output" and len(tensors) == 1:
+            found = [ending for ending in tensors if not ending.startswith("diff.")]
         if not found:
             raise DataError(
                 f"{tar}: the record {key.rstrip('.')} has no {endings[0]} tensor, only {', '.join(by_ending)}. "

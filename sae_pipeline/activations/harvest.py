@@ -13,6 +13,7 @@ from sae_pipeline.activations.harvest_plan import SitePlan, model_spec, plan_sit
 from sae_pipeline.activations.harvest_run import Need, harvest_units
 from sae_pipeline.activations.memmaps import finish_memmap
 from sae_pipeline.activations.rows import STORED_AS, Rows
+from sae_pipeline.activations.set_counts import count_set
 from sae_pipeline.config.project import Project
 from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.errors import StoreError
@@ -95,10 +96,7 @@ def harvest(
             if (memmap_draft := memmaps.get(name)) and not memmap_draft.changes_nothing():
                 finish_memmap(memmap_draft, table, sites[name], computed[name])
                 memmap_draft.publish(keep=0)
-    # Sites share their rows' places, so the set is counted as its largest site.
-    manifest.counts = max((site["counts"] for site in sites.values()), key=lambda counts: sum(counts.values()))
-    most = max(computed.values())
-    manifest.work = {"computed": most, "reused": sum(manifest.counts.values()) - most}
+    count_set(manifest, computed)
 
 
 def _earlier_tables(draft: Draft) -> dict[str, units.Table]:

@@ -14,7 +14,7 @@ from sae_pipeline.config.activations import HarvestedSet, Site
 from sae_pipeline.config.project import Project
 from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.errors import ConfigError, DataError
-from sae_pipeline.models.hooks import capture
+from sae_pipeline.models.hooks import PROBE_ITEMS, capture
 from sae_pipeline.models.loading import native_resolution
 from sae_pipeline.models.positions import Layout, row_counts
 from sae_pipeline.models.precision import choose_precision
@@ -76,7 +76,7 @@ def plan_sites(
 
     @functools.cache
     def probe(precision: str) -> dict[str, dict[str, Any]]:
-        subject, items = load(precision), feed.first(1)
+        subject, items = load(precision), feed.first(1 if spec.kind == "prompts" else PROBE_ITEMS)
         signals = capture(subject, config.sites, items).items()
         return {name: dataclasses.asdict(Layout.of(subject, name, signal, items)) for name, signal in signals}
 

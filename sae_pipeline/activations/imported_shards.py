@@ -7,6 +7,7 @@ import numpy as np
 
 from sae_pipeline.activations.foreign_tars import Member, holds_site, member_rows, site_members
 from sae_pipeline.activations.rows import Rows, to_storage
+from sae_pipeline.activations.set_counts import count_set
 from sae_pipeline.config.activations import ShardSet, ShardSite
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.sources import raw_source
@@ -52,7 +53,7 @@ def import_shards(draft: Draft, project: Project, files: Artifact, runtime: Runt
     assert isinstance(config, ShardSet)
     sites = manifest.details["sites"] = {}
     manifest.details["folders"] = config.shards
-    manifest.work = {"computed": 0, "reused": 0}
+    computed = dict.fromkeys(config.sites, 0)
     for site_name, site in config.sites.items():
         where = f"activations.{name}.sites.{site_name}"
         recipe = fingerprint(manifest.inputs["stage"], site.settings(), config.dtype)
@@ -66,15 +67,18 @@ def import_shards(draft: Draft, project: Project, files: Artifact, runtime: Runt
         records: list[Record] = []
         for file in tars:
             own = known.get(file.digest) or _scan(file, roots, site, config.dtype)
-            manifest.work["reused" if file.digest in known else "computed"] += sum(record.rows for record in own)
+            computed[site_name] += 0 if file.digest in known else sum(record.rows for record in own)
             records += [record._replace(tar=list(file)) for record in own]
             progress.advance(file.size)
         _check_widths(records, roots)
         table, placed = _write_index(draft, site_name, records, roots, config.val_fraction, where)
         manifest.parts[site_name] = fingerprint(recipe, units.content_digest(table), placed)
-        manifest.counts = units.split_counts(table)
         sites[site_name] = {"recipe": recipe, "width": records[0].width, "dtype": config.dtype}
-        sites[site_name] |= {"counts": manifest.counts, "source": {"kind": "imported", "site": site.settings()}}
+        sites[site_name] |= {
+            "counts": units.split_counts(table),
+            "source": {"kind": "imported", "site": site.settings()},
+        }
+    count_set(manifest, computed)
 
 
 def _earlier_records(draft: Draft, site: str, recipe: str) -> dict[str, list[Record]]:
@@ -95,7 +99,7 @@ def _scan(file: ListedFile, roots: dict[str, Path], site: ShardSite, dtype: str)
         data, source = member.read(path), f"{path}: {member.name}"
         rows, where = member_rows(data, source, site.channel_axis)
         to_storage(rows, dtype, source)
-        records.append(Record(list(file), list(member), digest_bytes(data), *rows.shape, items))
+        records.append(Record(list(file), list(member), digest_bytes(data), len(rows), rows.shape[1], items))
         items += int(where[-1, 0]) + 1
     file.confirm(path)
     return records

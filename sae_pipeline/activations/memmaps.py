@@ -32,7 +32,7 @@ def build_memmap(draft: Draft, project: Project, shards: Artifact, runtime: Runt
     lacking = np.flatnonzero(collection.lacks(table))
     computed = int(table["count"][lacking].sum())
     progress = Progress(runtime.log, f"Converting {draft.key}", computed, "rows")
-    for unit in lacking:
+    for unit in lacking.tolist():
         collection.sink.add(table["id"][unit], int(table["split"][unit]), source.read(unit))
         progress.advance(int(table["count"][unit]))
     for file in ("origins.npy", "paths.jsonl"):

@@ -167,6 +167,7 @@ def _external_file(artifact: Artifact) -> Path:
 
 
 def open_activations(path: str | os.PathLike[str], split: str = "train") -> Activations:
-    """Opens `<store>/memmaps/<set>/<site>`."""
-    units.split_number(split)
-    return Activations(Artifact(path), split)
+    """Opens `<store>/memmaps/<set>/<site>`. The split `all` has the rows in the order that `encode` writes them."""
+    if split != "all":
+        units.split_number(split)
+    return Activations(Artifact(path), None if split == "all" else split)

@@ -31,6 +31,8 @@ class Site(Section):
     """`diff` is output minus input."""
     channel_axis: Axis | None = None
     """The axis that becomes a row. Found from the tensor's shape when unset."""
+    batch_axis: Whole | None = None
+    """The axis that counts items: 0 when unset, and 1 for a module that takes [positions, batch, width]."""
 
     @model_validator(mode="before")
     @classmethod

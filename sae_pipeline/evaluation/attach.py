@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from sae_pipeline.datasets.images import square
 from sae_pipeline.errors import ConfigError, suggest
 from sae_pipeline.evaluation.splice import edit_signal
 from sae_pipeline.models.hooks import capture, first_tensor, intercept, run_checked, to_rows
-from sae_pipeline.models.loading import load_subject
+from sae_pipeline.models.loading import load_subject, wrap_subject
 from sae_pipeline.models.positions import eligible, pool
 from sae_pipeline.models.subject import Items, Subject, find_module
 from sae_pipeline.pretrained import Pretrained, Template
@@ -36,6 +36,7 @@ class Attached:
         self.sae = sae
         self._spec, self._site, self._layout = recorded_spec(source, sae.project_root)
         self._resize: str = source["resize"]
+        self._given = model
         self.model = self._subject.module if model is None else model
         """The model that is hooked."""
         self._edits: list[tuple[list[int], Callable[[Tensor], Tensor | float]]] = []
@@ -44,6 +45,8 @@ class Attached:
 
     @cached_property
     def _subject(self) -> Subject:
+        if self._given is not None:
+            return wrap_subject(self._spec, self._given)
         return load_subject(self._spec, str(self.sae.b_dec.device))
 
     @cached_property
@@ -57,7 +60,7 @@ class Attached:
     def token_ids(self, text: str) -> Tensor:
         """[1, length] with BOS or the tokenizer's template, as in training: ready for `model.generate`."""
         template, ids = Template.of(self.tokenizer), self.tokenizer(text, add_special_tokens=False)["input_ids"]
-        return torch.tensor([[*template.prefix, *ids, *template.suffix]], device=self.sae.b_dec.device)
+        return torch.tensor([[*template.prefix, *ids, *template.suffix]], device=self._subject.device)
 
     @torch.no_grad()
     def codes(self, inputs: Any) -> Tensor:
@@ -65,18 +68,13 @@ class Attached:
 
         Positions that the token policy leaves out hold zeros. Diffusion adds a timestep axis after the items.
         """
-        items = self._items(inputs)
         with self._unedited():
-            signal = capture(self._runner, {"site": self._site}, items)["site"].float().to(self.sae.b_dec.device)
-        mask = eligible(self._spec, self._layout, items)[:, None].to(signal.device)
-        pooled = self._spec.config.positions == "pooled"
-        codes = self.sae.encode(pool(signal, mask)) if pooled else self.sae.encode(signal) * mask[..., None]
-        return codes[:, 0] if self._runner.timesteps[0] < 0 else codes
+            return self._apply(self._codes, self._items(inputs))
 
     @torch.no_grad()
     def run(self, inputs: Any) -> Tensor:
         """The model's output for such inputs, with the edits: logits, hidden states or the predicted noise."""
-        return run_checked(self._runner, self._items(inputs))
+        return self._apply(partial(run_checked, self._subject), self._items(inputs))
 
     def splice(self) -> None:
         """Replaces the signal with its reconstruction, which drops the error term."""
@@ -110,18 +108,26 @@ class Attached:
         finally:
             self._edits, self._keeps_error = kept
 
-    @cached_property
-    def _runner(self) -> Subject:
-        """Feeds the hooked model, whether it is ours or the caller's."""
-        subject = self._subject
-        if subject.module is not self.model:
-            parameter = next(self.model.parameters())
-            subject.adopt(self.model, str(parameter.device), parameter.dtype)
-        return subject
+    def _apply(self, function: Callable[[Items], Tensor], items: Items) -> Tensor:
+        """A model that takes no mask would read the padding, so it gets texts of unequal length one by one."""
+        if self._subject.accepts_padding or items.lengths is None or len(items.lengths.unique()) == 1:
+            return function(items)
+        alone = zip(items.inputs, items.seeds, items.lengths, strict=True)
+        results = [function(Items(ids[None, :length], [seed], length[None]))[0] for ids, seed, length in alone]
+        return nn.utils.rnn.pad_sequence(results, batch_first=True)
+
+    def _codes(self, items: Items) -> Tensor:
+        signal = capture(self._subject, {"site": self._site}, items)["site"].float().to(self.sae.b_dec.device)
+        mask = eligible(self._spec, self._layout, items)[:, None].to(signal.device)
+        pooled = self._spec.config.positions == "pooled"
+        codes = self.sae.encode(pool(signal, mask)) if pooled else self.sae.encode(signal) * mask[..., None]
+        return codes[:, 0] if self._subject.timesteps[0] < 0 else codes
 
     def _items(self, inputs: Any) -> Items:
         single = isinstance(inputs, str | os.PathLike | Image.Image) or getattr(inputs, "ndim", 0) == 3
         inputs, spec = [inputs] if single else list(inputs), self._spec
+        if not inputs:
+            raise ConfigError("There is no input. Give at least one text or picture.")
         if spec.kind == "images":
             stored: list[Any] = [
                 {spec.resolution: square(_picture(each), spec.resolution or 0, self._resize)} for each in inputs
@@ -135,11 +141,15 @@ class Attached:
 
     def _note_tokens(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Under `generate`, a pass sees only the newest tokens, and may be padded on the left."""
-        ids = first_tensor((kwargs.get("input_ids"), args))
-        if ids is None or ids.is_floating_point():
+        ids = first_tensor((kwargs.get("input_ids"), kwargs.get("inputs_embeds"), args, kwargs))
+        if ids is None:
             self._tokens = None
             return
-        seen, cache = kwargs.get("attention_mask"), kwargs.get("past_key_values")
+        if ids.is_floating_point():  # embeddings, which count as plain tokens
+            ids = torch.full(ids.shape[:2], -1)
+        # The cache's keyword differs between models and releases.
+        cache = next((each for each in (*args, *kwargs.values()) if hasattr(each, "get_seq_length")), None)
+        seen = kwargs.get("attention_mask")
         if not isinstance(seen, Tensor) or seen.ndim != 2:
             seen = ids.new_ones((len(ids), ids.shape[1] + (0 if cache is None else int(cache.get_seq_length()))))
         self._tokens = ids.cpu(), (seen.cumsum(1) - 1)[:, -ids.shape[1] :].cpu(), seen[:, -ids.shape[1] :].bool().cpu()

@@ -35,7 +35,7 @@ def evaluate(
         if (origin := origins[name]) is None:
             continue
         if config.eval_items:
-            subject = load_subject(origin.feed.spec, device)
+            subject = load_subject(origin.feed.spec, device, origin.precision)
             mean = source.train.stats.mean
             per_source[name] |= splice_metrics(
                 subject, origin, lambda x: sae(x.to(device)).to(x.device), mean, config.eval_items, runtime

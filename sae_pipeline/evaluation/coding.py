@@ -28,8 +28,13 @@ class Coded(NamedTuple):
 
 
 def spread(total: int, most: int) -> NDArray[np.int64]:
-    """Up to `most` indexes, evenly spaced."""
-    return np.arange(min(total, most)) * total // max(min(total, most), 1)
+    """Up to `most` indexes in order, one from each of as many equal stretches.
+
+    Its place in a stretch is random, since a fixed stride would meet the same few patches of every image.
+    """
+    count = min(total, most)
+    bounds = np.arange(count + 1) * total // max(count, 1)
+    return np.random.default_rng(0).integers(bounds[:-1], bounds[1:])
 
 
 def encode_rows(

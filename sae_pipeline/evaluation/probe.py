@@ -1,5 +1,7 @@
 """Sparse probes: how well a few latents, or a few raw dimensions, tell the images' labels apart."""
 
+from collections import Counter
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from sae_pipeline.evaluation.reconstruction import Source
 from sae_pipeline.sae.base import Sae
 
 FEATURES_PER_CLASS = 4
+MOST_CLASSES = 32
+"""With a thousand, each class would get two images, and the regression millions of weights."""
 _MOST_IMAGES = 2048
 _RIDGE = 1e-2
 
@@ -20,6 +24,8 @@ _RIDGE = 1e-2
 def probe_metrics(sae: Sae, source: Source, most_rows: int) -> dict[str, Any] | None:
     """None unless the training split has two labels, and the holdout one of them."""
     labelled = [_labelled_units(rows) for rows in (source.train, source.held_out)]
+    commonest = dict(Counter(labelled[0].values()).most_common(MOST_CLASSES))
+    labelled = [dict(islice((each for each in own.items() if each[1] in commonest), _MOST_IMAGES)) for own in labelled]
     classes = sorted(set(labelled[0].values()))
     labelled[1] = {unit: label for unit, label in labelled[1].items() if label in classes}
     if len(classes) < 2 or not labelled[1] or source.held_out is source.train:
@@ -41,7 +47,7 @@ def probe_metrics(sae: Sae, source: Source, most_rows: int) -> dict[str, Any] | 
 
 
 def _labelled_units(rows: Activations) -> dict[int, str]:
-    picks = spread(len(rows.unit_starts) - 1, _MOST_IMAGES)
+    picks = spread(len(rows.unit_starts) - 1, MOST_CLASSES * _MOST_IMAGES)
     return {int(unit): label for unit in picks if (label := rows.origin(int(rows.unit_starts[unit])).label)}
 
 

@@ -86,7 +86,9 @@ def _summarize(means: dict[str, Any], pca: "_Pca") -> dict[str, Any]:
 
 class _Pca:
     def __init__(self, sources: dict[str, Source], device: torch.device) -> None:
-        self._mean: Any = sum(source.train.stats.mean.double() * source.share for source in sources.values())
+        self._mean = torch.stack([source.train.stats.mean.double() * source.share for source in sources.values()]).sum(
+            0
+        )
         covariance: Any = 0
         for source in sources.values():
             indexes = spread(len(source.train), _PCA_ROWS)

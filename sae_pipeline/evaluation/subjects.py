@@ -23,6 +23,7 @@ class Provenance:
     feed: Feed
     site: Site
     layout: Layout
+    precision: str
     numbers: dict[str, np.ndarray]
     """Per split, where each of the memmap's units stands in the dataset's table."""
 
@@ -49,4 +50,4 @@ def provenance(project: Project, identities: Identities, memmap: Artifact) -> Pr
     now = config.model_dump(include={"model", "weights", "device_map", "max_memory", "batch_size"})
     spec = dataclasses.replace(spec, config=spec.config.model_copy(update=now))
     by_split = {name: numbers[table["split"] == split] for split, name in enumerate(units.SPLITS)}
-    return Provenance(Feed(spec, dataset), site, layout, by_split)
+    return Provenance(Feed(spec, dataset), site, layout, source["precision"], by_split)

@@ -2,6 +2,7 @@
 
 import inspect
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -17,11 +18,18 @@ from sae_pipeline.models.subject import Items, ModelSpec, Subject
 class UserModel(Subject):
     """Called with token ids [B, L], or with images [B, 3, size, size] in [0, 1]."""
 
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
-        super().__init__(spec, device, dtype)
-        config = spec.config
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+        super().__init__(spec, device, dtype, module)
+        if module is None:
+            self._build()
+        else:
+            self.module = module
+        self.accepts_padding = "attention_mask" in inspect.signature(self.module.forward).parameters
+
+    def _build(self) -> None:
+        spec, config = self.spec, self.spec.config
         factory = user_code.import_object(config.model, spec.root)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), user_code.importable(spec.root):
             torch.manual_seed(config.seed)  # for weights that no file sets
             try:
                 self.module = factory(**(config.model_args or {}))
@@ -33,17 +41,16 @@ class UserModel(Subject):
             )
         if config.weights:
             self._load_weights(resolve_path(spec.root, config.weights))
-        self.module.eval().to(dtype)
+        self.module.eval().to(self.dtype)
         if config.device_map:
             self._dispatch()
         else:
-            self.module.to(device)
-        self.accepts_padding = "attention_mask" in inspect.signature(self.module.forward).parameters
+            self.module.to(self.device)
 
     def _load_weights(self, path: Path) -> None:
         try:
             safe = path.suffix.lower() == ".safetensors"
-            state = load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True)
+            state: Any = load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True)
             self.module.load_state_dict(state.get("state_dict", state))
         except Exception as error:
             raise ConfigError(
@@ -76,12 +83,12 @@ class UserModel(Subject):
 class Pixels(Subject):
     """Rows are patches in [0, 1], flattened as [3, side, side]."""
 
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
-        super().__init__(spec, device, dtype)
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+        super().__init__(spec, device, dtype, module)
         self._side = spec.config.patch_size or 8
         if (spec.resolution or 0) % self._side:
             raise ConfigError(f"{spec.where}.patch_size: {self._side} must divide the resolution, {spec.resolution}.")
-        self.module = nn.ModuleDict({"patches": nn.Identity()})
+        self.module = nn.ModuleDict({"patches": nn.Identity()}) if module is None else module
 
     def run(self, items: Items) -> Tensor:
         patches = nn.functional.unfold(self.pixels(items, [0.0] * 3, [1.0] * 3), self._side, stride=self._side)

@@ -12,20 +12,23 @@ from sae_pipeline.models.subject import Items, ModelSpec, Subject
 
 
 class _Diffusion(Subject):
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
-        super().__init__(spec, device, dtype)
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+        super().__init__(spec, device, dtype, module)
+        if module is not None:
+            raise ConfigError(
+                "With a denoiser of your own, run your own pipeline. Leave out `model` to use codes() or run()."
+            )
         try:
             import diffusers
         except ImportError:
             raise ConfigError(f"{spec.where}: a diffusion model needs the `diffusion` extra. Install it.") from None
-        source, options = spec.pretrained, {"torch_dtype": dtype}
-        if "_class_name" in (source.read_json("config.json") or {}):  # a bare U-Net, perhaps with its scheduler
-            has_schedule = source.read_json("scheduler_config.json")
-            scheduler = source.load(diffusers.DDPMScheduler) if has_schedule else diffusers.DDPMScheduler()
-            self._pipeline = diffusers.DDPMPipeline(source.load(diffusers.AutoModel, **options), scheduler)
-        else:
-            placement = {"device_map": spec.config.device_map} if spec.config.device_map else {}
-            self._pipeline = source.load(diffusers.DiffusionPipeline, **options, **placement)
+        bars = diffusers.logging.is_progress_bar_enabled()
+        diffusers.logging.disable_progress_bar()  # they would fill the run log
+        try:
+            self._pipeline = self._load(diffusers)
+        finally:
+            if bars:
+                diffusers.logging.enable_progress_bar()
         if not getattr(self._pipeline, "hf_device_map", None):
             self._pipeline.to(device)
         self._pipeline.set_progress_bar_config(disable=True)
@@ -33,10 +36,14 @@ class _Diffusion(Subject):
         self._denoiser = getattr(self._pipeline, self.name_prefix)
         self.module = nn.ModuleDict({self.name_prefix: self._denoiser}).eval()
 
-    def adopt(self, module: nn.Module, device: str, dtype: torch.dtype) -> None:
-        raise ConfigError(
-            "With a denoiser of your own, run your own pipeline. Leave out `model` to use codes() or run()."
-        )
+    def _load(self, diffusers: Any) -> Any:
+        source, config = self.spec.pretrained, self.spec.config
+        if "_class_name" in (source.read_json("config.json") or {}):  # a bare U-Net, perhaps with its scheduler
+            has_schedule = source.read_json("scheduler_config.json")
+            scheduler = source.load(diffusers.DDPMScheduler) if has_schedule else diffusers.DDPMScheduler()
+            return diffusers.DDPMPipeline(source.load(diffusers.AutoModel, dtype=self.dtype), scheduler)
+        placement = {"device_map": config.device_map, "max_memory": config.memory_limits} if config.device_map else {}
+        return source.load(diffusers.DiffusionPipeline, dtype=self.dtype, **placement)
 
     def _generator(self, *seeds: int) -> torch.Generator:
         """On the CPU, so that the noise is the same on every device."""
@@ -45,8 +52,8 @@ class _Diffusion(Subject):
 
 
 class NoisedImages(_Diffusion):
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
-        super().__init__(spec, device, dtype)
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+        super().__init__(spec, device, dtype, module)
         self._signal_share = getattr(self._pipeline.scheduler, "alphas_cumprod", None)
         if self._signal_share is None:
             raise ConfigError(
@@ -88,8 +95,8 @@ class NoisedImages(_Diffusion):
 
 
 class PromptedPipeline(_Diffusion):
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
-        super().__init__(spec, device, dtype)
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+        super().__init__(spec, device, dtype, module)
         if "prompt" not in inspect.signature(self._pipeline.__call__).parameters:
             raise ConfigError(f"{spec.where}: {spec.config.model} takes no prompts. Give it a dataset of images.")
         self._steps = spec.config.inference_steps or 20

@@ -14,6 +14,8 @@ from sae_pipeline.models.subject import Items, Subject
 
 Handler = Callable[[Tensor], Tensor | None]
 """Gets the signal. Returns what should stand in its place, or None to leave it."""
+PROBE_ITEMS = 3
+"""No grid has three positions, with a class token or without, so a batch of three shows which axis counts items."""
 
 
 class _Captured(BaseException):
@@ -88,15 +90,34 @@ def channel_axis(shape: torch.Size, site: Site) -> int:
     return site.channel_axis % len(shape)
 
 
+def _outer_axes(shape: torch.Size, site: Site) -> tuple[int, int]:
+    batch, channel = site.batch_axis or 0, channel_axis(shape, site)
+    if batch == channel or batch >= len(shape):
+        raise ConfigError(f"{site.module} gives the shape {list(shape)}. Correct its `batch_axis`.")
+    return batch, channel
+
+
 def to_rows(signal: Tensor, site: Site) -> Tensor:
     """[n, positions, width]"""
-    moved = signal.movedim(channel_axis(signal.shape, site), -1)
+    moved = signal.movedim(_outer_axes(signal.shape, site), (0, -1))
     return moved.reshape(len(moved), -1, moved.shape[-1])
 
 
 def from_rows(rows: Tensor, like: Tensor, site: Site) -> Tensor:
-    axis = channel_axis(like.shape, site)
-    return rows.reshape(like.movedim(axis, -1).shape).movedim(-1, axis)
+    axes = _outer_axes(like.shape, site)
+    return rows.reshape(like.movedim(axes, (0, -1)).shape).movedim((0, -1), axes)
+
+
+def _checked_rows(signal: Tensor, site: Site, items: int, where: str) -> Tensor:
+    if not signal.is_floating_point() or signal.ndim < 2:
+        raise ConfigError(f"{where} gives no rows of floats. Choose another module.")
+    rows = to_rows(signal, site)
+    shape = f"{where} gives the shape {list(signal.shape)} for {items} items"
+    if rows.shape[1] == items == PROBE_ITEMS != len(rows) and site.batch_axis is None:
+        raise ConfigError(f"{shape}, so its positions come first. Set the site's `batch_axis: 1`.")
+    if len(rows) % items:
+        raise ConfigError(f"{shape}, so it has no rows of its own for each. Choose another module.")
+    return rows
 
 
 @torch.no_grad()
@@ -107,9 +128,8 @@ def capture(subject: Subject, sites: Mapping[str, Site], items: Items) -> dict[s
 
     def keep(name: str, signal: Tensor) -> None:
         if calls[name] in subject.calls:
-            if not signal.is_floating_point() or signal.ndim < 2:
-                raise ConfigError(f"{subject.spec.where}.sites.{name} gives no rows of floats. Choose another module.")
-            captured[name].append(to_rows(signal, sites[name]).clone())  # later layers may work in place
+            rows = _checked_rows(signal, sites[name], len(items), f"{subject.spec.where}.sites.{name}")
+            captured[name].append(rows.clone())  # later layers may work in place
         calls[name] += 1
         if all(len(each) == len(subject.calls) for each in captured.values()):
             raise _Captured
@@ -134,7 +154,7 @@ def run_checked(subject: Subject, items: Items) -> Tensor:
         raise
     except torch.OutOfMemoryError as error:
         raise ConfigError(f"{spec.where}: out of device memory. Lower `batch_size`, or set `device_map`.") from error
-    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
         size, key = (f" at resolution {spec.resolution}", "resolution") if spec.resolution else ("", "dataset")
         raise ConfigError(
             f"{spec.where}: {spec.config.model} cannot run on {spec.kind}{size}: {first_line(error)}. "

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from sae_pipeline.config.activations import Site
+from sae_pipeline.config.activations import PIXELS, Site
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.hooks import channel_axis, first_tensor, run_checked
 from sae_pipeline.models.loading import is_diffusion, is_pretrained, load_subject, native_resolution
@@ -28,7 +28,10 @@ def list_sites(spec: ModelSpec) -> list[Hookable]:
     """Found by running the model on a made-up input. With no `kind`, it tries each that the model may take."""
     found: dict[str, Hookable] = {}
     problems = []
+    spec = dataclasses.replace(spec, config=spec.config.model_copy(update={"inference_steps": 1}))
     for kind in [spec.kind] if spec.kind else _likely_kinds(spec):
+        if kind == "prompts" and found:
+            break
         size = (spec.resolution or native_resolution(spec) or 224) if kind == "images" else None
         text = {"context": 8, "pad_id": 0}
         try:
@@ -42,9 +45,9 @@ def list_sites(spec: ModelSpec) -> list[Hookable]:
 
 def _likely_kinds(spec: ModelSpec) -> list[str]:
     if not is_pretrained(spec):
-        return ["images", "text"]
+        return ["images"] if spec.config.model == PIXELS else ["images", "text"]
     if is_diffusion(spec):
-        return ["images"]
+        return ["images", "prompts"]  # some schedulers cannot noise an image
     config = spec.pretrained.read_json("config.json") or {}
     return ["text", "images"] if "vision_config" in config else ["text" if "vocab_size" in config else "images"]
 

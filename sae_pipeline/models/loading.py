@@ -3,6 +3,7 @@
 import threading
 
 import torch
+from torch import nn
 
 from sae_pipeline import user_code
 from sae_pipeline.config.activations import PIXELS
@@ -26,8 +27,20 @@ def is_diffusion(spec: ModelSpec) -> bool:
 
 
 def load_subject(spec: ModelSpec, device: str, precision: str = "float32") -> Subject:
-    with _LOADING:
-        return _subject_class(spec)(spec, device, getattr(torch, precision))
+    try:
+        with _LOADING:
+            return _subject_class(spec)(spec, device, getattr(torch, precision))
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            f"{spec.where}: {spec.config.model} does not fit on {device} in {precision}. "
+            "Set `precision: bfloat16` or `device_map: auto`."
+        ) from error
+
+
+def wrap_subject(spec: ModelSpec, module: nn.Module) -> Subject:
+    """Feeds the caller's own copy of the model, where it is and as it is."""
+    like = next((each for each in module.parameters() if each.is_floating_point()), torch.empty(0))
+    return _subject_class(spec)(spec, "cpu" if like.is_meta else str(like.device), like.dtype, module)
 
 
 def _subject_class(spec: ModelSpec) -> type[Subject]:

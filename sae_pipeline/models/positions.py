@@ -35,7 +35,9 @@ class Layout:
         if spec.kind == "text" and positions == items.inputs.shape[1] > 1:
             return cls(width, None, class_is_last=subject.class_is_last)
         if spec.kind == "text" and positions > 1:
-            raise ConfigError(f"{spec.where}.sites.{name} gives no row per token. Choose another module.")
+            raise ConfigError(
+                f"{spec.where}.sites.{name} gives no row per token. Set its `channel_axis`, or choose another module."
+            )
         side = (spec.resolution or 0) // (subject.patch_size() or math.inf)
         grid = int(side) if side and 0 <= positions - side**2 <= 16 else math.isqrt(positions)
         leading = positions - grid**2

@@ -83,7 +83,8 @@ class Subject(ABC):
     name_prefix = ""
     """A prefix that users may add to module names, or leave off."""
 
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+        """`module` is the caller's own copy of the model, to be run as it is in place of loading one."""
         self.spec, self.device, self.dtype = spec, device, dtype
 
     @abstractmethod
@@ -105,20 +106,16 @@ class Subject(ABC):
     def find(self, name: str) -> nn.Module:
         return find_module(self.module, name, self.name_prefix, f"{self.spec.where}.sites: {self.spec.config.model}")
 
-    def adopt(self, module: nn.Module, device: str, dtype: torch.dtype) -> None:
-        """Runs the caller's copy of the model from now on."""
-        self.module, self.device, self.dtype = module, device, dtype
-
     def pixels(self, items: Items, mean: Sequence[float], std: Sequence[float]) -> Tensor:
         """Images in [0, 1], normalized by the project's mean and deviation or else the given ones."""
         config = self.spec.config
         centre, spread = torch.tensor([config.image_mean or mean, config.image_std or std], device=self.device)
-        scaled: Tensor = items.inputs.to(self.device) / 255
-        return ((scaled - centre[:, None, None]) / spread[:, None, None]).to(self.dtype)
+        normalized: Tensor = (items.inputs.to(self.device) / 255 - centre[:, None, None]) / spread[:, None, None]
+        return normalized.to(self.dtype)
 
 
 def find_module(root: nn.Module, name: str, prefix: str, owner: str) -> nn.Module:
-    modules = dict(root.named_modules(remove_duplicate=False))
+    modules: dict[str, nn.Module] = dict(root.named_modules(remove_duplicate=False))
     for candidate in (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"):
         if candidate in modules:
             return modules[candidate]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -17,9 +18,17 @@ from sae_pipeline.pretrained import vocabulary_digest
 class _Transformer(Subject):
     module: Any
 
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
-        super().__init__(spec, device, dtype)
-        self._config = spec.pretrained.load(transformers.AutoConfig, trust_remote_code=False)
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+        super().__init__(spec, device, dtype, module)
+        given = getattr(module, "config", None)
+        self._config = given or spec.pretrained.load(transformers.AutoConfig, trust_remote_code=False)
+
+    def _use(self, module: nn.Module | None, loader: Any) -> None:
+        if module is None:
+            self._load(loader)
+        else:
+            self.module = module
+        self.name_prefix = getattr(self.module, "base_model_prefix", "")
 
     def _load(self, loader: Any) -> None:
         spec, options = self.spec, {"dtype": self.dtype, "output_loading_info": True, "trust_remote_code": False}
@@ -38,7 +47,6 @@ class _Transformer(Subject):
             self.device = str(self.module.device).replace("meta", "cpu")
         else:
             self.module.to(self.device)
-        self.name_prefix = self.module.base_model_prefix
         for parent in list(self.module.eval().modules()):
             for name, child in parent.named_children():
                 if isinstance(child, NewGELUActivation):  # the same function, in one kernel where that takes eight
@@ -52,8 +60,8 @@ class _Transformer(Subject):
 
 
 class TextModel(_Transformer):
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
-        super().__init__(spec, device, dtype)
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+        super().__init__(spec, device, dtype, module)
         config, family = self._config, self._config.model_type
         self.predicts_tokens = any(
             name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ()
@@ -64,15 +72,17 @@ class TextModel(_Transformer):
             and getattr(config, "tie_word_embeddings", False)
         )
         self.class_is_last = self.predicts_tokens or family.startswith("clip")
-        self._check_fit(config.get_text_config())
-        self._load(transformers.AutoModelForCausalLM if self.predicts_tokens else transformers.AutoModel)
+        self._longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        if module is None:
+            self._check_fit(config.get_text_config())
+        self._use(module, transformers.AutoModelForCausalLM if self.predicts_tokens else transformers.AutoModel)
 
     def _check_fit(self, config: Any) -> None:
         spec, text = self.spec, self.spec.text
         model, dataset = spec.config.model, f"datasets.{spec.config.dataset}"
         if not getattr(config, "vocab_size", None):
             raise ConfigError(f"{spec.where}: {model} is not a text model, and {dataset} is text. Change one of them.")
-        if text["context"] > (limit := getattr(config, "max_position_embeddings", None) or text["context"]):
+        if text["context"] > (limit := self._longest or text["context"]):
             raise ConfigError(f"{dataset}.context is {text['context']}, and {model} takes {limit} tokens. Lower it.")
         try:
             fits = "vocabulary" not in text or vocabulary_digest(spec.pretrained.tokenizer()) == text["vocabulary"]
@@ -85,12 +95,16 @@ class TextModel(_Transformer):
             )
 
     def run(self, items: Items) -> Tensor:
+        if self._longest and (length := items.inputs.shape[1]) > self._longest:
+            raise ConfigError(
+                f"A text has {length} tokens, and {self.spec.config.model} takes {self._longest}. Cut it."
+            )
         inputs = {"input_ids": items.inputs.to(self.device)}
         # Causal attention never looks at the padding on the right, and is faster without a mask.
         if not self.predicts_tokens or "padding" in self.spec.config.keep:
             inputs["attention_mask"] = items.attention_mask.long().to(self.device)
         if self.predicts_tokens:
-            return self._main_tensor(self.module(**inputs, use_cache=False).logits, pooled=False)
+            return self._main_tensor(self.module(**inputs, use_cache=False), pooled=False)
         if hasattr(self.module, "get_text_features"):
             return self._main_tensor(self.module.get_text_features(**inputs), pooled=True)
         encoder = self.module.get_encoder() if getattr(self._config, "is_encoder_decoder", False) else self.module
@@ -98,8 +112,8 @@ class TextModel(_Transformer):
 
 
 class VisionModel(_Transformer):
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype) -> None:
-        super().__init__(spec, device, dtype)
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+        super().__init__(spec, device, dtype, module)
         vision = getattr(self._config, "vision_config", self._config)
         if hasattr(vision, "vocab_size"):
             raise ConfigError(f"{spec.where}: {spec.config.model} is a text model, and its dataset is images.")
@@ -111,7 +125,7 @@ class VisionModel(_Transformer):
                 f"{size}. Add one that is to the dataset's `resolutions`, and name it in `resolution`."
             )
         self._mean, self._std = self._normalization()
-        self._load(transformers.AutoModel)
+        self._use(module, transformers.AutoModel)
 
     def _normalization(self) -> tuple[list[float], list[float]]:
         config, source = self.spec.config, self.spec.pretrained
@@ -125,7 +139,7 @@ class VisionModel(_Transformer):
                 f"{self.spec.where}: {config.model} has no preprocessor_config.json that gives its pixel mean and "
                 "deviation. Add that file, or set `image_mean` and `image_std`."
             )
-        return (mean, std) if isinstance(mean, list) else ([mean] * 3, [std] * 3)
+        return np.broadcast_to(mean, 3).tolist(), np.broadcast_to(std, 3).tolist()
 
     def patch_size(self) -> int | None:
         return self._patch_size

@@ -1,0 +1,131 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoModel, AutoModelForCausalLM
+
+from sae_pipeline import load_sae, open_dataset
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.pretrained import Pretrained
+from sae_pipeline_tests.activations.references import signals, stored
+
+TEXT = "kalo mine suta rivo pedu"
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+
+
+@pytest.fixture
+def model(gpt2):
+    return AutoModelForCausalLM.from_pretrained(gpt2).requires_grad_(False)
+
+
+@pytest.fixture
+def sae(built):
+    return load_sae(built.store / "saes/output").requires_grad_(False)
+
+
+def hooks(model):
+    return sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.modules())
+
+
+@pytest.mark.parametrize("signal", ["output", "input", "diff"])
+def test_codes_of_new_text_are_those_of_the_site(built, model, signal):
+    sae = load_sae(built.store / "saes" / signal)
+    with sae.attach() as attached:
+        attached.ablate(range(64))
+        codes, ids = attached.codes([TEXT, f"{TEXT} {TEXT}"])[0], attached.token_ids(TEXT)
+    x = signals(model.transformer.h[1], lambda: model(ids))[signal][0]
+    torch.testing.assert_close(codes[1 : len(x)], sae.encode(x[1:]), **CLOSE)
+    assert not codes[0].any()
+    assert not codes[len(x) :].any()
+
+
+def test_codes_of_a_picture_are_those_of_its_stored_rows(built):
+    sae, dataset = load_sae(built.store / "saes/vision"), open_dataset(built.store / "datasets/images")
+    path = built.root / "images" / dataset.origin(0).path
+    with sae.attach() as attached, Image.open(path) as picture:
+        codes = attached.codes([path, picture, dataset[0][32]])
+    wanted = sae.encode(stored(built, "vit/output")[:16])
+    torch.testing.assert_close(codes[:, 1:], wanted.expand(3, -1, -1), atol=1e-2, rtol=1e-2)  # stored as float16
+
+
+@pytest.mark.parametrize("edit", ["none", "splice", "scale", "clamp", "ablate"])
+def test_edits_keep_the_error_term_and_splicing_drops_it(sae, model, edit):
+    def after_the_site():
+        return signals(model.transformer.h[2], lambda: model(ids))["input"][0]
+
+    with sae.attach(model) as attached:
+        ids = attached.token_ids(TEXT)
+        x = after_the_site()
+        codes = sae.encode(x)
+        feature = int(codes[1:].sum(0).argmax())
+        value, direction = codes[:, feature, None], sae.W_dec[feature]
+        arguments, wanted = {
+            "none": ((), x),
+            "splice": ((), sae(x)),
+            "scale": ((feature, 3), x + 2 * value * direction),
+            "clamp": (([feature], 5), x + (5 - value) * direction),
+            "ablate": ((feature,), x - value * direction),
+        }[edit]
+        getattr(attached, edit, attached.reset)(*arguments)
+        torch.testing.assert_close(after_the_site(), torch.cat([x[:1], wanted[1:]]), **CLOSE)
+    assert torch.equal(after_the_site(), x)
+
+
+def test_generation_is_steered_alike_with_a_cache_without_one_and_padded(sae, model):
+    def generate(ids, mask, **options):
+        options |= {"max_new_tokens": 6, "min_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+        return torch.stack(model.generate(ids, attention_mask=mask, do_sample=False, pad_token_id=0, **options).logits)
+
+    with sae.attach(model) as attached:
+        ids = attached.token_ids(TEXT)
+        mask = torch.ones_like(ids)
+        plain = generate(ids, mask)
+        attached.clamp(3, 20)
+        steered = generate(ids, mask)
+        torch.testing.assert_close(steered, generate(ids, mask, use_cache=False), **CLOSE)
+        torch.testing.assert_close(
+            steered, generate(*(torch.nn.functional.pad(x, (3, 0)) for x in (ids, mask))), **CLOSE
+        )
+        torch.testing.assert_close(steered, generate(None, mask, inputs_embeds=model.transformer.wte(ids)), **CLOSE)
+        torch.testing.assert_close(steered[0], attached.run(TEXT)[:, -1], **CLOSE)
+        with pytest.raises(ConfigError, match=r"A text has \d+ tokens, and .* takes 64"):
+            attached.run(TEXT * 20)
+    assert not torch.allclose(steered, plain, atol=0.1)
+
+
+def test_a_given_model_is_the_only_one_loaded_and_loses_its_hooks(sae, gpt2, monkeypatch):
+    model, loaded, load = AutoModel.from_pretrained(gpt2, dtype=torch.bfloat16), [], Pretrained.load
+    monkeypatch.setattr(Pretrained, "load", lambda *args, **options: loaded.append(args[1]) or load(*args, **options))
+    before = hooks(model)
+
+    def fail_inside():
+        with sae.attach(model) as attached:
+            attached.splice()
+            assert attached.codes(TEXT).shape[-1] == 64
+            assert attached.run(TEXT).dtype == torch.bfloat16
+            attached.ablate(64)
+
+    with pytest.raises(ConfigError, match="numbered from 0 to 63"):
+        fail_inside()
+    assert hooks(model) == before
+    assert [loader.__name__ for loader in loaded] == ["AutoTokenizer"]
+
+
+def test_a_mixture_needs_its_source_named(built):
+    sae = load_sae(built.store / "saes/mixed")
+    with pytest.raises(ConfigError, match="lm/output, vit/output"), sae.attach():
+        pass
+    with sae.attach(source="vit/output") as attached:
+        assert attached.codes(built.root / "images/red/image000.png").shape == (1, 17, 64)
+
+
+def test_the_steering_example_changes_the_text(built, monkeypatch, capsys):
+    script = str(Path(__file__).parents[2] / "examples/steer_gpt2.py")
+    options = ["--concept", "kalo", "--prompt", "mine", "--tokens", "12"]
+    monkeypatch.setattr(sys, "argv", [script, str(built.store / "saes/output"), *options])
+    runpy.run_path(script, run_name="__main__")
+    lines = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines()[1:])
+    assert lines["Plain"].strip() != lines["Steered"].strip()

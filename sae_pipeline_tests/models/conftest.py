@@ -1,0 +1,40 @@
+import json
+
+import pytest
+import torch
+
+from sae_pipeline_tests import tiny
+from sae_pipeline_tests.models import zoo
+
+
+@pytest.fixture
+def study(bench):
+    """Sets up the dataset `data`, the set `m` and an SAE on its first site, and returns the set's settings."""
+    torch.manual_seed(0)
+
+    def set_up(kind, model, sites, dataset=(), **settings):
+        if kind == "text":
+            tiny.write_texts(bench.root / "data", range(8), size=300)
+        elif kind == "images":
+            tiny.write_images(bench.root / "data", range(12))
+        own = {"text": {"tokenizer": model, "context": 16}, "images": {"resolutions": [32]}}.get(kind, {})
+        bench.settings = {
+            "datasets": {"data": {"kind": kind, "path": "data", "val_fraction": 0.25, **own, **dict(dataset)}},
+            "activations": {"m": {"dataset": "data", "model": model, "sites": sites, "dtype": "float32", **settings}},
+            "saes": {"s": {"data": f"m/{next(iter(sites))}", **zoo.QUICK_SAE}},
+        }
+        return bench.settings["activations"]["m"]
+
+    return set_up
+
+
+@pytest.fixture
+def reported(bench):
+    """Builds everything, and returns the SAE's metrics."""
+
+    def build():
+        bench.build()
+        assert bench.manifest("reports/s")["details"]["alive"] > 0
+        return json.loads((bench.store / "evals/s/metrics.json").read_text())
+
+    return build

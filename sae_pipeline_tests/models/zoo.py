@@ -1,0 +1,127 @@
+"""Tiny random models of the kinds that `tiny` does not have."""
+
+import json
+
+import torch
+import transformers
+from tokenizers.processors import TemplateProcessing
+
+from sae_pipeline_tests import tiny
+
+_SHAPE = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+MEAN, STD = torch.tensor([[0.4, 0.5, 0.6], [0.2, 0.3, 0.25]])[..., None, None]
+QUICK_SAE = {"latents": 32, "k": 4, "rows": 128, "batch_size": 16, "eval_items": 3, "report_rows": 256}
+
+OWN_MODELS = """
+import torch
+from torch import nn
+
+class Tagger(nn.Module):
+    '''Looks both ways, takes no mask, and puts positions first inside.'''
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(400, 16)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 16)
+
+    def forward(self, ids):
+        return self.layer(self.embed(ids).transpose(0, 1)).transpose(0, 1)
+
+def convnet(width=8):
+    from own_parts import activation
+
+    return nn.Sequential(nn.Conv2d(3, width, 3, 2, 1), activation(), nn.Conv2d(width, 4, 1))
+"""
+OWN_PARTS = "from torch import nn\n\ndef activation():\n    return nn.ReLU(inplace=True)\n"
+
+
+def write_own_models(root):
+    (root / "own_models.py").write_text(OWN_MODELS)
+    (root / "own_parts.py").write_text(OWN_PARTS)
+
+
+def normalized(image):
+    return (image[None] / 255 - MEAN) / STD
+
+
+def _save(model, folder):
+    model.save_pretrained(folder)
+    stated = {"image_mean": MEAN.flatten().tolist(), "image_std": STD.flatten().tolist()}
+    (folder / "preprocessor_config.json").write_text(json.dumps(stated))
+    return model.eval()
+
+
+def framing_tokenizer(folder):
+    """Puts a start and an end token around each text, as BERT's and CLIP's do."""
+    tokenizer = tiny.save_tokenizer(folder)
+    tokenizer.add_special_tokens({"bos_token": "<start>", "eos_token": "<end>", "pad_token": "<|endoftext|>"})
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single="<start> $A <end>",
+        special_tokens=[("<start>", tokenizer.bos_token_id), ("<end>", tokenizer.eos_token_id)],
+    )
+    tokenizer.model_max_length = 32
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def save_resnet(folder):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
+    return _save(transformers.ResNetForImageClassification(config), folder).resnet
+
+
+def save_bert(folder):
+    config = transformers.BertConfig(vocab_size=len(framing_tokenizer(folder)), **_SHAPE)
+    return _save(transformers.BertForMaskedLM(config), folder).bert
+
+
+def _clip_text(tokenizer):
+    ids = {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    return {"vocab_size": len(tokenizer), "max_position_embeddings": 32, **ids, **_SHAPE}
+
+
+def save_clip(folder):
+    text, vision = _clip_text(framing_tokenizer(folder)), {"image_size": 32, "patch_size": 8, **_SHAPE}
+    config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=16)
+    return _save(transformers.CLIPModel(config), folder)
+
+
+_BLOCKS = {"block_out_channels": (8, 16), "layers_per_block": 1, "norm_num_groups": 4}
+
+
+def save_unet(folder):
+    """For 8-pixel images."""
+    import diffusers
+
+    kinds = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
+    unet = diffusers.UNet2DModel(sample_size=8, **kinds, **_BLOCKS)
+    pipeline = diffusers.DDPMPipeline(unet.eval(), diffusers.DDPMScheduler(100, beta_end=0.1))
+    pipeline.save_pretrained(folder)
+    return pipeline
+
+
+def save_text_to_image(folder):
+    """For 16-pixel images, through 8 x 8 latents."""
+    import diffusers
+
+    tokenizer = framing_tokenizer(folder / "tokenizer")
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=8,
+        down_block_types=["DownBlock2D", "CrossAttnDownBlock2D"],
+        up_block_types=["CrossAttnUpBlock2D", "UpBlock2D"],
+        cross_attention_dim=32,
+        **_BLOCKS,
+    )
+    kinds = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    pipeline = diffusers.StableDiffusionPipeline(
+        vae=diffusers.AutoencoderKL(**kinds, **_BLOCKS).eval(),
+        text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(**_clip_text(tokenizer))).eval(),
+        tokenizer=tokenizer,
+        unet=unet.eval(),
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+    pipeline.save_pretrained(folder)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
