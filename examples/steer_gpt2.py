@@ -36,7 +36,7 @@ def main() -> None:
     with load_sae(arguments.checkpoint).attach() as attached:
         # Features that also fire on neutral text say little about the concept.
         concept, neutral = attached.codes([f" {arguments.concept}", NEUTRAL]).amax(1)
-        strongest = int((concept - neutral).argmax())
+        strongest = int((concept - neutral).where(concept > 0, -torch.inf).argmax())
         feature = strongest if arguments.feature is None else arguments.feature
         value = arguments.strength * float(concept[strongest])
         print(f"Clamping feature {feature} to {value:.1f}")

@@ -20,7 +20,7 @@ from sae_pipeline.datasets.images import square
 from sae_pipeline.errors import ConfigError, suggest
 from sae_pipeline.evaluation.splice import edit_signal
 from sae_pipeline.models.hooks import capture, first_tensor, intercept, run_checked, to_rows
-from sae_pipeline.models.loading import load_subject, wrap_subject
+from sae_pipeline.models.loading import is_pretrained, load_subject, wrap_subject
 from sae_pipeline.models.positions import eligible, pool
 from sae_pipeline.models.subject import Items, Subject, find_module
 from sae_pipeline.pretrained import Pretrained, Template
@@ -47,6 +47,8 @@ class Attached:
     def _subject(self) -> Subject:
         if self._given is not None:
             return wrap_subject(self._spec, self._given)
+        if is_pretrained(self._spec):
+            _check_present(self._spec.pretrained, "pass the model to attach()")
         return load_subject(self._spec, str(self.sae.b_dec.device))
 
     @cached_property
@@ -55,7 +57,9 @@ class Attached:
         if not text:
             raise ConfigError("This SAE was not trained on text, so it has no tokenizer.")
         folder = resolve_path(self._spec.root, text["tokenizer"])
-        return Pretrained.of(text["tokenizer"], text["tokenizer_identity"], folder, where).tokenizer()
+        source = Pretrained.of(text["tokenizer"], text["tokenizer_identity"], folder, where)
+        _check_present(source, "set `attached.tokenizer`")
+        return source.tokenizer()
 
     def token_ids(self, text: str) -> Tensor:
         """[1, length] with BOS or the tokenizer's template, as in training: ready for `model.generate`."""
@@ -178,6 +182,11 @@ class Attached:
             edited[:, features] = change(edited[:, features])
         rebuilt = self.sae.decode(edited, like=x)
         return (x + (rebuilt - self.sae.decode(codes, like=x)) if self._keeps_error else rebuilt).to(rows.device)
+
+
+def _check_present(source: Pretrained, otherwise: str) -> None:
+    if source.revision is None and not Path(source.location).is_dir():
+        raise ConfigError(f"This SAE was trained with {source.location}, which is gone. Restore it, or {otherwise}.")
 
 
 def _picture(image: Any) -> Image.Image:

@@ -48,6 +48,8 @@ def provenance(project: Project, identities: Identities, memmap: Artifact) -> Pr
             f"The model or the dataset has changed since {memmap.manifest.key} was built. Materialize '*'."
         )
     now = config.model_dump(include={"model", "weights", "device_map", "max_memory", "batch_size"})
-    spec = dataclasses.replace(spec, config=spec.config.model_copy(update=now))
+    # A folder may have been renamed since, which rebuilds nothing.
+    text = spec.text and spec.text | project.datasets[config.dataset].model_dump(include={"tokenizer"})
+    spec = dataclasses.replace(spec, config=spec.config.model_copy(update=now), text=text)
     by_split = {name: numbers[table["split"] == split] for split, name in enumerate(units.SPLITS)}
     return Provenance(Feed(spec, dataset), site, layout, source["precision"], by_split)

@@ -42,7 +42,8 @@ class _Diffusion(Subject):
             has_schedule = source.read_json("scheduler_config.json")
             scheduler = source.load(diffusers.DDPMScheduler) if has_schedule else diffusers.DDPMScheduler()
             return diffusers.DDPMPipeline(source.load(diffusers.AutoModel, dtype=self.dtype), scheduler)
-        placement = {"device_map": config.device_map, "max_memory": config.memory_limits} if config.device_map else {}
+        strategy = "balanced" if config.device_map == "auto" else config.device_map  # pipelines have no `auto`
+        placement = {"device_map": strategy, "max_memory": config.memory_limits} if config.device_map else {}
         return source.load(diffusers.DiffusionPipeline, dtype=self.dtype, **placement)
 
     def _generator(self, *seeds: int) -> torch.Generator:

@@ -30,6 +30,13 @@ class _Transformer(Subject):
             self.module = module
         self.name_prefix = getattr(self.module, "base_model_prefix", "")
 
+    def _encoder_class(self) -> Any:
+        """`AutoModel` would drop the projection of a lone CLIP tower, and miss the decoder of a lone T5 encoder."""
+        stated = (
+            name for name in self._config.architectures or () if name.endswith(("WithProjection", "EncoderModel"))
+        )
+        return getattr(transformers, next(stated, "AutoModel"), transformers.AutoModel)
+
     def _load(self, loader: Any) -> None:
         spec, options = self.spec, {"dtype": self.dtype, "output_loading_info": True, "trust_remote_code": False}
         if spec.config.device_map:
@@ -75,7 +82,7 @@ class TextModel(_Transformer):
         self._longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
         if module is None:
             self._check_fit(config.get_text_config())
-        self._use(module, transformers.AutoModelForCausalLM if self.predicts_tokens else transformers.AutoModel)
+        self._use(module, transformers.AutoModelForCausalLM if self.predicts_tokens else self._encoder_class())
 
     def _check_fit(self, config: Any) -> None:
         spec, text = self.spec, self.spec.text
@@ -125,7 +132,9 @@ class VisionModel(_Transformer):
                 f"{size}. Add one that is to the dataset's `resolutions`, and name it in `resolution`."
             )
         self._mean, self._std = self._normalization()
-        self._use(module, transformers.AutoModel)
+        self._use(module, self._encoder_class())
+        if module is None and self._config.model_type == "vit_mae":
+            self.module.config.mask_ratio = 0.0
 
     def _normalization(self) -> tuple[list[float], list[float]]:
         config, source = self.spec.config, self.spec.pretrained
@@ -148,4 +157,8 @@ class VisionModel(_Transformer):
         pixels = self.pixels(items, self._mean, self._std)
         if hasattr(self.module, "get_image_features"):
             return self._main_tensor(self.module.get_image_features(pixel_values=pixels), pooled=True)
-        return self._main_tensor(self.module(pixel_values=pixels), pooled=False)
+        options = {}
+        if self._config.model_type == "vit_mae" and self._patch_size:  # it orders the patches by this noise
+            patches = (pixels.shape[-1] // self._patch_size) ** 2
+            options["noise"] = torch.arange(patches, device=pixels.device).expand(len(items), -1)
+        return self._main_tensor(self.module(pixel_values=pixels, **options), pooled=False)

@@ -127,7 +127,7 @@ def test_stock_webdataset_reads_the_tars(bench, lm):
         ({"sites": {"a": "transformer.wpe"}}, r"sites\.a .* no rows of its own"),
         ({"sites": {"a": {"module": "transformer.wte", "signal": "input"}}}, "no rows of floats"),
         ({"sites": {"a": {"module": "transformer.h.0.mlp.c_fc", "signal": "diff"}}}, "has no `diff`"),
-        ({"sites": {"a": {"module": "transformer.h.0", "channel_axis": 1}}}, "no row per token"),
+        ({"sites": {"a": {"module": "transformer.h.0.mlp.c_fc", "channel_axis": 1}}}, "no row per token"),
         ({"sites": {"a": {"module": "transformer.h.0", "batch_axis": 2}}}, "Correct its `batch_axis`"),
     ],
 )

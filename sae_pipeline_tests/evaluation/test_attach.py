@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from sae_pipeline import load_sae, open_dataset
 from sae_pipeline.errors import ConfigError
@@ -114,6 +114,18 @@ def test_a_given_model_is_the_only_one_loaded_and_loses_its_hooks(sae, gpt2, mon
     assert [loader.__name__ for loader in loaded] == ["AutoTokenizer"]
 
 
+def test_a_model_that_has_moved_can_be_passed_in(sae, model, gpt2):
+    source = sae.metadata["sources"]["lm/output"]
+    source["model"] = source["text"]["tokenizer"] = "moved"
+    with pytest.raises(ConfigError, match=r"moved, which is gone.*pass the model"), sae.attach():
+        pass
+    with sae.attach(model) as attached:
+        with pytest.raises(ConfigError, match=r"set `attached\.tokenizer`"):
+            attached.codes(TEXT)
+        attached.tokenizer = AutoTokenizer.from_pretrained(gpt2)
+        assert attached.codes(TEXT).any()
+
+
 def test_a_mixture_needs_its_source_named(built):
     sae = load_sae(built.store / "saes/mixed")
     with pytest.raises(ConfigError, match="lm/output, vit/output"), sae.attach():
@@ -124,7 +136,7 @@ def test_a_mixture_needs_its_source_named(built):
 
 def test_the_steering_example_changes_the_text(built, monkeypatch, capsys):
     script = str(Path(__file__).parents[2] / "examples/steer_gpt2.py")
-    options = ["--concept", "kalo", "--prompt", "mine", "--tokens", "12"]
+    options = ["--concept", "kalo", "--prompt", "mine", "--tokens", "12", "--strength", "20"]
     monkeypatch.setattr(sys, "argv", [script, str(built.store / "saes/output"), *options])
     runpy.run_path(script, run_name="__main__")
     lines = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines()[1:])

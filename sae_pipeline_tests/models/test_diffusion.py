@@ -100,6 +100,27 @@ def test_prompts_go_through_the_pipeline_for_the_chosen_steps(bench, study, repo
     torch.testing.assert_close(noised[:, 1], reached[2], atol=1e-3, rtol=1e-3)
 
 
+def test_sdxl_is_told_the_size_as_its_pipeline_does(bench, study, reported):
+    pipeline = zoo.save_sdxl(bench.root / "sdxl")
+    study("images", "sdxl", {"mid": "mid_block", "noised": INPUT, "out": "conv_out"}, {"resolutions": [16]})
+    assert reported()["output_change"] > 0
+    noised, given = grids(bench, "m/noised", [250], 8), {}
+    with pipeline.unet.register_forward_pre_hook(lambda _, args, kwargs: given.update(kwargs), with_kwargs=True):
+        pipeline([""] * len(noised), num_inference_steps=1, guidance_scale=0, output_type="latent")
+    condition = {key: given[key] for key in ("encoder_hidden_states", "added_cond_kwargs")}
+    assert_denoised(noised, grids(bench, "m/out", [250], 8), pipeline.unet, [250], **condition)
+
+    def generate():
+        return pipeline("kalo", num_inference_steps=2, latents=noised[0], output_type="latent").images
+
+    plain = generate()
+    with load_sae(bench.store / "saes/s").attach(pipeline.unet) as attached:
+        attached.scale(0, 1)
+        torch.testing.assert_close(generate(), plain)
+        attached.clamp(0, 10)
+        assert not torch.allclose(generate(), plain, atol=1e-3)
+
+
 def test_a_bare_denoiser_runs_in_bfloat16(bench, study, reported):
     pipeline = zoo.save_unet(bench.root / "ddpm")
     pipeline.scheduler.save_pretrained(bench.root / "ddpm/unet")

@@ -90,6 +90,28 @@ def test_the_image_tower_of_clip(bench, study, reported):
         bench.build()
 
 
+def test_a_masked_autoencoder_sees_every_patch_in_order(bench, study):
+    embeddings = zoo.save_mae(bench.root / "mae").embeddings
+    study("images", "mae", {"a": "embeddings"})
+    bench.build("memmaps")
+
+    def expected(image):
+        patches = embeddings.patch_embeddings(zoo.normalized(image[32]))[0]
+        return torch.cat([embeddings.cls_token[0], patches]) + embeddings.position_embeddings[0]
+
+    assert assert_rows_equal(bench, "m/a", "data", expected)[0] == list(range(1, 17))
+
+
+def test_checkpoints_that_hold_part_of_a_model(bench, study):
+    tower, encoder = zoo.save_clip_image_tower(bench.root / "tower"), zoo.save_t5_encoder(bench.root / "t5")
+    study("images", "tower", {"a": "visual_projection"})
+    bench.build("evals")
+    assert_rows_equal(bench, "m/a", "data", lambda image: tower(zoo.normalized(image[32])).image_embeds)
+    study("text", "t5", {"a": "encoder.final_layer_norm"})
+    bench.build("evals")
+    assert_rows_equal(bench, "m/a", "data", lambda ids: encoder(ids[None]).last_hidden_state[0])
+
+
 @pytest.mark.parametrize("positions", ["class", "pooled"])
 @pytest.mark.parametrize("kind", ["text", "images"])
 def test_one_row_per_item(bench, study, reported, gpt2, dino, kind, positions):

@@ -9,6 +9,7 @@ from tokenizers.processors import TemplateProcessing
 from sae_pipeline_tests import tiny
 
 _SHAPE = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+_VISION = {"image_size": 32, "patch_size": 8, **_SHAPE}
 MEAN, STD = torch.tensor([[0.4, 0.5, 0.6], [0.2, 0.3, 0.25]])[..., None, None]
 QUICK_SAE = {"latents": 32, "k": 4, "rows": 128, "batch_size": 16, "eval_items": 3, "report_rows": 256}
 
@@ -69,6 +70,19 @@ def save_resnet(folder):
     return _save(transformers.ResNetForImageClassification(config), folder).resnet
 
 
+def save_mae(folder):
+    return _save(transformers.ViTMAEModel(transformers.ViTMAEConfig(**_VISION)), folder)
+
+
+def save_clip_image_tower(folder):
+    return _save(transformers.CLIPVisionModelWithProjection(transformers.CLIPVisionConfig(**_VISION)), folder)
+
+
+def save_t5_encoder(folder):
+    config = transformers.T5Config(vocab_size=len(framing_tokenizer(folder)), d_model=16, d_ff=16, d_kv=4, num_layers=1)
+    return _save(transformers.T5EncoderModel(config), folder)
+
+
 def save_bert(folder):
     config = transformers.BertConfig(vocab_size=len(framing_tokenizer(folder)), **_SHAPE)
     return _save(transformers.BertForMaskedLM(config), folder).bert
@@ -80,8 +94,8 @@ def _clip_text(tokenizer):
 
 
 def save_clip(folder):
-    text, vision = _clip_text(framing_tokenizer(folder)), {"image_size": 32, "patch_size": 8, **_SHAPE}
-    config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=16)
+    text = _clip_text(framing_tokenizer(folder))
+    config = transformers.CLIPConfig(text_config=text, vision_config=_VISION, projection_dim=16)
     return _save(transformers.CLIPModel(config), folder)
 
 
@@ -99,29 +113,44 @@ def save_unet(folder):
     return pipeline
 
 
-def save_text_to_image(folder):
+def _latent_parts(folder, **unet):
     """For 16-pixel images, through 8 x 8 latents."""
     import diffusers
 
     tokenizer = framing_tokenizer(folder / "tokenizer")
-    unet = diffusers.UNet2DConditionModel(
-        sample_size=8,
-        down_block_types=["DownBlock2D", "CrossAttnDownBlock2D"],
-        up_block_types=["CrossAttnUpBlock2D", "UpBlock2D"],
-        cross_attention_dim=32,
-        **_BLOCKS,
-    )
-    kinds = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    pipeline = diffusers.StableDiffusionPipeline(
-        vae=diffusers.AutoencoderKL(**kinds, **_BLOCKS).eval(),
-        text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(**_clip_text(tokenizer))).eval(),
-        tokenizer=tokenizer,
-        unet=unet.eval(),
-        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-    )
+    unet |= {"down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"], "sample_size": 8}
+    unet |= {"up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"]}
+    vae = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    return {
+        "vae": diffusers.AutoencoderKL(**vae, **_BLOCKS).eval(),
+        "text_encoder": transformers.CLIPTextModel(transformers.CLIPTextConfig(**_clip_text(tokenizer))).eval(),
+        "tokenizer": tokenizer,
+        "unet": diffusers.UNet2DConditionModel(**unet, **_BLOCKS).eval(),
+        "scheduler": diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+    }
+
+
+def _save_pipeline(pipeline, folder):
     pipeline.save_pretrained(folder)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def save_text_to_image(folder):
+    from diffusers import StableDiffusionPipeline
+
+    unchecked = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+    return _save_pipeline(StableDiffusionPipeline(**_latent_parts(folder, cross_attention_dim=32), **unchecked), folder)
+
+
+def save_sdxl(folder):
+    from diffusers import StableDiffusionXLPipeline
+
+    added = {"addition_embed_type": "text_time", "addition_time_embed_dim": 4}
+    parts = _latent_parts(folder, cross_attention_dim=64, projection_class_embeddings_input_dim=6 * 4 + 16, **added)
+    config = transformers.CLIPTextConfig(projection_dim=16, **_clip_text(parts["tokenizer"]))
+    parts |= {
+        "tokenizer_2": parts["tokenizer"],
+        "text_encoder_2": transformers.CLIPTextModelWithProjection(config).eval(),
+    }
+    return _save_pipeline(StableDiffusionXLPipeline(**parts), folder)
