@@ -29,6 +29,7 @@ from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file
+from tqdm import tqdm
 
 from sae_pipeline import open_activations, open_dataset
 from sae_pipeline.config.project import Project
@@ -79,7 +80,7 @@ def build(project: Project, starting: Callable[[str], Any] = lambda key: None) -
 
 def forked_build(project: Project, kill_in: str | None = None, delay: float = 0) -> dict[str, float]:
     """When each asset's build started, and under "" when the last ended. A kill comes `delay` after one's start."""
-    require(threading.active_count() == 1, "a thread is running, so forking is not safe")
+    require(threading.active_count() == 1, f"forking is not safe beside {threading.enumerate()}")
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
         try:
@@ -140,6 +141,7 @@ def reset(store: Path, saved: Path | None) -> None:
 
 
 def run(root: Path, kills: int, seed: int) -> dict[str, Any]:
+    tqdm.monitor_interval = 0  # its monitor is a thread that never ends
     project = write_project(root)
     store, saved = project.store_path, root / "before"
     build(project)  # here, so that the forks inherit every import and compiled kernel

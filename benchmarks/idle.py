@@ -109,9 +109,8 @@ def main() -> None:
         print(f"A sensor tick over {arguments.files:,} unchanged files: {summary(ticks)}", flush=True)
         assets, times = unchanged_runs(Path(folder, "chain"), arguments.repeats)
     ours, empty = times.values()
-    print(
-        f"Materializing {assets} unchanged assets: {summary(ours)}\nMaterializing {assets} empty assets: {summary(empty)}"
-    )
+    print(f"Materializing {assets} unchanged assets: {summary(ours)}")
+    print(f"Materializing {assets} empty assets: {summary(empty)}")
     print(f"Ratio: {statistics.median(ours) / statistics.median(empty):.2f}")
 
 

@@ -64,13 +64,14 @@ class Assets:
         runs: dict[str, Any] = {"required_resource_keys": {GPU, OPTIONS} if devices else {OPTIONS}}
         runs["pool"] = compute.gpu_pool if devices else None
 
-        def run(context):  # type: ignore[no-untyped-def]  # Dagster picks the context's type by the annotation
+        # Unannotated, since Dagster picks the context's type, the outputs and the inputs by annotations.
+        def run(context):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
             yield from self._run(
                 node, context if isinstance(context, dg.OpExecutionContext) else context.op_execution_context
             )
 
         if node.stage != "saes":
-            parents = [self.key(parent) for parent in node.parents]
+            parents = [self.key(parent) for parent in node.edges]
             define: Any = dg.asset(deps=parents, op_tags=tags, dagster_type=dg.Nothing, **shown, **runs)
             return cast(dg.AssetsDefinition, define(run))
 
@@ -86,7 +87,7 @@ class Assets:
             **runs,
         )(run)
 
-        def compose(**sources):  # type: ignore[no-untyped-def]
+        def compose(**sources):  # type: ignore[no-untyped-def]  # noqa: ANN003, ANN202
             return dict(zip(outputs, train(**sources), strict=True))
 
         ins = {name: dg.AssetIn(parent, dagster_type=dg.Nothing) for name, parent in inputs.items()}

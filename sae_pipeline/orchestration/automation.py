@@ -13,7 +13,7 @@ from sae_pipeline.config.project import Project
 from sae_pipeline.errors import DataError
 from sae_pipeline.orchestration.assets import Assets
 from sae_pipeline.orchestration.metadata import plain
-from sae_pipeline.planning.graph import descendants
+from sae_pipeline.planning.graph import connected, descendants
 from sae_pipeline.planning.plan import Plan, make_plan
 from sae_pipeline.store.store import Store
 
@@ -49,9 +49,8 @@ def decide(
         reason = plain(f"{wanted[0]}: {plan.reasons[wanted[0]]}")[:200]
         if plan.errors:
             log_error(problems)
-        return dg.RunRequest(
-            asset_selection=[assets.key(key) for key in wanted], tags={AUTOMATIC: "true", REASON: reason}
-        )
+        selection = [assets.key(key) for key in connected(plan.graph, wanted)]
+        return dg.RunRequest(asset_selection=selection, tags={AUTOMATIC: "true", REASON: reason})
     if plan.errors:
         raise DataError(problems)
     firsts = [key for key in holds if held.isdisjoint(plan.graph[key].parents)]

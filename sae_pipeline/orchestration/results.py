@@ -38,7 +38,8 @@ def build_result(
     _check_consistent(node, parents)
     sources = open_sources(memmaps, config.data)
     origins = {source: provenance(project, identities, memmap) for source, memmap in memmaps.items()}
-    with runtime.lease(1) as (device,):
+    spread_out = any(origin and origin.feed.spec.config.device_map for origin in origins.values())
+    with runtime.lease(0 if spread_out else 1) as (device, *_):
         sae = _load(checkpoint, project).to(device)
         if node.stage == "evals":
             return evaluate(draft, sae, config, sources, origins, runtime)

@@ -33,6 +33,12 @@ class Node:
         return self.key.split("/")[2]
 
     @property
+    def edges(self) -> tuple[str, ...]:
+        """The parents that Dagster is told of. An evaluation's fingerprint covers a report's others, whose edges
+        would only tangle the picture."""
+        return tuple(key for key in self.parents if self.stage != "reports" or key.startswith("evals/"))
+
+    @property
     def code_version(self) -> str:
         """Changes with the project file alone, which is how the UI can show an asset as stale before it is built."""
         return fingerprint(STAGE_VERSIONS[self.stage], self.settings, self.names)[:12]
@@ -77,6 +83,13 @@ def descendants(graph: dict[str, Node], keys: set[str]) -> set[str]:
         if not found.isdisjoint(node.parents):
             found.add(node.key)
     return found
+
+
+def connected(graph: dict[str, Node], keys: list[str]) -> list[str]:
+    """The keys, and any asset between two of them, without which Dagster would not run them in order."""
+    chosen = set(keys)
+    below, links = descendants(graph, chosen), {edge for key in keys for edge in graph[key].edges}
+    return [key for key in graph if key in chosen or (key in below and key in links)]
 
 
 def _model_names(config: HarvestedSet) -> dict[str, Any]:

@@ -139,6 +139,13 @@ def test_a_vanished_folder_is_an_error_that_holds_up_only_its_own_assets(lab, mo
     assert lab.tick() == ["memmaps/a/x"]
 
 
+def test_a_repair_requests_the_damaged_assets_and_what_puts_them_in_order(lab):
+    (lab.bench.store / "saes/s/cfg.json").unlink()
+    assert lab.tick() == ["saes/s"]
+    (lab.bench.store / "reports/s/index.html").unlink()
+    assert lab.tick() == ["saes/s", "evals/s", "reports/s"]
+
+
 def test_an_sae_can_opt_out(lab):
     lab.edit("saes", s={"data": "px/patches", **SAE, "auto_retrain": False})
     lab.add_image()

@@ -44,7 +44,7 @@ def test_the_graph_has_one_described_asset_per_named_thing(bench):
         "memmaps/clip/image": {"files/clip"},
         "saes/mix": {"memmaps/lm/a", "memmaps/clip/image"},
         "evals/mix": {"saes/mix", "memmaps/lm/a", "memmaps/clip/image"},
-        "reports/mix": {"evals/mix", "saes/mix", "memmaps/lm/a", "memmaps/clip/image"},
+        "reports/mix": {"evals/mix"},
     }
     assert all(spec.description and spec.group_name != "default" and not spec.partitions_def for spec in found.values())
     dg.Definitions.validate_loadable(load_definitions(bench.file))

@@ -1,0 +1,89 @@
+import re
+import signal
+import sys
+
+import pytest
+
+from sae_pipeline_tests.e2e.processes import (
+    BIN,
+    MATERIALIZE,
+    dagster_home,
+    has_ended,
+    run,
+    serving,
+    wait_for,
+)
+from sae_pipeline_tests.orchestration.projects import stamps, versions, with_arrays
+
+LOAD = """
+import sys
+
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        raise SystemExit(f"{event}{arguments}")
+
+sys.addaudithook(refuse)
+import inspect, sae_pipeline
+
+assets = dict(inspect.getmembers(sae_pipeline))["defs"].resolve_all_asset_specs()
+print(len(assets), sorted({"torch", "litdata", "numba", "transformers"} & set(sys.modules)))
+"""
+
+
+def test_loading_the_definitions_imports_no_torch_and_touches_no_network(bench):
+    output = run([sys.executable, "-c", LOAD], bench.root)
+    assert output.splitlines() == [
+        "There is no ./sae.yaml and no $SAE_PROJECT, so this is the demo, in ./sae-demo/.",
+        "14 []",
+    ]
+    assert list(bench.root.iterdir()) == []
+
+
+def test_an_unchanged_rerun_imports_no_torch_and_rewrites_nothing(text_bench, tmp_path):
+    text_bench.build()
+    before = stamps(text_bench.root)
+    environment = dagster_home(tmp_path / "home") | {
+        "PYTHONPROFILEIMPORTTIME": "1",
+        "SAE_PROJECT": str(text_bench.file),
+    }
+    output = run(MATERIALIZE, tmp_path, environment)
+    imported = set(re.findall(r"^import time:.*\| +(\S+)$", output, re.MULTILINE))
+    assert "sae_pipeline.orchestration.steps" in imported
+    assert imported.isdisjoint({"torch", "litdata", "transformers", "numba"})
+    assert len(re.findall(r" - (\S+) is up to date", output)) == 7
+    assert "BetaWarning" not in output
+    assert stamps(text_bench.root) == before
+
+
+@pytest.mark.slow
+def test_a_missed_threshold_fails_the_command(bench, tmp_path):
+    with_arrays(bench, max_fvu=0.001).build("saes")
+    output = run(MATERIALIZE, bench.root, dagster_home(tmp_path / "home"), succeeds=False)
+    assert re.search(r"saes\.s: fvu is 0\.\d+, and `max_fvu` is 0\.001", output)
+    assert "BetaWarning" not in output
+    assert "reports/s" not in versions(bench)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "how"), [(MATERIALIZE, signal.SIGKILL), ([BIN / "sae-pipeline", "build"], signal.SIGINT)]
+)
+def test_a_stopped_command_leaves_no_process_and_the_last_checkpoint(bench, tmp_path, command, how):
+    with_arrays(bench).build("saes")
+    before = versions(bench)
+    bench.settings["saes"]["s"]["rows"] = 10**11
+    bench.write()
+    log = tmp_path / "log"
+    with serving(command, log, cwd=bench.root, env=dagster_home(tmp_path / "home")) as process:
+        wait_for(lambda: "Training: " in log.read_text())
+        family = process.children(recursive=True)
+        process.send_signal(how)
+        try:
+            assert process.wait(120) != 0
+            wait_for(lambda: all(map(has_ended, family)))
+        finally:
+            for survivor in (member for member in family if not has_ended(member)):
+                survivor.kill()
+    assert re.search(r"Training: 0% of .* about .* left", log.read_text())
+    assert "Traceback" not in log.read_text()
+    assert versions(bench) == before
