@@ -24,7 +24,7 @@ def _peer_jobs(job: Job, rates: list[float]) -> list[Job]:
         return [job | {"lr": lr} for lr in rates]
     # Its default threshold and bandwidth are for longer runs and another scale, and end at an L0 of hundreds.
     options = {"jumprelu_init_threshold": 0.3, "jumprelu_bandwidth": 1.0}
-    return [job | {"lr": lr, "options": options | {"l0_coefficient": each}} for lr in rates[1:] for each in (2, 4, 8)]
+    return [job | {"lr": lr, "options": options | {"l0_coefficient": each}} for lr in rates[-2:] for each in (2, 4, 8)]
 
 
 def _show(case: str, who: str, result: Job) -> None:
@@ -61,19 +61,23 @@ def main() -> None:
     parser.add_argument("--device", default=measuring.default_device(), choices=["cpu", "cuda"])
     parser.add_argument("--rates", type=float, nargs="+", default=LEARNING_RATES, help="SAELens's learning rates")
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
+    parser.add_argument("--shrink", type=int, default=1, help="divides rows, batch and latents, for a slow machine")
     flags = parser.parse_args()
+    train_rows = rows.TRAIN_ROWS // flags.shrink
     makers = {
-        "gpt2": lambda: rows.gpt2_rows(flags.text, flags.model, flags.device, rows.TRAIN_ROWS),
-        "dino": lambda: rows.dino_rows(flags.vision_model, flags.device),
-        "planted": rows.planted_rows,
+        "gpt2": lambda: rows.gpt2_rows(flags.text, flags.model, flags.device, train_rows),
+        "dino": lambda: rows.dino_rows(flags.vision_model, flags.device, train_rows),
+        "planted": lambda: rows.planted_rows(train_rows),
     }
     print(measuring.hardware(flags.device), "\n")
     print("| Case | Trainer | Held-out FVU | L0 | Never fired | Mean best cosine | Seconds |\n" + "|---" * 7 + "|")
     for case in flags.cases:
         data, settings = CASES[case]
-        folder = rows.cached(flags.work / data, makers[data]).absolute()
-        job = {"task": "quality", "rows": folder, "device": flags.device, "train_rows": rows.TRAIN_ROWS}
+        folder = rows.cached(flags.work / f"{data}-{train_rows}", makers[data]).absolute()
+        job = {"task": "quality", "rows": folder, "device": flags.device, "train_rows": train_rows}
         job |= {"architecture": "topk", "latents": 6144, "k": 32, "batch_size": 1024} | settings
+        job["batch_size"] //= flags.shrink
+        job["latents"] //= 1 if data == "planted" else flags.shrink
         if data == "planted":
             job["planted"] = folder / "directions.npy"
             np.save(job["planted"], rows.planted_directions())

@@ -52,11 +52,12 @@ def gpt2_rows(text: Path, name: str, device: str, train_rows: int) -> tuple[np.n
     )
 
 
-def dino_rows(name: str, device: str) -> tuple[np.ndarray, np.ndarray]:
+def dino_rows(name: str, device: str, train_rows: int) -> tuple[np.ndarray, np.ndarray]:
     """`encoder.layer.9` on random crops of scikit-image's photos. The right third of each photo is held out."""
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(name, dtype=torch.float32).to(device)
+    model.encoder.layer = model.encoder.layer[:10]
     folder = Path(str(importlib.util.find_spec("skimage").origin)).with_name("data")
     photos, random = [Image.open(folder / file).convert("RGB") for file in _PHOTOS.split()], np.random.default_rng(0)
 
@@ -71,7 +72,7 @@ def dino_rows(name: str, device: str) -> tuple[np.ndarray, np.ndarray]:
         batches = (torch.stack([crop(left, right) for _ in range(16)]) for _ in range(-(-rows // 4096)))
         return _harvest(model, "encoder.layer.9", batches, rows)
 
-    return split(0, 0.66, TRAIN_ROWS), split(0.66, 0.999, VAL_ROWS)
+    return split(0, 0.66, train_rows), split(0.66, 0.999, VAL_ROWS)
 
 
 def planted_directions() -> np.ndarray:
@@ -79,14 +80,14 @@ def planted_directions() -> np.ndarray:
     return directions / np.linalg.norm(directions, axis=1, keepdims=True)
 
 
-def planted_rows() -> tuple[np.ndarray, np.ndarray]:
+def planted_rows(train_rows: int) -> tuple[np.ndarray, np.ndarray]:
     """8 of 1,024 features per row on average, with frequencies that fall as rank^-0.5, plus noise."""
     directions, random = planted_directions(), np.random.default_rng(1)
     chance = np.arange(1, 1025) ** -0.5
     parts = []
-    for _ in range((TRAIN_ROWS + VAL_ROWS) // 8192 + 1):
+    for _ in range((train_rows + VAL_ROWS) // 8192 + 1):
         fires = random.random((8192, 1024), np.float32) < 8 * chance / chance.sum()
         codes = fires * (0.5 + random.random(fires.shape, np.float32))
         parts.append((codes @ directions + 0.02 * random.standard_normal((8192, 256), np.float32)).astype(np.float16))
     rows = np.concatenate(parts)
-    return rows[:TRAIN_ROWS], rows[TRAIN_ROWS:][:VAL_ROWS]
+    return rows[:train_rows], rows[train_rows:][:VAL_ROWS]

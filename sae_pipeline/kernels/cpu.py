@@ -1,4 +1,4 @@
-"""The CPU back end: oneDNN for the product, and Numba for the rest."""
+"""The CPU back end: MKL or oneDNN for the product, and Numba for the rest."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -30,13 +30,16 @@ class Cpu(Portable):
     name = "numba"
 
     def __init__(self) -> None:
+        # torch gives float32 to MKL. That is the faster with AVX2, and the slower with AMD's AVX-512.
+        self._prefers_onednn = (
+            torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+        )
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)  # the two may share one OpenMP runtime
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        # torch sends float32 to MKL, which takes a slow path on AMD processors.
-        if x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and x.numel():
+        if x.dtype == torch.float32 and self._prefers_onednn and x.numel():
             product: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
             return product
         return super().product(x, weight, bias)

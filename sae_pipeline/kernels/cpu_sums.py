@@ -14,19 +14,25 @@ _TINY = np.float32(1e-30)
 
 @serial
 def _add_rows(total: Any, matrix: Any, indexes: Any, values: Any, start: int, end: int) -> None:
-    """Four rows at a time, which reads and writes `total` a quarter as often and overlaps their cache misses."""
-    at = start
-    while at + 4 <= end:
-        a, b, c, d = matrix[indexes[at]], matrix[indexes[at + 1]], matrix[indexes[at + 2]], matrix[indexes[at + 3]]
-        p, q, r, s = values[at], values[at + 1], values[at + 2], values[at + 3]
+    """Four rows at a time, which reads and writes `total` a quarter as often and overlaps their cache misses.
+
+    Zeros are passed over: most of JumpReLU's entries lie just under their threshold.
+    """
+    first = second = third = found = 0
+    for at in range(start, end):
+        if values[at] == 0:
+            continue
+        if found < 3:
+            first, second, third, found = at, first, second, found + 1
+            continue
+        a, b, c, d = matrix[indexes[first]], matrix[indexes[second]], matrix[indexes[third]], matrix[indexes[at]]
+        p, q, r, s, found = values[first], values[second], values[third], values[at], 0
         for j in range(len(total)):
             total[j] += p * widen(a[j]) + q * widen(b[j]) + r * widen(c[j]) + s * widen(d[j])
-        at += 4
-    while at < end:
-        a, p = matrix[indexes[at]], values[at]
+    for _ in range(found):
+        a, p, first, second = matrix[indexes[first]], values[first], second, third
         for j in range(len(total)):
             total[j] += p * widen(a[j])
-        at += 1
 
 
 @serial

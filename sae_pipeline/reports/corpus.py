@@ -115,7 +115,7 @@ def _parts(name: str, source: Source, origin: Provenance | None, most_rows: int)
 
 
 def _tokenizer(origin: Provenance) -> Any:
-    spec, name = origin.feed.spec, origin.feed.dataset.artifact.details["tokenizer"]
+    spec, name = origin.feed.spec, origin.feed.spec.text["tokenizer"]
     return Pretrained.of(name, spec.text["tokenizer_identity"], resolve_path(spec.root, name), spec.where).tokenizer()
 
 

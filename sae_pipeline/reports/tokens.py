@@ -45,7 +45,10 @@ def read_token(tokenizer: Any, token: int) -> str:
 
 @torch.no_grad()
 def unembedding(model: Any, width: int, vocabulary: int) -> Tensor | None:
-    """[vocabulary, width] with the final norm's gain and centring folded in, or None if the site has another width."""
+    """[vocabulary, width] with the final norm's gain and centring folded in, or None if the site has another width.
+
+    Also None if `device_map` has moved those weights to the disk.
+    """
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     if head is None or head.weight.shape[1] != width or head.weight.is_meta:
         return None
@@ -56,6 +59,8 @@ def unembedding(model: Any, width: int, vocabulary: int) -> Tensor | None:
         (found for owner in owners for name in names if (found := getattr(owner, name, None)) is not None), None
     )
     if norm is not None and getattr(norm, "weight", None) is not None:
+        if norm.weight.is_meta:
+            return None
         matrix = matrix * (norm.weight.float() + type(norm).__name__.startswith("Gemma"))  # Gemma stores gain - 1
     if isinstance(norm, nn.LayerNorm):
         matrix = matrix - matrix.mean(1, keepdim=True)

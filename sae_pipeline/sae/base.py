@@ -61,6 +61,9 @@ class Sae(nn.Module):
     signal_scaled: ClassVar[tuple[str, ...]] = ("b_enc", "b_dec")
     """Parameters in the units of the rows, whose learning rate follows the rows' scale."""
 
+    rates: ClassVar[dict[str, float]] = {"encoder": 0.5}
+    """Multiples of the learning rate. What sets a threshold is as large as a code, and needs larger steps."""
+
     def __init__(self, width: int, config: Training) -> None:
         super().__init__()
         self.config, self.width, self.latents, self.k = config, width, config.latents or 8 * width, config.k

@@ -57,7 +57,7 @@ def _saelens_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
     found = {"model_name": source["model"], "hook_name": hook}
     if "@" in source["identity"]:
         found["model_from_pretrained_kwargs"] = {"revision": source["identity"].rpartition("@")[2]}
-    if source["layout"]["class_is_last"]:
+    if source["layout"]["class_is_last"] and not site["module"].startswith("text_model."):  # which is CLIP's
         found |= {"model_class_name": "AutoModelForCausalLM", "prepend_bos": bool(source["text"]["prefix"])}
     return found | ({"context_size": source["text"]["context"]} if source["text"] else {})
 

@@ -12,8 +12,9 @@ from sae_pipeline.sae.base import Batch, Loss, Sae
 
 
 class Gated(Sae):
-    penalty_start = 2.0
+    penalty_start = 4.0
     signal_scaled = (*Sae.signal_scaled, "b_jump")
+    rates = Sae.rates | {"b_enc": 4, "b_jump": 4}
 
     def __init__(self, width: int, config: Training) -> None:
         super().__init__(width, config)

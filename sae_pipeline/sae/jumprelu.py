@@ -9,12 +9,13 @@ from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
 from sae_pipeline.sae.base import Batch, Loss, Sae
 
-BANDWIDTH = 0.5
+BANDWIDTH = 1.0
 
 
 class JumpReLU(Sae):
-    penalty_start = 2.0
+    penalty_start = 1.5
     signal_scaled = (*Sae.signal_scaled, "threshold")
+    rates = Sae.rates | {"threshold": 4}
 
     def __init__(self, width: int, config: Training) -> None:
         super().__init__(width, config)

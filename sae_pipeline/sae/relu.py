@@ -8,7 +8,8 @@ from sae_pipeline.sae.base import Batch, Sae
 
 
 class ReLU(Sae):
-    penalty_start = 2.0
+    penalty_start = 3.0
+    rates = Sae.rates | {"b_enc": 5}
 
     def activate(self, pre: Tensor) -> Tensor:
         return pre.relu()

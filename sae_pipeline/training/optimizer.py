@@ -12,7 +12,7 @@ from sae_pipeline.sae.base import Sae
 from sae_pipeline.training.ranks import Ranks
 from sae_pipeline.training.recipe import Recipe
 
-_EPSILON = 1e-10
+BETA1, BETA2, _EPSILON = 0.9, 0.99, 1e-10
 
 
 class Optimizer:
@@ -22,9 +22,7 @@ class Optimizer:
         self._parameters = {name: parameter for name, parameter in sae.named_parameters() if parameter.requires_grad}
         self._deferred = {name: Deferred(self._parameters[name], dtype) for name in ("encoder", "W_dec")}
         self._units = {name: unit if name in sae.signal_scaled else 1.0 for name in self._parameters}
-        self._boosts = {"encoder": recipe.encoder_lr, "b_enc": recipe.bias_lr, "threshold": recipe.threshold_lr}
-        self._boosts |= {"b_jump": recipe.threshold_lr}
-        self._states = {}
+        self._rates, self._states = sae.rates, {}
         for name, parameter in self._parameters.items():
             weight = parameter.data if parameter.ndim == 2 else parameter.data.view(1, -1)
             low = self._deferred[name].low if name in self._deferred else None
@@ -37,12 +35,11 @@ class Optimizer:
         gradients = {name: self._take(name) for name in self._parameters}
         if self._clip or self._ranks.count > 1:
             gradients = self._joined(gradients)
-        beta1, beta2 = self._recipe.beta1, self._recipe.beta2
-        correction = math.sqrt(1 - beta2 ** (number + 1))
-        rate = self._recipe.rate(number) * correction / (1 - beta1 ** (number + 1))
+        correction = math.sqrt(1 - BETA2 ** (number + 1))
+        rate = self._recipe.rate(number) * correction / (1 - BETA1 ** (number + 1))
         for name, gradient in gradients.items():
             unit = self._units[name]
-            step = AdamStep(rate * unit * self._boosts.get(name, 1), beta1, beta2, _EPSILON * correction / unit)
+            step = AdamStep(rate * unit * self._rates.get(name, 1), BETA1, BETA2, _EPSILON * correction / unit)
             self._backend.adam(self._states[name], gradient, step)
 
     def _take(self, name: str) -> Gradient:

@@ -34,18 +34,6 @@ class Recipe:
     aux_weight: float
     dead_steps: int
     """Steps without firing after which a latent is dead."""
-    beta1: float = 0.9
-    beta2: float = 0.99
-    data_share: float = 0.7
-    """How much of each initial direction is a data row, and not noise."""
-    encoder_gain: float = 1.0
-    encoder_lr: float = 1.0
-    bias_lr: float = 1.0
-    threshold_lr: float = 4.0
-    steer_gain: float = 0.05
-    steer_push: float = 1.0
-    init_whiten: float = 0.0
-    nudge: float = 0.0
 
     @classmethod
     def of(cls, config: Training, width: int, rows: int, batch_size: int) -> "Recipe":
@@ -58,7 +46,7 @@ class Recipe:
         # Adam moves each weight by about lr, so a row moves by lr·√d; longer runs want smaller steps.
         lr = 3e-3 * math.sqrt(768 / width) * (512 / max(steps, 128)) ** 0.4 * (rows_per_step / 1024) ** 0.2
         latents = config.latents or 8 * width
-        dead_rows = config.dead_window or min(max(rows // 32, 32 * latents // config.k), 10_000_000)
+        dead_rows = config.dead_window or min(max(rows // 64, 32 * latents // config.k), 10_000_000)
         aux_weight = 0 if config.architecture in ("relu", "gated") else 1 / 32
         return cls(
             steps=steps,
@@ -66,7 +54,7 @@ class Recipe:
             lr=config.lr or min(lr, 0.02),
             schedule=config.schedule,
             warmup_steps=round(warmup * steps),
-            decay_steps=round((0.2 if config.decay_fraction is None else config.decay_fraction) * steps),
+            decay_steps=round((0.35 if config.decay_fraction is None else config.decay_fraction) * steps),
             whiten=0.25 if config.whiten is None else config.whiten,
             aux_weight=aux_weight if config.aux_weight is None else config.aux_weight,
             dead_steps=math.ceil(dead_rows / rows_per_step),

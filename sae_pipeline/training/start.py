@@ -8,26 +8,24 @@ from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.training.basis import Basis
-from sae_pipeline.training.recipe import Recipe
 
 _CALIBRATION_ROWS = 1024
+_DATA_SHARE = 0.7
 
 
 @torch.no_grad()
-def initialize(sae: Sae, basis: Basis, recipe: Recipe, sample: Tensor) -> None:
+def initialize(sae: Sae, basis: Basis, sample: Tensor) -> None:
     """Tied directions from data rows and noise, with the encoder scaled so that k of them add up to about a row."""
     random = torch.Generator().manual_seed(sae.config.seed)
     trial, pool = basis.targets(sample[:256]), sample[256:] if len(sample) > 512 else sample
     rows = basis.targets(pool[torch.arange(sae.latents) % len(pool)])
     noise = normalize(torch.randn(rows.shape, generator=random))
-    if recipe.init_whiten:
-        rows = basis.inputs(rows, torch.float32)
-    sae.W_dec.copy_(normalize(recipe.data_share * normalize(rows) + (1 - recipe.data_share) * noise))
-    sae.encoder.copy_(normalize(basis.inputs(sae.W_dec.data, torch.float32)) if recipe.init_whiten < 2 else sae.W_dec)
+    sae.W_dec.copy_(normalize(_DATA_SHARE * normalize(rows) + (1 - _DATA_SHARE) * noise))
+    sae.encoder.copy_(normalize(basis.inputs(sae.W_dec.data, torch.float32)))
     inputs = basis.inputs(trial, torch.float32)
     rebuilt = ops.decode(ops.top_k(inputs, sae.encoder, sae.b_enc, sae.k).relu(), sae.W_dec)
     best = (rebuilt * trial).sum() / rebuilt.square().sum().clamp(min=1e-30)
-    sae.encoder.mul_(recipe.encoder_gain * best.clamp(0.02, 1))
+    sae.encoder.mul_(best.clamp(0.02, 1))
     calibrate(sae, inputs)
 
 

@@ -21,6 +21,7 @@ SAMPLE_ROWS = 32768
 _AUX_ROWS = 512
 """AuxK sees about this many rows of a batch: dead latents have no other gradient, so a noisy one is enough."""
 _SMALLEST_THAT_GAINS = 1 << 18
+_STEERING_GAIN = 0.05
 
 
 def compute_dtype(config: Training, weights: int, device: str) -> torch.dtype:
@@ -45,7 +46,7 @@ class Trainer:
             self.sae = sae = architecture(sample.shape[1], config)
         self.dtype = compute_dtype(config, sae.encoder.numel(), device)
         basis = Basis.fit(config, stats, sample, recipe.whiten)
-        initialize(sae, basis, recipe, sample)
+        initialize(sae, basis, sample)
         sae.to(device)
         self._basis, self._calibration_rows = basis.on(device, self.dtype), sample[-8192:].to(device, copy=True)
         self._optimizer = Optimizer(sae, recipe, self.dtype, basis.unit, ranks)
@@ -109,17 +110,12 @@ class Trainer:
     def _record(self, results: Tensor) -> None:
         self.steps_done += 1
         self.idle_steps.add_(1).mul_(results[3:] == 0)
-        if self.recipe.nudge:
-            self.sae.b_enc.data.add_(
-                self.idle_steps >= self.recipe.dead_steps,
-                alpha=self.recipe.nudge * self._basis.unit * self.recipe.rate(self.steps_done),
-            )
         self._totals[:3] += results[:3]
         self._totals[3:] += 1
         if self._steered:  # proportional-integral control of the coefficient's logarithm
             excess = (results[2] / self.sae.k).log().clamp(-1, 1)
-            self._steering.add_(excess, alpha=self.recipe.steer_gain).clamp_(-25, 5)
-            self._coefficient.copy_((self._steering + self.recipe.steer_push * excess).exp())
+            self._steering.add_(excess, alpha=_STEERING_GAIN).clamp_(-25, 5)
+            self._coefficient.copy_((self._steering + excess).exp())
 
     def metrics(self) -> dict[str, float]:
         """Means over the steps since the last call."""

@@ -3,6 +3,7 @@ import torch
 
 from sae_pipeline.config.saes import ARCHITECTURES
 from sae_pipeline.training.basis import geometric_median
+from sae_pipeline.training.optimizer import BETA1
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.training.trainers import fvu, make_trainer, run
 
@@ -84,7 +85,7 @@ def test_accumulating_equals_a_larger_batch():
 def test_clipping_scales_the_whole_gradient_to_the_cap():
     trainer = run(make_trainer(TRAIN, clip=1e-3), TRAIN, 1)
     free = run(make_trainer(TRAIN), TRAIN, 1)
-    clipped, plain = (each.state()["mean.encoder"] / (1 - each.recipe.beta1) for each in (trainer, free))
+    clipped, plain = (each.state()["mean.encoder"] / (1 - BETA1) for each in (trainer, free))
     assert clipped.norm() <= 1e-3 < plain.norm()
     torch.testing.assert_close(clipped / clipped.norm(), plain / plain.norm())
 
