@@ -7,6 +7,7 @@ import dagster as dg
 
 from sae_pipeline.config.activations import ArraySet, HarvestedSet
 from sae_pipeline.config.project import Project
+from sae_pipeline.config.saes import ARCHITECTURES
 from sae_pipeline.orchestration.steps import Outcome
 from sae_pipeline.planning.graph import STAGE_VERSIONS, Node
 from sae_pipeline.runtime import format_bytes
@@ -32,7 +33,9 @@ def describe(project: Project, node: Node) -> str:
         imported = isinstance(project.activations[node.name], ArraySet)
         return f"{'Imported rows' if imported else 'Rows to train on'}, with their statistics."
     if node.stage == "saes":
-        return f"A trained SAE with {project.saes[node.name].k} active latents per row."
+        sae = project.saes[node.name]
+        kind = sae.architecture if sae.architecture in ARCHITECTURES else "custom"
+        return f"A trained {kind} SAE with {sae.k} active latents per row."
     if node.stage == "evals":
         return "Metrics on held-out rows."
     return "A page that compares the sweep." if node.name in project.sweeps else "A site for browsing the features."
@@ -47,7 +50,8 @@ def asset_metadata(project: Project, outcome: Outcome) -> dict[str, Any]:
     """Users' text goes only into text and JSON values, which are never rendered as Markdown."""
     artifact, manifest = outcome.artifact, outcome.artifact.manifest
     path = project.store_path / manifest.key
-    found: dict[str, Any] = {"status": plain(f"built: {outcome.reason}" if outcome.reason else "up to date")}
+    found: dict[str, Any] = {"status": "built" if outcome.reason else "up to date"}
+    found |= {"reason": plain(outcome.reason)} if outcome.reason else {}
     found |= manifest.details.get("metrics", {})
     for picture in manifest.files.keys() & {"curves.png", "preview.png"}:
         encoded = base64.b64encode((artifact.folder / picture).read_bytes()).decode()
@@ -63,4 +67,4 @@ def asset_metadata(project: Project, outcome: Outcome) -> dict[str, Any]:
         found["warnings"] = dg.MetadataValue.json([plain(warning) for warning in manifest.warnings[:50]])
     if manifest.skipped:
         found["skipped"] = dg.MetadataValue.json([plain(": ".join(file.values())) for file in manifest.skipped[:50]])
-    return found
+    return {key: float(f"{value:.5g}") if isinstance(value, float) else value for key, value in found.items()}

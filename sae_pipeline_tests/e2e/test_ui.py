@@ -57,7 +57,7 @@ def test_a_newcomer_builds_edits_watches_and_cancels(ui, bench):
         page.get_by_role("dialog").get_by_text(line).wait_for()
 
     page.visit("assets/saes/s")
-    page.get_by_text("A trained SAE with 4 active latents per row.").first.wait_for()
+    page.get_by_text("A trained topk SAE with 4 active latents per row.").first.wait_for()
     page.get_by_text("pca_fvu").first.wait_for()
     page.keep("asset")
 
@@ -71,17 +71,18 @@ def test_a_newcomer_builds_edits_watches_and_cancels(ui, bench):
     page.keep("stale")
 
     page.visit("assets/saes/s")
-    training = materialize(page, instance, re.compile(r"^\W*Materialize"))
+    training = materialize(page, instance, "Materialize")
     page.visit(f"runs/{training}")
     page.get_by_text(re.compile(r"Training: \d+% of .* left")).first.wait_for()
     page.keep("run")
-    page.visit("assets/saes/s?view=plots")
+    page.visit("assets/saes/s")
+    page.get_by_text("Plots", exact=True).click()
     page.get_by_text("train/fvu").first.wait_for()
     page.keep("plots")
     assert not instance.get_run_by_id(training).is_finished
 
     page.visit(f"runs/{training}")
-    page.get_by_role("button", name="Terminate").click()
-    page.get_by_role("dialog").get_by_role("button", name=re.compile("Terminate")).click()
+    page.get_by_role("button", name="Terminate").first.click()
+    page.get_by_role("dialog").get_by_role("button", name="Terminate").click()
     assert final_status(page, instance, training) == dg.DagsterRunStatus.CANCELED
     assert versions(bench) == built
