@@ -18,8 +18,9 @@ class _OwnLines(logging.Formatter):
         return f"{self.formatTime(record, '%H:%M:%S')} {label}{vars(record)['dagster_meta']['orig_message']}"
 
 
-@dg.logger(description="Only the steps' own lines. For runs in this process, whose failures are raised.")
+@dg.logger
 def plain_logger(context: dg.InitLoggerContext) -> logging.Logger:
+    """Only the steps' own lines. For runs in this process, whose failures are raised."""
     handler, logger = logging.StreamHandler(), logging.Logger("sae_pipeline.console", logging.INFO)
     handler.addFilter(lambda record: vars(record)["dagster_meta"]["dagster_event"] is None)
     handler.setFormatter(_OwnLines())

@@ -37,7 +37,12 @@ def postgres(tmp_path):
         run([initdb, "-D", data, "-U", "dagster", "-A", "trust", "-E", "UTF8", "--no-sync"], **options)
         server = [programs / "postgres", "-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
         with serving(server, tmp_path / "postgres.log", **options):
-            wait_for(lambda: subprocess.call([programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", port]) == 0)
+            wait_for(
+                lambda: (
+                    subprocess.call([programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", port, "-U", "dagster"])
+                    == 0
+                )
+            )
             yield f"postgresql+psycopg2://dagster@127.0.0.1:{port}/postgres"
 
 

@@ -61,7 +61,7 @@ def test_a_newcomer_builds_edits_watches_and_cancels(ui, bench):
     page.get_by_text("pca_fvu").first.wait_for()
     page.keep("asset")
 
-    bench.settings["saes"]["s"]["rows"] = 10**11
+    bench.settings["saes"]["s"]["rows"] = 2 * 10**8
     bench.write()
     page.visit("asset-groups")
     page.get_by_role("button", name="Reload definitions").click()
@@ -75,6 +75,7 @@ def test_a_newcomer_builds_edits_watches_and_cancels(ui, bench):
     page.visit(f"runs/{training}")
     page.get_by_text(re.compile(r"Training: \d+% of .* left")).first.wait_for()
     page.keep("run")
+    page.until(lambda: instance.all_logs(training, dg.DagsterEventType.ASSET_OBSERVATION))
     page.visit("assets/saes/s")
     page.get_by_text("Plots", exact=True).click()
     page.get_by_text("train/fvu").first.wait_for()

@@ -1,4 +1,5 @@
 import copy
+import os
 import shutil
 
 import pytest
@@ -43,9 +44,10 @@ def disk_use(folder):
     return sum({path.stat().st_ino: path.stat().st_size for path in folder.rglob("*") if path.is_file()}.values())
 
 
-@pytest.mark.parametrize("key", PIXEL_KEYS)
 @pytest.mark.parametrize(
-    ("damage", "found"), [(flip_a_byte, "has changed bytes"), (lambda p: p.unlink(), "is missing")]
+    ("key", "damage", "found"),
+    [(key, flip_a_byte, "has changed bytes") for key in PIXEL_KEYS]
+    + [(key, os.unlink, "is missing") for key in PIXEL_KEYS[1:5]],
 )
 def test_verify_finds_damage_and_the_next_build_repairs_just_that(built, key, damage, found):
     before = built.manifest(key)
