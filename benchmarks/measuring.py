@@ -1,5 +1,6 @@
 """Timing, scoring and running jobs, the same for us and the peers."""
 
+import gc
 import json
 import os
 import platform
@@ -85,6 +86,7 @@ def serve(tasks: dict[str, Callable[[Job], Job]]) -> None:
     results = []
     for job in json.loads(sys.argv[1]):
         if job["device"] == "cuda":
+            gc.collect()
             torch.cuda.reset_peak_memory_stats()
         results.append(job | tasks[job["task"]](job) | {"peak": peak_bytes(job["device"])})
     print(json.dumps(results))

@@ -24,7 +24,12 @@ def _peer_jobs(job: Job, rates: list[float]) -> list[Job]:
         return [job | {"lr": lr} for lr in rates]
     # Its default threshold and bandwidth are for longer runs and another scale, and end at an L0 of hundreds.
     options = {"jumprelu_init_threshold": 0.3, "jumprelu_bandwidth": 1.0}
-    return [job | {"lr": lr, "options": options | {"l0_coefficient": each}} for lr in rates[-2:] for each in (2, 4, 8)]
+    return [job | {"lr": lr, "options": options | {"l0_coefficient": each}} for lr in rates for each in (0.5, 1, 2)]
+
+
+def _front(results: list[Job]) -> list[Job]:
+    """Those that no other beats in both L0 and FVU."""
+    return [a for a in results if a["l0"] > 2 and not any(b["l0"] <= a["l0"] and b["fvu"] < a["fvu"] for b in results)]
 
 
 def _show(case: str, who: str, result: Job) -> None:
@@ -41,12 +46,12 @@ def compare(case: str, job: Job, flags: argparse.Namespace) -> None:
         penalty = f", coefficient {result['options']['l0_coefficient']}" if "options" in result else ""
         _show(case, f"SAELens, lr {result['lr']:g}{penalty}", result)
     jobs = [job]
-    if case == "jumprelu":  # its L0 cannot be set, so ours follows each of its runs
-        jobs = [
-            job | {"k": k} for k in sorted({job["k"], *(int(each["l0"]) for each in theirs if 4 < each["l0"] < 200)})
-        ]
+    if case == "jumprelu":  # its L0 cannot be set, so ours follows each of its best runs
+        jobs = [job | {"k": k} for k in sorted({job["k"], *(int(0.95 * each["l0"]) for each in _front(theirs))})]
     if case == "topk":  # how soon it gets as good
-        jobs += [job | {"train_rows": job["train_rows"] * eighths // 8} for eighths in (4, 5, 6, 7)]
+        jobs += [job | {"train_rows": job["train_rows"] * eighths // 8} for eighths in (5, 6, 7)]
+    if case == "batchtopk":  # a threshold lets more through on held-out rows than the batch-wide cut does
+        jobs += [job | {"k": job["k"] - 2}]
     for result in measuring.run_jobs(sys.executable, "benchmarks.ours", [jobs[0] | {"train_rows": 8192}, *jobs])[1:]:
         _show(case, f"ours, k {result['k']}, {result['train_rows']:,} rows", result)
 

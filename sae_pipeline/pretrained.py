@@ -28,7 +28,20 @@ class Pretrained:
             return cls(name, identity.rpartition("@")[2] or None, where)
         return cls(str(folder), None, where)
 
+    def _only_cached(self) -> bool:
+        """Whether the hub is needed and does not answer. Its client would retry each file for about 23 seconds."""
+        if Path(self.location).is_dir():
+            return False
+        from huggingface_hub import constants, get_session
+
+        try:
+            get_session().head(constants.ENDPOINT, timeout=10)
+        except Exception:  # offline mode, and the HTTP client's own kinds
+            return True
+        return False
+
     def load(self, loader: Any, **options: Any) -> Any:
+        options["local_files_only"] = self._only_cached()
         try:
             with quiet_transformers():
                 return loader.from_pretrained(self.location, revision=self.revision, **options)
@@ -52,7 +65,8 @@ class Pretrained:
             from huggingface_hub import hf_hub_download
 
             try:
-                path = Path(hf_hub_download(self.location, name, revision=self.revision))
+                cached = self._only_cached()
+                path = Path(hf_hub_download(self.location, name, revision=self.revision, local_files_only=cached))
             except Exception:  # the hub client raises many kinds for a file that is not there
                 return None
         try:

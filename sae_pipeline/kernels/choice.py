@@ -44,5 +44,5 @@ def _exercise(backend: Portable, device: torch.device) -> list[Tensor]:
     pattern = Pattern.of_grid(torch.randint(20, (9, 5), generator=random).to(device), 21)
     results = [backend.decode(pattern, values, weight.bfloat16()), backend.code_gradients(pattern, x, weight)]
     state = AdamState(weight, torch.zeros_like(weight), torch.ones_like(weight), weight.bfloat16(), True)
-    backend.adam(state, Gradient(Outer(pattern, values, x)), AdamStep(0.1, 0.9, 0.99, 1e-8))
+    backend.adam(state, Gradient(Outer(pattern, values, x)), x.new_tensor(AdamStep(0.1, 0.9, 0.99, 1e-8)))
     return [*results, backend.latent_sums(pattern, values), *state[:3]]

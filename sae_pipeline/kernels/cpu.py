@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sae_pipeline.kernels import cpu_select, cpu_sums
-from sae_pipeline.kernels.pattern import AdamState, AdamStep, Gradient, Outer, Pattern
+from sae_pipeline.kernels.pattern import AdamState, Gradient, Outer, Pattern
 from sae_pipeline.kernels.portable import Portable, Selection
 
 _TILE_BYTES = 24 << 20
@@ -123,7 +123,7 @@ class Cpu(Portable):
         cpu_sums.weighted_sums(*self._sorted(outer), out.numpy())
         return out
 
-    def adam(self, state: AdamState, gradient: Gradient, step: AdamStep) -> None:
+    def adam(self, state: AdamState, gradient: Gradient, step: Tensor) -> None:
         height, width = state.weight.shape
         outer, dense, dense_rows = gradient
         low = np.empty((0, width), np.uint16) if state.low is None else _floats(state.low)
@@ -138,7 +138,7 @@ class Cpu(Portable):
             tuple(map(_floats, state[:3])),
             low,
             state.unit_rows,
-            np.array(step, np.float32),
+            step.numpy(),
         )
 
 

@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 
 from sae_pipeline.kernels import triton_kernels
-from sae_pipeline.kernels.pattern import AdamState, AdamStep, Gradient, Outer, Pattern
+from sae_pipeline.kernels.pattern import AdamState, Gradient, Outer, Pattern
 from sae_pipeline.kernels.portable import Portable
 
 
@@ -31,7 +31,7 @@ class Cuda(Portable):
             triton_kernels.code_gradients[(triton.cdiv(count, 16),)](*tensors, count, weight.shape[1], 16, 256)
         return dots
 
-    def adam(self, state: AdamState, gradient: Gradient, step: AdamStep) -> None:
+    def adam(self, state: AdamState, gradient: Gradient, step: Tensor) -> None:
         height, width = state.weight.shape
         columns = triton.next_power_of_2(width) if state.unit_rows else 1024
         triton_kernels.adam[(height, triton.cdiv(width, columns))](
@@ -39,7 +39,7 @@ class Cuda(Portable):
             *state[:3],
             state.weight if state.low is None else state.low,
             width,
-            *step,
+            step,
             state.unit_rows,
             state.low is not None,
             columns,

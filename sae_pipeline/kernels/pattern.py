@@ -22,6 +22,9 @@ class Pattern:
     by_latent: tuple[Tensor, Tensor] | None = field(default=None, repr=False)
     """Filled in on first use: where each latent's entries start, and the entries in that order."""
 
+    found: Tensor | None = None
+    """How many entries there were, where a fixed capacity has padded or cut them."""
+
     @property
     def height(self) -> int:
         return len(self.offsets) - 1
@@ -71,7 +74,10 @@ class AdamState(NamedTuple):
 
 
 class AdamStep(NamedTuple):
-    """weight -= rate · mean / (sqrt(square) + epsilon), with both bias corrections already in rate and epsilon."""
+    """weight -= rate · mean / (sqrt(square) + epsilon), with both bias corrections already in rate and epsilon.
+
+    Back ends get it as a float32 tensor on their device.
+    """
 
     rate: float
     beta1: float

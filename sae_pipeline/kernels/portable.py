@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sae_pipeline.kernels.pattern import PADDING, AdamState, AdamStep, Gradient, Outer, Pattern
+from sae_pipeline.kernels.pattern import PADDING, AdamState, Gradient, Outer, Pattern
 
 Selection = tuple[Pattern, Tensor]
 """Entries, and their float32 pre-activations."""
+_LANE_LENGTH = 16
 
 
 class Portable:
@@ -23,13 +24,13 @@ class Portable:
 
     def top_k(self, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Selection:
         """The k largest pre-activations of each row."""
-        values, latents = self.product(x, weight, bias).topk(k, sorted=False)
+        values, latents = _largest(self.product(x, weight, bias), k)
         return Pattern.of_grid(latents, len(weight)), values.flatten().float()
 
     def batch_top_k(self, x: Tensor, weight: Tensor, bias: Tensor, count: int) -> Selection:
         """The `count` largest pre-activations of the batch, or all the positive ones if there are fewer."""
         pre = self.product(x, weight, bias).flatten()
-        places = pre.topk(min(count, len(pre)), sorted=False).indices.sort().values
+        places = _largest(pre[None], min(count, len(pre)))[1][0].sort().values
         return _at(places, len(x), len(weight)), pre[places].float()
 
     def positive(self, x: Tensor, weight: Tensor, bias: Tensor, capacity: int | None) -> Selection:
@@ -39,12 +40,15 @@ class Portable:
         if capacity is None or not x.is_cuda:
             places = (pre > 0).nonzero()[:, 0]
             return _at(places, len(x), len(weight)), pre[places].float()
-        places = torch.nonzero_static(pre > 0, size=capacity, fill_value=len(pre))[:, 0]
+        fires = pre > 0
+        places = torch.nonzero_static(fires, size=capacity, fill_value=len(pre))[:, 0]
         values = torch.where(places < len(pre), pre[places.clamp(max=len(pre) - 1)].float(), PADDING)
         # Padding is spread over the rows and latents, or one thread would have to walk it all.
         spread = torch.arange(capacity, device=x.device) * 1_000_003 % len(pre)
         places, order = torch.where(places < len(pre), places, spread).sort(stable=True)
-        return _at(places, len(x), len(weight)), values[order]
+        pattern = _at(places, len(x), len(weight))
+        pattern.found = fires.view(len(x), -1).sum(1, dtype=torch.int32).sum()
+        return pattern, values[order]
 
     def by_latent(self, pattern: Pattern) -> tuple[Tensor, Tensor]:
         if pattern.by_latent is None:
@@ -89,17 +93,30 @@ class Portable:
             return total
         return total.add_(dense) if rows is None else total.index_add_(0, rows, dense)
 
-    def adam(self, state: AdamState, gradient: Gradient, step: AdamStep) -> None:
+    def adam(self, state: AdamState, gradient: Gradient, step: Tensor) -> None:
         weight, grad = state.weight, self.formed(gradient, state.weight)
         if state.unit_rows:
             grad = grad - (grad * weight).sum(1, keepdim=True) * weight
-        state.mean.lerp_(grad, 1 - step.beta1)
-        state.square.mul_(step.beta2).addcmul_(grad, grad, value=1 - step.beta2)
-        weight.addcdiv_(state.mean, state.square.sqrt().add_(step.epsilon), value=-step.rate)
+        rate, beta1, beta2, epsilon = step
+        state.mean.lerp_(grad, 1 - beta1)
+        state.square.lerp_(grad * grad, 1 - beta2)
+        weight -= rate * state.mean / state.square.sqrt().add_(epsilon)
         if state.unit_rows:
             weight /= weight.norm(dim=1, keepdim=True).clamp(min=1e-12)
         if state.low is not None:
             state.low.copy_(weight)
+
+
+def _largest(pre: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """topk over rows. The k largest lie in the k lanes with the largest maxima, so only those are searched."""
+    lanes, uneven = divmod(pre.shape[1], _LANE_LENGTH)
+    if uneven or lanes < 4 * k:
+        values, columns = pre.topk(k, sorted=False)
+        return values, columns
+    best = pre.view(len(pre), _LANE_LENGTH, lanes).amax(1).topk(k, sorted=False).indices
+    columns = (best[:, None] + torch.arange(0, pre.shape[1], lanes, device=pre.device)[:, None]).flatten(1)
+    values, places = pre.gather(1, columns).topk(k, sorted=False)
+    return values, columns.gather(1, places)
 
 
 def _at(places: Tensor, height: int, size: int) -> Pattern:

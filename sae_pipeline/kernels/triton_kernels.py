@@ -54,12 +54,13 @@ def code_gradients(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def adam(  # type: ignore[no-untyped-def]
-    gradients, weights, means, squares, low, width, rate, beta1, beta2, epsilon,
+    gradients, weights, means, squares, low, width, step,
     UNIT: tl.constexpr, LOW: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Projection, both moments, the update, renormalization and the bfloat16 copy, in one pass over the row."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     at, live = tl.program_id(0).to(tl.int64) * width + columns, columns < width
+    rate, beta1, beta2, epsilon = tl.load(step), tl.load(step + 1), tl.load(step + 2), tl.load(step + 3)
     grad, weight = tl.load(gradients + at, live, 0.0), tl.load(weights + at, live, 0.0)
     if UNIT:
         grad -= tl.sum(grad * weight, 0) * weight

@@ -7,10 +7,11 @@ from sae_pipeline.kernels import ops
 from sae_pipeline.sae.base import Sae
 
 
-def aux_errors(sae: Sae, dead: Tensor, inputs: Tensor, residual: Tensor) -> Tensor:
+def aux_errors(sae: Sae, latents: Tensor, is_dead: Tensor, inputs: Tensor, residual: Tensor) -> Tensor:
     """[rows]. So many of the dead latents are active that dense products over just those beat sparse ones."""
-    pre = functional.linear(inputs, ops.take_rows(sae.encoder, dead), sae.b_enc[dead].to(inputs.dtype))
-    if len(dead) > (most := max(sae.width // 2, 1)):
+    pre = functional.linear(inputs, ops.take_rows(sae.encoder, latents), sae.b_enc.gather(0, latents).to(inputs.dtype))
+    pre = pre * is_dead  # the rest only pad the list to a fixed length
+    if len(latents) > (most := max(sae.width // 2, 1)):
         pre = pre * (pre >= pre.detach().topk(most, sorted=False).values.amin(1, keepdim=True))
-    left = (pre.relu() @ ops.take_rows(sae.W_dec, dead)).float() + residual
+    left = (pre.relu() @ ops.take_rows(sae.W_dec, latents)).float() + residual
     return left.square().sum(1)

@@ -9,7 +9,8 @@ from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
 from sae_pipeline.sae.base import Batch, Loss, Sae
 
-BANDWIDTH = 1.0
+BANDWIDTH = 0.4
+"""By default, times the mean threshold. The share of entries inside the kernel then stays about the same."""
 
 
 class JumpReLU(Sae):
@@ -25,7 +26,8 @@ class JumpReLU(Sae):
         return pre.relu() * (pre > self.threshold)
 
     def loss(self, batch: Batch) -> Loss:
-        bandwidth = (self.config.bandwidth or BANDWIDTH) * batch.unit
+        typical = self.threshold.detach().mean().clamp(min=0.1 * batch.unit)
+        bandwidth = self.config.bandwidth * batch.unit if self.config.bandwidth else BANDWIDTH * typical
         # Below θ - ε/2 there is neither a value nor a gradient.
         floor = (self.threshold.detach() - bandwidth / 2).clamp(min=0)
         near = ops.positive(batch.inputs, self.encoder, self.b_enc - floor, batch.capacity)
@@ -47,7 +49,7 @@ class _Jump(torch.autograd.Function):
     """With K the rectangle on (-½, ½):  ∂(z·H)/∂θ = -(θ/ε) K((z - θ)/ε),  ∂H/∂θ = -(1/ε) K((z - θ)/ε)."""
 
     @staticmethod
-    def forward(ctx: Any, z: Tensor, threshold: Tensor, bandwidth: float) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, z: Tensor, threshold: Tensor, bandwidth: Tensor | float) -> tuple[Tensor, Tensor]:
         step = (z > threshold).to(z.dtype)
         ctx.save_for_backward(step, threshold, ((z - threshold).abs() < bandwidth / 2) / bandwidth)
         return z * step, step
@@ -58,7 +60,7 @@ class _Jump(torch.autograd.Function):
         return to_values * step, -(to_values * threshold + to_steps) * kernel, None
 
 
-def jump(z: Tensor, threshold: Tensor, bandwidth: float) -> tuple[Tensor, Tensor]:
+def jump(z: Tensor, threshold: Tensor, bandwidth: Tensor | float) -> tuple[Tensor, Tensor]:
     """The activation z · H(z - θ), and the step H(z - θ)."""
     values, steps = _Jump.apply(z, threshold, bandwidth)
     return values, steps

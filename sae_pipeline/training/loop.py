@@ -84,7 +84,7 @@ def train(job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks()) -> No
         span = (first * config.accumulate, recipe.steps * config.accumulate)
         batches = stack.enter_context(closing(mixture.iterate(*span, device)))
         progress = Progress(runtime.log, "Training", recipe.steps * rows_per_step, "rows", first * rows_per_step)
-        log_every = min(max(recipe.steps // 10, 1), max(recipe.steps // 500, 10))
+        log_every = min(max(recipe.steps // 10, 1), max(recipe.steps // 500, 10), 100)
         saved_at = logged_at = time.monotonic()
         observed_at, logged_step = -math.inf, first
         for step in range(first + 1, recipe.steps + 1):

@@ -22,6 +22,7 @@ class Optimizer:
         self._parameters = {name: parameter for name, parameter in sae.named_parameters() if parameter.requires_grad}
         self._deferred = {name: Deferred(self._parameters[name], dtype) for name in ("encoder", "W_dec")}
         self._units = {name: unit if name in sae.signal_scaled else 1.0 for name in self._parameters}
+        self._steps = sae.b_dec.new_zeros((len(self._parameters), len(AdamStep._fields)))
         self._rates, self._states = sae.rates, {}
         for name, parameter in self._parameters.items():
             weight = parameter.data if parameter.ndim == 2 else parameter.data.view(1, -1)
@@ -30,16 +31,22 @@ class Optimizer:
                 weight, torch.zeros_like(weight), torch.zeros_like(weight), low, name == "W_dec"
             )
 
-    def step(self, number: int) -> None:
-        """Applies and clears the gradients. `number` counts from 0."""
+    def schedule(self, number: int) -> None:
+        """Sets the rates of a step counted from 0. They are in a tensor, so that a recorded step reads new ones."""
+        correction = math.sqrt(1 - BETA2 ** (number + 1))
+        rate = self._recipe.rate(number) * correction / (1 - BETA1 ** (number + 1))
+        steps = [
+            AdamStep(rate * unit * self._rates.get(name, 1), BETA1, BETA2, _EPSILON * correction / unit)
+            for name, unit in self._units.items()
+        ]
+        self._steps.copy_(torch.tensor(steps), non_blocking=self._steps.is_cuda)
+
+    def step(self) -> None:
+        """Applies and clears the gradients."""
         gradients = {name: self._take(name) for name in self._parameters}
         if self._clip or self._ranks.count > 1:
             gradients = self._joined(gradients)
-        correction = math.sqrt(1 - BETA2 ** (number + 1))
-        rate = self._recipe.rate(number) * correction / (1 - BETA1 ** (number + 1))
-        for name, gradient in gradients.items():
-            unit = self._units[name]
-            step = AdamStep(rate * unit * self._rates.get(name, 1), BETA1, BETA2, _EPSILON * correction / unit)
+        for (name, gradient), step in zip(gradients.items(), self._steps, strict=True):
             self._backend.adam(self._states[name], gradient, step)
 
     def _take(self, name: str) -> Gradient:

@@ -1,4 +1,4 @@
-"""The training step. On a GPU, only a step that lists the dead latents waits for the device."""
+"""The training step. On a GPU, only the occasional step that takes stock waits for the device."""
 
 from collections.abc import Iterable
 
@@ -11,10 +11,12 @@ from sae_pipeline.hardware import has_native_bfloat16
 from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.sae.auxk import aux_errors
 from sae_pipeline.sae.base import Batch, Loss, Sae
+from sae_pipeline.sae.registry import BUILT_IN
 from sae_pipeline.training.basis import Basis
 from sae_pipeline.training.optimizer import Optimizer
 from sae_pipeline.training.ranks import Ranks
 from sae_pipeline.training.recipe import Recipe
+from sae_pipeline.training.replay import Replay
 from sae_pipeline.training.start import calibrate, initialize
 
 SAMPLE_ROWS = 32768
@@ -50,36 +52,51 @@ class Trainer:
         sae.to(device)
         self._basis, self._calibration_rows = basis.on(device, self.dtype), sample[-8192:].to(device, copy=True)
         self._optimizer = Optimizer(sae, recipe, self.dtype, basis.unit, ranks)
+        self._backend = backend_for(sae.b_dec.device)
         self._steered = sae.penalty_start is not None and config.coefficient is None
         start = (sae.penalty_start or 1) / sae.width if config.coefficient is None else config.coefficient
         self._coefficient = torch.tensor(float(start), device=device)
         self._steering = self._coefficient.log()
         self.idle_steps = torch.zeros(sae.latents, dtype=torch.int64, device=device)
         self._reviving = torch.zeros(sae.latents, dtype=torch.bool, device=device)
-        self._dead = self._reviving.nonzero()[:, 0]
+        self._dead_first = torch.zeros_like(self.idle_steps)
+        self._entries = torch.zeros(2, dtype=torch.int64, device=device)
+        """The most that a batch has had: before the last stock-taking, and since."""
         self._totals = torch.zeros(4, device=device)
         """Since the last `metrics`: loss, FVU, L0, steps."""
-        self._row_weights = torch.full(
-            (recipe.batch_size // ranks.count,), 1 / sae.width / basis.unit**2, device=device
-        )
-        self._row_weights /= len(self._row_weights)
+        rows = recipe.batch_size // ranks.count
+        self._row_weights = torch.full((rows,), 1 / sae.width / basis.unit**2 / rows, device=device)
+        # Steering keeps the number of entries steady. A fixed coefficient, or a user's class, promises nothing.
+        steady = architecture in BUILT_IN.values() and config.coefficient is None
+        self._replay = Replay() if steady and ranks.count == 1 and self._backend.name == "triton" else None
+        self._set_sizes()
 
     def step(self, batches: Iterable[Tensor]) -> None:
         """One update, from `accumulate` whole batches of raw rows."""
-        sae, share = self.sae, 1 / (self.sae.config.accumulate * self._ranks.count)
-        if self.recipe.aux_weight and self.steps_done % min(max(self.recipe.dead_steps // 2, 8), 100) == 0:
-            self._list_dead()
-        parts = []
+        if self.steps_done % min(max(self.recipe.dead_steps // 2, 8), 100) == 0 or self.steps_done in (1, 2, 4):
+            self._take_stock()
+        self._optimizer.schedule(self.steps_done)
+        if self._replay and (self._capacity or not self._steered):
+            self._replay.run(self._update, list(batches), (len(self._dead), self._capacity))
+        else:
+            self._update(batches)
+        self.steps_done += 1
+
+    def _update(self, batches: Iterable[Tensor]) -> None:
+        share, parts = 1 / (self.sae.config.accumulate * self._ranks.count), []
         for raw in batches:
             batch = self._prepare(raw[self._ranks.share(len(raw))])
-            loss = sae.loss(batch)
+            loss = self.sae.loss(batch)
             total = loss.total + self._aux_loss(batch, loss) if len(self._dead) else loss.total
             (total * share).backward()
             with torch.no_grad():
-                fired = backend_for(raw.device).latent_sums(loss.codes.pattern, (loss.codes.values != 0).float())
+                fired = self._backend.latent_sums(loss.codes.pattern, (loss.codes.values != 0).float())
                 summary = torch.stack([total, loss.errors @ self._row_weights, fired.sum() / len(batch.targets)])
                 parts.append(torch.cat([summary, fired]))
-        self._optimizer.step(self.steps_done)
+                if self._replay and self._steered:
+                    found = loss.codes.pattern.found
+                    self._entries[1].clamp_(min=len(loss.codes.values) if found is None else found)
+        self._optimizer.step()
         self._record(self._ranks.sum(sum(parts[1:], parts[0]) * share))
 
     def _prepare(self, raw: Tensor) -> Batch:
@@ -88,30 +105,46 @@ class Trainer:
         if self.sae.config.loss == "normalized_mse":
             floor = 1e-6 * self.sae.width * basis.unit**2
             weights = 1 / len(raw) / (targets + basis.start).square().sum(1).clamp(min=floor)
-        # Steering keeps L0 near k, so there is room to spare. A fixed coefficient promises nothing.
-        capacity = min(8 * self.sae.k, self.sae.latents) * len(raw) if self._steered else None
         inputs = basis.inputs(targets, self.dtype)
         return Batch(
-            inputs, targets, weights, self._coefficient, basis.unit, capacity, ranks.count, ranks.number, ranks.gather
+            inputs,
+            targets,
+            weights,
+            self._coefficient,
+            basis.unit,
+            self._capacity,
+            ranks.count,
+            ranks.number,
+            ranks.gather,
         )
 
     def _aux_loss(self, batch: Batch, loss: Loss) -> Tensor:
         stride = max(self.recipe.batch_size // _AUX_ROWS, 1)
         rows = slice(-self._ranks.share(self.recipe.batch_size).start % stride, None, stride)
-        errors = aux_errors(self.sae, self._dead, batch.inputs[rows], loss.residual[rows])
+        errors = aux_errors(self.sae, self._dead, self._reviving[self._dead], batch.inputs[rows], loss.residual[rows])
         return self.recipe.aux_weight * stride * (errors @ batch.weights[rows])
 
-    def _list_dead(self) -> None:
-        """At most 4·d at a time, taken in turns, so that AuxK's cost stays bounded."""
-        dead = (self.idle_steps >= self.recipe.dead_steps).nonzero()[:, 0]
-        self._dead = dead.roll(-self.steps_done * 7919)[: 4 * self.sae.width].sort().values
-        self._reviving.zero_().index_fill_(0, self._dead, True)
+    def _take_stock(self) -> None:
+        """Lists the dead latents: at most 4·d at a time, taken in turns, so that AuxK's cost stays bounded."""
+        if self.recipe.aux_weight:
+            dead = (self.idle_steps >= self.recipe.dead_steps).nonzero()[:, 0]
+            self._reviving.zero_().index_fill_(0, dead.roll(-self.steps_done * 7919)[: 4 * self.sae.width], True)
+        self._entries.copy_(self._entries.flip(0))[1:].zero_()
+        self._set_sizes()
+
+    def _set_sizes(self) -> None:
+        """For a replayed step they are rounded up, so that a few recorded graphs serve the whole run."""
+        dead, entries = int(self._reviving.sum()), int(self._entries[0])
+        if self._replay and dead:
+            dead = self.sae.width // 2 if dead <= self.sae.width // 2 else 4 * self.sae.width
+        self._dead = self._dead_first.copy_((~self._reviving).byte().argsort(stable=True))[:dead]
+        room = 1 << (2 * max(entries, self.sae.k * self.recipe.batch_size)).bit_length()
+        self._capacity = min(room, self.sae.latents * self.recipe.batch_size) if entries and self._replay else None
 
     def _record(self, results: Tensor) -> None:
-        self.steps_done += 1
         self.idle_steps.add_(1).mul_(results[3:] == 0)
-        self._totals[:3] += results[:3]
-        self._totals[3:] += 1
+        self._totals[:3].add_(results[:3])
+        self._totals[3:].add_(1)
         if self._steered:  # proportional-integral control of the coefficient's logarithm
             excess = (results[2] / self.sae.k).log().clamp(-1, 1)
             self._steering.add_(excess, alpha=_STEERING_GAIN).clamp_(-25, 5)
@@ -133,16 +166,16 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """The live tensors that a resumed run needs, beside the number of steps done."""
         own = {"coefficient": self._coefficient, "steering": self._steering, "totals": self._totals}
-        own |= {"idle_steps": self.idle_steps, "reviving": self._reviving}
-        return (
-            {f"sae.{name}": tensor for name, tensor in self.sae.state_dict().items()} | self._optimizer.moments() | own
-        )
+        own |= {"idle_steps": self.idle_steps, "reviving": self._reviving, "entries": self._entries}
+        weights = {f"sae.{name}": tensor for name, tensor in self.sae.state_dict().items()}
+        return weights | self._optimizer.moments() | own
 
     def restore(self, state: dict[str, Tensor], steps_done: int) -> None:
         for name, tensor in self.state().items():
             tensor.copy_(state[name])
-        self.steps_done, self._dead = steps_done, self._reviving.nonzero()[:, 0]
+        self.steps_done = steps_done
         self._optimizer.refresh()
+        self._set_sizes()
 
     @torch.no_grad()
     def export(self) -> Sae:

@@ -3,7 +3,7 @@
 SIGNATURES = {
     "weighted_sums": ["*i64", "*i64", "*i64", "*fp32", "*bf16", "*fp32", "i32", True, 16, 256],
     "code_gradients": ["*i64", "*i64", "*fp32", "*bf16", "*fp32", "i32", 768, 16, 256],
-    "adam": ["*fp32", "*fp32", "*fp32", "*fp32", "*bf16", "i32", "fp32", "fp32", "fp32", "fp32", True, True, 1024],
+    "adam": ["*fp32", "*fp32", "*fp32", "*fp32", "*bf16", "i32", "*fp32", True, True, 1024],
 }
 
 if __name__ == "__main__":

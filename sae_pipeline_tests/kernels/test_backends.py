@@ -67,7 +67,9 @@ def close(found, expected, tolerance=1e-4):
 
 
 @DTYPES
-@pytest.mark.parametrize(("rows", "latents", "k"), [(1, 1, 1), (5, 7, 7), (9, 1031, 3), (4, 5000, 32), (3, 3000, 130)])
+@pytest.mark.parametrize(
+    ("rows", "latents", "k"), [(1, 1, 1), (5, 7, 7), (9, 1031, 3), (4, 5000, 32), (5, 2048, 7), (3, 3000, 130)]
+)
 def test_top_k(setup, dtype, rows, latents, k):
     backend, device = setup
     inputs, pre = exact_inputs(rows, 11, latents, dtype, device)
@@ -152,7 +154,11 @@ def test_adam_equals_torchs(setup, unit_rows, parts):
             gradient = gradient._replace(dense=extra, dense_rows=torch.tensor([2, 12], device=device))
             grad[[2, 12]] += extra
         correction = (1 - 0.99**step) ** 0.5
-        backend.adam(state, gradient, AdamStep(0.01 * correction / (1 - 0.9**step), 0.9, 0.99, 1e-8 * correction))
+        backend.adam(
+            state,
+            gradient,
+            weight.new_tensor(AdamStep(0.01 * correction / (1 - 0.9**step), 0.9, 0.99, 1e-8 * correction)),
+        )
         reference.grad = grad - unit_rows * (grad * reference.data).sum(1, keepdim=True) * reference.data
         optimizer.step()
         if unit_rows:

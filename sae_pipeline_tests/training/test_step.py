@@ -112,7 +112,7 @@ def test_a_restored_trainer_continues_bit_for_bit(architecture, device):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_an_ordinary_step_never_waits_for_the_gpu(architecture):
     trainer = run(
-        make_trainer(TRAIN, device="cuda", architecture=architecture, latents=2048, dead_window=128), TRAIN, 9
+        make_trainer(TRAIN, device="cuda", architecture=architecture, latents=2048, dead_window=128), TRAIN, 20
     )
     batch = TRAIN[:128].cuda()
     torch.cuda.set_sync_debug_mode("error")
@@ -121,6 +121,14 @@ def test_an_ordinary_step_never_waits_for_the_gpu(architecture):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert trainer.metrics()["dead_fraction"] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_replayed_steps_train_as_the_cpu_does(architecture):
+    settings = {"architecture": architecture, "latents": 512, "dead_window": 256, "accumulate": 2, "clip": 1}
+    on_cpu, on_gpu = (run(make_trainer(TRAIN, 24, device=device, **settings), TRAIN) for device in ("cpu", "cuda"))
+    assert on_gpu.metrics() == pytest.approx(on_cpu.metrics(), rel=0.02, abs=0.01)
 
 
 @pytest.mark.parametrize(
