@@ -33,7 +33,9 @@ test-gpu: .venv/ready
 peers: .venv-peers/ready
 
 bench: .venv-peers/ready
-	$(BIN)/python -m benchmarks.speed --peers .venv-peers/bin/python --text "$(TEXT)" $(ARGS)
+	$(BIN)/python -m benchmarks.speed --peers .venv-peers/bin/python $(if $(TEXT),--text "$(TEXT)")
+	$(BIN)/python -m benchmarks.data_path $(if $(TEXT),--text "$(TEXT)")
+	$(BIN)/python -m benchmarks.idle
 
 .venv/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -16,6 +16,7 @@ import torch
 from PIL import Image
 
 from benchmarks import measuring
+from benchmarks.rows import python_docs
 from sae_pipeline import open_activations, open_dataset
 from sae_pipeline.activations import harvest
 from sae_pipeline.activations.batches import Mixture
@@ -159,7 +160,7 @@ def show(work: str, ours: float, baseline: str, theirs: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, required=True, help="a folder of text")
+    parser.add_argument("--text", type=Path, help="a folder of text, in place of Python's documentation")
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--work", type=Path, default=Path("bench-work"))
     parser.add_argument("--device", default=measuring.default_device(), choices=["cpu", "cuda"])
@@ -167,6 +168,7 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=2, help="of rows to convert and read")
     parser.add_argument("--cases", nargs="+", default=["harvest", "storage"], choices=["harvest", "storage"])
     flags = parser.parse_args()
+    flags.text = flags.text or python_docs(flags.work)
     flags.work.mkdir(parents=True, exist_ok=True)
     print(measuring.hardware(flags.device), "\n\n| Work | Ours | Baseline | Its rate | Ratio |\n" + "|---" * 5 + "|")
     with tempfile.TemporaryDirectory(dir=flags.work.absolute()) as scratch:

@@ -14,6 +14,15 @@ _PHOTOS = "astronaut.png brick.png camera.png chelsea.png coffee.png grass.png g
 _PHOTOS += " ihc.png motorcycle_left.png retina.jpg rocket.jpg"
 
 
+def python_docs(work: Path) -> Path:
+    """A folder of text that needs no download, which is enough for timing."""
+    from pydoc_data.topics import topics
+
+    (work / "text").mkdir(parents=True, exist_ok=True)
+    (work / "text" / "python.txt").write_text("\n".join(topics.values()), "utf-8")
+    return work / "text"
+
+
 def cached(folder: Path, make: Callable[[], tuple[np.ndarray, np.ndarray]]) -> Path:
     if not (folder / "val.npy").exists():
         folder.mkdir(parents=True, exist_ok=True)

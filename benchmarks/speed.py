@@ -21,13 +21,14 @@ CASES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python of the peers' environment")
-    parser.add_argument("--text", type=Path, required=True, help="a folder of .txt files with 100,000 tokens or more")
+    parser.add_argument("--text", type=Path, help="a folder of .txt files, in place of Python's documentation")
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--work", type=Path, default=Path("bench-work"))
     parser.add_argument("--device", default=measuring.default_device(), choices=["cpu", "cuda"])
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
     flags = parser.parse_args()
+    flags.text = flags.text or rows.python_docs(flags.work)
     folder = rows.cached(
         flags.work / "gpt2-speed", lambda: rows.gpt2_rows(flags.text, flags.model, flags.device, 32768)
     )

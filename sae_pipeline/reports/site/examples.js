@@ -43,7 +43,7 @@ function heatMap({image, grid, leading, shades}) {
 function provenance({path, item, split, timestep, tokens, grid, focus}) {
   const imported = !tokens && grid === undefined;
   const parts = [path, imported && `item ${item}, position ${focus}`, timestep !== null && `timestep ${timestep}`, split === "val" && "held out"];
-  return el("p", "note", parts.filter(Boolean).join(" · "));
+  return el("p", "note", parts.filter(Boolean).join(" · ").split(/(?<=\/)/).flatMap(part => [part, el("wbr", "")]));
 }
 
 function exampleList(examples, largest) {
