@@ -51,7 +51,8 @@ def speed(job: measuring.Job) -> measuring.Job:
     for _ in range(2):
         trainer.step([next(batches)])
     found = {"ms": measuring.median_ms(lambda: trainer.step([next(batches)]), device, job["repeats"])}
-    return found | {"l0": trainer.metrics()["l0"], "precision": str(trainer.dtype).removeprefix("torch.")}
+    precision = str(trainer.dtype).removeprefix("torch.") + " + int8" * ("8-bit" in trainer.kernels)
+    return found | {"l0": trainer.metrics()["l0"], "precision": precision}
 
 
 def product(job: measuring.Job) -> measuring.Job:

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from sae_pipeline.errors import first_line
+from sae_pipeline.kernels.deferred import deferred_of
 from sae_pipeline.kernels.pattern import AdamState, AdamStep, Gradient, Outer, Pattern
 from sae_pipeline.kernels.portable import Portable
+
+_SMALLEST_TO_SCREEN = 1 << 22
 
 
 @cache
@@ -22,6 +25,17 @@ def backend_for(device: torch.device) -> Portable:
 
         return Cpu()
     return checked_triton(device)
+
+
+def use_fastest_selection(encoder: Tensor) -> Portable:
+    """Turns on 8-bit screening for an encoder that trains in float32, where that is faster. Returns what selects."""
+    backend, deferred = backend_for(encoder.device), deferred_of(encoder)
+    if backend.name == "numba" and deferred and deferred.low is None and encoder.numel() >= _SMALLEST_TO_SCREEN:
+        from sae_pipeline.kernels.cpu_screen import Screened, can_screen
+
+        if can_screen():
+            backend = deferred.selector = Screened()
+    return backend
 
 
 def checked_triton(device: torch.device) -> Portable:

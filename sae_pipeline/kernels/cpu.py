@@ -44,6 +44,9 @@ class Cpu(Portable):
             return product
         return super().product(x, weight, bias)
 
+    def _tile_dtype(self, x: Tensor) -> torch.dtype:
+        return x.dtype
+
     def _tiles(self, x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[tuple[int, Tensor]]:
         """The product in bands of rows, each used up before the next, so that the whole never goes to memory."""
         height = max(256, _TILE_BYTES // (len(weight) * x.element_size()) // 64 * 64)
@@ -51,7 +54,10 @@ class Cpu(Portable):
             yield start, self.product(x[start : start + height], weight, bias)
 
     def top_k(self, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Selection:
-        latents, values = torch.empty((len(x), k), dtype=torch.int64), x.new_empty((len(x), k))
+        latents, values = (
+            torch.empty((len(x), k), dtype=torch.int64),
+            torch.empty((len(x), k), dtype=self._tile_dtype(x)),
+        )
         for start, tile in self._tiles(x, weight, bias):
             rows = slice(start, start + len(tile))
             cpu_select.top_k(_bits(tile), latents[rows].numpy(), _bits(values[rows]))
@@ -66,7 +72,7 @@ class Cpu(Portable):
             own = counts[start : start + len(tile)].numpy()
             cpu_select.count_above(bits, cut, own)
             latents.append(torch.empty(own.sum(), dtype=torch.int64))
-            values.append(x.new_empty(own.sum()))
+            values.append(tile.new_empty(own.sum()))
             cpu_select.take_above(bits, cut, own.cumsum() - own, latents[-1].numpy(), _bits(values[-1]))
         offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
         return Pattern(offsets, torch.repeat_interleave(counts), torch.cat(latents), len(weight)), torch.cat(
@@ -81,14 +87,7 @@ class Cpu(Portable):
             pattern, values = self._above(x, weight, bias, margin and margin * count / len(x))
             if len(values) >= count:
                 break
-        if len(values) <= count:
-            return pattern, values
-        found = values.numpy()
-        cut = np.partition(found, -count)[-count]
-        keep = found > cut
-        keep[np.flatnonzero(found == cut)[: count - keep.sum()]] = True
-        kept = torch.from_numpy(np.flatnonzero(keep))
-        return Pattern.of_entries(pattern.rows[kept], pattern.latents[kept], len(x), len(weight)), values[kept]
+        return keep_largest((pattern, values), count)
 
     def by_latent(self, pattern: Pattern) -> tuple[Tensor, Tensor]:
         if pattern.by_latent is None:
@@ -140,6 +139,19 @@ class Cpu(Portable):
             state.unit_rows,
             step.numpy(),
         )
+
+
+def keep_largest(selection: Selection, count: int) -> Selection:
+    """Of equal values, the first."""
+    pattern, values = selection
+    if len(values) <= count:
+        return selection
+    found = values.numpy()
+    cut = np.partition(found, -count)[-count]
+    keep = found > cut
+    keep[np.flatnonzero(found == cut)[: count - keep.sum()]] = True
+    kept = torch.from_numpy(np.flatnonzero(keep))
+    return pattern.only(kept), values[kept]
 
 
 def _estimate_cut(bits: Any, wanted_per_row: float | None) -> Any:

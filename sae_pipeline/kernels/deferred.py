@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sae_pipeline.kernels.pattern import Gradient, Outer
+from sae_pipeline.kernels.portable import Portable
 
 
 class Deferred:
@@ -14,6 +15,8 @@ class Deferred:
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
         self._weight = weight
         self.low = None if dtype == weight.dtype else weight.detach().to(dtype)
+        self.selector: Portable | None = None
+        """Selects with this weight, in place of the device's back end."""
         self.outers: list[Outer] = []
         self.rows: list[tuple[Tensor, Tensor]] = []
         """Gradients of a few whole rows: their numbers and values."""

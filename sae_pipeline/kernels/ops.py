@@ -33,8 +33,7 @@ class Codes:
         return _apply(_PerEntry, per_latent, self.pattern)
 
     def only(self, mask: Tensor) -> "Codes":
-        old = self.pattern
-        return Codes(Pattern.of_entries(old.rows[mask], old.latents[mask], old.height, old.size), self.values[mask])
+        return Codes(self.pattern.only(mask), self.values[mask])
 
     def in_groups(self, group: Tensor, groups: int) -> "Codes":
         """[groups · rows, latents]: each entry moves to the copy of its row that its group owns."""
@@ -84,7 +83,8 @@ def _apply(function: type[Function], *arguments: Any) -> Tensor:
 
 
 def _select(rule: str, x: Tensor, encoder: Tensor, bias: Tensor, amount: int | None) -> Codes:
-    pattern, values = getattr(backend_for(x.device), rule)(x, working_copy(encoder), bias.detach(), amount)
+    selector = getattr(deferred_of(encoder), "selector", None) or backend_for(x.device)
+    pattern, values = getattr(selector, rule)(x, working_copy(encoder), bias.detach(), amount)
     return Codes(pattern, _apply(_Selected, encoder, bias, x, pattern, values))
 
 

@@ -40,6 +40,9 @@ class Pattern:
     def of_entries(cls, rows: Tensor, latents: Tensor, height: int, size: int) -> Self:
         return cls(torch.searchsorted(rows, torch.arange(height + 1, device=rows.device)), rows, latents, size)
 
+    def only(self, entries: Tensor) -> "Pattern":
+        return Pattern.of_entries(self.rows[entries], self.latents[entries], self.height, self.size)
+
     def stacked(self, below: "Pattern") -> "Pattern":
         offsets = torch.cat([self.offsets[:-1], below.offsets + len(self.rows)])
         rows, latents = torch.cat([self.rows, below.rows + self.height]), torch.cat([self.latents, below.latents])

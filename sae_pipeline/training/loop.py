@@ -14,7 +14,6 @@ from sae_pipeline.activations.batches import Mixture
 from sae_pipeline.activations.reader import open_activations
 from sae_pipeline.config.saes import SaeConfig, Training
 from sae_pipeline.errors import ConfigError, TrainingError
-from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.runtime import Progress, Runtime
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.sae.checkpoint import save_sae
@@ -76,7 +75,7 @@ def train(job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks()) -> No
         runtime.log.info(
             f"Training {config.architecture} with {trainer.sae.latents:,} latents for {recipe.steps:,} steps of "
             f"{rows_per_step:,} rows on {device}, in {setup['precision']} "
-            f"with {backend_for(torch.device(device)).name} kernels"
+            f"with {trainer.kernels}"
         )
         write = (
             stack.enter_context(history_writer(job.folder, first, config.tensorboard)) if leads else lambda point: None

@@ -8,7 +8,7 @@ from torch import Tensor
 from sae_pipeline.activations.stats import Stats
 from sae_pipeline.config.saes import Training
 from sae_pipeline.hardware import has_native_bfloat16
-from sae_pipeline.kernels.choice import backend_for
+from sae_pipeline.kernels.choice import backend_for, use_fastest_selection
 from sae_pipeline.sae.auxk import aux_errors
 from sae_pipeline.sae.base import Batch, Loss, Sae
 from sae_pipeline.sae.registry import BUILT_IN
@@ -53,6 +53,7 @@ class Trainer:
         self._basis, self._calibration_rows = basis.on(device, self.dtype), sample[-8192:].to(device, copy=True)
         self._optimizer = Optimizer(sae, recipe, self.dtype, basis.unit, ranks)
         self._backend = backend_for(sae.b_dec.device)
+        self.kernels = (use_fastest_selection(sae.encoder) if config.precision == "auto" else self._backend).name
         self._steered = sae.penalty_start is not None and config.coefficient is None
         start = (sae.penalty_start or 1) / sae.width if config.coefficient is None else config.coefficient
         self._coefficient = torch.tensor(float(start), device=device)
