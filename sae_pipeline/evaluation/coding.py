@@ -41,7 +41,7 @@ def encode_rows(
     sae: Sae, rows: Activations, indexes: NDArray[np.int64], batch_size: int | None = None
 ) -> Iterator[Coded]:
     """As at inference, keeping only the codes that are not zero."""
-    size = batch_size or max(_CHUNK_CODES // sae.latents, 256)
+    size = batch_size or max(_CHUNK_CODES // max(sae.latents, 8 * sae.width), 256)  # rows are copied several times
     for start in range(0, len(indexes), size):
         x = rows[indexes[start : start + size]].to(sae.b_dec.device)
         with torch.no_grad():
