@@ -20,7 +20,9 @@ from benchmarks.rows import python_docs
 from sae_pipeline import open_activations, open_dataset
 from sae_pipeline.activations import harvest
 from sae_pipeline.activations.batches import Mixture
+from sae_pipeline.activations.reader import Activations
 from sae_pipeline.config.loading import parse_project
+from sae_pipeline.hardware import has_native_bfloat16
 from sae_pipeline.orchestration.steps import materialize
 from sae_pipeline.planning.graph import build_graph
 from sae_pipeline.runtime import Runtime
@@ -65,7 +67,7 @@ def harvest_rates(root: Path, flags: argparse.Namespace) -> None:
     model.h, model.ln_f = model.h[:6], torch.nn.Identity()
     windows = (window for window in open_dataset(root / "artifacts/datasets/text") if len(window) == 128)
     batches = torch.stack(list(islice(windows, flags.harvest_rows // 127))).split(128 if flags.device == "cuda" else 16)
-    for autocast in (True, False):
+    for autocast in (True, False) if has_native_bfloat16(flags.device) else (False,):  # emulated, a batch takes minutes
         with torch.no_grad(), torch.autocast(flags.device, torch.bfloat16, autocast):
 
             def plain(batch: torch.Tensor) -> None:
@@ -113,14 +115,15 @@ def storage_rates(root: Path, gigabytes: float) -> None:
     memmap = root / "artifacts/memmaps/p/patches"
     files = sorted(memmap.glob("train/*.npy"))
 
-    def epoch_rate(shuffle_rows: int) -> float:
-        rows = open_activations(memmap)
+    def epoch_rate(rows: Activations, shuffle_rows: int) -> float:
         mixture = Mixture({"x": rows}, {"x": BATCH}, 0, shuffle_rows, 262_144)
         count = len(rows) // BATCH
         return count * BATCH / seconds(lambda: sum(1 for _ in mixture.iterate(0, count, "cpu")))
 
-    epoch_rate(1 << 40)
-    show("Warm batches, rows/s", epoch_rate(1 << 40), "per-row DataLoader", per_row_rate(files[0]))
+    warm = open_activations(memmap)
+    second_epoch = [epoch_rate(warm, 1 << 40) for _ in range(2)][1]
+    show("Warm batches, rows/s", second_epoch, "per-row DataLoader", per_row_rate(files[0]))
+    del warm  # mapped pages cannot be dropped from the cache
     pairs = []
     for _ in range(3):
         drop_from_cache(files)
@@ -128,7 +131,7 @@ def storage_rates(root: Path, gigabytes: float) -> None:
             sum(file.stat().st_size for file in files) / 1e6 / seconds(lambda: [read_through(file) for file in files])
         )
         drop_from_cache(files)
-        pairs.append((epoch_rate(1) * 1536 / 1e6, sequential))
+        pairs.append((epoch_rate(open_activations(memmap), 1) * 1536 / 1e6, sequential))
     ours, sequential = np.median(pairs, 0)
     show("Cold batches above shuffle_rows, MB/s", ours, "sequential read", sequential)
 
@@ -151,7 +154,7 @@ def per_row_rate(path: Path) -> float:
             return torch.from_numpy(np.array(self.rows[index]))
 
     loader = torch.utils.data.DataLoader(PerRow(), BATCH, shuffle=True)
-    return len(loader.dataset) / seconds(lambda: sum(1 for _ in loader))
+    return len(loader.dataset) / [seconds(lambda: sum(1 for _ in loader)) for _ in range(2)][1]
 
 
 def show(work: str, ours: float, baseline: str, theirs: float) -> None:
