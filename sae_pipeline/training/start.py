@@ -11,6 +11,8 @@ from sae_pipeline.training.basis import Basis
 
 _CALIBRATION_ROWS = 1024
 _DATA_SHARE = 0.7
+_LATENTS_AT_ONCE = 2048
+"""All at once, the temporaries would set the run's peak memory."""
 
 
 @torch.no_grad()
@@ -18,10 +20,11 @@ def initialize(sae: Sae, basis: Basis, sample: Tensor) -> None:
     """Tied directions from data rows and noise, with the encoder scaled so that k of them add up to about a row."""
     random = torch.Generator().manual_seed(sae.config.seed)
     trial, pool = basis.targets(sample[:256]), sample[256:] if len(sample) > 512 else sample
-    rows = basis.targets(pool[torch.arange(sae.latents) % len(pool)])
-    noise = normalize(torch.randn(rows.shape, generator=random))
-    sae.W_dec.copy_(normalize(_DATA_SHARE * normalize(rows) + (1 - _DATA_SHARE) * noise))
-    sae.encoder.copy_(normalize(basis.inputs(sae.W_dec.data, torch.float32)))
+    for latents in torch.arange(sae.latents).split(_LATENTS_AT_ONCE):
+        rows = normalize(basis.targets(pool[latents % len(pool)]))
+        noise = normalize(torch.randn(rows.shape, generator=random))
+        sae.W_dec[latents] = directions = normalize(_DATA_SHARE * rows + (1 - _DATA_SHARE) * noise)
+        sae.encoder[latents] = normalize(basis.inputs(directions, torch.float32))
     inputs = basis.inputs(trial, torch.float32)
     rebuilt = ops.decode(ops.top_k(inputs, sae.encoder, sae.b_enc, sae.k).relu(), sae.W_dec)
     best = (rebuilt * trial).sum() / rebuilt.square().sum().clamp(min=1e-30)

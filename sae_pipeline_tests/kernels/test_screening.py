@@ -1,21 +1,48 @@
+import numpy as np
 import pytest
 import torch
 
-from sae_pipeline.kernels import choice, cpu_screen
+from sae_pipeline.kernels import choice, cpu_bytes, cpu_screen
 from sae_pipeline.kernels.ops import Codes
 from sae_pipeline.kernels.portable import Portable
 from sae_pipeline.training import step
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.training.trainers import make_trainer, run
 
-pytestmark = pytest.mark.skipif(not cpu_screen.can_screen(), reason="needs an x86 processor")
+pytestmark = pytest.mark.skipif(not cpu_bytes.is_supported(), reason="needs AVX2")
+
+
+def packed_as_integers(packed, height, zero):
+    """[rows, dimensions], in an order of dimensions that both matrices share."""
+    panels, _, _, rows = packed.words.shape
+    words = np.ascontiguousarray(packed.words.transpose(0, 3, 1, 2)).reshape(panels * rows, -1)[:height]
+    return words.view(np.uint8 if zero else np.int8).astype(np.int64) - zero
+
+
+@pytest.mark.parametrize("width", [1, 3, 101, 384, 385, 768, 1283])
+def test_sixteen_bit_sums_never_overflow_even_for_parallel_rows(width):
+    torch.manual_seed(width)
+    signs, spike = torch.randn(width).sign(), torch.eye(width)[:2].sum(0)
+    # Levels that all round upward make the longest rows that packing can give.
+    hard = [signs, torch.ones(width), spike, *(signs * (1 + spike * size) for size in torch.linspace(0, 9, 20))]
+    x = torch.cat([torch.stack(hard), torch.randn(8, width), torch.zeros(1, width)])
+    weight = torch.cat([x, -x, torch.randn(83, width)])
+    packed_x, packed_weight = cpu_bytes.pack_inputs(x), cpu_bytes.pack_weights(weight)
+    sums = packed_as_integers(packed_x, len(x), 128) @ packed_as_integers(packed_weight, len(weight), 0).T
+    estimate = sums * packed_x.steps[: len(x), None].astype(float) * packed_weight.steps[: len(weight)]
+    lengths = (x.norm(dim=1)[:, None] * weight.norm(dim=1)).numpy()
+    assert (abs(estimate - (x.double() @ weight.double().T).numpy()) <= 0.1 * lengths + 1e-20).all()
+    packed_x.norms[:] = packed_weight.norms[:] = 0  # no allowance for error
+    tile = torch.empty((len(x), len(weight)), dtype=torch.bfloat16)
+    cpu_bytes.upper_bounds(packed_x, packed_weight, torch.zeros(len(weight)), tile)
+    np.testing.assert_allclose(tile.double(), estimate, rtol=2**-8, atol=1e-20)
 
 
 @pytest.mark.parametrize(("rule", "amount"), [("top_k", 1), ("top_k", 16), ("batch_top_k", 8000), ("positive", None)])
-def test_values_are_exact_and_hardly_an_entry_is_missed(rule, amount, monkeypatch):
-    monkeypatch.setattr(cpu_screen, "_LATENTS", 700)
+@pytest.mark.parametrize("width", [101, 768])
+def test_values_are_exact_and_hardly_an_entry_is_missed(rule, amount, width):
     torch.manual_seed(0)
-    x, weight = torch.randn(531, 101) * (0.5 + torch.rand(531, 1)), torch.randn(1531, 101) * torch.rand(1531, 1)
+    x, weight = torch.randn(531, width) * (0.5 + torch.rand(531, 1)), torch.randn(1531, width) * torch.rand(1531, 1)
     x[:, 0] *= 8
     x[7], weight[3], bias = 0, 0, torch.randn(1531) - 9
     found, exact = (
