@@ -50,7 +50,7 @@ class _TarWriter(SegmentWriter[Rows]):
 
     def add(self, unit: bytes, payload: Rows) -> tuple[int, int]:
         members = {
-            name: npy_header(array.shape, array.dtype) + array.tobytes()
+            name: npy_header(array.shape, array.dtype) + np.ascontiguousarray(array).data
             for name, array in (("rows.npy", payload.values), (WHERE, payload.where))
         }
         self._tar.write({"__key__": unit.hex(), **members})

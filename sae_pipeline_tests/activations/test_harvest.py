@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 from sae_pipeline import open_dataset
-from sae_pipeline.activations import harvest
+from sae_pipeline.activations import harvest, harvest_run
 from sae_pipeline.errors import ConfigError, DataError, StoreError
 from sae_pipeline.models import precision
 from sae_pipeline_tests import tiny
@@ -64,6 +64,15 @@ def test_the_pass_stops_after_the_last_site(bench, lm, monkeypatch):
     lm["sites"] = {"early": "transformer.h.0", "late": {"module": "transformer.h.2", "signal": "input"}}
     bench.build("shards")
     assert layers == {0, 1}
+
+
+def test_no_window_past_max_rows_goes_through_the_model(bench, lm, monkeypatch):
+    windows, capture = [], harvest_run.capture
+    monkeypatch.setattr(harvest_run, "capture", lambda *args: windows.append(len(args[2])) or capture(*args))
+    lm["max_rows"] = 200
+    bench.build("memmaps")
+    used = [{place.item for place in origins(stored(bench, "lm/resid", split))} for split in ("train", "val")]
+    assert sum(windows) == sum(map(len, used))
 
 
 @pytest.mark.parametrize("keep", [[], ["first"], ["special"], ["first", "special", "padding"]])
