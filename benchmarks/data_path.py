@@ -1,6 +1,7 @@
 """Harvesting, converting and reading rows, each beside the plainest way to move the same data."""
 
 import argparse
+import gc
 import logging
 import os
 import shutil
@@ -83,6 +84,7 @@ def harvest_rates(root: Path, flags: argparse.Namespace) -> None:
 
 
 def drop_from_cache(paths: Iterable[Path]) -> None:
+    gc.collect()  # mapped pages cannot be dropped
     for path in paths:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -121,11 +123,11 @@ def storage_rates(root: Path, gigabytes: float) -> None:
         return count * BATCH / seconds(lambda: sum(1 for _ in mixture.iterate(0, count, "cpu")))
 
     warm = open_activations(memmap)
-    second_epoch = [epoch_rate(warm, 1 << 40) for _ in range(2)][1]
-    show("Warm batches, rows/s", second_epoch, "per-row DataLoader", per_row_rate(files[0]))
-    del warm  # mapped pages cannot be dropped from the cache
+    ours, per_row = np.median([(epoch_rate(warm, 1 << 40), per_row_rate(files[0])) for _ in range(6)][1:], 0)
+    show("Warm batches, rows/s", ours, "per-row DataLoader", per_row)
+    del warm
     pairs = []
-    for _ in range(3):
+    for _ in range(5):
         drop_from_cache(files)
         sequential = (
             sum(file.stat().st_size for file in files) / 1e6 / seconds(lambda: [read_through(file) for file in files])

@@ -4,92 +4,19 @@ import math
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sae_pipeline.activations.reader import Activations
-from sae_pipeline.activations.rows import to_tensor
+from sae_pipeline.activations.row_stream import RowStream
+from sae_pipeline.activations.scattered import copying_threads
 from sae_pipeline.activations.stats import Stats
 from sae_pipeline.errors import ConfigError
 
-_PREFETCH = 4
+_PREFETCH = 2
 _SHARE_OF_FREE_DEVICE_MEMORY = 0.5
-
-
-class RowStream:
-    """An endless stream of one source's rows, in which each epoch holds every row once.
-
-    An epoch is a series of windows, each fully shuffled. Up to `shuffle_rows` there is one window. Above that a
-    window is a buffer's worth of blocks, drawn from the whole split and read in order.
-    """
-
-    def __init__(self, rows: Activations, seed: list[int], shuffle_rows: int, buffer_rows: int) -> None:
-        self.rows, self.seed = rows, seed
-        self._buffered = len(rows) > shuffle_rows
-        self._block = max(min(512, buffer_rows // 256), 1) if self._buffered else len(rows)
-        self._blocks_per_window = buffer_rows // self._block if self._buffered else 1
-        self._epoch = self._window = -1
-        self._resident: Tensor | None = None
-
-    def keep_on(self, device: str) -> None:
-        """Copies all rows to the device. The order stays as it is."""
-        self._window = -1
-        like = to_tensor(self.rows.gather(np.arange(0)))
-        self._resident = torch.empty(self.rows.shape, dtype=like.dtype, device=device)
-        for start in range(0, len(self.rows), 65536):
-            indexes = np.arange(start, min(start + 65536, len(self.rows)))
-            self._resident[start : start + len(indexes)] = to_tensor(self.rows.gather(indexes))
-
-    def take(self, position: int, count: int) -> Tensor:
-        """`count` rows from that place in the stream, in their stored precision."""
-        parts = []
-        while count:
-            start = self._seek(position)
-            picks = self._order[start : start + count]
-            if self._resident is not None:
-                parts.append(self._resident[self._indexes_on_device[start : start + count]])
-            else:
-                parts.append(to_tensor(self._buffer[picks] if self._buffered else self.rows.gather(picks)))
-            position, count = position + len(picks), count - len(picks)
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    def _seek(self, position: int) -> int:
-        """Makes the window of that position current, and returns the position within it."""
-        epoch, offset = divmod(position, len(self.rows))
-        if epoch != self._epoch:
-            blocks = np.random.default_rng([*self.seed, epoch]).permutation(math.ceil(len(self.rows) / self._block))
-            self._firsts = blocks * self._block
-            sizes = np.minimum(self._block, len(self.rows) - self._firsts)
-            self._window_ends = np.cumsum(np.add.reduceat(sizes, np.arange(0, len(sizes), self._blocks_per_window)))
-            self._epoch, self._window = epoch, -1
-        window = int(np.searchsorted(self._window_ends, offset, "right"))
-        if window != self._window:
-            self._load(window)
-        return offset - (int(self._window_ends[window - 1]) if window else 0)
-
-    def _firsts_of(self, window: int) -> NDArray[np.int64]:
-        return np.sort(self._firsts[window * self._blocks_per_window :][: self._blocks_per_window])
-
-    def _load(self, window: int) -> None:
-        indexes = (self._firsts_of(window)[:, None] + np.arange(self._block)).ravel()
-        indexes = indexes[indexes < len(self.rows)]
-        self._order = np.random.default_rng([*self.seed, self._epoch, window + 1]).permutation(len(indexes))
-        if self._resident is not None:
-            self._indexes_on_device = torch.from_numpy(indexes[self._order]).to(self._resident.device)
-        elif self._buffered:
-            if window != self._window + 1 or not window:
-                self.rows.read_ahead(self._firsts_of(window), self._block)
-            if not hasattr(self, "_buffer"):
-                like = self.rows.gather(indexes[:0])
-                size = min(self._block * self._blocks_per_window, len(self.rows))
-                self._buffer: NDArray[Any] = np.empty((size, self.rows.width), like.dtype)
-            self.rows.gather(indexes, self._buffer[: len(indexes)])
-            self.rows.read_ahead(self._firsts_of(window + 1), self._block)
-        self._window = window
 
 
 class Mixture:
@@ -109,8 +36,9 @@ class Mixture:
         self.batches_per_epoch = max(len(sources[name]) / quotas[name] for name in names)
         """The source that lasts longest sets it."""
 
-    def batch(self, number: int) -> Tensor:
-        parts = [stream.take(number * quota, quota) for stream, quota in zip(self._streams, self._quotas, strict=True)]
+    def batch(self, number: int, pinned: bool = False) -> Tensor:
+        shares = zip(self._streams, self._quotas, strict=True)
+        parts = [stream.take(number * quota, quota, pinned) for stream, quota in shares]
         return parts[0] if len(parts) == 1 else torch.cat([part.float() for part in parts])
 
     def sample(self, count: int) -> Tensor:
@@ -125,7 +53,7 @@ class Mixture:
         return joined[np.random.default_rng(self._streams[0].seed).permutation(len(joined))]
 
     def iterate(self, first: int, last: int, device: str) -> Generator[Tensor, None, None]:
-        """Batches on the device. They stay there if they fit, and else a thread gathers them ahead."""
+        """Batches on the device. They stay there if they fit, and else threads gather them ahead."""
         on_gpu = device.startswith("cuda")
         rows = sum(len(stream.rows) for stream in self._streams)
         worthwhile = on_gpu and (last - first) * self.batch_size >= rows / 2
@@ -140,14 +68,15 @@ class Mixture:
             if copier is None:
                 return self.batch(number)
             with torch.cuda.stream(copier):
-                batch = self.batch(number).pin_memory().to(device, non_blocking=True)
+                batch = self.batch(number, pinned=True).pin_memory().to(device, non_blocking=True)
             copier.synchronize()  # holds up only this thread
             return batch
 
         ahead: deque[Future[Tensor]] = deque()
-        with ThreadPoolExecutor(1) as pool:
+        threads = 1 if any(stream.buffered for stream in self._streams) else copying_threads()
+        with ThreadPoolExecutor(threads) as pool:
             for number in range(first, last):
-                coming = range(number + len(ahead), min(number + _PREFETCH, last))
+                coming = range(number + len(ahead), min(number + threads + _PREFETCH, last))
                 ahead.extend(pool.submit(fetch, each) for each in coming)
                 batch = ahead.popleft().result()
                 if on_gpu:
@@ -155,4 +84,4 @@ class Mixture:
                 yield batch.to(device)
 
     def _stored_bytes(self) -> int:
-        return sum(len(stream.rows) * stream.rows.gather(np.arange(1)).nbytes for stream in self._streams)
+        return sum(len(stream.rows) * stream.row_bytes for stream in self._streams)

@@ -49,7 +49,7 @@ def harvest_units(
         subject = load()
         sinks = {name: need.sink.another() for name, need in needs.items()}
         with ThreadPoolExecutor(1) as writer:  # the model runs on while the last group goes to the disk
-            writing = writer.submit(int)
+            writing = writer.submit(write, {}, sinks)
             while not stop.is_set():
                 with turn:
                     group = next(groups, None)

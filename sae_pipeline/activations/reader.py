@@ -1,6 +1,5 @@
 """Reading published rows by index."""
 
-import mmap
 import os
 import threading
 from collections import OrderedDict
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sae_pipeline.activations.mapping import map_array, will_need
 from sae_pipeline.activations.rows import STORED_AS, read_npy_header, to_tensor
 from sae_pipeline.activations.stats import Stats
 from sae_pipeline.config.project import resolve_path
@@ -24,7 +24,7 @@ from sae_pipeline.store.origins import Origin, Origins, label_of
 from sae_pipeline.store.segments import load_table
 from sae_pipeline.store.store import project_root_of
 
-MAX_OPEN_FILES = 64
+MAX_MAPPED_FILES = 1024
 _confirmed: set[tuple[Any, ...]] = set()
 
 
@@ -103,16 +103,21 @@ class Activations:
         item, position = np.divmod(indexes - self._starts[unit], self._artifact.manifest.external["positions"])
         return unit, np.stack([item, position, np.full_like(item, -1)], 1)
 
+    @cached_property
+    def _addresses(self) -> NDArray[np.int64] | None:
+        """Of every row, valid while this object lives; or None if they lie in too many files to map at once."""
+        segments, of_unit = np.unique(self._segments, return_inverse=True)
+        if len(segments) > MAX_MAPPED_FILES:
+            return None
+        self._addressed = [self._map(int(segment), "npy") for segment in segments]
+        bases, size = np.array([rows.ctypes.data for rows in self._addressed]), self.width * self._stored_as.itemsize
+        origins = np.repeat(bases[of_unit] + self._shifts * size, self._table["count"])
+        return np.asarray(origins + np.arange(len(self)) * size)
+
     def read_ahead(self, firsts: NDArray[np.int64], length: int) -> None:
         """Asks the system to fetch these runs of rows, so that a cold disk gets many large requests at once."""
-        row_bytes = self.width * self._stored_as.itemsize
-        for first in firsts:
-            unit = np.searchsorted(self._starts, first, "right") - 1
-            rows = self._map(int(self._segments[unit]), "npy")
-            mapping: Any = rows.base
-            header = self._artifact.manifest.external.get("offset", len(mapping) - rows.nbytes)
-            start = header + int(first + self._shifts[unit]) * row_bytes
-            mapping.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, length * row_bytes + mmap.PAGESIZE)
+        for first, unit in zip(firsts, np.searchsorted(self._starts, firsts, "right") - 1, strict=True):
+            will_need(self._map(int(self._segments[unit]), "npy")[first + self._shifts[unit] :][:length])
 
     def _gather(self, suffix: str, indexes: NDArray[np.int64], out: NDArray[Any]) -> NDArray[Any]:
         for segment, places, rows in self._by_segment(indexes):
@@ -134,7 +139,7 @@ class Activations:
         with self._lock:
             if (segment, suffix) not in self._maps:
                 self._maps[segment, suffix] = self._open(segment, suffix)
-                if len(self._maps) > MAX_OPEN_FILES:
+                if len(self._maps) > MAX_MAPPED_FILES:
                     self._maps.popitem(last=False)
             self._maps.move_to_end((segment, suffix))
             return self._maps[segment, suffix]
@@ -150,7 +155,12 @@ class Activations:
                 dtype, offset = self._stored_as, manifest.external["offset"]
             else:
                 (shape, _, dtype), offset = read_npy_header(file), file.tell()
-            return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), offset)
+            return map_array(file, shape, dtype, offset)
+
+
+def row_addresses(rows: Activations) -> NDArray[np.int64] | None:
+    """A function, so that raw addresses are no part of the public class."""
+    return rows._addresses
 
 
 def _external_file(artifact: Artifact) -> Path:

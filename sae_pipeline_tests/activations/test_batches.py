@@ -1,11 +1,16 @@
+import gc
 import itertools
+import shutil
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 from sae_pipeline import open_activations
-from sae_pipeline.activations.batches import Mixture, RowStream
+from sae_pipeline.activations import reader, scattered
+from sae_pipeline.activations.batches import Mixture
+from sae_pipeline.activations.row_stream import RowStream
 from sae_pipeline.errors import ConfigError
 from sae_pipeline_tests.workbench import Workbench
 
@@ -63,3 +68,34 @@ def test_the_longest_lasting_source_sets_the_epoch_and_statistics_follow_the_mix
 def test_unequal_widths_are_refused(sources):
     with pytest.raises(ConfigError, match="a has width 2, b has width 2, wide has width 3"):
         Mixture(sources, dict.fromkeys(sources, 1), 0, 10, 10)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("width", [3, 64, 100])
+def test_every_way_of_fetching_gives_the_rows_of_a_plain_permutation(bench, monkeypatch, dtype, width):
+    monkeypatch.setattr(scattered, "_BYTES_PER_THREAD", 1)
+    np.save(bench.root / "a.npy", np.random.default_rng(width).normal(size=(width, 700)).astype(dtype).T)
+    bench.settings = {"segment_mb": 0.002, "activations": {"x": {"arrays": {"a": "a.npy"}}}}
+    bench.build("memmaps")
+    rows = open_activations(bench.store / "memmaps/x/a")
+    expected = rows[np.random.default_rng([5, 0, 1]).permutation(len(rows))]
+    for most_mapped, shuffle_rows in ((1024, 1000), (1, 1000), (1, 1)):
+        monkeypatch.setattr(reader, "MAX_MAPPED_FILES", most_mapped)
+        stream = RowStream(open_activations(bench.store / "memmaps/x/a"), [5], shuffle_rows, 1 << 20)
+        kept = [stream.take(start, 50)[1:].float() for start in range(0, 500, 50)]
+        assert torch.equal(torch.cat(kept), expected[:500].view(10, 50, width)[:, 1:].flatten(0, 1))
+
+
+def test_reading_holds_no_rows_open_and_outlives_the_files(bench):
+    np.save(bench.root / "a.npy", np.arange(4000, dtype="f4").reshape(2, 2000).T)
+    bench.settings = {"segment_mb": 0.002, "activations": {"x": {"arrays": {"a": "a.npy"}}}}
+    bench.build("memmaps")
+    rows, process = open_activations(bench.store / "memmaps/x/a"), psutil.Process()
+    stream = RowStream(rows, [0], 10_000, 1)
+    first = stream.take(0, len(rows))
+    assert not [file for file in process.open_files() if file.path.endswith(".npy")]
+    shutil.rmtree(bench.store)
+    assert torch.equal(stream.take(len(rows), len(rows)).sort(0).values, first.sort(0).values)
+    del rows, stream
+    gc.collect()
+    assert not [mapped for mapped in process.memory_maps() if str(bench.store) in mapped.path]
