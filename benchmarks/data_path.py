@@ -68,7 +68,8 @@ def harvest_rates(root: Path, flags: argparse.Namespace) -> None:
     model.h, model.ln_f = model.h[:6], torch.nn.Identity()
     windows = (window for window in open_dataset(root / "artifacts/datasets/text") if len(window) == 128)
     batches = torch.stack(list(islice(windows, flags.harvest_rows // 127))).split(128 if flags.device == "cuda" else 16)
-    for autocast in (True, False) if has_native_bfloat16(flags.device) else (False,):  # emulated, a batch takes minutes
+    for autocast in (True, False):
+        emulated = autocast and not has_native_bfloat16(flags.device)  # then a whole batch takes minutes
         with torch.no_grad(), torch.autocast(flags.device, torch.bfloat16, autocast):
 
             def plain(batch: torch.Tensor) -> None:
@@ -76,11 +77,12 @@ def harvest_rates(root: Path, flags: argparse.Namespace) -> None:
 
             plain(batches[0][:1])
             rows, spent = 0, 0.0
-            for batch in batches:
+            for batch in batches[0].split(1) if emulated else batches:
                 rows, spent = rows + len(batch) * 127, spent + seconds(lambda: plain(batch))  # noqa: B023
                 if spent > 10:
                     break
-        show("Harvest, rows/s", ours, f"plain {'bf16-autocast' if autocast else 'float32'} loop", rows / spent)
+        precision = ("bf16-autocast" if autocast else "float32") + " (emulated)" * emulated
+        show("Harvest, rows/s", ours, f"plain {precision} loop", rows / spent)
 
 
 def drop_from_cache(paths: Iterable[Path]) -> None:
@@ -169,7 +171,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--work", type=Path, default=Path("bench-work"))
     parser.add_argument("--device", default=measuring.default_device(), choices=["cpu", "cuda"])
-    parser.add_argument("--harvest-rows", type=int, default=16384)
+    parser.add_argument("--harvest-rows", type=int, default=32768)
     parser.add_argument("--gigabytes", type=float, default=2, help="of rows to convert and read")
     parser.add_argument("--cases", nargs="+", default=["harvest", "storage"], choices=["harvest", "storage"])
     flags = parser.parse_args()

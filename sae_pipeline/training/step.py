@@ -20,8 +20,8 @@ from sae_pipeline.training.replay import Replay
 from sae_pipeline.training.start import calibrate, initialize
 
 SAMPLE_ROWS = 32768
-_AUX_ROWS = 512
-"""AuxK sees about this many rows of a batch: dead latents have no other gradient, so a noisy one is enough."""
+_FEWEST_AUX_ROWS, _MOST_AUX_ROWS = 128, 512
+"""AuxK sees an eighth of a batch, within these: dead latents have no other gradient, so a noisy one is enough."""
 _SMALLEST_THAT_GAINS = 1 << 18
 _STEERING_GAIN = 0.05
 
@@ -120,8 +120,9 @@ class Trainer:
         )
 
     def _aux_loss(self, batch: Batch, loss: Loss) -> Tensor:
-        stride = max(self.recipe.batch_size // _AUX_ROWS, 1)
-        rows = slice(-self._ranks.share(self.recipe.batch_size).start % stride, None, stride)
+        size = self.recipe.batch_size
+        stride = max(size // _MOST_AUX_ROWS, min(size // _FEWEST_AUX_ROWS, 8), 1)
+        rows = slice(-self._ranks.share(size).start % stride, None, stride)
         errors = aux_errors(self.sae, self._dead, self._reviving[self._dead], batch.inputs[rows], loss.residual[rows])
         return self.recipe.aux_weight * stride * (errors @ batch.weights[rows])
 
