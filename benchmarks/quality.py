@@ -49,11 +49,15 @@ def compare(case: str, job: Job, flags: argparse.Namespace) -> None:
     if case == "jumprelu":  # its L0 cannot be set, so ours follows each of its best runs
         jobs = [job | {"k": k} for k in sorted({job["k"], *(int(0.95 * each["l0"]) for each in _front(theirs))})]
     if case == "topk":  # how soon it gets as good
-        jobs += [job | {"train_rows": job["train_rows"] * eighths // 8} for eighths in (5, 6, 7)]
+        jobs += [job | {"train_rows": job["train_rows"] * part // 16} for part in (11, 12, 13)]
     if case == "batchtopk":  # a threshold lets more through on held-out rows than the batch-wide cut does
         jobs += [job | {"k": job["k"] - 2}]
-    for result in measuring.run_jobs(sys.executable, "benchmarks.ours", [jobs[0] | {"train_rows": 8192}, *jobs])[1:]:
+    ours = measuring.run_jobs(sys.executable, "benchmarks.ours", [jobs[0] | {"train_rows": 8192}, *jobs])[1:]
+    for result in ours:
         _show(case, f"ours, k {result['k']}, {result['train_rows']:,} rows", result)
+    best = min(theirs, key=lambda result: result["fvu"])
+    if case == "topk" and (times := [result["seconds"] for result in ours if result["fvu"] <= best["fvu"]]):
+        print(f"| {case} | ours passes SAELens's best FVU {best['seconds'] / min(times):.1f}× sooner | | | | | |")
 
 
 def main() -> None:

@@ -44,6 +44,8 @@ def test_each_epoch_holds_every_row_once_and_any_place_can_be_sought(sources, sh
     random, reused = np.random.default_rng(0), stream()
     for start, count in random.integers(1, 1400, (10, 2)).tolist():
         assert torch.equal(reused.take(start, count)[:, 0], whole[start : start + count])
+    reused.keep_on("cpu")
+    assert torch.equal(reused.take(700, 2000)[:, 0], whole[700:2700])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
