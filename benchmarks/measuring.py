@@ -33,10 +33,13 @@ def wait(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def median_ms(step: Callable[[], Any], device: str, repeats: int) -> float:
-    """After a warm-up. A GPU is timed in blocks of steps, so that the host may run ahead as it does in training."""
+def median_ms(step: Callable[[], Any], device: str, repeats: int, seconds: float = 0) -> float:
+    """After a warm-up, of at least so many repeats and seconds, which outlast a shared machine's bursts of load.
+
+    A GPU is timed in blocks of steps, so that the host may run ahead as it does in training.
+    """
     block, times = 25 if device == "cuda" else 1, []
-    for _ in range(1 + repeats):
+    while len(times) <= repeats or sum(times[1:]) * block < 1000 * seconds:
         wait(device)
         start = time.perf_counter()
         for _ in range(block):

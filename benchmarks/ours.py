@@ -50,7 +50,7 @@ def speed(job: measuring.Job) -> measuring.Job:
     batches = mixture.iterate(0, trainer.recipe.steps, device)
     for _ in range(2):
         trainer.step([next(batches)])
-    found = {"ms": measuring.median_ms(lambda: trainer.step([next(batches)]), device, job["repeats"])}
+    found = {"ms": measuring.median_ms(lambda: trainer.step([next(batches)]), device, job["repeats"], job["seconds"])}
     precision = str(trainer.dtype).removeprefix("torch.") + " + int8" * ("8-bit" in trainer.kernels)
     return found | {"l0": trainer.metrics()["l0"], "precision": precision}
 
@@ -61,7 +61,9 @@ def product(job: measuring.Job) -> measuring.Job:
     x, weight = mixture.batch(0).to(job["device"], trainer.dtype), working_copy(trainer.sae.encoder)
     out, backend = x.new_empty((len(x), len(weight))), backend_for(x.device)
     routines = (lambda: torch.mm(x, weight.T, out=out), lambda: backend.product(x, weight))
-    return {"ms": min(measuring.median_ms(routine, job["device"], job["repeats"]) for routine in routines)}
+    return {
+        "ms": min(measuring.median_ms(routine, job["device"], job["repeats"], job["seconds"]) for routine in routines)
+    }
 
 
 if __name__ == "__main__":

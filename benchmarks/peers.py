@@ -120,7 +120,7 @@ def speed(job: Job) -> Job:
     make = _sparsify_step if job["architecture"] == "topk" else _saelens_step
     step = make(job, itertools.cycle(rows.split(job["batch_size"])), rows.shape[1], autocast)
     return {
-        "ms": measuring.median_ms(step, job["device"], job["repeats"]),
+        "ms": measuring.median_ms(step, job["device"], job["repeats"], job["seconds"]),
         "precision": "bfloat16" if autocast else "float32",
     }
 

@@ -18,6 +18,10 @@ CASES = {
 }
 
 
+def _ms(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python of the peers' environment")
@@ -33,6 +37,7 @@ def main() -> None:
         flags.work / "gpt2-speed", lambda: rows.gpt2_rows(flags.text, flags.model, flags.device, 32768)
     )
     base = {"task": "speed", "rows": folder.absolute(), "device": flags.device, "repeats": flags.repeats, "dead": 0}
+    base["seconds"] = 0 if flags.device == "cuda" else 15
     base |= {"architecture": "topk", "latents": 12288, "k": 32, "batch_size": 4096, "train_rows": 1 << 24}
     jobs = [base | CASES[case] for case in flags.cases]
     sizes = sorted({job["latents"] for job in jobs})
@@ -50,8 +55,9 @@ def main() -> None:
         for case, ours, peer in zip(flags.cases[start:], *results, strict=False):
             limit, name = limits[ours["latents"]]["ms"], "sparsify" if case.startswith("topk") else "SAELens"
             print(
-                f"| {case} | {ours['ms']:.4g} ({ours['precision']}) | {name} | {peer['ms']:.4g} ({peer['precision']}) "
-                f"| {peer['ms'] / ours['ms']:.1f}× | {limit:.4g} | {ours['ms'] / limit:.2f}× "
+                f"| {case} | {_ms(ours['ms'])} ({ours['precision']}) | {name} "
+                f"| {_ms(peer['ms'])} ({peer['precision']}) "
+                f"| {peer['ms'] / ours['ms']:.1f}× | {_ms(limit)} | {ours['ms'] / limit:.2f}× "
                 f"| {ours['peak'] / 1e9:.2f} / {peer['peak'] / 1e9:.2f} | {ours['l0']:.0f} |",
                 flush=True,
             )
