@@ -12,7 +12,7 @@ from sae_pipeline.kernels.deferred import deferred_of
 from sae_pipeline.kernels.pattern import AdamState, AdamStep, Gradient, Outer, Pattern
 from sae_pipeline.kernels.portable import Portable
 
-_SMALLEST_TO_SCREEN = 1 << 22
+_SMALLEST_TO_SCREEN = 1 << 20
 
 
 @cache

@@ -15,6 +15,8 @@ from sae_pipeline.kernels.pattern import Pattern
 from sae_pipeline.kernels.portable import Selection
 
 _TILE_ROWS = 32 * cpu_bytes.ROWS
+_LATENTS_PER_ENTRY = 32
+"""With denser codes, computing the candidates again costs more than screening saves."""
 
 
 class Screened(Cpu):
@@ -22,6 +24,7 @@ class Screened(Cpu):
 
     def __init__(self) -> None:
         super().__init__()
+        self._plain = Cpu()
         self._tile = torch.empty((0, 0), dtype=torch.bfloat16)
 
     def _tile_dtype(self, x: Tensor) -> torch.dtype:
@@ -42,12 +45,16 @@ class Screened(Cpu):
         return pattern, self.code_gradients(pattern, x, weight).add_(bias[pattern.latents])
 
     def top_k(self, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Selection:
-        candidates = super().top_k(x, weight, bias, min(k + k // 2 + 4, len(weight)))
+        if k * _LATENTS_PER_ENTRY > len(weight):
+            return self._plain.top_k(x, weight, bias, k)
+        candidates = super().top_k(x, weight, bias, k + k // 2 + 4)
         pattern, exact = self._exact(candidates, x, weight, bias)
         values, places = exact.view(len(x), -1).topk(k, sorted=False)
         return Pattern.of_grid(pattern.latents.view(len(x), -1).gather(1, places), len(weight)), values.flatten()
 
     def batch_top_k(self, x: Tensor, weight: Tensor, bias: Tensor, count: int) -> Selection:
+        if count * _LATENTS_PER_ENTRY > len(x) * len(weight):
+            return self._plain.batch_top_k(x, weight, bias, count)
         candidates = super().batch_top_k(x, weight, bias, count + count // 2)
         return keep_largest(self._exact(candidates, x, weight, bias), count)
 

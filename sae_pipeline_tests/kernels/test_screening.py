@@ -38,7 +38,10 @@ def test_sixteen_bit_sums_never_overflow_even_for_parallel_rows(width):
     np.testing.assert_allclose(tile.double(), estimate, rtol=2**-8, atol=1e-20)
 
 
-@pytest.mark.parametrize(("rule", "amount"), [("top_k", 1), ("top_k", 16), ("batch_top_k", 8000), ("positive", None)])
+@pytest.mark.parametrize(
+    ("rule", "amount"),
+    [("top_k", 1), ("top_k", 16), ("top_k", 1531), ("batch_top_k", 8000), ("batch_top_k", 80_000), ("positive", None)],
+)
 @pytest.mark.parametrize("width", [101, 768])
 def test_values_are_exact_and_hardly_an_entry_is_missed(rule, amount, width):
     torch.manual_seed(0)
