@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import platform
-import resource
 import statistics
 import subprocess
 import sys
@@ -53,7 +52,8 @@ def peak_bytes(device: str) -> int:
     """Allocated on the GPU, or the whole process's resident size."""
     if device == "cuda":
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    status = Path("/proc/self/status").read_text()  # getrusage would include the parent's peak
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024
 
 
 @torch.no_grad()
