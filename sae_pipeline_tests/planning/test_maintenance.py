@@ -44,11 +44,8 @@ def disk_use(folder):
     return sum({path.stat().st_ino: path.stat().st_size for path in folder.rglob("*") if path.is_file()}.values())
 
 
-@pytest.mark.parametrize(
-    ("key", "damage", "found"),
-    [(key, flip_a_byte, "has changed bytes") for key in PIXEL_KEYS]
-    + [(key, os.unlink, "is missing") for key in PIXEL_KEYS[1:5]],
-)
+@pytest.mark.parametrize("key", PIXEL_KEYS)
+@pytest.mark.parametrize(("damage", "found"), [(flip_a_byte, "has changed bytes"), (os.unlink, "is missing")])
 def test_verify_finds_damage_and_the_next_build_repairs_just_that(built, key, damage, found):
     before = built.manifest(key)
     name = max(before["files"], key=lambda name: ("train/" in name, "weights" in name, before["files"][name]["size"]))
