@@ -14,7 +14,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 from sae_pipeline.activations.feed import recorded_spec
-from sae_pipeline.config.project import resolve_path
 from sae_pipeline.datasets.decoding import decode, to_rgb
 from sae_pipeline.datasets.images import square
 from sae_pipeline.errors import ConfigError, suggest
@@ -53,11 +52,9 @@ class Attached:
 
     @cached_property
     def tokenizer(self) -> Any:
-        text, where = self._spec.text, self._spec.where
-        if not text:
+        if not self._spec.text:
             raise ConfigError("This SAE was not trained on text, so it has no tokenizer.")
-        folder = resolve_path(self._spec.root, text["tokenizer"])
-        source = Pretrained.of(text["tokenizer"], text["tokenizer_identity"], folder, where)
+        source = self._spec.tokenizer_source()
         _check_present(source, "set `attached.tokenizer`")
         return source.tokenizer()
 

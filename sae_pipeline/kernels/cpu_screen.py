@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sae_pipeline.kernels import cpu_bytes
+from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.cpu import Cpu, keep_largest
 from sae_pipeline.kernels.pattern import Pattern
 from sae_pipeline.kernels.portable import Selection
@@ -24,7 +25,6 @@ class Screened(Cpu):
 
     def __init__(self) -> None:
         super().__init__()
-        self._plain = Cpu()
         self._tile = torch.empty((0, 0), dtype=torch.bfloat16)
 
     def _tile_dtype(self, x: Tensor) -> torch.dtype:
@@ -46,7 +46,7 @@ class Screened(Cpu):
 
     def top_k(self, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Selection:
         if k * _LATENTS_PER_ENTRY > len(weight):
-            return self._plain.top_k(x, weight, bias, k)
+            return backend_for(x.device).top_k(x, weight, bias, k)
         candidates = super().top_k(x, weight, bias, k + k // 2 + 4)
         pattern, exact = self._exact(candidates, x, weight, bias)
         values, places = exact.view(len(x), -1).topk(k, sorted=False)
@@ -54,10 +54,11 @@ class Screened(Cpu):
 
     def batch_top_k(self, x: Tensor, weight: Tensor, bias: Tensor, count: int) -> Selection:
         if count * _LATENTS_PER_ENTRY > len(x) * len(weight):
-            return self._plain.batch_top_k(x, weight, bias, count)
+            return backend_for(x.device).batch_top_k(x, weight, bias, count)
         candidates = super().batch_top_k(x, weight, bias, count + count // 2)
         return keep_largest(self._exact(candidates, x, weight, bias), count)
 
     def positive(self, x: Tensor, weight: Tensor, bias: Tensor, capacity: int | None) -> Selection:
         pattern, values = self._exact(super().positive(x, weight, bias, capacity), x, weight, bias)
-        return pattern.only(values > 0), values[values > 0]
+        fires = values > 0
+        return pattern.only(fires), values[fires]

@@ -36,6 +36,10 @@ class ModelSpec:
         name = self.config.model
         return Pretrained.of(name, self.identity, resolve_path(self.root, name), f"{self.where}.model")
 
+    def tokenizer_source(self) -> Pretrained:
+        name = self.text["tokenizer"]
+        return Pretrained.of(name, self.text["tokenizer_identity"], resolve_path(self.root, name), self.where)
+
 
 @dataclass
 class Items:

@@ -10,11 +10,9 @@ import numpy as np
 from PIL import Image
 
 from sae_pipeline.activations.reader import Activations
-from sae_pipeline.config.project import resolve_path
 from sae_pipeline.evaluation.coding import spread
 from sae_pipeline.evaluation.reconstruction import Source
 from sae_pipeline.evaluation.subjects import Provenance
-from sae_pipeline.pretrained import Pretrained
 from sae_pipeline.reports.tokens import read_passage, read_token
 
 _MOST_PICTURES = 8192
@@ -115,8 +113,7 @@ def _parts(name: str, source: Source, origin: Provenance | None, most_rows: int)
 
 
 def _tokenizer(origin: Provenance) -> Any:
-    spec, name = origin.feed.spec, origin.feed.spec.text["tokenizer"]
-    return Pretrained.of(name, spec.text["tokenizer_identity"], resolve_path(spec.root, name), spec.where).tokenizer()
+    return origin.feed.spec.tokenizer_source().tokenizer()
 
 
 def _data_url(pixels: np.ndarray) -> str:
