@@ -1,11 +1,7 @@
 """One Dagster asset per node of the project's graph."""
 
-import multiprocessing
-import os
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, cast
 
 import dagster as dg
@@ -20,6 +16,7 @@ from sae_pipeline.orchestration.checks import checks_for
 from sae_pipeline.orchestration.console import hide_beta_notices
 from sae_pipeline.orchestration.resources import GPU, OPTIONS
 from sae_pipeline.orchestration.steps import Outcome, materialize
+from sae_pipeline.orchestration.stopping import ending_with_run
 from sae_pipeline.planning.graph import Node, build_graph
 from sae_pipeline.runtime import Runtime, available_cores, format_duration
 
@@ -147,7 +144,6 @@ class Assets:
         return replace(self, project=project, graph=graph)
 
     def _materialize(self, key: str, context: dg.OpExecutionContext) -> Outcome:
-        _leave_with_run()
         options = getattr(context.resources, OPTIONS)
         runtime = Runtime(
             log=context.log,
@@ -158,12 +154,5 @@ class Assets:
                 dg.AssetObservation(self.key(key), metadata={f"train/{name}": value for name, value in point.items()})
             ),
         )
-        return materialize(self.project, self.graph, key, runtime)
-
-
-@cache
-def _leave_with_run() -> None:
-    """After `kill -9` of a run, its step processes would otherwise go on, holding locks and devices."""
-    run = multiprocessing.parent_process()
-    if run is not None and type(multiprocessing.current_process()).__name__ in ("ForkServerProcess", "SpawnProcess"):
-        threading.Thread(target=lambda: (run.join(), os._exit(1)), daemon=True).start()  # type: ignore[func-returns-value]
+        with ending_with_run(context):
+            return materialize(self.project, self.graph, key, runtime)

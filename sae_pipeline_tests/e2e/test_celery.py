@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from contextlib import ExitStack
@@ -8,7 +9,18 @@ from pathlib import Path
 import dagster as dg
 import pytest
 
-from sae_pipeline_tests.e2e.processes import BIN, MATERIALIZE, dagster_home, free_port, listens, run, serving, wait_for
+from sae_pipeline.store.store import Store
+from sae_pipeline_tests.e2e.processes import (
+    BIN,
+    MATERIALIZE,
+    PATIENCE,
+    dagster_home,
+    free_port,
+    listens,
+    run,
+    serving,
+    wait_for,
+)
 from sae_pipeline_tests.orchestration.projects import versions, with_arrays
 
 pytestmark = pytest.mark.slow
@@ -46,7 +58,12 @@ def postgres(tmp_path):
             yield f"postgresql+psycopg2://dagster@127.0.0.1:{port}/postgres"
 
 
-def test_two_workers_share_a_run_by_queue_and_follow_the_project_file(bench, tmp_path, redis, postgres):
+def training_run(instance):
+    runs = instance.get_runs(dg.RunsFilter(statuses=[dg.DagsterRunStatus.STARTED]))
+    return next((run for run in runs if instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_OBSERVATION)), None)
+
+
+def test_two_workers_share_a_run_by_queue_follow_the_project_file_and_stop(bench, tmp_path, redis, postgres):
     with_arrays(bench).settings["compute"] = {"executor": "celery", "celery": {"broker": redis, "backend": redis}}
     bench.write()
     environment = dagster_home(tmp_path / "home", storage={"postgres": {"postgres_url": postgres}})
@@ -82,5 +99,21 @@ def test_two_workers_share_a_run_by_queue_and_follow_the_project_file(bench, tmp
         bench.settings["saes"]["s"]["k"] = 2
         bench.write()
         run(MATERIALIZE, tmp_path, environment)
+
+        before, lock = versions(bench), Store(bench.store).file_lock("saes/s")
+        bench.settings["saes"]["s"]["rows"] = 10**11
+        bench.write()
+        for how in ("Terminate", "Ctrl-C"):
+            with serving(MATERIALIZE, tmp_path / "endless.log", cwd=tmp_path, env=environment) as process:
+                endless = wait_for(lambda: training_run(instance))
+                if how == "Terminate":
+                    instance.report_run_canceling(endless)
+                else:
+                    process.send_signal(signal.SIGINT)
+                process.wait(PATIENCE)
+            with lock.acquire(timeout=PATIENCE):  # so the step has let go
+                assert versions(bench) == before
+            assert instance.get_run_by_id(endless.run_id).status.name == ("FAILURE", "CANCELED")[how == "Terminate"]
+        assert "WorkerLostError" not in (tmp_path / "gpu.log").read_text()
     assert bench.manifest("saes/s")["config"]["k"] == 2
     assert not list((tmp_path / "home").rglob("*.db"))
