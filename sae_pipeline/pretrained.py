@@ -1,9 +1,11 @@
 """A Hugging Face folder or pinned hub revision, and how its tokenizer frames a window."""
 
 import json
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +14,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from sae_pipeline.errors import ConfigError, first_line
+
+_HUB_ANSWER_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -29,16 +33,7 @@ class Pretrained:
         return cls(str(folder), None, where)
 
     def _only_cached(self) -> bool:
-        """Whether the hub is needed and does not answer. Its client would retry each file for about 23 seconds."""
-        if Path(self.location).is_dir():
-            return False
-        from huggingface_hub import constants, get_session
-
-        try:
-            get_session().head(constants.ENDPOINT, timeout=10)
-        except Exception:  # offline mode, and the HTTP client's own kinds
-            return True
-        return False
+        return not Path(self.location).is_dir() and not hub_answers()
 
     def load(self, loader: Any, **options: Any) -> Any:
         options["local_files_only"] = self._only_cached()
@@ -73,6 +68,22 @@ class Pretrained:
             return dict(json.loads(path.read_bytes())) if path.is_file() else None
         except (ValueError, TypeError):
             raise ConfigError(f"{self.where}: {path} is not valid JSON. Restore that file.") from None
+
+
+def hub_answers() -> bool:
+    """Its client would retry each file for about 23 seconds. One answer stands for up to a minute."""
+    return _hub_answers(int(time.monotonic() // _HUB_ANSWER_SECONDS))
+
+
+@lru_cache(maxsize=1)
+def _hub_answers(period: int) -> bool:
+    from huggingface_hub import constants, get_session
+
+    try:
+        get_session().head(constants.ENDPOINT, timeout=10)
+    except Exception:  # offline mode, and the HTTP client's own kinds
+        return False
+    return True
 
 
 @contextmanager
