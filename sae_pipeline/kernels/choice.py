@@ -31,11 +31,11 @@ def use_fastest_selection(encoder: Tensor) -> Portable:
     """Turns on 8-bit screening for an encoder that trains in float32, where that is faster. Returns what selects."""
     backend, deferred = backend_for(encoder.device), deferred_of(encoder)
     if backend.name == "numba" and deferred and deferred.low is None and encoder.numel() >= _SMALLEST_TO_SCREEN:
-        from sae_pipeline.kernels.cpu_bytes import is_supported
+        from sae_pipeline.kernels.cpu_blocks import usable_instructions
         from sae_pipeline.kernels.cpu_screen import Screened
 
-        if is_supported():
-            backend = deferred.selector = Screened()
+        if usable := usable_instructions():
+            backend = deferred.selector = Screened(usable[0])
     return backend
 
 

@@ -12,10 +12,11 @@ from torch import Tensor
 from sae_pipeline.kernels import cpu_bytes
 from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.cpu import Cpu, keep_largest
+from sae_pipeline.kernels.cpu_blocks import ROWS, Instructions
 from sae_pipeline.kernels.pattern import Pattern
 from sae_pipeline.kernels.portable import Selection
 
-_TILE_ROWS = 32 * cpu_bytes.ROWS
+_TILE_ROWS = 32 * ROWS
 _LATENTS_PER_ENTRY = 32
 """With denser codes, computing the candidates again costs more than screening saves."""
 
@@ -23,8 +24,9 @@ _LATENTS_PER_ENTRY = 32
 class Screened(Cpu):
     name = "numba, with 8-bit screening"
 
-    def __init__(self) -> None:
+    def __init__(self, instructions: Instructions) -> None:
         super().__init__()
+        self._instructions = instructions
         self._tile = torch.empty((0, 0), dtype=torch.bfloat16)
 
     def _tile_dtype(self, x: Tensor) -> torch.dtype:
@@ -33,7 +35,7 @@ class Screened(Cpu):
     def _tiles(self, x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[tuple[int, Tensor]]:
         if self._tile.shape[1] != len(weight):
             self._tile = self._tile.new_empty((_TILE_ROWS, len(weight)))
-        packed = cpu_bytes.pack_weights(weight)
+        packed = cpu_bytes.pack_weights(weight, self._instructions)
         for start in range(0, len(x), _TILE_ROWS):
             rows = x[start : start + _TILE_ROWS]
             tile = self._tile[: len(rows)]

@@ -9,6 +9,8 @@ import torch
 
 from sae_pipeline.kernels import choice
 from sae_pipeline.kernels.cpu import Cpu
+from sae_pipeline.kernels.cpu_blocks import usable_instructions
+from sae_pipeline.kernels.cpu_screen import Screened
 from sae_pipeline.kernels.pattern import PADDING, AdamState, AdamStep, Gradient, Outer, Pattern
 from sae_pipeline.kernels.portable import Portable
 
@@ -21,6 +23,7 @@ needs_interpreter = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, rea
     params=[
         "portable",
         "numba",
+        *(f"screened-{each.feature}" for each in usable_instructions()),
         pytest.param("triton-interpreted", marks=needs_interpreter),
         pytest.param("portable-cuda", marks=pytest.mark.gpu),
         pytest.param("triton-cuda", marks=pytest.mark.gpu),
@@ -34,6 +37,10 @@ def setup(request):
         from sae_pipeline.kernels.cuda import Cuda
 
         return Cuda(), device
+    if request.param.startswith("screened"):
+        if request.node.callspec.params.get("dtype") == torch.bfloat16:
+            pytest.skip("only float32 is screened")
+        return next(Screened(each) for each in usable_instructions() if each.feature in request.param), device
     return Cpu() if request.param == "numba" else Portable(), device
 
 

@@ -2,14 +2,15 @@ import numpy as np
 import pytest
 import torch
 
-from sae_pipeline.kernels import choice, cpu_bytes, cpu_screen
+from sae_pipeline.kernels import choice, cpu_blocks, cpu_bytes, cpu_screen
 from sae_pipeline.kernels.ops import Codes
 from sae_pipeline.kernels.portable import Portable
 from sae_pipeline.training import step
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.training.trainers import make_trainer, run
 
-pytestmark = pytest.mark.skipif(not cpu_bytes.is_supported(), reason="needs AVX2")
+USABLE = cpu_blocks.usable_instructions()
+pytestmark = pytest.mark.skipif(not USABLE, reason="needs AVX2")
 
 
 def packed_as_integers(packed, height, zero):
@@ -20,14 +21,15 @@ def packed_as_integers(packed, height, zero):
 
 
 @pytest.mark.parametrize("width", [1, 3, 101, 384, 385, 768, 1283])
-def test_sixteen_bit_sums_never_overflow_even_for_parallel_rows(width):
+@pytest.mark.parametrize("instructions", USABLE, ids=lambda each: each.feature)
+def test_sums_never_overflow_even_for_parallel_rows(width, instructions):
     torch.manual_seed(width)
     signs, spike = torch.randn(width).sign(), torch.eye(width)[:2].sum(0)
     # Levels that all round upward make the longest rows that packing can give.
     hard = [signs, torch.ones(width), spike, *(signs * (1 + spike * size) for size in torch.linspace(0, 9, 20))]
     x = torch.cat([torch.stack(hard), torch.randn(8, width), torch.zeros(1, width)])
     weight = torch.cat([x, -x, torch.randn(83, width)])
-    packed_x, packed_weight = cpu_bytes.pack_inputs(x), cpu_bytes.pack_weights(weight)
+    packed_x, packed_weight = cpu_bytes.pack_inputs(x), cpu_bytes.pack_weights(weight, instructions)
     sums = packed_as_integers(packed_x, len(x), 128) @ packed_as_integers(packed_weight, len(weight), 0).T
     estimate = sums * packed_x.steps[: len(x), None].astype(float) * packed_weight.steps[: len(weight)]
     lengths = (x.norm(dim=1)[:, None] * weight.norm(dim=1)).numpy()
@@ -50,10 +52,21 @@ def test_values_are_exact_and_hardly_an_entry_is_missed(rule, amount, width):
     x[7], weight[3], bias = 0, 0, torch.randn(1531) - 9
     found, exact = (
         Codes(*getattr(each, rule)(x, weight, bias, amount)).relu().dense()
-        for each in (cpu_screen.Screened(), Portable())
+        for each in (cpu_screen.Screened(USABLE[0]), Portable())
     )
     torch.testing.assert_close(found[found > 0], (x @ weight.T + bias)[found > 0], rtol=1e-4, atol=1e-4)
     assert ((found > 0) != (exact > 0)).sum() <= 1e-3 * (exact > 0).sum()
+
+
+@pytest.mark.skipif(len(USABLE) < 2, reason="needs AVX-512 VNNI")
+@pytest.mark.parametrize(("rows", "width", "latents"), [(1, 1, 1), (13, 101, 65), (200, 768, 517)])
+def test_the_instruction_set_changes_no_bit(rows, width, latents):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(rows, width), torch.randn(latents, width), torch.randn(latents)
+    tiles = torch.empty((2, rows, latents), dtype=torch.bfloat16)
+    for tile, instructions in zip(tiles, USABLE, strict=True):
+        cpu_bytes.upper_bounds(cpu_bytes.pack_inputs(x), cpu_bytes.pack_weights(weight, instructions), bias, tile)
+    assert torch.equal(*tiles)
 
 
 def test_auto_screens_and_trains_as_float32_does_and_resumes_exactly(monkeypatch):
