@@ -20,6 +20,7 @@ from sae_pipeline.store.store import Store
 AUTOMATIC, REASON = "sae_pipeline/automatic", "sae_pipeline/reason"
 _HISTORY = 200
 _SILENT_SECONDS = 600
+_LAUNCH_SECONDS = 30
 _Status = dg.DagsterRunStatus
 
 
@@ -35,7 +36,7 @@ class _Run:
 
 
 def decide(
-    assets: Assets, job: str, instance: dg.DagsterInstance, log_error: Callable[[str], None]
+    assets: Assets, job: str, asker: str, instance: dg.DagsterInstance, log_error: Callable[[str], None]
 ) -> dg.RunRequest | dg.SkipReason:
     demo.prepare(assets.project)
     project = load_project(assets.project.file)  # the definitions may be older than the file
@@ -49,12 +50,26 @@ def decide(
         reason = plain(f"{wanted[0]}: {plan.reasons[wanted[0]]}")[:200]
         if plan.errors:
             log_error(problems)
+        if other := _asked_first(Store(project.store_path), job, asker):
+            return dg.SkipReason(f"The {other} has just asked for a run.")
         selection = [assets.key(key) for key in connected(plan.graph, wanted)]
         return dg.RunRequest(asset_selection=selection, tags={AUTOMATIC: "true", REASON: reason})
     if plan.errors:
         raise DataError(problems)
     firsts = [key for key in holds if held.isdisjoint(plan.graph[key].parents)]
     return dg.SkipReason(" ".join(f"{key} {holds[key]}." for key in firsts[:5]) or "Everything is up to date.")
+
+
+def _asked_first(store: Store, job: str, asker: str) -> str | None:
+    """A run shows in the history only after the tick that asks for it, so each asker leaves a mark for the other."""
+    marks = store.cache(f"ticks/{job}")
+    with store.file_lock("ticks"):
+        for mark in marks.glob("*"):
+            if mark.name != asker and abs(time.time() - mark.stat().st_mtime) < _LAUNCH_SECONDS:
+                return mark.name
+        marks.mkdir(parents=True, exist_ok=True)
+        (marks / asker).touch()
+    return None
 
 
 def _hold(key: str, plan: Plan, project: Project, runs: list[_Run], assets: Assets) -> str | None:
@@ -126,7 +141,7 @@ def schedule_and_sensor(assets: Assets, job: dg.JobDefinition) -> tuple[dg.Sched
         description="Builds whatever is out of date, at set times.",
     )
     def schedule(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        return decide(assets, job.name, context.instance, context.log.error)
+        return decide(assets, job.name, "schedule", context.instance, context.log.error)
 
     @dg.sensor(
         name=f"{job.name}_sensor",
@@ -136,6 +151,6 @@ def schedule_and_sensor(assets: Assets, job: dg.JobDefinition) -> tuple[dg.Sched
         description="Builds whatever is out of date, soon after its files change.",
     )
     def sensor(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        return decide(assets, job.name, context.instance, context.log.error)
+        return decide(assets, job.name, "sensor", context.instance, context.log.error)
 
     return schedule, sensor

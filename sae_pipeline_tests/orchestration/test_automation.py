@@ -64,12 +64,15 @@ def lab(built, bench):
         yield Lab(bench, instance)
 
 
-def test_the_schedule_decides_as_the_sensor_does(lab):
+def test_the_schedule_decides_as_the_sensor_does_and_only_one_asks_at_a_time(lab, monkeypatch):
     (schedule,) = lab.definitions.schedules
     with dg.instance_for_test() as instance, dg.build_schedule_context(instance) as context:
         assert schedule(context).skip_message == lab.tick() == "Everything is up to date."
         lab.add_image()
-        assert [key.to_user_string() for key in schedule(context).asset_selection] == lab.tick() == PIXEL_KEYS
+        assert [key.to_user_string() for key in schedule(context).asset_selection] == PIXEL_KEYS
+        assert lab.tick() == "The schedule has just asked for a run."
+        monkeypatch.setattr(automation, "_LAUNCH_SECONDS", 0)
+        assert lab.tick() == PIXEL_KEYS
 
 
 def test_a_new_file_requests_exactly_what_is_downstream_once(lab):
