@@ -1,6 +1,7 @@
 """The public functions that span several layers. Each imports what it needs when it is called."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -55,4 +56,10 @@ def load_sae(path: PathLike, device: "str | torch.device" = "cpu") -> "Sae":
     root = project_root_of(folder)
     sae = read_sae(folder, root)
     sae.project_root = root
+    if trained_with := sae.metadata.get("code"):
+        from sae_pipeline.planning.identities import Identities
+
+        if Identities.under(root).code(name := sae.config.architecture) != trained_with:
+            message = f"{name} has been edited since {path} was trained, so it may compute something else."
+            warnings.warn(f"{message} Restore that code, or train again.", stacklevel=2)
     return sae.requires_grad_(False).eval().to(device)

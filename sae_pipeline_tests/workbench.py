@@ -1,6 +1,7 @@
 """A project in a temporary folder, built without Dagster's overhead."""
 
 import json
+from contextlib import nullcontext
 
 import yaml
 
@@ -8,6 +9,11 @@ from sae_pipeline.config.loading import load_project
 from sae_pipeline.orchestration.steps import materialize
 from sae_pipeline.planning.graph import build_graph
 from sae_pipeline.runtime import Runtime
+
+
+def after_waiting(meanwhile):
+    """A runtime in which that happens while a step waits for its device."""
+    return Runtime(lease=lambda count: (meanwhile(), nullcontext(["cpu"]))[1])
 
 
 class Workbench:
@@ -30,6 +36,11 @@ class Workbench:
         graph = build_graph(project)
         keys = [key for key, node in graph.items() if stages.index(node.stage) <= stages.index(until)]
         return [key for key in keys if materialize(project, graph, key, runtime or Runtime()).reason]
+
+    def materialize(self, key):
+        """That asset alone."""
+        project = self.write()
+        return materialize(project, build_graph(project), key, Runtime())
 
     def manifest(self, key):
         return json.loads((self.store / key / "manifest.json").read_text())

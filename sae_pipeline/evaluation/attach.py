@@ -22,7 +22,8 @@ from sae_pipeline.models.hooks import capture, first_tensor, intercept, run_chec
 from sae_pipeline.models.loading import is_pretrained, load_subject, wrap_subject
 from sae_pipeline.models.positions import eligible, pool
 from sae_pipeline.models.subject import Items, Subject, find_module
-from sae_pipeline.pretrained import Pretrained, Template
+from sae_pipeline.planning.identities import Identities
+from sae_pipeline.pretrained import Pretrained, Template, vocabulary_digest
 from sae_pipeline.sae.base import Sae
 
 Features = int | Sequence[int]
@@ -46,17 +47,22 @@ class Attached:
     def _subject(self) -> Subject:
         if self._given is not None:
             return wrap_subject(self._spec, self._given)
-        if is_pretrained(self._spec):
-            _check_present(self._spec.pretrained, "pass the model to attach()")
-        return load_subject(self._spec, str(self.sae.b_dec.device))
+        spec, otherwise = self._spec, "pass the model to attach()"
+        if is_pretrained(spec):
+            _check_present(spec.pretrained, otherwise)
+        if "@" not in spec.identity and Identities.under(spec.root).model(spec.config, spec.where) != spec.identity:
+            raise _changed(spec.config.model, otherwise)
+        return load_subject(spec, str(self.sae.b_dec.device))
 
     @cached_property
     def tokenizer(self) -> Any:
         if not self._spec.text:
             raise ConfigError("This SAE was not trained on text, so it has no tokenizer.")
-        source = self._spec.tokenizer_source()
-        _check_present(source, "set `attached.tokenizer`")
-        return source.tokenizer()
+        source, otherwise = self._spec.tokenizer_source(), "set `attached.tokenizer`"
+        _check_present(source, otherwise)
+        if vocabulary_digest(tokenizer := source.tokenizer()) != self._spec.text["vocabulary"]:
+            raise _changed(f"the vocabulary of {source.location}", otherwise)
+        return tokenizer
 
     def token_ids(self, text: str) -> Tensor:
         """[1, length] with BOS or the tokenizer's template, as in training: ready for `model.generate`."""
@@ -184,6 +190,10 @@ class Attached:
 def _check_present(source: Pretrained, otherwise: str) -> None:
     if source.revision is None and not Path(source.location).is_dir():
         raise ConfigError(f"This SAE was trained with {source.location}, which is gone. Restore it, or {otherwise}.")
+
+
+def _changed(name: str, otherwise: str) -> ConfigError:
+    return ConfigError(f"This SAE was trained with {name}, which has changed since. Train it again, or {otherwise}.")
 
 
 def _picture(image: Any) -> Image.Image:

@@ -24,7 +24,7 @@ def build_result(
     draft: Draft, project: Project, node: Node, parents: dict[str, Artifact], identities: Identities, runtime: Runtime
 ) -> None:
     if node.name in project.sweeps:
-        return _compare(draft, project, node, parents)
+        return _compare(draft, project, node, parents, identities)
     config = project.saes[node.name]
     memmaps = {source: parents[f"memmaps/{source}"] for source in config.sources}
     if node.stage == "saes":
@@ -35,7 +35,7 @@ def build_result(
     from sae_pipeline.evaluation.subjects import provenance
 
     checkpoint = parents[f"saes/{node.name}"]
-    _check_consistent(node, parents)
+    _check_consistent(node, parents, identities)
     sources = open_sources(memmaps, config.data)
     origins = {source: provenance(project, identities, memmap) for source, memmap in memmaps.items()}
     spread_out = any(origin and origin.feed.spec.config.device_map for origin in origins.values())
@@ -56,9 +56,12 @@ def build_result(
         draft.manifest.details["metrics"] = evaluation.details["metrics"]
 
 
-def _check_consistent(node: Node, parents: dict[str, Artifact]) -> None:
-    """A report or an evaluation must not pair an old checkpoint with new rows, or old metrics with a new checkpoint."""
+def _check_consistent(node: Node, parents: dict[str, Artifact], identities: Identities) -> None:
+    """An old checkpoint must not be paired with new rows or new code, nor old metrics with a new checkpoint."""
     for key, parent in parents.items():
+        code, reference = parent.manifest.inputs.get("architecture"), parent.manifest.config.get("architecture", "")
+        if code and identities.code(reference) != code:
+            raise StoreError(f"{node.key}: {key} is out of date, since {reference} has changed. Materialize '*'.")
         for source in parents.keys() & parent.manifest.inputs.keys():
             if parent.manifest.inputs[source] != parent_input(Node(key, (), {}), parents[source].manifest):
                 raise StoreError(f"{node.key}: {key} is out of date, since {source} has changed. Materialize '*'.")
@@ -95,10 +98,10 @@ def _train(draft: Draft, project: Project, node: Node, memmaps: dict[str, Artifa
     draw_curves(read_history(draft.folder), draft.folder / "curves.png")
 
 
-def _compare(draft: Draft, project: Project, node: Node, parents: dict[str, Artifact]) -> None:
+def _compare(draft: Draft, project: Project, node: Node, parents: dict[str, Artifact], identities: Identities) -> None:
     from sae_pipeline.reports.sweep import build_comparison
 
-    _check_consistent(node, parents)
+    _check_consistent(node, parents, identities)
     variants = project.sweeps[node.name]
     metrics = {name: parents[f"evals/{name}"].details["metrics"] for name in variants}
     build_comparison(draft, variants, metrics, lambda name: _load(parents[f"saes/{name}"], project).W_dec.data)

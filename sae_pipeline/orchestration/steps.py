@@ -3,7 +3,9 @@
 import errno
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from sae_pipeline.config.activations import ArraySet, HarvestedSet
 from sae_pipeline.config.project import Project
@@ -71,8 +73,20 @@ def _materialize(project: Project, store: Store, graph: dict[str, Node], node: N
         if current:
             current.close()
         with Draft(store, wanted, force=runtime.force) as draft:
-            _build(draft, project, node, parents, identities, runtime)
+            _build(draft, project, node, parents, identities, _confirming(runtime, identities))
             return Outcome(draft.publish(versions_to_keep(project, node.key)), reason)
+
+
+def _confirming(runtime: Runtime, identities: Identities) -> Runtime:
+    """The wait for a device can take hours, and only then are the model and the user's code loaded."""
+
+    @contextmanager
+    def lease(count: int) -> Iterator[list[str]]:
+        with runtime.lease(count) as devices:
+            identities.confirm()
+            yield devices
+
+    return replace(runtime, lease=lease)
 
 
 def _memmap_without_shards(

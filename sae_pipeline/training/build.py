@@ -20,8 +20,8 @@ def train_into(draft: Draft, project: Project, memmaps: dict[str, Artifact], run
     """Puts the checkpoint into the draft. If only held-out rows changed, it is the one already trained."""
     config, manifest = project.saes[draft.key.split("/")[1]], draft.manifest
     data = {source: memmaps[source].manifest.parts["train"] for source in config.sources}
-    code = [manifest.inputs["stage"], manifest.inputs.get("architecture")]
-    identity = manifest.parts["weights"] = fingerprint(code, manifest.config, data)
+    own_code = manifest.inputs.get("architecture")
+    identity = manifest.parts["weights"] = fingerprint([manifest.inputs["stage"], own_code], manifest.config, data)
     previous = draft.reusable(CONFIG, WEIGHTS, METRICS)
     if previous and previous.manifest.parts["weights"] == identity:
         runtime.log.info("The training rows and settings are as they were, so the weights are kept")
@@ -35,12 +35,13 @@ def train_into(draft: Draft, project: Project, memmaps: dict[str, Artifact], run
     for other in draft.work.glob("run-*"):
         if other.name != f"run-{identity}":
             durable.remove(other)
+    metadata = {"data": data, "sources": {source: memmaps[source].details["source"] for source in config.sources}}
     job = Job(
         config=config,
         memmaps={source: memmaps[source].folder for source in config.sources},
         folder=draft.work / f"run-{identity}",
         project_root=project.root,
-        metadata={"data": data, "sources": {source: memmaps[source].details["source"] for source in config.sources}},
+        metadata=metadata | ({"code": own_code} if own_code else {}),
     )
     with runtime.lease(config.devices) as devices:
         if config.devices * config.cluster.nodes > 1:

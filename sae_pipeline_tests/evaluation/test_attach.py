@@ -1,4 +1,5 @@
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 from sae_pipeline import load_sae, open_dataset
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.pretrained import Pretrained
+from sae_pipeline_tests import tiny
 from sae_pipeline_tests.activations.references import signals, stored
 
 TEXT = "kalo mine suta rivo pedu"
@@ -124,6 +126,18 @@ def test_a_model_that_has_moved_can_be_passed_in(sae, model, gpt2):
             attached.codes(TEXT)
         attached.tokenizer = AutoTokenizer.from_pretrained(gpt2)
         assert attached.codes(TEXT).any()
+
+
+def test_a_folder_is_accepted_as_a_copy_and_refused_once_changed(sae, gpt2, tmp_path):
+    source, copy = sae.metadata["sources"]["lm/output"], shutil.copytree(gpt2, tmp_path / "copy")
+    source["model"] = source["text"]["tokenizer"] = str(copy)
+    with sae.attach() as attached:
+        tiny.save_tokenizer(copy, vocabulary=300)
+        with pytest.raises(ConfigError, match=r"vocabulary of .*copy, which has changed"):
+            attached.codes(TEXT)
+    tiny.save_gpt2(copy, seed=1)
+    with pytest.raises(ConfigError, match=r"copy, which has changed.*pass the model"), sae.attach():
+        pass
 
 
 def test_a_mixture_needs_its_source_named(built):

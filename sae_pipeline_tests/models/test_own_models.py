@@ -4,9 +4,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 from sae_pipeline import load_sae, user_code
-from sae_pipeline.errors import ConfigError
+from sae_pipeline.errors import ConfigError, DataError
 from sae_pipeline_tests.activations.references import assert_rows_equal, grid_rows, stored
 from sae_pipeline_tests.models import zoo
+from sae_pipeline_tests.workbench import after_waiting
 
 
 def convnet():
@@ -41,6 +42,25 @@ def test_changed_weights_or_source_rebuild(bench, own):
     (bench.root / "own_parts.py").write_text(zoo.OWN_PARTS.replace("ReLU", "SiLU"))
     bench.build("memmaps")
     torch.testing.assert_close(stored(bench, "m/after")[:], nn.functional.silu(stored(bench, "m/before")[:]))
+
+
+@pytest.mark.parametrize("part", ["weights", "source"])
+def test_a_changed_model_is_never_taken_for_the_one_that_was_hashed(bench, own, reported, part):
+    def change():
+        if part == "weights":
+            save_file(convnet().state_dict(), bench.root / "w.safetensors")
+        else:
+            (bench.root / "own_parts.py").write_text((bench.root / "own_parts.py").read_text() + "# edited\n")
+
+    with pytest.raises(DataError, match="own_models:convnet changed after its step began"):
+        bench.build("shards", after_waiting(change))
+    reported()
+    sae = load_sae(bench.store / "saes/s")
+    change()
+    with pytest.raises(ConfigError, match=r"own_models:convnet, which has changed.*pass the model"), sae.attach():
+        pass
+    with sae.attach(own[0]) as attached:
+        assert attached.codes(torch.zeros((3, 8, 8), dtype=torch.uint8)).shape[:2] == (1, 16)
 
 
 @pytest.mark.parametrize(

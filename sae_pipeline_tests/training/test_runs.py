@@ -5,18 +5,20 @@ import logging
 import signal
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
 import torch
 
 from sae_pipeline import load_sae, open_activations
-from sae_pipeline.errors import ConfigError, TrainingError
+from sae_pipeline.errors import ConfigError, DataError, StoreError, TrainingError
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.training.history import read_history
 from sae_pipeline.training.step import Trainer
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.training.trainers import fvu
+from sae_pipeline_tests.workbench import after_waiting
 
 KILLED_AT_STEP_70 = """
 import os, sys
@@ -165,7 +167,21 @@ def test_a_users_architecture_trains_loads_and_is_fingerprinted(array_bench):
     assert fvu(sae, open_activations(array_bench.store / "memmaps/rows/x", "val")[:]) < 0.4
     assert array_bench.build("saes") == []
     (array_bench.root / "my_saes.py").write_text(OWN_ARCHITECTURE.replace("self.gain * pre", "self.gain * pre.relu()"))
+    with pytest.warns(UserWarning, match="my_saes:Mine has been edited since"):
+        load_sae(array_bench.store / "saes/s")
+    with pytest.raises(StoreError, match="saes/s is out of date, since my_saes:Mine has changed"):
+        array_bench.materialize("evals/s")
     assert array_bench.build("saes") == ["saes/s"]
+    with warnings.catch_warnings(action="error"):
+        load_sae(array_bench.store / "saes/s")
+
+
+def test_a_class_edited_during_the_wait_for_a_device_is_not_trained_under_its_old_hash(array_bench):
+    (code := array_bench.root / "my_saes.py").write_text(OWN_ARCHITECTURE)
+    array_bench.settings["saes"]["s"]["architecture"] = "my_saes:Mine"
+    with pytest.raises(DataError, match="my_saes:Mine changed after its step began"):
+        array_bench.build("saes", after_waiting(lambda: code.write_text(OWN_ARCHITECTURE + "# edited")))
+    assert not (array_bench.store / "saes/s").exists()
 
 
 def test_a_checkpoint_records_where_its_rows_came_from(text_bench, gpt2):
