@@ -11,6 +11,7 @@ from sae_pipeline.config.activations import ArraySet, HarvestedSet
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.sources import raw_source
 from sae_pipeline.errors import PipelineError, StoreError
+from sae_pipeline.orchestration.torch_state import torch_defaults
 from sae_pipeline.planning.freshness import manifest_for, wanted_manifest, why_stale
 from sae_pipeline.planning.graph import Node
 from sae_pipeline.planning.identities import Identities
@@ -72,7 +73,7 @@ def _materialize(project: Project, store: Store, graph: dict[str, Node], node: N
         runtime.log.info(f"Building {node.key}: {reason}")
         if current:
             current.close()
-        with Draft(store, wanted, force=runtime.force) as draft:
+        with Draft(store, wanted, force=runtime.force) as draft, torch_defaults():
             _build(draft, project, node, parents, identities, _confirming(runtime, identities))
             return Outcome(draft.publish(versions_to_keep(project, node.key)), reason)
 

@@ -75,6 +75,30 @@ def test_a_file_that_changes_after_it_was_listed_is_never_filed_under_its_old_ha
     assert_equals_a_clean_build(bench, "memmaps")
 
 
+@contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+        assert torch.get_default_dtype() == dtype
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_notebooks_global_torch_settings_change_nothing(image_bench):
+    def results():
+        image_bench.build(runtime=Runtime(force=True))
+        return [
+            (image_bench.store / name).read_bytes()
+            for name in ("saes/s/sae_weights.safetensors", "evals/s/metrics.json")
+        ]
+
+    plain = results()
+    with torch.inference_mode(), torch.autocast("cpu"), default_dtype(torch.float64), torch.device("meta"):
+        assert results() == plain
+        assert not torch.is_grad_enabled()
+
+
 def test_a_project_edited_between_steps_is_put_right_by_the_next_run(bench, caplog):
     with_pixels(bench).build("datasets")
     bench.settings["datasets"]["images"]["val_fraction"] = 0.5
