@@ -1,14 +1,14 @@
 """Shuffled training batches. Batch n is a function of the seed, the data and the settings, so resuming is a seek."""
 
 import math
-from collections import deque
 from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sae_pipeline.activations.prefetch import prefetched
 from sae_pipeline.activations.reader import Activations
 from sae_pipeline.activations.row_stream import RowStream
 from sae_pipeline.activations.scattered import copying_threads
@@ -72,13 +72,9 @@ class Mixture:
             copier.synchronize()  # holds up only this thread
             return batch
 
-        ahead: deque[Future[Tensor]] = deque()
         threads = 1 if any(stream.buffered for stream in self._streams) else copying_threads()
-        with ThreadPoolExecutor(threads) as pool:
-            for number in range(first, last):
-                coming = range(number + len(ahead), min(number + threads + _PREFETCH, last))
-                ahead.extend(pool.submit(fetch, each) for each in coming)
-                batch = ahead.popleft().result()
+        with closing(prefetched(fetch, range(first, last), threads, threads + _PREFETCH)) as batches:
+            for batch in batches:
                 if on_gpu:
                     batch.record_stream(torch.cuda.current_stream(device))
                 yield batch.to(device)

@@ -3,7 +3,6 @@
 import math
 import threading
 import weakref
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,6 +14,8 @@ from torch import Tensor
 from sae_pipeline.activations.reader import Activations, row_addresses
 from sae_pipeline.activations.rows import to_tensor
 from sae_pipeline.activations.scattered import addresses_of, copy_rows, copying_threads, in_parts
+
+_MOST_LENT = 12
 
 
 class RowStream:
@@ -37,7 +38,7 @@ class RowStream:
         self._helpers, self._lock = ThreadPoolExecutor(copying_threads()), threading.Lock()
         buffer_size = min(self._block * self._blocks_per_window, len(rows)) * self.buffered
         self._buffer = np.empty((buffer_size, rows.width), like.dtype)  # it takes no memory until it is filled
-        self._spare: deque[NDArray[Any]] = deque(maxlen=8)
+        self._lent: list[tuple[NDArray[Any], weakref.ref[NDArray[Any]]]] = []
 
     def keep_on(self, device: str) -> None:
         """Copies all rows to the device. The order stays as it is."""
@@ -65,12 +66,15 @@ class RowStream:
         if pinned:
             return torch.empty(shape, dtype=self._dtype, pin_memory=True)
         # Fresh memory costs a fault per page, so a batch's is used again once no tensor refers to it.
+        # Not by a finalizer: Python drops a Ctrl-C or a cancel that arrives while one runs.
         with self._lock:
-            memory = self._spare.pop() if self._spare else None
-        if memory is None or len(memory) != count:
-            memory = torch.empty((count, self.row_bytes), dtype=torch.uint8).numpy()  # torch aligns to cache lines
-        lent = memory.view(self._buffer.dtype)
-        weakref.finalize(lent, self._spare.append, memory)
+            free = next((at for at, (old, user) in enumerate(self._lent) if user() is None and len(old) == count), None)
+            if free is None:
+                memory = torch.empty((count, self.row_bytes), dtype=torch.uint8).numpy()  # aligned to cache lines
+            else:
+                memory = self._lent.pop(free)[0]
+            lent = memory.view(self._buffer.dtype)
+            self._lent = [*self._lent[-_MOST_LENT:], (memory, weakref.ref(lent))]
         return to_tensor(lent)
 
     def _fill(self, picks: Any, out: Tensor) -> None:

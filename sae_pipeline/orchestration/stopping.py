@@ -44,12 +44,11 @@ def _interrupted_once_over(instance: dg.DagsterInstance, run_id: str) -> Iterato
     step, done, turn = threading.get_ident(), threading.Event(), threading.Lock()
 
     def watch() -> None:
-        while not done.wait(_POLL_SECONDS):
+        while not done.wait(_POLL_SECONDS):  # again and again, since Python drops one that lands in a finalizer
             if _is_over(instance, run_id):
                 with turn:
                     if not done.is_set():
                         signal.pthread_kill(step, signal.SIGINT)
-                return
 
     threading.Thread(target=watch, daemon=True).start()
     try:

@@ -1,6 +1,8 @@
 import gc
 import itertools
 import shutil
+import sys
+import threading
 
 import numpy as np
 import psutil
@@ -10,6 +12,7 @@ import torch
 from sae_pipeline import open_activations
 from sae_pipeline.activations import reader, scattered
 from sae_pipeline.activations.batches import Mixture
+from sae_pipeline.activations.prefetch import prefetched
 from sae_pipeline.activations.row_stream import RowStream
 from sae_pipeline.errors import ConfigError
 from sae_pipeline_tests.workbench import Workbench
@@ -86,6 +89,34 @@ def test_every_way_of_fetching_gives_the_rows_of_a_plain_permutation(bench, monk
         stream = RowStream(open_activations(bench.store / "memmaps/x/a"), [5], shuffle_rows, 1 << 20)
         kept = [stream.take(start, 50)[1:].float() for start in range(0, 500, 50)]
         assert torch.equal(torch.cat(kept), expected[:500].view(10, 50, width)[:, 1:].flatten(0, 1))
+
+
+def test_a_batchs_memory_is_reused_with_no_finalizer_that_could_swallow_ctrl_c(sources):
+    stream, calls = RowStream(sources["a"], [0], 10_000, 1), []
+    batch = stream.take(0, 50)
+    address = batch.data_ptr()
+    assert (other := stream.take(50, 50)).data_ptr() != address
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name) if event == "call" else None)
+    del batch
+    sys.setprofile(None)
+    assert calls == []
+    assert stream.take(100, 50).data_ptr() == address != other.data_ptr()
+
+
+@pytest.mark.parametrize(("threads", "ahead"), [(1, 0), (2, 4), (3, 50)])
+def test_prefetching_keeps_the_order_passes_errors_on_and_leaves_no_thread(threads, ahead):
+    before, fetched = threading.active_count(), []
+    for numbers in (range(0), range(3, 4), range(3, 20)):
+        assert list(prefetched(str, numbers, threads, ahead)) == list(map(str, numbers))
+    failing = prefetched(lambda number: 6 // (2 - number), range(9), threads, ahead)
+    assert [next(failing), next(failing)] == [3, 6]
+    with pytest.raises(ZeroDivisionError):
+        next(failing)
+    endless = prefetched(fetched.append, range(10**12), threads, ahead)
+    next(endless)
+    endless.close()
+    assert sorted(fetched) == list(range(ahead + 1))
+    assert threading.active_count() <= before
 
 
 def test_reading_holds_no_rows_open_and_outlives_the_files(bench):
