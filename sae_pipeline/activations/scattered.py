@@ -13,6 +13,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from sae_pipeline.kernels.cpu_scalars import prefetch
+
 _MOST_THREADS = 4
 _BYTES_PER_THREAD = 1 << 20
 _ROWS_AHEAD, _BYTES_AHEAD, _CACHE_LINE = 4, 256, 64
@@ -38,16 +40,6 @@ def in_parts(helpers: Executor, fill: Callable[[Any, Any], Any], places: NDArray
 
 def addresses_of(rows: NDArray[Any]) -> NDArray[np.int64]:
     return np.asarray(rows.ctypes.data + rows.strides[0] * np.arange(len(rows)))
-
-
-@intrinsic
-def _prefetch(context: Any, address: Any) -> Any:
-    def generate(target: Any, builder: Any, signature: Any, values: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT, _INT, _INT])
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(prefetch, [builder.inttoptr(values[0], _BYTES), _INT(0), _INT(2), _INT(1)])
-
-    return numba.void(address), generate
 
 
 @intrinsic
@@ -86,7 +78,7 @@ def copy_rows(addresses: Any, out: Any) -> None:
     in_lines = (start | size) % _CACHE_LINE == 0
     for i in range(height):
         for at in range(0, _BYTES_AHEAD, _CACHE_LINE):
-            _prefetch(addresses[min(i + _ROWS_AHEAD, height - 1)] + at)
+            prefetch(addresses[min(i + _ROWS_AHEAD, height - 1)] + at)
         if in_lines:
             for at in range(0, size, _CACHE_LINE):
                 _stream_line(start + i * size + at, addresses[i] + at)

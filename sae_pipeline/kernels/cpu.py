@@ -44,9 +44,6 @@ class Cpu(Portable):
             return product
         return super().product(x, weight, bias)
 
-    def _tile_dtype(self, x: Tensor) -> torch.dtype:
-        return x.dtype
-
     def _tiles(self, x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[tuple[int, Tensor]]:
         """The product in bands of rows, each used up before the next, so that the whole never goes to memory."""
         height = max(256, _TILE_BYTES // (len(weight) * x.element_size()) // 64 * 64)
@@ -54,10 +51,7 @@ class Cpu(Portable):
             yield start, self.product(x[start : start + height], weight, bias)
 
     def top_k(self, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Selection:
-        latents, values = (
-            torch.empty((len(x), k), dtype=torch.int64),
-            torch.empty((len(x), k), dtype=self._tile_dtype(x)),
-        )
+        latents, values = torch.empty((len(x), k), dtype=torch.int64), x.new_empty((len(x), k))
         for start, tile in self._tiles(x, weight, bias):
             rows = slice(start, start + len(tile))
             cpu_select.top_k(_bits(tile), latents[rows].numpy(), _bits(values[rows]))

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sae_pipeline.kernels.cpu_blocks import ROWS, TASK_LATENTS, Instructions, add_block
-from sae_pipeline.kernels.cpu_scalars import narrow, prange, threaded
+from sae_pipeline.kernels.cpu_blocks import Instructions, write_block
+from sae_pipeline.kernels.cpu_scalars import prange, threaded
 
 _STRETCH = 192
 _LONGEST = np.float32(math.sqrt(32767) - math.sqrt(_STRETCH) / 2)
@@ -29,32 +29,46 @@ class Packed(NamedTuple):
     """[panels, chunks, words, rows] int32: two bytes from each of the chunk's two stretches."""
     starts: Any
     """[panels, chunks, rows, a word's sums]: what cancels the 128 that makes the other matrix unsigned."""
-    steps: Any
-    norms: Any
+    terms: Any
+    """[panels, 3, rows]: each row's step, and what else `write_block` scales its sums with."""
+
+    @property
+    def height(self) -> int:
+        return int(self.words.shape[0] * self.words.shape[3])
+
+    def rows(self, start: int, count: int) -> "Packed":
+        """Both are multiples of a panel's rows."""
+        panels = slice(start // self.words.shape[3], (start + count) // self.words.shape[3])
+        return Packed(*(part[panels] for part in self))
 
 
-def pack_inputs(x: Tensor) -> Packed:
-    return _packed(x, ROWS, np.int32, 127, 128)
+def pack_inputs(x: Tensor, instructions: Instructions) -> Packed:
+    packed = _packed(x, instructions.rows, np.int32, 127, 128)
+    packed.terms[:, 1:] = _SLACK * packed.terms[:, 1::-1]
+    return packed
 
 
-def pack_weights(weight: Tensor, instructions: Instructions) -> Packed:
-    """In seven bits, since a pair of products saturates at 16."""
-    return _packed(weight, instructions.latents, instructions.sums, 63, 0)
+def pack_weights(weight: Tensor, bias: Tensor, instructions: Instructions) -> Packed:
+    """In seven bits, since a pair of products saturates at 16. The filling's bounds are -inf."""
+    packed = _packed(weight, instructions.latents, instructions.sums, 63, 0)
+    filled = np.pad(bias.numpy(), (0, packed.height - len(bias)), constant_values=-np.inf)
+    packed.terms[:, 2] = filled.reshape(-1, instructions.latents)
+    return packed
 
 
 def _packed(matrix: Tensor, rows: int, sums: Any, top: int, zero: int) -> Packed:
+    """With steps and norms as the first two terms."""
     panels, chunks = -(-len(matrix) // rows), -(-matrix.shape[1] // (2 * _STRETCH))
     length = -(-matrix.shape[1] // (4 * chunks))
     words = torch.empty((panels, chunks, length, rows), dtype=torch.int32).numpy()  # torch aligns to cache lines
-    packed = Packed(
-        words, np.zeros((panels, chunks, rows, 1), np.int32).view(sums), *np.empty((2, panels * rows), np.float32)
-    )
+    starts = np.zeros((panels, chunks, rows, 1), np.int32).view(sums)
+    packed = Packed(words, starts, np.empty((panels, 3, rows), np.float32))
     _pack(matrix.contiguous().numpy(), np.float32(top), np.int32(zero), *packed)
     return packed
 
 
 @threaded
-def _pack(matrix: Any, top: Any, zero: Any, words: Any, starts: Any, steps: Any, norms: Any) -> None:
+def _pack(matrix: Any, top: Any, zero: Any, words: Any, starts: Any, terms: Any) -> None:
     panels, chunks, length, rows = words.shape
     for panel in prange(panels):
         padded, row_bytes = np.zeros(4 * chunks * length, np.float32), np.empty(4 * chunks * length, np.uint8)
@@ -73,8 +87,8 @@ def _pack(matrix: Any, top: Any, zero: Any, words: Any, starts: Any, steps: Any,
                 for j in range(len(stretch)):
                     square += stretch[j] * stretch[j]
                 longest, total = max(longest, square), total + square
-            steps[i] = max(np.int32(largest).view(np.float32) / top, np.sqrt(longest) / _LONGEST)
-            norms[i], scale = np.sqrt(total), np.float32(1) / steps[i]
+            step = max(np.int32(largest).view(np.float32) / top, np.sqrt(longest) / _LONGEST)
+            terms[panel, 0, place], terms[panel, 1, place], scale = step, np.sqrt(total), np.float32(1) / step
             for number in range(2 * chunks):
                 stretch, target, added = stretches[number], row_bytes[2 * length * number :], np.int32(0)
                 for j in range(len(stretch)):
@@ -86,28 +100,20 @@ def _pack(matrix: Any, top: Any, zero: Any, words: Any, starts: Any, steps: Any,
                     halves[chunk, j, 2 * place + half] = pairs[number * length + j]
 
 
-def upper_bounds(x: Packed, weight: Packed, bias: Tensor, tile: Tensor) -> None:
-    """Fills the bfloat16 `tile` with x · weightᵀ + bias, raised by a few times its own error."""
-    _upper_bounds(tuple(x), tuple(weight), bias.contiguous().numpy(), tile.view(torch.uint16).numpy())
+def upper_bounds(x: Packed, weight: Packed, instructions: Instructions, tile: Tensor) -> Tensor:
+    """x · weightᵀ + bias, raised by a few times its own error, in the first rows of the bfloat16 `tile`."""
+    out = tile[: x.height]
+    assert out.shape == (x.height, weight.height)
+    _upper_bounds(tuple(x), tuple(weight), instructions.panels_per_task, out.view(torch.uint16).numpy())
+    return out
 
 
 @threaded
-def _upper_bounds(x: Any, weight: Any, bias: Any, tile: Any) -> None:
-    x_words, _, x_steps, x_norms = x
-    words, starts, steps, norms = weight
-    width, latents = TASK_LATENTS, words.shape[3]
-    for task in prange(-(-len(bias) // width)):
-        sums, own = np.empty(ROWS * width, np.int32), slice(task * width, (task + 1) * width)
-        own_steps, own_norms, own_bias = steps[own], norms[own], bias[own]
+def _upper_bounds(x: Any, weight: Any, per_task: int, tile: Any) -> None:
+    (x_words, _, x_terms), (words, starts, terms) = x, weight
+    rows, latents = x_words.shape[3], words.shape[3]
+    for task in prange(-(-len(words) // per_task)):
         for block in range(len(x_words)):
-            sums[:] = 0
-            for at in range(0, len(own_bias), latents):
-                panel = (task * width + at) // latents
-                for chunk in range(words.shape[1]):
-                    add_block(x_words[block, chunk], words[panel, chunk], starts[panel, chunk], sums[at:])
-            for i in range(block * ROWS, min((block + 1) * ROWS, len(tile))):
-                row, target = sums[i % ROWS * width :], tile[i, own]
-                step, by_step, by_norm = x_steps[i], _SLACK * x_norms[i], _SLACK * x_steps[i]
-                for j in range(len(target)):
-                    value = (np.float32(row[j]) * step + by_step) * own_steps[j] + by_norm * own_norms[j]
-                    target[j] = narrow(value + own_bias[j], target)
+            for panel in range(task * per_task, min((task + 1) * per_task, len(words))):
+                out = tile[block * rows :, panel * latents :]
+                write_block(x_words[block], x_terms[block], words[panel], starts[panel], terms[panel], out)

@@ -1,16 +1,37 @@
-"""What Numba kernels share: their options, and reading float32 or bfloat16 (as uint16) with one code."""
+"""What Numba kernels share: their options, prefetching, and reading float32 or bfloat16 (as uint16) with one code.
+
+Numba's cache watches only a kernel's own file. A change to what kernels in other files call must edit those too.
+"""
 
 from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import overload
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
 
 # No "nnan" or "ninf": a diverged run must show as one.
 _OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "arcp", "nsz"}}
 serial: Any = numba.njit(**_OPTIONS)
 threaded: Any = numba.njit(parallel=True, **_OPTIONS)
 prange: Any = numba.prange
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """Starts fetching that cache line. Any address is safe."""
+
+    def generate(target: Any, builder: Any, signature: Any, values: Any) -> None:
+        emit_prefetch(builder, builder.inttoptr(values[0], cgutils.voidptr_t), level=2)
+
+    return numba.void(address), generate
+
+
+def emit_prefetch(builder: Any, pointer: Any, level: int, to_write: bool = False) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [pointer, *map(cgutils.int32_t, (int(to_write), 4 - level, 1))])
 
 
 def widen(stored: Any) -> Any:

@@ -6,17 +6,18 @@ and the selection is made among them. So values are exact, and only a rare entry
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sae_pipeline.kernels import cpu_bytes
+from sae_pipeline.kernels import cpu_bytes, cpu_select
 from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.cpu import Cpu, keep_largest
-from sae_pipeline.kernels.cpu_blocks import ROWS, Instructions
+from sae_pipeline.kernels.cpu_blocks import Instructions
 from sae_pipeline.kernels.pattern import Pattern
 from sae_pipeline.kernels.portable import Selection
 
-_TILE_ROWS = 32 * ROWS
+_TILE_ENTRIES, _FEWEST_TILE_ROWS = 12 << 20, 192
 _LATENTS_PER_ENTRY = 32
 """With denser codes, computing the candidates again costs more than screening saves."""
 
@@ -29,18 +30,16 @@ class Screened(Cpu):
         self._instructions = instructions
         self._tile = torch.empty((0, 0), dtype=torch.bfloat16)
 
-    def _tile_dtype(self, x: Tensor) -> torch.dtype:
-        return self._tile.dtype
-
     def _tiles(self, x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[tuple[int, Tensor]]:
-        if self._tile.shape[1] != len(weight):
-            self._tile = self._tile.new_empty((_TILE_ROWS, len(weight)))
-        packed = cpu_bytes.pack_weights(weight, self._instructions)
-        for start in range(0, len(x), _TILE_ROWS):
-            rows = x[start : start + _TILE_ROWS]
-            tile = self._tile[: len(rows)]
-            cpu_bytes.upper_bounds(cpu_bytes.pack_inputs(rows), packed, bias, tile)
-            yield start, tile
+        instructions = self._instructions
+        inputs, weights = cpu_bytes.pack_inputs(x, instructions), cpu_bytes.pack_weights(weight, bias, instructions)
+        fitting = _TILE_ENTRIES // weights.height // instructions.rows * instructions.rows
+        height = min(max(fitting, _FEWEST_TILE_ROWS), instructions.tile_rows)
+        if self._tile.shape != (height, weights.height):
+            self._tile = self._tile.new_empty((height, weights.height))
+        for start in range(0, len(x), height):
+            bounds = cpu_bytes.upper_bounds(inputs.rows(start, height), weights, instructions, self._tile)
+            yield start, bounds[: len(x) - start]
 
     def _exact(self, candidates: Selection, x: Tensor, weight: Tensor, bias: Tensor) -> Selection:
         pattern = candidates[0]
@@ -49,10 +48,15 @@ class Screened(Cpu):
     def top_k(self, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Selection:
         if k * _LATENTS_PER_ENTRY > len(weight):
             return backend_for(x.device).top_k(x, weight, bias, k)
-        candidates = super().top_k(x, weight, bias, k + k // 2 + 4)
-        pattern, exact = self._exact(candidates, x, weight, bias)
-        values, places = exact.view(len(x), -1).topk(k, sorted=False)
-        return Pattern.of_grid(pattern.latents.view(len(x), -1).gather(1, places), len(weight)), values.flatten()
+        shape = len(x), k + k // 2 + 4
+        candidates, bounds = np.empty(shape, np.int64), np.empty(shape, np.int16)
+        for start, tile in self._tiles(x, weight, bias):
+            rows = slice(start, start + len(tile))
+            cpu_select.top_k(tile.view(torch.int16).numpy(), candidates[rows], bounds[rows])
+        latents, values = torch.empty((len(x), k), dtype=torch.int64), torch.empty((len(x), k))
+        floats = (each.contiguous().numpy() for each in (x, weight, bias))
+        cpu_select.exact_top_k(*floats, candidates, bounds, latents.numpy(), values.numpy())
+        return Pattern.of_grid(latents, len(weight)), values.flatten()
 
     def batch_top_k(self, x: Tensor, weight: Tensor, bias: Tensor, count: int) -> Selection:
         if count * _LATENTS_PER_ENTRY > len(x) * len(weight):

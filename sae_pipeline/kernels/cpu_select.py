@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from sae_pipeline.kernels.cpu_scalars import prange, serial, threaded
+from sae_pipeline.kernels.cpu_scalars import prange, prefetch, serial, threaded
+from sae_pipeline.kernels.cpu_sums import dot_rows
 
 _ROWS_PER_TASK = 16
 _SPAN = 64
@@ -38,7 +39,9 @@ def _top_of_row(row: Any, lanes: Any, found: Any, found_bits: Any, latents: Any,
             lanes[j] = max(lanes[j], part[j])
     # k lanes reach this cut, so k elements do, and every larger element lies in one of those lanes.
     cut, count = max(_kth_largest(lanes, k), 1), 0
+    following, pace = np.int64(row.ctypes.data) + row.nbytes, row.nbytes // width
     for lane in range(width):
+        prefetch(following + lane * pace)  # the next row, while this one is searched
         if lanes[lane] >= cut:
             for j in range(lane, size, width):
                 found[count], found_bits[count] = j, row[j]
@@ -72,6 +75,31 @@ def top_k(tile: Any, latents: Any, values: Any) -> None:
         )
         for i in range(task * _ROWS_PER_TASK, min(task * _ROWS_PER_TASK + _ROWS_PER_TASK, height)):
             _top_of_row(tile[i], lanes, found, found_bits, latents[i], values[i])
+
+
+@threaded
+def exact_top_k(x: Any, weight: Any, bias: Any, candidates: Any, bounds: Any, latents: Any, values: Any) -> None:
+    """Among each row's candidates, computed in float32. Those whose bfloat16 bound cannot win are passed over."""
+    (height, k), count = latents.shape, candidates.shape[1]
+    for task in prange(-(-height // _ROWS_PER_TASK)):
+        taken, exact = np.empty(count + 1, np.int64), np.empty(count, np.float32)
+        for i in range(task * _ROWS_PER_TASK, min(task * _ROWS_PER_TASK + _ROWS_PER_TASK, height)):
+            own, bits, done = candidates[i], bounds[i], 0
+            high, low = np.int32(1 << 15), np.int32(_kth_largest(bits, k) or -(1 << 15))
+            for _ in range(2):  # the k highest bounds, then any other that reaches the k-th of their values
+                start = done
+                for at in range(count):
+                    taken[done] = own[at]
+                    done += (low <= bits[at]) & (bits[at] < high)
+                dot_rows(x[i], weight, taken, exact, start, done)
+                for at in range(start, done):
+                    exact[at] += bias[taken[at]]
+                for last in range(done - 1, k - 1, -1):
+                    least = exact[: last + 1].argmin()
+                    taken[least], exact[least] = taken[last], exact[last]
+                least_bits: Any = np.float32(exact[:k].min()).view(np.int32)
+                done, high, low = k, low, np.int32(max(least_bits >> 16, 1))
+            latents[i], values[i] = taken[:k], exact[:k]
 
 
 @serial

@@ -36,7 +36,7 @@ def _add_rows(total: Any, matrix: Any, indexes: Any, values: Any, start: int, en
 
 
 @serial
-def _dot_rows(vector: Any, matrix: Any, indexes: Any, dots: Any, start: int, end: int) -> None:
+def dot_rows(vector: Any, matrix: Any, indexes: Any, dots: Any, start: int, end: int) -> None:
     at = start
     while at + 4 <= end:
         a, b, c, d = matrix[indexes[at]], matrix[indexes[at + 1]], matrix[indexes[at + 2]], matrix[indexes[at + 3]]
@@ -79,7 +79,7 @@ def weighted_sums(offsets: Any, indexes: Any, values: Any, matrix: Any, out: Any
 @threaded
 def code_gradients(offsets: Any, latents: Any, matrix: Any, weight: Any, dots: Any) -> None:
     for i in prange(len(matrix)):
-        _dot_rows(matrix[i], weight, latents, dots, offsets[i], offsets[i + 1])
+        dot_rows(matrix[i], weight, latents, dots, offsets[i], offsets[i + 1])
 
 
 @threaded
@@ -95,7 +95,7 @@ def residuals(
             for j in range(width):
                 total[j] = bias[j] - wanted[j]
             _add_rows(total, weight, latents, values, offsets[i], offsets[i + 1])
-            _dot_rows(total, weight, latents, dots, offsets[i], offsets[i + 1])
+            dot_rows(total, weight, latents, dots, offsets[i], offsets[i + 1])
             errors[i] = _dot(total, total)
             _store(out[i], total)
 

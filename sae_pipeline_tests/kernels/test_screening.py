@@ -13,6 +13,10 @@ USABLE = cpu_blocks.usable_instructions()
 pytestmark = pytest.mark.skipif(not USABLE, reason="needs AVX2")
 
 
+def bounds(x, weight, instructions):
+    return cpu_bytes.upper_bounds(x, weight, instructions, torch.empty((x.height, weight.height), dtype=torch.bfloat16))
+
+
 def packed_as_integers(packed, height, zero):
     """[rows, dimensions], in an order of dimensions that both matrices share."""
     panels, _, _, rows = packed.words.shape
@@ -29,15 +33,19 @@ def test_sums_never_overflow_even_for_parallel_rows(width, instructions):
     hard = [signs, torch.ones(width), spike, *(signs * (1 + spike * size) for size in torch.linspace(0, 9, 20))]
     x = torch.cat([torch.stack(hard), torch.randn(8, width), torch.zeros(1, width)])
     weight = torch.cat([x, -x, torch.randn(83, width)])
-    packed_x, packed_weight = cpu_bytes.pack_inputs(x), cpu_bytes.pack_weights(weight, instructions)
+    packed_x, packed_weight = (
+        cpu_bytes.pack_inputs(x, instructions),
+        cpu_bytes.pack_weights(weight, torch.zeros(len(weight)), instructions),
+    )
     sums = packed_as_integers(packed_x, len(x), 128) @ packed_as_integers(packed_weight, len(weight), 0).T
-    estimate = sums * packed_x.steps[: len(x), None].astype(float) * packed_weight.steps[: len(weight)]
+    estimate = sums * packed_x.terms[:, 0].reshape(-1, 1)[: len(x)].astype(float)
+    estimate *= packed_weight.terms[:, 0].ravel()[: len(weight)]
     lengths = (x.norm(dim=1)[:, None] * weight.norm(dim=1)).numpy()
     assert (abs(estimate - (x.double() @ weight.double().T).numpy()) <= 0.1 * lengths + 1e-20).all()
-    packed_x.norms[:] = packed_weight.norms[:] = 0  # no allowance for error
-    tile = torch.empty((len(x), len(weight)), dtype=torch.bfloat16)
-    cpu_bytes.upper_bounds(packed_x, packed_weight, torch.zeros(len(weight)), tile)
-    np.testing.assert_allclose(tile.double(), estimate, rtol=2**-8, atol=1e-20)
+    packed_x.terms[:, 1:] = 0  # no allowance for error
+    tile = bounds(packed_x, packed_weight, instructions)[: len(x)]
+    np.testing.assert_allclose(tile[:, : len(weight)].double(), estimate, rtol=2**-8, atol=1e-20)
+    assert tile[:, len(weight) :].isneginf().all()
 
 
 @pytest.mark.parametrize(
@@ -47,7 +55,7 @@ def test_sums_never_overflow_even_for_parallel_rows(width, instructions):
 @pytest.mark.parametrize("width", [101, 768])
 def test_values_are_exact_and_hardly_an_entry_is_missed(rule, amount, width):
     torch.manual_seed(0)
-    x, weight = torch.randn(531, width) * (0.5 + torch.rand(531, 1)), torch.randn(1531, width) * torch.rand(1531, 1)
+    x, weight = torch.randn(831, width) * (0.5 + torch.rand(831, 1)), torch.randn(1531, width) * torch.rand(1531, 1)
     x[:, 0] *= 8
     x[7], weight[3], bias = 0, 0, torch.randn(1531) - 9
     found, exact = (
@@ -63,10 +71,10 @@ def test_values_are_exact_and_hardly_an_entry_is_missed(rule, amount, width):
 def test_the_instruction_set_changes_no_bit(rows, width, latents):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(rows, width), torch.randn(latents, width), torch.randn(latents)
-    tiles = torch.empty((2, rows, latents), dtype=torch.bfloat16)
-    for tile, instructions in zip(tiles, USABLE, strict=True):
-        cpu_bytes.upper_bounds(cpu_bytes.pack_inputs(x), cpu_bytes.pack_weights(weight, instructions), bias, tile)
-    assert torch.equal(*tiles)
+    tiles = (
+        bounds(cpu_bytes.pack_inputs(x, each), cpu_bytes.pack_weights(weight, bias, each), each) for each in USABLE
+    )
+    assert torch.equal(*(tile[:rows, :latents] for tile in tiles))
 
 
 def test_auto_screens_and_trains_as_float32_does_and_resumes_exactly(monkeypatch):
