@@ -1,0 +1,112 @@
+"""A small project with every stored format, frozen with what its readers gave.
+
+When a release brings a new format, add its archive, and leave the earlier ones as they are:
+
+    python -m sae_pipeline_tests.releases.freezing sae_pipeline_tests/releases/NAME.tar.xz
+"""
+
+import sys
+import tarfile
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+import webdataset
+from safetensors.torch import save_file
+
+from sae_pipeline import ShardLoader, TextLoader, load_sae, open_activations, open_dataset
+from sae_pipeline.config.saes import ARCHITECTURES
+from sae_pipeline.runtime import Runtime
+from sae_pipeline.store import durable
+from sae_pipeline_tests import tiny
+from sae_pipeline_tests.workbench import Workbench
+
+_SAE = {"latents": 32, "k": 3, "rows": 1280, "batch_size": 32, "eval_items": 2, "report_rows": 64}
+
+
+def readings(store):
+    """What the public readers give, by name."""
+    found = {}
+    for split in ("train", "val"):
+        found[f"text {split}"] = torch.cat(list(open_dataset(store / "datasets/text", split)))
+        found[f"images {split}"] = torch.stack([item[8] for item in open_dataset(store / "datasets/images", split)])
+        for path in sorted(store.glob("memmaps/*/*")):
+            rows, name = open_activations(path, split), f"{path.relative_to(store)} {split}"
+            origins = "".join(f"{each.path} {each.item} {each.position}" for each in map(rows.origin, (0, -1)))
+            found |= {name: rows[:8], f"{name} sum": rows[:].double().sum(0), f"{name} mean": rows.stats.mean}
+            found[f"{name} origins"] = torch.tensor(list(origins.encode()))
+    for name in ("lm", "tars"):
+        found[f"shards/{name}"] = torch.cat(list(ShardLoader(store / "shards" / name))).double().sum(0)
+    for path in sorted([*store.glob("saes/*"), *store.glob("saes/*/checkpoints/*")]):
+        sae, name = load_sae(path), str(path.relative_to(store))
+        x = open_activations(store / "memmaps" / next(iter(sae.metadata["sources"])), "val")[:8]
+        found |= {f"{name} codes": sae.encode(x), f"{name} reconstruction": sae(x)}
+    with load_sae(store / "saes/text").attach() as attached:
+        found["attached"] = attached.codes("kalo mine")
+    loader = TextLoader(store / "datasets/text", batch_size=2)
+    loader.load_state_dict(durable.read_json(store.parent / "loader.json"))
+    found["resumed text"] = next(iter(loader))
+    return {name: tensor.clone().contiguous() for name, tensor in found.items()}
+
+
+def _write_inputs(root):
+    tiny.write_texts(root / "text", range(6), size=200)
+    tiny.write_images(root / "images", range(8), size=(8, 8))
+    tiny.save_gpt2(root / "gpt2", width=8)
+    rows = tiny.planted_rows(256, width=8, features=16)[0]
+    np.save(root / "rows.npy", rows)
+    (root / "run").mkdir()
+    with (root / "run/acts.tar").open("wb") as file, webdataset.TarWriter(file, user="sae", group="sae") as tar:
+        for number, part in enumerate(np.split(rows, 8)):
+            tar.write({"__key__": str(number), "acts.npy": part})
+
+
+def _build(bench):
+    held_out = {"val_fraction": 0.3}
+    bench.settings = {
+        "datasets": {
+            "text": {"kind": "text", "path": "text", "tokenizer": "gpt2", "context": 16, **held_out},
+            "images": {"kind": "images", "path": "images", "resolutions": [8], **held_out},
+        },
+        "activations": {
+            "lm": {"dataset": "text", "model": "gpt2", "sites": {"resid": "transformer.h.1"}},
+            "px": {"dataset": "images", "model": "pixels", "patch_size": 2, "keep_shards": False, "dtype": "bfloat16"},
+            "tars": {"shards": ["run"], "sites": {"x": {"member": "acts.npy"}}, **held_out},
+            "array": {"arrays": {"x": "rows.npy"}, **held_out},
+        },
+        "saes": {"text": {"data": "lm/resid", "checkpoint_every": 30, **_SAE}},
+    }
+    bench.build()
+    bench.settings["saes"]["each"] = {"data": "array/x", "sweep": {"architecture": list(ARCHITECTURES)}, **_SAE}
+    bench.build("saes")
+    bench.settings["saes"]["unfinished"] = {"data": "px/patches", "checkpoint_every": 20, **_SAE}
+
+    def interrupt(point):
+        if point["step"] > 20:
+            raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt):
+        bench.build("saes", Runtime(observe=interrupt))
+
+
+def freeze(archive):
+    def keep(info):
+        unneeded = {".locks", ".cache"} & set(Path(info.name).parts)
+        return None if unneeded else info.replace(uid=0, gid=0, uname="", gname="", deep=False)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Workbench(Path(scratch))
+        _write_inputs(bench.root)
+        _build(bench)
+        loader = TextLoader(bench.store / "datasets/text", batch_size=2)
+        next(iter(loader))
+        durable.write_json(bench.root / "loader.json", loader.state_dict())
+        save_file(readings(bench.store), bench.root / "readings.safetensors")
+        with tarfile.open(archive, "x:xz") as tar:
+            tar.add(bench.root, ".", filter=keep)
+
+
+if __name__ == "__main__":
+    freeze(sys.argv[1])

@@ -1,0 +1,33 @@
+"""What a release stored opens, whole, in every later one."""
+
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from sae_pipeline.planning.maintenance import verify
+from sae_pipeline.runtime import Runtime
+from sae_pipeline_tests.releases.freezing import readings
+
+
+@pytest.fixture(params=["format-1"])
+def released(request, bench):
+    with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as tar:
+        tar.extractall(bench.root, filter="data")
+    bench.settings = yaml.safe_load(bench.file.read_text())
+    return bench
+
+
+def test_readers_give_what_they_gave(released):
+    assert list(verify(released.write(), Runtime())) == []
+    expected = load_file(released.root / "readings.safetensors")
+    torch.testing.assert_close(readings(released.store), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_nothing_is_built_again_and_an_interrupted_training_resumes(released):
+    assert released.build("saes") == ["saes/unfinished"]
+    assert released.manifest("saes/unfinished")["details"]["training"]["resumed_from_step"] == 20
+    assert released.materialize("evals/text").reason is released.materialize("reports/text").reason is None
