@@ -19,7 +19,7 @@ def build(
     project: PathLike | None = None,
     select: str | Sequence[str] = "*",
     *,
-    device: str | None = None,
+    device: "str | torch.device | None" = None,
     workers: int = 0,
     force: bool = False,
 ) -> dict[str, Path]:
@@ -28,7 +28,7 @@ def build(
     from sae_pipeline.orchestration.assembly import run_in_process
 
     selection = select if isinstance(select, str) else ",".join(select)
-    return run_in_process(current_project(project), selection, device, workers, force)
+    return run_in_process(current_project(project), selection, str(device) if device else None, workers, force)
 
 
 def load_definitions(project: PathLike | None = None, key_prefix: str | Sequence[str] = ()) -> "dagster.Definitions":
@@ -46,6 +46,7 @@ def load_sae(path: PathLike, device: "str | torch.device" = "cpu") -> "Sae":
     from sae_pipeline.store.artifact import Artifact
     from sae_pipeline.store.manifest import MANIFEST
     from sae_pipeline.store.store import project_root_of
+    from sae_pipeline.torch_state import torch_defaults
 
     folder = Path(path).expanduser()
     artifact = Artifact(folder).expect("saes") if (folder / MANIFEST).exists() else None
@@ -54,7 +55,8 @@ def load_sae(path: PathLike, device: "str | torch.device" = "cpu") -> "Sae":
         for name in ("cfg.json", "sae_weights.safetensors"):
             artifact.checked(name)
     root = project_root_of(folder)
-    sae = read_sae(folder, root)
+    with torch_defaults():
+        sae = read_sae(folder, root)
     sae.project_root = root
     if trained_with := sae.metadata.get("code"):
         from sae_pipeline.planning.identities import Identities

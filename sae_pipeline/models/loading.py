@@ -10,6 +10,7 @@ from sae_pipeline.config.activations import PIXELS
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.custom import Pixels, UserModel
 from sae_pipeline.models.subject import ModelSpec, Subject
+from sae_pipeline.torch_state import torch_defaults
 
 _LOADING = threading.Lock()
 """transformers sets torch's default dtype while it loads."""
@@ -28,7 +29,7 @@ def is_diffusion(spec: ModelSpec) -> bool:
 
 def load_subject(spec: ModelSpec, device: str, precision: str = "float32") -> Subject:
     try:
-        with _LOADING:
+        with _LOADING, torch_defaults():
             return _subject_class(spec)(spec, device, getattr(torch, precision))
     except torch.OutOfMemoryError as error:
         raise ConfigError(

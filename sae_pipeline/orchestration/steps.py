@@ -11,7 +11,6 @@ from sae_pipeline.config.activations import ArraySet, HarvestedSet
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.sources import raw_source
 from sae_pipeline.errors import PipelineError, StoreError
-from sae_pipeline.orchestration.torch_state import torch_defaults
 from sae_pipeline.planning.freshness import manifest_for, wanted_manifest, why_stale
 from sae_pipeline.planning.graph import Node
 from sae_pipeline.planning.identities import Identities
@@ -21,6 +20,7 @@ from sae_pipeline.store.artifact import Artifact, allow_open_files
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.manifest import Manifest
 from sae_pipeline.store.store import Store
+from sae_pipeline.torch_state import torch_defaults
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -84,27 +85,45 @@ class Sae(nn.Module):
         return self.encoder.T
 
     def activate(self, pre: Tensor) -> Tensor:
-        """Dense codes from pre-activations [..., latents]. Each row must depend on that row alone."""
+        """Dense codes from pre-activations [rows, latents]. Each row must depend on that row alone."""
         raise NotImplementedError(f"{type(self).__name__} must define activate(pre).")
 
     def encode(self, x: Tensor) -> Tensor:
-        if x.shape[-1:] != (self.width,):
-            raise ConfigError(f"This SAE takes rows of width {self.width}, not the shape {list(x.shape)}.")
-        x = x.to(self.b_dec.dtype)
+        x = self._given(x, self.width, "rows")
         if self.config.standardize:
             x = standardize(x)
-        return self.capped(self.activate(nn.functional.linear(x - self.b_dec, self.encoder, self.b_enc)))
+        pre = nn.functional.linear(x - self.b_dec, self.encoder, self.b_enc)
+        return self.capped(self._activated(pre.reshape(-1, self.latents))).reshape(pre.shape)
+
+    def _given(self, values: Tensor, width: int, what: str) -> Tensor:
+        if not isinstance(values, Tensor | np.ndarray):
+            raise ConfigError(
+                f"Give {what} as a tensor or an array, not {type(values).__name__}; index a reader first."
+            )
+        if tuple(values.shape[-1:]) != (width,):
+            raise ConfigError(f"This SAE takes {what} of width {width}, not the shape {list(values.shape)}.")
+        return (values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))).to(self.b_dec)
+
+    def _activated(self, pre: Tensor) -> Tensor:
+        codes = self.activate(pre)
+        if not isinstance(codes, Tensor) or codes.shape != pre.shape or not codes.is_floating_point():
+            found = f"{codes.dtype} {list(codes.shape)}" if isinstance(codes, Tensor) else type(codes).__name__
+            raise ConfigError(
+                f"{type(self).__name__}.activate returned {found} for {list(pre.shape)}. "
+                "Return floats of that shape, with zeros for the latents that do not fire."
+            )
+        return codes
 
     def decode(self, codes: Tensor, like: Tensor | None = None) -> Tensor:
         """`like` is the input, which per-row standardization needs in order to be undone."""
-        return self.restore(codes @ self.W_dec + self.b_dec, like)
+        return self.restore(self._given(codes, self.latents, "codes") @ self.W_dec + self.b_dec, like)
 
     def restore(self, decoded: Tensor, like: Tensor | None) -> Tensor:
         if not self.config.standardize:
             return decoded
         if like is None:
             raise ConfigError("This SAE standardizes each row, so call decode(codes, like=x).")
-        deviation, mean = torch.std_mean(like.to(decoded.dtype), -1, keepdim=True)
+        deviation, mean = torch.std_mean(self._given(like, self.width, "rows").to(decoded.dtype), -1, keepdim=True)
         return decoded * (deviation + ROW_EPSILON) + mean
 
     def forward(self, x: Tensor) -> Tensor:
@@ -123,7 +142,7 @@ class Sae(nn.Module):
     def sparse_codes(self, batch: Batch) -> Codes:
         """By default `activate` on a dense product, with a dense backward pass."""
         weight = self.encoder.to(batch.inputs.dtype)
-        dense = self.activate(nn.functional.linear(batch.inputs, weight).float() + self.b_enc)
+        dense = self._activated(nn.functional.linear(batch.inputs, weight).float() + self.b_enc)
         rows, latents = dense.nonzero(as_tuple=True)
         return Codes(Pattern.of_entries(rows, latents, len(dense), self.latents), dense[rows, latents])
 

@@ -37,6 +37,21 @@ def test_standardization_is_per_row_and_undone(tmp_path):
         sae.decode(sae.encode(x))
 
 
+def test_arrays_and_other_dtypes_are_taken_and_the_default_dtype_rounds_nothing(tmp_path):
+    sae, x = saved(tmp_path, standardize=True), torch.randn(5, 12)
+    assert torch.equal(sae(x.double().numpy()), sae(x))
+    assert torch.equal(sae.decode(sae.encode(x).double(), like=x.numpy()), sae(x))
+    assert sae.encode(x[0]).shape == (40,)
+    for wrong in (x.tolist(), x):
+        with pytest.raises(ConfigError, match="codes"):
+            sae.decode(wrong, like=x)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert torch.equal(load_sae(tmp_path).W_dec, sae.W_dec)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_bad_checkpoints_are_named(tmp_path):
     with pytest.raises(DataError, match="is no checkpoint"):
         load_sae(tmp_path)

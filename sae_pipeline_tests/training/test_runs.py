@@ -176,6 +176,28 @@ def test_a_users_architecture_trains_loads_and_is_fingerprinted(array_bench):
         load_sae(array_bench.store / "saes/s")
 
 
+@pytest.mark.parametrize(
+    ("base", "body", "message"),
+    [
+        (
+            "Sae",
+            "def activate(self, pre): return pre.topk(self.k).values",
+            r"activate returned torch.float32 \[128, 3\]",
+        ),
+        ("Sae", "def activate(self, pre): pre.relu()", "activate returned NoneType"),
+        ("Sae", "activate = decode = lambda self, pre: pre", "overrides decode, which training does not call"),
+        ("Sae", "activate = encode = lambda self, pre: pre", "overrides encode"),
+        ("TopK", "def activate(self, pre): return pre", "which TopK does not train with"),
+    ],
+)
+def test_a_class_that_would_train_as_one_thing_and_run_as_another_is_refused(array_bench, base, body, message):
+    code = f"from sae_pipeline.sae.topk import Sae, TopK\nclass Mine({base}):\n    {body}\n"
+    (array_bench.root / "my_saes.py").write_text(code)
+    array_bench.settings["saes"]["s"]["architecture"] = "my_saes:Mine"
+    with pytest.raises(ConfigError, match=message):
+        array_bench.build("saes")
+
+
 def test_a_class_edited_during_the_wait_for_a_device_is_not_trained_under_its_old_hash(array_bench):
     (code := array_bench.root / "my_saes.py").write_text(OWN_ARCHITECTURE)
     array_bench.settings["saes"]["s"]["architecture"] = "my_saes:Mine"

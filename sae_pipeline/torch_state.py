@@ -1,4 +1,4 @@
-"""Keeping a notebook's global torch settings, or those that an interrupted step left, out of a build."""
+"""Keeping a notebook's global torch settings, or those that an interrupted step left, out of our work."""
 
 import sys
 from collections.abc import Iterator
