@@ -1,8 +1,7 @@
 """An SAE attached to its site in a live model."""
 
 import dataclasses
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,13 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from sae_pipeline.activations.feed import recorded_spec
-from sae_pipeline.datasets.decoding import decode, to_rgb
-from sae_pipeline.datasets.images import square
 from sae_pipeline.errors import ConfigError, suggest
+from sae_pipeline.evaluation.inputs import as_items
 from sae_pipeline.evaluation.splice import edit_signal
 from sae_pipeline.models.hooks import capture, first_tensor, intercept, run_checked, to_rows
 from sae_pipeline.models.loading import is_pretrained, load_subject, wrap_subject
@@ -26,7 +23,9 @@ from sae_pipeline.planning.identities import Identities
 from sae_pipeline.pretrained import Pretrained, Template, vocabulary_digest
 from sae_pipeline.sae.base import Sae
 
-Features = int | Sequence[int]
+Features = int | Iterable[int]
+Amount = float | Sequence[float] | Tensor
+"""One for all the features, or one for each."""
 
 
 class Attached:
@@ -39,7 +38,7 @@ class Attached:
         self._given = model
         self.model = self._subject.module if model is None else model
         """The model that is hooked."""
-        self._edits: list[tuple[list[int], Callable[[Tensor], Tensor | float]]] = []
+        self._edits: list[tuple[list[int], Callable[[Tensor], Tensor]]] = []
         self._keeps_error = True
         self._tokens: tuple[Tensor, Tensor, Tensor] | None = None
 
@@ -66,12 +65,14 @@ class Attached:
 
     def token_ids(self, text: str) -> Tensor:
         """[1, length] with BOS or the tokenizer's template, as in training: ready for `model.generate`."""
+        if not isinstance(text, str):
+            raise ConfigError(f"token_ids takes one string, not {type(text).__name__}. Pad several with `tokenizer`.")
         template, ids = Template.of(self.tokenizer), self.tokenizer(text, add_special_tokens=False)["input_ids"]
         return torch.tensor([[*template.prefix, *ids, *template.suffix]], device=self._subject.device)
 
     @torch.no_grad()
     def codes(self, inputs: Any) -> Tensor:
-        """[items, positions, latents] for texts, prompts, pictures or their paths, before any edit.
+        """[items, positions, latents] for texts, token ids, prompts, pictures or their paths, before any edit.
 
         Positions that the token policy leaves out hold zeros. Diffusion adds a timestep axis after the items.
         """
@@ -87,12 +88,12 @@ class Attached:
         """Replaces the signal with its reconstruction, which drops the error term."""
         self._keeps_error = False
 
-    def scale(self, features: Features, factor: float) -> None:
-        self._add(features, lambda codes: codes * factor)
+    def scale(self, features: Features, factor: Amount) -> None:
+        self._add(features, factor, torch.mul)
 
-    def clamp(self, features: Features, value: float) -> None:
+    def clamp(self, features: Features, value: Amount) -> None:
         """Holds the features at that value, whether or not they fire."""
-        self._add(features, lambda codes: value)
+        self._add(features, value, lambda codes, values: values)
 
     def ablate(self, features: Features) -> None:
         self.clamp(features, 0.0)
@@ -100,11 +101,17 @@ class Attached:
     def reset(self) -> None:
         self._edits, self._keeps_error = [], True
 
-    def _add(self, features: Features, change: Callable[[Tensor], Tensor | float]) -> None:
-        numbers = torch.as_tensor(features).flatten().tolist()
-        if not all(isinstance(number, int) and 0 <= number < self.sae.latents for number in numbers):
+    def _add(self, features: Features, amount: Amount, change: Callable[[Tensor, Tensor], Tensor]) -> None:
+        listed: Any = features.tolist() if hasattr(features, "tolist") else features
+        numbers = np.ravel(list(listed) if isinstance(listed, Iterable) else listed).tolist()
+        if not all(type(number) is int and 0 <= number < self.sae.latents for number in numbers):
             raise ConfigError(f"Features are numbered from 0 to {self.sae.latents - 1}, and {numbers} is not in that.")
-        self._edits.append((numbers, change))
+        amounts = torch.as_tensor(amount, dtype=self.sae.b_dec.dtype).flatten()
+        if len(amounts) not in (1, len(numbers)):
+            raise ConfigError(
+                f"There are {len(numbers)} features and {len(amounts)} values. Give one, or one for each."
+            )
+        self._edits.append((numbers, lambda codes: change(codes, amounts.to(codes))))
 
     @contextmanager
     def _unedited(self) -> Iterator[None]:
@@ -131,20 +138,7 @@ class Attached:
         return codes[:, 0] if self._subject.timesteps[0] < 0 else codes
 
     def _items(self, inputs: Any) -> Items:
-        single = isinstance(inputs, str | os.PathLike | Image.Image) or getattr(inputs, "ndim", 0) == 3
-        inputs, spec = [inputs] if single else list(inputs), self._spec
-        if not inputs:
-            raise ConfigError("There is no input. Give at least one text or picture.")
-        if spec.kind == "images":
-            stored: list[Any] = [
-                {spec.resolution: square(_picture(each), spec.resolution or 0, self._resize)} for each in inputs
-            ]
-        elif spec.kind == "prompts":
-            stored = [np.frombuffer(prompt.encode(), np.uint8) for prompt in inputs]
-        else:
-            stored = [self.token_ids(text)[0].cpu().numpy() for text in inputs]
-            spec = dataclasses.replace(spec, text=spec.text | {"context": max(map(len, stored))})
-        return Items.of(spec, stored, list(range(len(stored))))
+        return as_items(inputs, self._spec, self._resize, self.token_ids)
 
     def _note_tokens(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Under `generate`, a pass sees only the newest tokens, and may be padded on the left."""
@@ -196,21 +190,12 @@ def _changed(name: str, otherwise: str) -> ConfigError:
     return ConfigError(f"This SAE was trained with {name}, which has changed since. Train it again, or {otherwise}.")
 
 
-def _picture(image: Any) -> Image.Image:
-    if isinstance(image, Image.Image):
-        return to_rgb(image)
-    if isinstance(image, Tensor):
-        if image.dtype != torch.uint8 or len(image) != 3:
-            raise ConfigError(
-                f"An image tensor must be uint8 [3, height, width], not {image.dtype} {list(image.shape)}."
-            )
-        return Image.fromarray(image.permute(1, 2, 0).cpu().numpy())
-    with Path(image).open("rb") as file:
-        return decode(file)
-
-
 @contextmanager
 def attach(sae: Sae, model: nn.Module | None = None, source: str | None = None) -> Iterator[Attached]:
+    if model is not None and not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"attach() takes a loaded nn.Module, not {type(model).__name__}. Load the model, or pass none."
+        )
     sources = {name: each for name, each in sae.metadata.get("sources", {}).items() if each["kind"] != "imported"}
     if not sources:
         raise ConfigError("This SAE records no model: its rows were imported, or another library trained it.")

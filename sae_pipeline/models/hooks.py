@@ -78,6 +78,11 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
             hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
         if site.signal != "input":
             hooks.enter_context(module.register_forward_hook(after))
+            # transformers records `hidden_states` by hooks that stay from earlier calls. They must see the edit.
+            present: Any = module._forward_hooks
+            for number, hook in list(present.items()):
+                if getattr(hook, "__module__", "").startswith("transformers."):
+                    present.move_to_end(number)
         yield
 
 

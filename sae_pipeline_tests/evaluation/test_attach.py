@@ -3,6 +3,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -48,9 +49,9 @@ def test_codes_of_a_picture_are_those_of_its_stored_rows(built):
     sae, dataset = load_sae(built.store / "saes/vision"), open_dataset(built.store / "datasets/images")
     path = built.root / "images" / dataset.origin(0).path
     with sae.attach() as attached, Image.open(path) as picture:
-        codes = attached.codes([path, picture, dataset[0][32]])
+        codes = attached.codes([path, picture, np.array(picture), dataset[0][32]])
     wanted = sae.encode(stored(built, "vit/output")[:16])
-    torch.testing.assert_close(codes[:, 1:], wanted.expand(3, -1, -1), atol=1e-2, rtol=1e-2)  # stored as float16
+    torch.testing.assert_close(codes[:, 1:], wanted.expand(4, -1, -1), atol=1e-2, rtol=1e-2)  # stored as float16
 
 
 @pytest.mark.parametrize("edit", ["none", "splice", "scale", "clamp", "ablate"])
@@ -96,6 +97,46 @@ def test_generation_is_steered_alike_with_a_cache_without_one_and_padded(sae, mo
         with pytest.raises(ConfigError, match=r"A text has \d+ tokens, and .* takes 64"):
             attached.run(TEXT * 20)
     assert not torch.allclose(steered, plain, atol=0.1)
+
+
+def test_token_ids_in_any_usual_form_give_the_codes_of_their_text(sae):
+    with sae.attach() as attached:
+        tokenizer, ids, wanted = attached.tokenizer, attached.token_ids(TEXT), attached.codes(TEXT)
+        framed = tokenizer.bos_token + TEXT
+        for form in (ids, ids[0], [ids[0]], ids.tolist(), ids[0].tolist(), ids.numpy(), tokenizer(framed)):
+            assert torch.equal(attached.codes(form), wanted)
+        tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+        padded = tokenizer([framed, f"{framed} {TEXT}"], padding=True, return_tensors="pt")
+        assert torch.equal(attached.codes(padded), attached.codes([TEXT, f"{TEXT} {TEXT}"]))
+        for wrong in (ids.float(), ids + 10_000, {"text": TEXT}, None, [None]):
+            with pytest.raises(ConfigError, match="Give"):
+                attached.codes(wrong)
+
+
+def test_features_and_values_in_any_usual_form(sae):
+    with sae.attach() as attached:
+        attached.clamp(1, 5)
+        attached.clamp(2, 7.0)
+        wanted = attached.run(TEXT)
+        for features, values in (([1, 2], [5, 7.0]), ({1, 2}, np.array([5.0, 7])), (torch.tensor([2, 1]), (7, 5))):
+            attached.reset()
+            attached.clamp(features, values)
+            assert torch.equal(attached.run(TEXT), wanted)
+        with pytest.raises(ConfigError, match="2 features and 3 values"):
+            attached.scale([1, 2], [1, 2, 3])
+        with pytest.raises(ConfigError, match="one string"):
+            attached.token_ids([TEXT])
+    with pytest.raises(ConfigError, match=r"loaded nn\.Module, not str"), sae.attach("gpt2"):
+        pass
+
+
+def test_hidden_states_show_the_edit_though_the_model_recorded_some_before(sae, model):
+    ids = torch.arange(9)[None]
+    model(ids, output_hidden_states=True)
+    with sae.attach(model) as attached:
+        attached.clamp(3, 20)
+        edited = signals(model.transformer.h[2], lambda: model(ids))["input"]
+        assert torch.equal(model(ids, output_hidden_states=True).hidden_states[2], edited)
 
 
 def test_a_given_model_is_the_only_one_loaded_and_loses_its_hooks(sae, gpt2, monkeypatch):
