@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 import sys
 import time
@@ -62,11 +61,9 @@ def demo(device: Device = "auto") -> None:
 
 
 def _build(project: Project, select: str, device: str, workers: int, force: bool) -> None:
-    from dagster import DagsterInstance
+    from sae_pipeline.orchestration.assembly import home_instance, run_in_process
 
-    from sae_pipeline.orchestration.assembly import run_in_process
-
-    instance = DagsterInstance.get() if os.environ.get("DAGSTER_HOME") else None  # so that the UI shows this run
+    instance = home_instance()  # so that the UI shows this run
     built, store = run_in_process(project, select, device, workers, force, instance), Store(project.store_path)
     for name in (name for name in project.saes if f"saes/{name}" in built):
         judged = store.require(f"evals/{name}" if f"evals/{name}" in built else f"saes/{name}")

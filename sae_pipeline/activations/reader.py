@@ -1,5 +1,6 @@
 """Reading published rows by index."""
 
+import operator
 import os
 import threading
 from collections import OrderedDict
@@ -42,6 +43,7 @@ class Activations:
         self._segments, self._shifts = self._table["segment"].copy(), self._table["offset"] - self._starts[:-1]
         self._origins = Origins(artifact)
         self._external = _external_file(artifact) if artifact.manifest.external else None
+        self._external_stamp = artifact.manifest.external.get("stamp")
         self._maps: OrderedDict[tuple[int, str], NDArray[Any]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -67,7 +69,7 @@ class Activations:
         return to_tensor(self.gather(indexes.ravel())).float().reshape(*indexes.shape, self.width)
 
     def origin(self, index: int) -> Origin:
-        (unit,), ((item, position, timestep),) = self.places(self._indexes([index]))
+        (unit,), ((item, position, timestep),) = self.places(self._indexes([operator.index(index)]))
         number = int(self._units[unit])
         path, first_item = self._origins.path(number), int(self._origins.table["item"][number])
         label = label_of(path) if self._artifact.details["source"]["kind"] != "imported" else None
@@ -88,6 +90,7 @@ class Activations:
     def gather(self, indexes: NDArray[np.int64], out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Rows as they are stored, by one gather from each segment. The indexes must be in range."""
         out = np.empty((len(indexes), self.width), self._stored_as) if out is None else out
+        confirm_unchanged(self)
         return self._gather("npy", indexes, out)
 
     @property
@@ -161,6 +164,15 @@ class Activations:
 def row_addresses(rows: Activations) -> NDArray[np.int64] | None:
     """A function, so that raw addresses are no part of the public class."""
     return rows._addresses
+
+
+def confirm_unchanged(rows: Activations) -> None:
+    """A mapping shows whatever is written to an imported file, so each read first looks at its size and times."""
+    if rows._external:
+        now = stamp(rows._external.stat()) if rows._external.exists() else None
+        if now != rows._external_stamp:
+            _external_file(rows._artifact)
+            rows._external_stamp = now
 
 
 def _external_file(artifact: Artifact) -> Path:

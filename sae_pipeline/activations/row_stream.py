@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sae_pipeline.activations.reader import Activations, row_addresses
+from sae_pipeline.activations.reader import Activations, confirm_unchanged, row_addresses
 from sae_pipeline.activations.rows import to_tensor
 from sae_pipeline.activations.scattered import addresses_of, copy_rows, copying_threads, in_parts
 
@@ -83,6 +83,7 @@ class RowStream:
         elif self.buffered:
             in_parts(self._helpers, copy_rows, picks, out.view(torch.uint8).numpy())
         elif row_addresses(self.rows) is not None:
+            confirm_unchanged(self.rows)
             copy_rows(picks, out.view(torch.uint8).numpy())
         else:
             self.rows.gather(picks, out.view(torch.uint8).numpy().view(self._buffer.dtype))

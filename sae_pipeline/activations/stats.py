@@ -51,8 +51,10 @@ class Stats:
     def normalize(self, x: Tensor, mean_center: bool | None = None, target_norm: float | None = None) -> Tensor:
         """Centres, then brings the RMS norm to `target_norm`: the root of the width by default, 0 for no scaling."""
         shift, scale = self.transform(mean_center, target_norm)
+        x = torch.as_tensor(x)
         return (x - shift.to(x.device)) * scale
 
     def denormalize(self, x: Tensor, mean_center: bool | None = None, target_norm: float | None = None) -> Tensor:
         shift, scale = self.transform(mean_center, target_norm)
+        x = torch.as_tensor(x)
         return x / scale + shift.to(x.device)

@@ -40,7 +40,7 @@ class ShardLoader:
         seed: int = 0,
     ) -> None:
         """`shards` is `<store>/shards/<set>` with `site` a site's name, or foreign tars and run folders with `site`
-        as in the project file. Foreign tars have no holdout, so `split` does not apply to them."""
+        as in the project file. Foreign tars have no holdout."""
         if batch_size < 1 or buffer_rows < 1:
             raise ConfigError("`batch_size` and `buffer_rows` must be at least 1.")
         self.batch_size, self._buffer_rows, self._device = batch_size, buffer_rows, device
@@ -49,6 +49,8 @@ class ShardLoader:
         self._rows: int | None = None
         if len(paths) == 1 and (paths[0] / "manifest.json").exists():
             self._count, self._read = self._open_stored(Artifact(paths[0]), site, split)
+        elif split != "train":
+            raise ConfigError(f"Foreign tars have no split {split!r}. Import them with `shards:` to get a holdout.")
         else:
             self._count, self._read = _open_foreign(paths, ShardSite.model_validate(site or {}))
 

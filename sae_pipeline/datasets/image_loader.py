@@ -24,11 +24,13 @@ class ImageBatch:
 
     def grid(self, size: int) -> Tensor:
         """[batch, size, size, 3]"""
+        if size not in self.images:
+            raise ConfigError(f"The dataset has the resolutions {list(self.images)}, not {size}. Add it there.")
         return self.images[size]
 
     def sequence(self, size: int) -> Tensor:
         """[batch, size * size, 3], a view of the grid"""
-        return self.images[size].flatten(1, 2)
+        return self.grid(size).flatten(1, 2)
 
 
 class ImageLoader:

@@ -24,7 +24,7 @@ class TextBlocks(torch.utils.data.Dataset[torch.Tensor]):
         if self._all.kind != "text":
             raise ConfigError(f"{artifact.manifest.key} holds {self._all.kind}. A text loader needs a text dataset.")
         details, table = artifact.details, self._all.table
-        self.size = (context or details["context"]) + 1
+        self.size = int(context or details["context"]) + 1
         self._prefix, self._suffix = len(details["prefix"]), len(details["suffix"])
         self._bos = np.array((details["prefix"] or details["suffix"])[:1], np.int32)
 
@@ -84,10 +84,22 @@ class TextLoader:
             raise ConfigError("`batch_size` and `context` must be at least 1.")
         artifact = Artifact(path)
         self.dataset = TextBlocks(artifact, split, context)
-        self.batch_size, self._shuffle, self._seed = batch_size, shuffle, seed
+        self.batch_size, self._shuffle, self._seed = int(batch_size), bool(shuffle), int(seed)
         self._workers, self._drop_last = workers, drop_last
-        self._identity = [artifact.manifest.fingerprint, split, self.dataset.size, batch_size, shuffle, seed]
+        self._identity = [
+            artifact.manifest.fingerprint,
+            split,
+            self.dataset.size,
+            self.batch_size,
+            self._shuffle,
+            self._seed,
+        ]
         self._epoch = self._batch = 0
+        if not len(self):
+            raise ConfigError(
+                f"The {split} split of {path} holds {len(self.dataset)} blocks of {self.dataset.size} tokens, which "
+                "gives no batch. Lower `context` or `batch_size`, or add text."
+            )
 
     def __len__(self) -> int:
         batches = len(self.dataset) / self.batch_size

@@ -4,10 +4,12 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import dagster as dg
+from filelock import FileLock
 
 from sae_pipeline.config.project import Project
 from sae_pipeline.errors import ConfigError, PipelineError, first_line, suggest
@@ -78,6 +80,21 @@ def local_executor_config(project: Project, preload: str = __name__) -> dict[str
     if len(tempfile.gettempdir()) < _SOCKET_ROOM:
         config["start_method"] = {"forkserver": {"preload_modules": [preload]}}
     return config
+
+
+def home_instance() -> dg.DagsterInstance | None:
+    """Opened by one command at a time: two that set up a new home's databases together can break them for good."""
+    if not (home := os.environ.get("DAGSTER_HOME")):
+        return None
+    try:
+        folder = Path(home).expanduser()
+        with FileLock(folder / ".sae-pipeline.lock") if folder.is_dir() else nullcontext():
+            return dg.DagsterInstance.get()
+    except Exception as error:  # Dagster's, Alembic's and the database's own kinds
+        raise ConfigError(
+            f"DAGSTER_HOME: cannot open {home}: {first_line(error)}. Fix it, or name another folder: it holds only "
+            "the run history, and no artifact."
+        ) from error
 
 
 def run_in_process(

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from sae_pipeline import open_activations
+from sae_pipeline.activations.row_stream import RowStream
 from sae_pipeline.errors import DataError, StoreError
 from sae_pipeline_tests.activations.references import origins, stored
 
@@ -87,6 +88,19 @@ def test_a_changed_file_is_noticed_on_opening_even_with_its_old_time(bench):
     path.unlink()
     with pytest.raises(StoreError, match=r"x\.npy, which is gone"):
         stored(bench, "x/a")
+
+
+def test_an_open_reader_and_a_running_training_notice_a_rewritten_file(array_bench):
+    array_bench.build("memmaps")
+    path, rows = array_bench.root / "rows.npy", open_activations(array_bench.store / "memmaps/rows/x")
+    stream, first = RowStream(rows, [0], 1 << 20, 1), rows[:3]
+    stream.take(0, 8)
+    os.utime(path, (1, 1))
+    assert torch.equal(rows[:3], first)
+    np.save(path, 2 * np.load(path))
+    for read in (lambda: rows[:3], lambda: stream.take(8, 8)):
+        with pytest.raises(StoreError, match=r"rows\.npy has changed"):
+            read()
 
 
 def test_a_store_that_moves_with_its_project_still_opens(bench, tmp_path):

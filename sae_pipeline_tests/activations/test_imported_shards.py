@@ -169,6 +169,11 @@ def test_the_loader_reads_an_imported_set_and_foreign_folders(bench, runs):
         list(loader)
 
 
+def test_foreign_tars_never_pass_for_a_holdout(bench):
+    with pytest.raises(ConfigError, match="no split 'val'"):
+        ShardLoader([bench.root], split="val")
+
+
 def test_the_loader_reads_a_harvest(bench, lm):
     bench.build("memmaps")
     batches = ShardLoader(bench.store / "shards/lm", split="val", batch_size=33, buffer_rows=10)

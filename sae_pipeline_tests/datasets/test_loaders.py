@@ -2,6 +2,7 @@ import itertools
 import json
 from collections import namedtuple
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
@@ -44,6 +45,15 @@ def test_epochs_are_shuffled_whatever_the_workers(text_bench):
     assert sorted(itertools.chain(*first)) == sorted(itertools.chain(*second)) == sorted(lists(loader.dataset))
     assert lists(TextLoader(path, batch_size=7, context=20, workers=2)) == first
     assert {len(batch) for batch in TextLoader(path, batch_size=7, drop_last=True)} == {7}
+
+
+def test_numpy_numbers_give_a_json_state_and_too_little_text_is_an_error(text_bench):
+    path = text_path(text_bench)
+    state = TextLoader(path, batch_size=np.int64(4), seed=np.int64(1), context=np.int64(8)).state_dict()
+    assert json.loads(json.dumps(state)) == TextLoader(path, batch_size=4, seed=1, context=8).state_dict()
+    for options in ({"context": 100_000}, {"batch_size": 100_000, "drop_last": True}):
+        with pytest.raises(ConfigError, match="gives no batch"):
+            TextLoader(path, "val", **options)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

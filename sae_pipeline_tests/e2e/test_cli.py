@@ -85,6 +85,12 @@ def test_errors_are_one_message_without_a_traceback(command, bench, arguments, m
     assert message in error
 
 
+def test_a_dagster_home_that_cannot_be_opened_is_one_message(command, bench, monkeypatch):
+    with_pixels(bench)
+    monkeypatch.setenv("DAGSTER_HOME", str(bench.root / "absent"))
+    assert command("build")[0].startswith(f"Error: DAGSTER_HOME: cannot open {bench.root / 'absent'}")
+
+
 def test_a_missing_sae_project_is_an_error_and_never_the_demo(command, bench, monkeypatch):
     monkeypatch.setenv("SAE_PROJECT", "gone.yaml")
     assert "SAE_PROJECT names gone.yaml" in command("plan")[0]
