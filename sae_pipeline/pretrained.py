@@ -33,7 +33,8 @@ class Pretrained:
         return cls(str(folder), None, where)
 
     def _only_cached(self) -> bool:
-        return not Path(self.location).is_dir() and not hub_answers()
+        period = int(time.monotonic() // _HUB_ANSWER_SECONDS)
+        return not Path(self.location).is_dir() and not _hub_answers(period)
 
     def load(self, loader: Any, **options: Any) -> Any:
         options["local_files_only"] = self._only_cached()
@@ -70,13 +71,9 @@ class Pretrained:
             raise ConfigError(f"{self.where}: {path} is not valid JSON. Restore that file.") from None
 
 
-def hub_answers() -> bool:
-    """Its client would retry each file for about 23 seconds. One answer stands for up to a minute."""
-    return _hub_answers(int(time.monotonic() // _HUB_ANSWER_SECONDS))
-
-
 @lru_cache(maxsize=1)
 def _hub_answers(period: int) -> bool:
+    """Its client would retry each file for about 23 seconds. One answer stands for the whole period."""
     from huggingface_hub import constants, get_session
 
     try:

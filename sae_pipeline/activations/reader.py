@@ -169,7 +169,10 @@ def row_addresses(rows: Activations) -> NDArray[np.int64] | None:
 def confirm_unchanged(rows: Activations) -> None:
     """A mapping shows whatever is written to an imported file, so each read first looks at its size and times."""
     if rows._external:
-        now = stamp(rows._external.stat()) if rows._external.exists() else None
+        try:
+            now = stamp(rows._external.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            now = None
         if now != rows._external_stamp:
             _external_file(rows._artifact)
             rows._external_stamp = now

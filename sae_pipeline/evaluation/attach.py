@@ -49,7 +49,8 @@ class Attached:
         spec, otherwise = self._spec, "pass the model to attach()"
         if is_pretrained(spec):
             _check_present(spec.pretrained, otherwise)
-        if "@" not in spec.identity and Identities.under(spec.root).model(spec.config, spec.where) != spec.identity:
+        on_hub = spec.pretrained.revision is not None
+        if not on_hub and Identities.under(spec.root).model(spec.config, spec.where) != spec.identity:
             raise _changed(spec.config.model, otherwise)
         return load_subject(spec, str(self.sae.b_dec.device))
 

@@ -37,13 +37,13 @@ def as_items(inputs: Any, spec: ModelSpec, resize: str, tokenize: Callable[[str]
     return Items.of(spec, stored, list(range(len(stored))))
 
 
-def _unpadded(encoding: Mapping[Any, Any]) -> list[Any]:
+def _unpadded(encoding: Mapping[Any, Any]) -> Any:
     """From a tokenizer's output."""
     if "input_ids" not in encoding:
         raise ConfigError(f"A mapping needs `input_ids`, and this has {list(encoding)}. Give the texts or pictures.")
     ids, masks = encoding["input_ids"], encoding.get("attention_mask")
     if masks is None or not len(ids) or torch.as_tensor(ids[0]).ndim == 0:
-        return [ids] if getattr(ids, "ndim", 0) == 1 else list(ids)
+        return ids
     return [torch.as_tensor(row)[torch.as_tensor(mask).bool()] for row, mask in zip(ids, masks, strict=True)]
 
 

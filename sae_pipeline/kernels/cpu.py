@@ -50,11 +50,18 @@ class Cpu(Portable):
         for start in range(0, len(x), height):
             yield start, self.product(x[start : start + height], weight, bias)
 
-    def top_k(self, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Selection:
-        latents, values = torch.empty((len(x), k), dtype=torch.int64), x.new_empty((len(x), k))
+    def _top_of_tiles(
+        self, x: Tensor, weight: Tensor, bias: Tensor, k: int, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """[rows, k] latents, and their values in the tiles' `dtype`."""
+        latents, values = torch.empty((len(x), k), dtype=torch.int64), torch.empty((len(x), k), dtype=dtype)
         for start, tile in self._tiles(x, weight, bias):
             rows = slice(start, start + len(tile))
             cpu_select.top_k(_bits(tile), latents[rows].numpy(), _bits(values[rows]))
+        return latents, values
+
+    def top_k(self, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Selection:
+        latents, values = self._top_of_tiles(x, weight, bias, k, x.dtype)
         return Pattern.of_grid(latents, len(weight)), values.flatten().float()
 
     def _above(self, x: Tensor, weight: Tensor, bias: Tensor, wanted_per_row: float | None) -> Selection:

@@ -1,4 +1,4 @@
-"""An 8-bit matrix product for x86, at about four times the rate of a float32 one.
+"""An 8-bit matrix product for x86, at three to four times the rate of a float32 one.
 
 Without VNNI, libraries widen every pair of byte products to 32 bits, which takes a second multiplication. Here sums
 stay in 16 bits for a stretch of up to 192 dimensions. They may wrap on the way, but rows are scaled so that, by
@@ -44,7 +44,9 @@ class Packed(NamedTuple):
 
 def pack_inputs(x: Tensor, instructions: Instructions) -> Packed:
     packed = _packed(x, instructions.rows, np.int32, 127, 128)
-    packed.terms[:, 1:] = _SLACK * packed.terms[:, 1::-1]
+    steps, norms = packed.terms[:, 0], packed.terms[:, 1]
+    # Each side's rounding error is its step times the other side's norm.
+    packed.terms[:, 1], packed.terms[:, 2] = _SLACK * norms, _SLACK * steps
     return packed
 
 

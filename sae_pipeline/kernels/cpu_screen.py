@@ -6,7 +6,6 @@ and the selection is made among them. So values are exact, and only a rare entry
 
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,14 +47,10 @@ class Screened(Cpu):
     def top_k(self, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Selection:
         if k * _LATENTS_PER_ENTRY > len(weight):
             return backend_for(x.device).top_k(x, weight, bias, k)
-        shape = len(x), k + k // 2 + 4
-        candidates, bounds = np.empty(shape, np.int64), np.empty(shape, np.int16)
-        for start, tile in self._tiles(x, weight, bias):
-            rows = slice(start, start + len(tile))
-            cpu_select.top_k(tile.view(torch.int16).numpy(), candidates[rows], bounds[rows])
+        candidates, bounds = self._top_of_tiles(x, weight, bias, k + k // 2 + 4, self._tile.dtype)
         latents, values = torch.empty((len(x), k), dtype=torch.int64), torch.empty((len(x), k))
-        floats = (each.contiguous().numpy() for each in (x, weight, bias))
-        cpu_select.exact_top_k(*floats, candidates, bounds, latents.numpy(), values.numpy())
+        tensors = x, weight, bias, candidates, bounds.view(torch.int16), latents, values
+        cpu_select.exact_top_k(*(each.contiguous().numpy() for each in tensors))
         return Pattern.of_grid(latents, len(weight)), values.flatten()
 
     def batch_top_k(self, x: Tensor, weight: Tensor, bias: Tensor, count: int) -> Selection:

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from functools import cache
 
 from sae_pipeline.config.project import Project
 from sae_pipeline.errors import StoreError
@@ -58,9 +59,10 @@ def build_result(
 
 def _check_consistent(node: Node, parents: dict[str, Artifact], identities: Identities) -> None:
     """An old checkpoint must not be paired with new rows or new code, nor old metrics with a new checkpoint."""
+    code_now = cache(identities.code)  # a sweep's variants share their class
     for key, parent in parents.items():
         code, reference = parent.manifest.inputs.get("architecture"), parent.manifest.config.get("architecture", "")
-        if code and identities.code(reference) != code:
+        if code and code_now(reference) != code:
             raise StoreError(f"{node.key}: {key} is out of date, since {reference} has changed. Materialize '*'.")
         for source in parents.keys() & parent.manifest.inputs.keys():
             if parent.manifest.inputs[source] != parent_input(Node(key, (), {}), parents[source].manifest):

@@ -7,12 +7,11 @@ import torch
 
 from sae_pipeline import open_activations
 from sae_pipeline.errors import DataError, StoreError
-from sae_pipeline.orchestration.steps import materialize
-from sae_pipeline.planning.graph import build_graph
 from sae_pipeline.planning.maintenance import verify
 from sae_pipeline.runtime import Runtime
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, versions, with_pixels
+from sae_pipeline_tests.torch_settings import default_dtype
 from sae_pipeline_tests.workbench import Workbench
 
 
@@ -45,9 +44,9 @@ def test_a_full_disk_at_any_stage_keeps_the_last_version_and_the_next_run_finish
         before = versions(bench)
         for room in (0, 700):
             with pytest.raises(StoreError, match=f"{key}: .*Free some space"), writes_fail_beyond(room):
-                materialize(project, build_graph(project), key, Runtime())
+                bench.materialize(key)
             assert versions(bench) == before
-        assert materialize(project, build_graph(project), key, Runtime()).reason
+        assert bench.materialize(key).reason
     assert list(verify(project, Runtime())) == []
     assert_equals_a_clean_build(bench)
 
@@ -63,26 +62,16 @@ def test_two_runs_on_one_store_build_each_asset_once(bench):
 @pytest.mark.parametrize("change", ["edit", "remove"])
 def test_a_file_that_changes_after_it_was_listed_is_never_filed_under_its_old_hash(bench, change):
     with_pixels(bench).build("files")
-    project, victim = bench.write(), bench.root / "images/red/image004.png"
+    victim = bench.root / "images/red/image004.png"
     if change == "edit":
         tiny.write_images(bench.root / "images", [4], size=(64, 33))
     else:
         victim.unlink()
     with pytest.raises(DataError, match=r"image004\.png changed after it was listed"):
-        materialize(project, build_graph(project), "datasets/images", Runtime())
+        bench.materialize("datasets/images")
     assert set(versions(bench)) == {"files/images"}
     bench.build("memmaps")
     assert_equals_a_clean_build(bench, "memmaps")
-
-
-@contextmanager
-def default_dtype(dtype):
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-        assert torch.get_default_dtype() == dtype
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 def test_a_notebooks_global_torch_settings_change_nothing(image_bench):
@@ -102,9 +91,8 @@ def test_a_notebooks_global_torch_settings_change_nothing(image_bench):
 def test_a_project_edited_between_steps_is_put_right_by_the_next_run(bench, caplog):
     with_pixels(bench).build("datasets")
     bench.settings["datasets"]["images"]["val_fraction"] = 0.5
-    project = bench.write()
     for key in PIXEL_KEYS[2:5]:
-        materialize(project, build_graph(project), key, Runtime())
+        bench.materialize(key)
     assert "datasets/images was built with other settings" in caplog.text
     assert bench.build("saes") == PIXEL_KEYS[1:5]
     assert_equals_a_clean_build(bench)

@@ -9,6 +9,7 @@ from sae_pipeline.errors import ConfigError, DataError
 from sae_pipeline.sae.checkpoint import save_sae
 from sae_pipeline.sae.foreign import sparsify_form
 from sae_pipeline.sae.registry import BUILT_IN
+from sae_pipeline_tests.torch_settings import default_dtype
 
 
 def saved(folder, **settings):
@@ -45,11 +46,8 @@ def test_arrays_and_other_dtypes_are_taken_and_the_default_dtype_rounds_nothing(
     for wrong in (x.tolist(), x):
         with pytest.raises(ConfigError, match="codes"):
             sae.decode(wrong, like=x)
-    torch.set_default_dtype(torch.bfloat16)
-    try:
+    with default_dtype(torch.bfloat16):
         assert torch.equal(load_sae(tmp_path).W_dec, sae.W_dec)
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 def test_bad_checkpoints_are_named(tmp_path):
