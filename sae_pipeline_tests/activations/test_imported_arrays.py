@@ -103,6 +103,18 @@ def test_an_open_reader_and_a_running_training_notice_a_rewritten_file(array_ben
             read()
 
 
+def test_statistics_take_arrays_and_a_reader_names_a_list_of_origins_or_a_lost_file(array_bench):
+    array_bench.build("memmaps")
+    rows = open_activations(array_bench.store / "memmaps/rows/x")
+    for change in (rows.stats.normalize, rows.stats.denormalize):
+        assert torch.equal(change(rows[:3].numpy()), change(rows[:3]))
+    with pytest.raises(TypeError, match="integer"):
+        rows.origin([1, 2])
+    (array_bench.root / "rows.npy").unlink()
+    with pytest.raises(StoreError, match=r"rows\.npy, which is gone"):
+        rows[0]
+
+
 def test_a_store_that_moves_with_its_project_still_opens(bench, tmp_path):
     np.save(bench.root / "x.npy", X)
     build(bench, "x.npy")

@@ -87,6 +87,14 @@ def test_image_batches(image_bench):
     assert next(iter(MixedLoader({"val": loader}, {"val": 3}, join=False)))["val"].grid(8).shape == (3, 8, 8, 3)
 
 
+def test_a_resolution_that_was_not_built_is_named(image_bench):
+    image_bench.build("datasets")
+    batch = ImageLoader(image_bench.store / "datasets/images").sample()
+    for view in (batch.grid, batch.sequence):
+        with pytest.raises(ConfigError, match=r"\[8, 32\], not 16"):
+            view(16)
+
+
 def test_pixel_stem_and_head():
     stem, head, x = PixelStem(16), PixelHead(16), torch.rand(2, 5, 3)
     hidden = x @ stem.weight.T + stem.bias

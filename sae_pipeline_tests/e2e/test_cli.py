@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+import torch
 from PIL import Image
 
 from sae_pipeline import build, cli, demo
@@ -89,6 +90,10 @@ def test_a_dagster_home_that_cannot_be_opened_is_one_message(command, bench, mon
     with_pixels(bench)
     monkeypatch.setenv("DAGSTER_HOME", str(bench.root / "absent"))
     assert command("build")[0].startswith(f"Error: DAGSTER_HOME: cannot open {bench.root / 'absent'}")
+
+
+def test_build_takes_a_torch_device(bench):
+    assert list(build(with_pixels(bench).file, "files/images", device=torch.device("cpu"))) == ["files/images"]
 
 
 def test_a_missing_sae_project_is_an_error_and_never_the_demo(command, bench, monkeypatch):

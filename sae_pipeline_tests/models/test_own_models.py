@@ -7,6 +7,7 @@ from sae_pipeline import load_sae, user_code
 from sae_pipeline.errors import ConfigError, DataError
 from sae_pipeline_tests.activations.references import assert_rows_equal, grid_rows, stored
 from sae_pipeline_tests.models import zoo
+from sae_pipeline_tests.torch_settings import default_dtype
 from sae_pipeline_tests.workbench import after_waiting
 
 
@@ -100,6 +101,14 @@ def test_a_text_model_with_positions_first_and_no_mask(bench, study, reported, g
         torch.testing.assert_close(attached.codes(texts)[0, own], sae.encode(hidden), atol=1e-4, rtol=1e-4)
         attached.splice()
         torch.testing.assert_close(attached.run(texts)[0, own], sae(hidden), atol=1e-4, rtol=1e-4)
+
+
+def test_attach_draws_the_harvests_weights_whatever_the_default_dtype(bench, own):
+    del own[1]["weights"]
+    bench.build("saes")
+    sae = load_sae(bench.store / "saes/s")
+    with sae.attach() as plain, default_dtype(torch.float64), sae.attach() as attached:
+        torch.testing.assert_close(attached.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
 
 
 def test_pixels_are_patches(bench, study, reported):
