@@ -19,14 +19,14 @@ from PIL import Image
 from benchmarks import measuring
 from benchmarks.rows import python_docs
 from sae_pipeline import open_activations, open_dataset
-from sae_pipeline.activations import harvest
-from sae_pipeline.activations.batches import Mixture
-from sae_pipeline.activations.reader import Activations
+from sae_pipeline.activations.batches.mixture import Mixture
+from sae_pipeline.activations.harvest import build as harvest
+from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.config.loading import parse_project
 from sae_pipeline.hardware import has_native_bfloat16
-from sae_pipeline.orchestration.steps import materialize
-from sae_pipeline.planning.graph import build_graph
+from sae_pipeline.pipeline.runner import materialize
 from sae_pipeline.runtime import Runtime
+from sae_pipeline.stages import pipeline_of
 from sae_pipeline.store import durable
 
 BATCH = 4096
@@ -39,14 +39,14 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def builder(settings: dict[str, Any], root: Path, device: str = "cpu") -> Callable[..., None]:
-    from sae_pipeline.orchestration.devices import lease
+    from sae_pipeline.pipeline.devices import lease
 
     project, log = parse_project(settings, root / "sae.yaml"), logging.getLogger(__name__)
 
     def build(*keys: str, force: bool = False) -> None:
         runtime = Runtime(force=force, lease=lambda count: lease(device, count, root, log))
         for key in keys:
-            materialize(project, build_graph(project), key, runtime)
+            materialize(pipeline_of(project), key, runtime)
 
     return build
 
@@ -58,11 +58,11 @@ def harvest_rates(root: Path, flags: argparse.Namespace) -> None:
     dataset = {"kind": "text", "path": str(flags.text.absolute()), "tokenizer": flags.model}
     site = {"dataset": "text", "model": flags.model, "max_rows": flags.harvest_rows, "sites": {"x": "transformer.h.5"}}
     build = builder({"datasets": {"text": dataset}, "activations": {"lm": site}}, root, flags.device)
-    load, loaded = harvest.load_subject, {}
-    harvest.load_subject = lambda spec, *how: loaded.get(how) or loaded.setdefault(how, load(spec, *how))
+    load, loaded = harvest.load_adapter, {}
+    harvest.load_adapter = lambda spec, *how: loaded.get(how) or loaded.setdefault(how, load(spec, *how))
     build("files/text", "datasets/text", "shards/lm")
     ours = flags.harvest_rows / seconds(lambda: build("shards/lm", force=True))
-    harvest.load_subject = load
+    harvest.load_adapter = load
 
     model = AutoModel.from_pretrained(flags.model, dtype=torch.float32).to(flags.device)
     model.h, model.ln_f = model.h[:6], torch.nn.Identity()

@@ -33,10 +33,10 @@ from tqdm import tqdm
 
 from sae_pipeline import open_activations, open_dataset
 from sae_pipeline.config.project import Project
-from sae_pipeline.orchestration.steps import materialize
-from sae_pipeline.planning.graph import build_graph
-from sae_pipeline.planning.maintenance import verify
+from sae_pipeline.pipeline.maintenance import verify
+from sae_pipeline.pipeline.runner import materialize
 from sae_pipeline.runtime import Runtime
+from sae_pipeline.stages import pipeline_of
 from sae_pipeline.store.store import Store
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.workbench import Workbench
@@ -72,10 +72,10 @@ def change_data(root: Path) -> None:
 
 
 def build(project: Project, starting: Callable[[str], Any] = lambda key: None) -> None:
-    graph = build_graph(project)
-    for key in graph:
+    pipeline = pipeline_of(project)
+    for key in pipeline.graph:
         starting(key)
-        materialize(project, graph, key, Runtime(workers=2))
+        materialize(pipeline, key, Runtime(workers=2))
 
 
 def forked_build(project: Project, kill_in: str | None = None, delay: float = 0) -> dict[str, float]:
@@ -105,7 +105,7 @@ def forked_build(project: Project, kill_in: str | None = None, delay: float = 0)
 def fingerprints(project: Project) -> dict[str, str | None]:
     """Of every published artifact, each of which must be whole."""
     store, found = Store(project.store_path), dict[str, str | None]()
-    for key in build_graph(project):
+    for key in pipeline_of(project).graph:
         found[key] = None
         if os.path.lexists(store.path(key)):
             artifact = store.require(key)
@@ -174,7 +174,10 @@ def run(root: Path, kills: int, seed: int) -> dict[str, Any]:
                 require(found in (new[each], old[each] if start else None), f"{each} is neither old nor new")
             segments = finished_segments(store)
             require("" in forked_build(project), "the next run did not finish")
-            require(fingerprints(project) == new and not list(verify(project, Runtime())), "the store is not whole")
+            require(
+                fingerprints(project) == new and not list(verify(pipeline_of(project), Runtime())),
+                "the store is not whole",
+            )
             published = {identity(path) for path in (store / ".versions").rglob("*units.npy")}
             require(published.issuperset(segments), "a finished segment was computed again")
             result = contents(project)

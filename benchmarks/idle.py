@@ -21,7 +21,7 @@ import dagster as dg
 
 from sae_pipeline import load_definitions
 from sae_pipeline.orchestration.assembly import local_executor_config
-from sae_pipeline.planning.graph import build_graph
+from sae_pipeline.stages import pipeline_of
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.workbench import Workbench
 
@@ -76,7 +76,7 @@ def unchanged_runs(root: Path, repeats: int) -> tuple[int, dict[str, list[float]
     }
     bench.build()
     project = bench.write()
-    graph = {key: node.parents for key, node in build_graph(project).items()}
+    graph = {key: node.parents for key, node in pipeline_of(project).graph.items()}
     (root / "empty_assets.py").write_text(_EMPTY.format(graph=graph, config=local_executor_config(project, "dagster")))
     (root / "home").mkdir()
     (root / "home" / "dagster.yaml").write_text("telemetry: {enabled: false}\n")

@@ -13,9 +13,9 @@ from sae_pipeline.config.loading import parse_project
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.deferred import working_copy
-from sae_pipeline.orchestration.steps import materialize
-from sae_pipeline.planning.graph import build_graph
+from sae_pipeline.pipeline.runner import materialize
 from sae_pipeline.runtime import Runtime
+from sae_pipeline.stages import pipeline_of
 from sae_pipeline.training.loop import FINAL, Job, prepare, train
 from sae_pipeline.training.ranks import Ranks
 
@@ -24,8 +24,8 @@ def training_job(job: measuring.Job, folder: Path) -> Job:
     """Imports `train.npy` as a project would, and leaves every setting that the job does not name at its default."""
     sets = {"rows": {"arrays": {"x": "train.npy"}, "val_fraction": 0}}
     project = parse_project({"activations": sets}, Path(job["rows"]).absolute() / "sae.yaml")
-    graph = build_graph(project)
-    memmap = [materialize(project, graph, key, Runtime()) for key in graph][-1].artifact.folder
+    pipeline = pipeline_of(project)
+    memmap = [materialize(pipeline, key, Runtime()) for key in pipeline.graph][-1].artifact.folder
     settings = {key: job[key] for key in ("architecture", "latents", "k", "batch_size")}
     config = SaeConfig(data="rows/x", rows=job["train_rows"], **settings)
     return Job(config=config, memmaps={"rows/x": memmap}, folder=folder, project_root=project.root, metadata={})

@@ -37,8 +37,8 @@ LATE = ["shards/table", "memmaps/table/rows", "saes/sae", "evals/sae", "reports/
 IMPORTS = {
     "files": [],
     "datasets": ["sae_pipeline.datasets.build", "litdata", "transformers.models.auto.tokenization_auto"],
-    "shards": ["sae_pipeline.activations.harvest", "webdataset"],
-    "memmaps": ["sae_pipeline.activations.memmaps"],
+    "shards": ["sae_pipeline.activations.harvest.build", "webdataset"],
+    "memmaps": ["sae_pipeline.activations.conversion"],
     "saes": ["sae_pipeline.training.build"],
     "evals": ["sae_pipeline.evaluation.build"],
     "reports": ["sae_pipeline.reports.build", "transformers.models.auto.tokenization_auto"],
@@ -119,15 +119,15 @@ def write_project(root: Path, case: str, size: float) -> Path:
 def build_here(file: str, *keys: str) -> None:
     """The child process. It prints the seconds that the work took."""
     from sae_pipeline.config.loading import load_project
-    from sae_pipeline.orchestration.steps import materialize
-    from sae_pipeline.planning.graph import build_graph
+    from sae_pipeline.pipeline.runner import materialize
     from sae_pipeline.runtime import Runtime
+    from sae_pipeline.stages import pipeline_of
 
     for module in IMPORTS[keys[0].partition("/")[0]]:
         importlib.import_module(module)
     started, project = time.perf_counter(), load_project(file)
     for key in keys:
-        materialize(project, build_graph(project), key, Runtime())
+        materialize(pipeline_of(project), key, Runtime())
     print(time.perf_counter() - started)
 
 

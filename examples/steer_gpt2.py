@@ -10,7 +10,7 @@ import argparse
 import torch
 
 from sae_pipeline import load_sae
-from sae_pipeline.evaluation.attach import Attached
+from sae_pipeline.inference.attach import Attached
 
 NEUTRAL = "It was a quiet day, and we sat in the sun."
 

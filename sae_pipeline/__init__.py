@@ -7,30 +7,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sae_pipeline.activations.reader import open_activations
-    from sae_pipeline.activations.streaming import ShardLoader
+    from sae_pipeline.activations.storage.reader import open_activations
     from sae_pipeline.api import build, load_definitions, load_sae
-    from sae_pipeline.datasets.image_loader import ImageLoader, PixelHead, PixelStem
-    from sae_pipeline.datasets.mixed_loader import MixedLoader
     from sae_pipeline.datasets.reader import open_dataset
-    from sae_pipeline.datasets.text_loader import TextLoader
     from sae_pipeline.errors import PipelineError
+    from sae_pipeline.loaders.images import ImageLoader, PixelHead, PixelStem
+    from sae_pipeline.loaders.mixed import MixedLoader
+    from sae_pipeline.loaders.shards import ShardLoader
+    from sae_pipeline.loaders.text import TextLoader
     from sae_pipeline.sae.base import Sae
 
 _HOMES = {
-    "ImageLoader": "datasets.image_loader",
-    "MixedLoader": "datasets.mixed_loader",
+    "ImageLoader": "loaders.images",
+    "MixedLoader": "loaders.mixed",
     "PipelineError": "errors",
-    "PixelHead": "datasets.image_loader",
-    "PixelStem": "datasets.image_loader",
+    "PixelHead": "loaders.images",
+    "PixelStem": "loaders.images",
     "Sae": "sae.base",
-    "ShardLoader": "activations.streaming",
-    "TextLoader": "datasets.text_loader",
+    "ShardLoader": "loaders.shards",
+    "TextLoader": "loaders.text",
     "build": "api",
     "defs": "definitions",
     "load_definitions": "api",
     "load_sae": "api",
-    "open_activations": "activations.reader",
+    "open_activations": "activations.storage.reader",
     "open_dataset": "datasets.reader",
 }
 __all__ = [

@@ -24,20 +24,24 @@ def build(
     force: bool = False,
 ) -> dict[str, Path]:
     """Materializes the selected assets in this process, and returns their paths by key. Raises on failure."""
-    from sae_pipeline.demo import current_project
+    from sae_pipeline.config.finding import current_project
     from sae_pipeline.orchestration.assembly import run_in_process
+    from sae_pipeline.stages import pipeline_of
 
     selection = select if isinstance(select, str) else ",".join(select)
-    return run_in_process(current_project(project), selection, str(device) if device else None, workers, force)
+    return run_in_process(
+        pipeline_of(current_project(project)), selection, str(device) if device else None, workers, force
+    )
 
 
 def load_definitions(project: PathLike | None = None, key_prefix: str | Sequence[str] = ()) -> "dagster.Definitions":
     """A project's assets, job, schedule, sensor and resources, for `dagster.Definitions.merge`."""
-    from sae_pipeline.demo import current_project
+    from sae_pipeline.config.finding import current_project
     from sae_pipeline.orchestration.assembly import project_definitions
+    from sae_pipeline.stages import pipeline_of
 
     prefix = key_prefix.split("/") if key_prefix and isinstance(key_prefix, str) else list(key_prefix)
-    return project_definitions(current_project(project), prefix)
+    return project_definitions(pipeline_of(current_project(project)), prefix)
 
 
 def load_sae(path: PathLike, device: "str | torch.device" = "cpu") -> "Sae":
@@ -59,7 +63,7 @@ def load_sae(path: PathLike, device: "str | torch.device" = "cpu") -> "Sae":
         sae = read_sae(folder, root)
     sae.project_root = root
     if trained_with := sae.metadata.get("code"):
-        from sae_pipeline.planning.identities import Identities
+        from sae_pipeline.identities import Identities
 
         if Identities.under(root).code(name := sae.config.architecture) != trained_with:
             message = f"{name} has been edited since {path} was trained, so it may compute something else."

@@ -1,6 +1,5 @@
 """The `sae-pipeline` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
-import json
 import logging
 import shutil
 import sys
@@ -12,10 +11,12 @@ from typing import Annotated
 import typer
 
 from sae_pipeline import api
+from sae_pipeline.config.finding import current_project, demo_project
 from sae_pipeline.config.project import Project
-from sae_pipeline.demo import current_project, demo_project, prepare
+from sae_pipeline.demo import prepare
 from sae_pipeline.errors import ConfigError, PipelineError, StoreError, suggest
 from sae_pipeline.runtime import Runtime, format_bytes
+from sae_pipeline.stages import pipeline_of
 from sae_pipeline.store.store import Store
 
 app = typer.Typer(help="From raw folders to trained sparse autoencoders.", no_args_is_help=True, add_completion=False)
@@ -64,7 +65,10 @@ def _build(project: Project, select: str, device: str, workers: int, force: bool
     from sae_pipeline.orchestration.assembly import home_instance, run_in_process
 
     instance = home_instance()  # so that the UI shows this run
-    built, store = run_in_process(project, select, device, workers, force, instance), Store(project.store_path)
+    built, store = (
+        run_in_process(pipeline_of(project), select, device, workers, force, instance),
+        Store(project.store_path),
+    )
     for name in (name for name in project.saes if f"saes/{name}" in built):
         judged = store.require(f"evals/{name}" if f"evals/{name}" in built else f"saes/{name}")
         fvu, pca, l0 = (judged.details["metrics"][key] for key in ("fvu", "pca_fvu", "l0"))
@@ -80,21 +84,22 @@ def _build(project: Project, select: str, device: str, workers: int, force: bool
 @app.command()
 def plan(project: ProjectFile = None) -> None:
     """Print what would be rebuilt and why, with estimates of rows and disk."""
-    from sae_pipeline.planning.estimates import estimate
-    from sae_pipeline.planning.plan import make_plan
+    from sae_pipeline.pipeline.plan import make_plan
 
     loaded = current_project(project)
     prepare(loaded)
-    found = make_plan(loaded)
-    estimates = estimate(loaded, found)
+    found = make_plan(pipeline_of(loaded))
+    estimates = found.estimates()
     for key, reason in found.reasons.items():
         rows, size, _ = estimates[key]
         amounts = ", ".join(filter(None, [f"{rows:,} rows" if rows else "", format_bytes(size) if size else ""]))
         print(f"{key:<{max(map(len, found.reasons))}}  {reason}{amounts and f' (about {amounts})'}")
+    for key, failure in found.failing.items():
+        print(f"{key} fails a check, so nothing after it is built: {failure}")
     if found.errors:
         raise PipelineError("\n".join(found.errors.values()))
     if not found.reasons:
-        return print("Everything is up to date.")
+        return print("Nothing needs building." if found.failing else "Everything is up to date.")
     disk = next(folder for folder in (loaded.store_path, *loaded.store_path.parents) if folder.exists())
     total, free = sum(estimates[key].size or 0 for key in found.reasons), shutil.disk_usage(disk).free
     print(f"\n{len(found.reasons)} to build: about {format_bytes(total)} before reuse, with {format_bytes(free)} free.")
@@ -109,8 +114,8 @@ def sites(
 ) -> None:
     """List the modules that can be hooked, with their widths."""
     from sae_pipeline.config.activations import HarvestedSet, Site
+    from sae_pipeline.models.adapter import ModelSpec
     from sae_pipeline.models.listing import list_sites
-    from sae_pipeline.models.subject import ModelSpec
 
     config = HarvestedSet(dataset="sample", model=model, sites={"any": Site(module="any")})
     identity = "" if Path(model).expanduser().is_dir() else f"{model}@{revision or ''}"
@@ -128,19 +133,9 @@ def export(
     form: Annotated[ExportFormat, typer.Option("--format", help="The library that will load it.")],
 ) -> None:
     """Write a checkpoint for another library."""
-    from sae_pipeline.sae.checkpoint import CONFIG, save_sae, write_tensors
-    from sae_pipeline.sae.foreign import SPARSIFY_WEIGHTS, sparsify_form
+    from sae_pipeline.exports.checkpoints import export_checkpoint
 
-    sae = api.load_sae(checkpoint)
-    if (output / CONFIG).exists():
-        raise ConfigError(f"{output} holds a checkpoint already. Choose another folder.")
-    if form == ExportFormat.saelens:
-        save_sae(sae, output)
-    else:
-        description, tensors = sparsify_form(sae)
-        output.mkdir(parents=True, exist_ok=True)
-        write_tensors(output / SPARSIFY_WEIGHTS, tensors)
-        (output / CONFIG).write_text(json.dumps(description, indent=1) + "\n")
+    export_checkpoint(api.load_sae(checkpoint), output, form)
     print(output)
 
 
@@ -154,9 +149,9 @@ def encode(
     device: Device = "auto",
 ) -> None:
     """Write the codes of every row of a data set."""
-    from sae_pipeline.activations.reader import Activations
-    from sae_pipeline.evaluation.encode import write_msae, write_sparse
-    from sae_pipeline.orchestration.devices import candidates
+    from sae_pipeline.activations.storage.reader import Activations
+    from sae_pipeline.exports.codes import write_msae, write_sparse
+    from sae_pipeline.pipeline.devices import candidates
     from sae_pipeline.store.artifact import Artifact
 
     rows = Activations(Artifact(memmaps), None if split == Split.all else split)
@@ -167,12 +162,12 @@ def encode(
 @app.command()
 def verify(project: ProjectFile = None) -> None:
     """Check every stored byte. The next build repairs what this finds."""
-    from sae_pipeline.planning import maintenance
+    from sae_pipeline.pipeline import maintenance
 
     loaded = current_project(project)
     if not loaded.store_path.is_dir():
         raise StoreError(f"There is no store at {loaded.store_path}. Build the project first, or mount the store.")
-    if faults := list(maintenance.verify(loaded, Runtime())):
+    if faults := list(maintenance.verify(pipeline_of(loaded), Runtime())):
         print(*faults, "Materialize '*' to repair these.", sep="\n")
         raise typer.Exit(1)
     print("Every artifact is sound.")
@@ -185,19 +180,40 @@ def gc(
     checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Also remove SAEs that left the project.")] = False,
 ) -> None:
     """Free what nothing refers to. Raw and imported data are never touched."""
-    from sae_pipeline.orchestration.steps import versions_to_keep
-    from sae_pipeline.planning.maintenance import collect_garbage
+    from sae_pipeline.pipeline.maintenance import collect_garbage
 
-    loaded = current_project(project)
-    garbage = collect_garbage(
-        loaded, lambda key: versions_to_keep(loaded, key), dry_run=dry_run, checkpoints=checkpoints
-    )
+    garbage = collect_garbage(pipeline_of(current_project(project)), dry_run=dry_run, checkpoints=checkpoints)
     print(
         *garbage.paths,
         *garbage.notes,
         f"{'Would free' if dry_run else 'Freed'} {format_bytes(garbage.size)}.",
         sep="\n",
     )
+
+
+@app.command()
+def keep(
+    name: Annotated[str, typer.Argument(help="An SAE, a sweep, or any asset's key, such as reports/NAME.")],
+    project: ProjectFile = None,
+    version: Annotated[str | None, typer.Option(help="A folder under .versions/. Default: the current one.")] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Let it be removed again.")] = False,
+) -> None:
+    """Protect a version from retraining and from gc, for good."""
+    from sae_pipeline.pipeline.maintenance import stored_keys
+    from sae_pipeline.store.retention import is_kept, set_kept
+
+    pipeline = pipeline_of(current_project(project))
+    known = [*pipeline.graph, *stored_keys(pipeline)]
+    keys = [name] if "/" in name else [f"saes/{each}" for each in pipeline.project.sweeps.get(name, [name])]
+    if keys[0] not in known:
+        names = dict.fromkeys(
+            key if "/" in name else key[5:] for key in known if "/" in name or key.startswith("saes/")
+        )
+        raise ConfigError(f"There is no {keys[0]}. {suggest(name, names)}")
+    for key in keys:
+        print(f"{'No longer keeping' if undo else 'Keeping'} {set_kept(pipeline.store, key, version, kept=not undo)}")
+        for path in pipeline.store.earlier_versions(key):
+            print(f"  earlier{', kept' * is_kept(path)}: {path}")
 
 
 @app.command()
@@ -208,7 +224,7 @@ def join(
     device: Device = "auto",
 ) -> None:
     """Add this machine's devices to an SAE that trains on several machines."""
-    from sae_pipeline.orchestration.devices import lease
+    from sae_pipeline.pipeline.devices import lease
     from sae_pipeline.store.durable import read_json
     from sae_pipeline.training.launch import JOB, run_ranks
     from sae_pipeline.training.loop import Job

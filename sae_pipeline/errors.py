@@ -28,6 +28,10 @@ class TrainingError(PipelineError):
     """Training could not finish."""
 
 
+class CheckError(TrainingError):
+    """A result misses a threshold that the project file sets."""
+
+
 def suggest(name: str, valid: Iterable[str], most: int = 1) -> str:
     """A sentence that points from a wrong name to the nearest valid ones."""
     choices = list(valid)

@@ -11,5 +11,6 @@ def has_native_bfloat16(device: str) -> bool:
     kind = torch.device(device).type
     if kind == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    probes = (getattr(torch.cpu, name, None) for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"))
-    return kind == "cpu" and torch.backends.mkldnn.is_available() and any(probe() for probe in probes if probe)
+    if kind != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_tile")))

@@ -32,8 +32,8 @@ class Runtime:
 class Progress:
     """Logs the share done and the time left, as lines that suit a terminal and a run log alike."""
 
-    def __init__(self, log: logging.Logger, task: str, total: int, unit: str, done: int = 0, every: float = 10) -> None:
-        self._log, self._task, self._total, self._unit, self._every = log, task, total, unit, every
+    def __init__(self, log: logging.Logger, task: str, total: int, noun: str, done: int = 0, every: float = 10) -> None:
+        self._log, self._task, self._total, self._noun, self._every = log, task, total, noun, every
         self._done = self._done_at_start = done
         self._started = time.monotonic()
         self._next_report = self._started + min(every, 2)
@@ -51,7 +51,7 @@ class Progress:
         self._next_report = now + self._every
         rate = (self._done - self._done_at_start) / max(now - self._started, 1e-9)
         left = format_duration(max(self._total - self._done, 0) / rate)
-        show = format_bytes if self._unit == "bytes" else lambda n: f"{n:,.0f} {self._unit}"
+        show = format_bytes if self._noun == "bytes" else lambda n: f"{n:,.0f} {self._noun}"
         share = min(self._done / max(self._total, 1), 1)
         self._log.info(f"{self._task}: {share:.0%} of {show(self._total)}, {show(rate)}/s, about {left} left")
 

@@ -6,9 +6,9 @@ from contextlib import nullcontext
 import yaml
 
 from sae_pipeline.config.loading import load_project
-from sae_pipeline.orchestration.steps import materialize
-from sae_pipeline.planning.graph import build_graph
+from sae_pipeline.pipeline.runner import materialize, run_step
 from sae_pipeline.runtime import Runtime
+from sae_pipeline.stages import pipeline_of
 
 
 def after_waiting(meanwhile):
@@ -29,18 +29,21 @@ class Workbench:
             self.file.write_text(text)
         return load_project(self.file)
 
+    def pipeline(self):
+        return pipeline_of(self.write())
+
     def build(self, until="reports", runtime=None):
         """Builds every stage up to `until`, and returns the keys that were not up to date."""
-        stages = ["files", "datasets", "shards", "memmaps", "saes", "evals", "reports"]
-        project = self.write()
-        graph = build_graph(project)
-        keys = [key for key, node in graph.items() if stages.index(node.stage) <= stages.index(until)]
-        return [key for key in keys if materialize(project, graph, key, runtime or Runtime()).reason]
+        pipeline, built = self.pipeline(), []
+        for nodes in pipeline.steps.values():
+            if keys := [node.key for node in nodes if node.stage.order <= pipeline.stages[until].order]:
+                outcomes = run_step(pipeline, keys, runtime or Runtime())
+                built += [key for key, outcome in outcomes.items() if outcome.reason]
+        return built
 
-    def materialize(self, key):
+    def materialize(self, key, runtime=None):
         """That asset alone."""
-        project = self.write()
-        return materialize(project, build_graph(project), key, Runtime())
+        return materialize(self.pipeline(), key, runtime or Runtime())
 
     def manifest(self, key):
         return json.loads((self.store / key / "manifest.json").read_text())

@@ -1,1 +1,1 @@
-"""From datasets to shards, from shards to memmaps with statistics, and from those to batches."""
+"""Rows of activations: harvested or imported, stored, and served in batches."""

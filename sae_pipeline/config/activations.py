@@ -1,10 +1,13 @@
 """The `activations` section: sets that are harvested from a model, or imported."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
 from sae_pipeline import user_code
+from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.fields import (
     Axis,
     Count,
@@ -17,7 +20,11 @@ from sae_pipeline.config.fields import (
     Section,
     Text,
     Whole,
+    refuse_unknown_keys,
 )
+from sae_pipeline.config.paths import labelled_paths, resolve_path
+from sae_pipeline.config.raw_files import RawFiles
+from sae_pipeline.errors import ConfigError, suggest
 
 PIXELS = "pixels"
 StorageType = Literal["float16", "bfloat16", "float32"]
@@ -40,7 +47,22 @@ class Site(Section):
         return {"module": data} if isinstance(data, str | int | float) else data
 
 
-class HarvestedSet(Section):
+class SetSection(Section):
+    """What every kind of set answers."""
+
+    def raw_files(self, root: Path, where: str) -> RawFiles | None:
+        """The files that it imports."""
+        return None
+
+    def dataset_name(self) -> str | None:
+        """The dataset that its rows come from."""
+        return None
+
+    def check_references(self, where: str, datasets: Mapping[str, Dataset]) -> None:
+        pass
+
+
+class HarvestedSet(SetSection):
     OUTSIDE_RESULT = frozenset(
         {"dataset", "model", "revision", "weights", "batch_size", "device_map", "max_memory", "devices"}
     )
@@ -127,6 +149,23 @@ class HarvestedSet(Section):
         limits = (self.max_memory or {}).items()
         return {int(device) if str(device).isdigit() else device: size for device, size in limits} or None
 
+    def dataset_name(self) -> str:
+        return self.dataset
+
+    def check_references(self, where: str, datasets: Mapping[str, Dataset]) -> None:
+        if (dataset := datasets.get(self.dataset)) is None:
+            hint = suggest(self.dataset, datasets)
+            raise ConfigError(f"{where}.dataset: there is no dataset {self.dataset!r}. {hint}")
+        if self.model == PIXELS and not dataset.image_sizes():
+            raise ConfigError(
+                f"{where}.model: `pixels` needs a dataset of images, and {self.dataset} is {dataset.kind}."
+            )
+        for other in get_args(Dataset):
+            for key in other.HARVEST_KEYS:
+                if getattr(self, key) is not None and key not in dataset.HARVEST_KEYS:
+                    (needed,) = get_args(other.model_fields["kind"].annotation)
+                    raise ConfigError(f"{where}.{key}: only for a dataset of {needed}, not {dataset.kind}. Remove it.")
+
 
 class ShardSite(Section):
     module: Text | None = None
@@ -141,10 +180,10 @@ class ShardSite(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_module_name(cls, data: Any) -> Any:
-        return {"module": data} if isinstance(data, str) else data
+        return {"module": data} if isinstance(data, str | int | float) else data
 
 
-class ShardSet(Section):
+class ShardSet(SetSection):
     OUTSIDE_RESULT = frozenset({"shards"})
 
     shards: Annotated[list[Text], OneOrMany, Field(min_length=1)]
@@ -155,6 +194,13 @@ class ShardSet(Section):
     """What rows are stored as."""
     val_fraction: Holdout = 0.05
     """The share of records held out."""
+
+    def raw_files(self, root: Path, where: str) -> RawFiles:
+        tars = sorted({f"{site.module}.tar" for site in self.sites.values()})
+        named = all(site.module for site in self.sites.values())
+        accepts = tars.__contains__ if named else lambda file: file.lower().endswith(".tar")
+        roots, wanted = labelled_paths(root, self.shards), ", ".join(tars) if named else ".tar"
+        return RawFiles(f"{where}.shards", roots, accepts, wanted, "shards", self.shards)
 
 
 class ArraySource(Section):
@@ -168,10 +214,10 @@ class ArraySource(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, data: Any) -> Any:
-        return {"path": data} if isinstance(data, str) else data
+        return {"path": data} if isinstance(data, str | int | float) else data
 
 
-class ArraySet(Section):
+class ArraySet(SetSection):
     OUTSIDE_RESULT = frozenset({"arrays"})
 
     arrays: Annotated[dict[Name, ArraySource], Field(min_length=1)]
@@ -185,5 +231,30 @@ class ArraySet(Section):
     def sites(self) -> dict[str, ArraySource]:
         return self.arrays
 
+    def raw_files(self, root: Path, where: str) -> RawFiles:
+        paths = {site: array.path for site, array in self.arrays.items()}
+        roots = {site: resolve_path(root, path) for site, path in paths.items()}
+        return RawFiles(f"{where}.arrays", roots, lambda file: False, "array", "arrays", paths)
+
 
 ActivationSet = HarvestedSet | ShardSet | ArraySet
+_TELLING_KEYS = ("model", "shards", "arrays")
+"""A set has one of these, and that tells its kind."""
+
+
+def _telling_key(data: Any) -> str:
+    return next((key for key in _TELLING_KEYS if key in data), "model")
+
+
+def _one_telling_key(data: Any) -> Any:
+    given = [key for key in _TELLING_KEYS if key in data]
+    if len(given) > 1:
+        raise ValueError(f"give only one of `{'` and `'.join(given)}`")
+    return data if given else refuse_unknown_keys(data, [*HarvestedSet.model_fields, *_TELLING_KEYS])
+
+
+TaggedSet = Annotated[
+    Annotated[HarvestedSet, Tag("model")] | Annotated[ShardSet, Tag("shards")] | Annotated[ArraySet, Tag("arrays")],
+    Discriminator(_telling_key),
+    BeforeValidator(_one_telling_key),
+]

@@ -1,5 +1,6 @@
 """Field types and the base class that every section of the project file shares."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -14,8 +15,11 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-def _digits_as_text(value: Any) -> Any:
-    return str(value) if type(value) is int else value
+def _as_spelled(value: Any) -> Any:
+    """`path: 001` is the folder 001, although YAML reads a number there."""
+    if isinstance(value, bool):
+        raise ValueError("expected text, not true or false; put it in quotes")
+    return getattr(value, "spelling", str(value) if type(value) is int else value)
 
 
 def _check_name(name: str) -> str:
@@ -36,9 +40,17 @@ Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Holdout = Annotated[Number, Field(ge=0, lt=1)]
-Text = Annotated[str, BeforeValidator(_digits_as_text), Field(min_length=1)]
+Text = Annotated[str, BeforeValidator(_as_spelled), Field(min_length=1)]
 Name = Annotated[Text, AfterValidator(_check_name)]
 OneOrMany = BeforeValidator(_one_as_list)
+
+
+def refuse_unknown_keys(data: Any, known: Collection[str]) -> Any:
+    for key in data if isinstance(data, dict) else ():
+        if key not in known:
+            hint = suggest(str(key), known)
+            raise PydanticCustomError("unknown_key", "unknown key. {hint}", {"key": str(key), "hint": hint})
+    return data
 
 
 class Section(BaseModel):
@@ -50,12 +62,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            for key in data:
-                if key not in cls.model_fields:
-                    hint = suggest(str(key), cls.model_fields)
-                    raise PydanticCustomError("unknown_key", "unknown key. {hint}", {"key": str(key), "hint": hint})
-        return data
+        return refuse_unknown_keys(data, cls.model_fields)
 
     def settings(self) -> dict[str, Any]:
         """The keys that decide the result. Unset optional keys are left out, so adding one rebuilds nothing."""

@@ -10,6 +10,8 @@ from pydantic import JsonValue, field_validator
 from sae_pipeline.config.activations import ActivationSet
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.fields import Count, NonNegative, Positive, Section, Text
+from sae_pipeline.config.paths import resolve_path
+from sae_pipeline.config.raw_files import RawFiles
 from sae_pipeline.config.saes import SaeConfig
 
 
@@ -92,10 +94,10 @@ class Project:
     def path(self, text: str) -> Path:
         return resolve_path(self.root, text)
 
-
-def resolve_path(root: Path, text: str) -> Path:
-    """A path from the project file: relative to `root`, with `~` expanded and Windows separators accepted."""
-    path = root / (Path(text).expanduser() if text == "~" or text.startswith(("~/", "~\\")) else text)
-    if "\\" in text and not path.exists():
-        return resolve_path(root, text.replace("\\", "/"))
-    return path
+    def raw_files(self) -> dict[str, RawFiles]:
+        """By the name of the dataset or the imported set."""
+        found = {name: each.raw_files(self.root, f"datasets.{name}") for name, each in self.datasets.items()}
+        for name, config in self.activations.items():
+            if files := config.raw_files(self.root, f"activations.{name}"):
+                found[name] = files
+        return found

@@ -6,18 +6,14 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 
 from sae_pipeline import user_code
 from sae_pipeline.config.activations import Precision
+from sae_pipeline.config.architectures import built_in_settings
 from sae_pipeline.config.fields import Count, NonNegative, Number, Positive, Section, Share, Text, Whole
 from sae_pipeline.errors import suggest
 
-ARCHITECTURES = ("topk", "batchtopk", "matryoshka", "nested_topk", "jumprelu", "relu", "gated")
-_ONLY_FOR = {
-    "coefficient": ("jumprelu", "relu", "gated"),
-    "bandwidth": ("jumprelu",),
-    "groups": ("matryoshka",),
-    "levels": ("nested_topk",),
-    "weighting": ("nested_topk",),
-    "options": (),
-}
+ARCHITECTURES = built_in_settings()
+_SETTINGS: Any = ARCHITECTURES.values()
+_OWN_KEYS = {"options", *(key for settings in _SETTINGS for key in settings.model_fields)}
+"""Keys that only some architectures have. A user's own class may read any of them."""
 
 
 class Cluster(Section):
@@ -27,8 +23,8 @@ class Cluster(Section):
     """`host:port` of the machine that runs the Dagster step."""
 
 
-class Training(Section):
-    """Everything that decides an SAE's weights, given its rows."""
+class Training(Section, *_SETTINGS):  # type: ignore[misc]
+    """Everything that decides an SAE's weights, given its rows, with the keys of every architecture."""
 
     architecture: Text = "topk"
     """A built-in name, or `module:Class` for your own."""
@@ -76,16 +72,6 @@ class Training(Section):
     """The weight of the AuxK loss that revives dead latents. 0 turns it off."""
     dead_window: Count | None = None
     """Rows without firing after which a latent counts as dead."""
-    coefficient: NonNegative | None = None
-    """A fixed sparsity penalty, in place of one steered towards `k`."""
-    bandwidth: Positive | None = None
-    """JumpReLU: the straight-through kernel's width, for rows of unit variance per dimension."""
-    groups: Annotated[list[Annotated[Positive, Field(lt=1)]], Field(min_length=1)] | None = None
-    """Matryoshka: each group's share of the dictionary. The rest is the last group."""
-    levels: Annotated[list[Count], Field(min_length=1)] | None = None
-    """Nested TopK: the sparsities whose losses are summed; k, 2k and 4k when unset."""
-    weighting: Literal["uniform", "reverse"] | None = None
-    """Nested TopK: equal weights (when unset), or n, n-1, ... 1 from the sparsest."""
     options: dict[str, JsonValue] | None = None
     """Settings for your own architecture."""
     shuffle_rows: Count = 4_194_304
@@ -104,12 +90,11 @@ class Training(Section):
     def _keys_fit_together(self) -> Self:
         if self.rows and self.epochs:
             raise ValueError("give `rows` or `epochs`, not both")
-        if self.latents and max([self.k, *(self.levels or [])]) > self.latents:
-            raise ValueError(f"`k` and `levels` cannot exceed `latents` ({self.latents}); lower them")
-        if self.groups and sum(self.groups) >= 1:
-            raise ValueError("`groups` must sum to less than 1, since the rest is the last group")
-        for key, owners in _ONLY_FOR.items():
-            if getattr(self, key) is not None and self.architecture in set(ARCHITECTURES) - set(owners):
+        if self.latents and self.k > self.latents:
+            raise ValueError(f"`k` cannot exceed `latents` ({self.latents}); lower it")
+        own = ARCHITECTURES.get(self.architecture)
+        for key in sorted(_OWN_KEYS - own.model_fields.keys()) if own else ():
+            if getattr(self, key) is not None:
                 raise ValueError(f"`{key}` has no effect on {self.architecture}; remove it")
         return self
 
@@ -162,6 +147,10 @@ class SaeConfig(Training):
     @property
     def sources(self) -> list[str]:
         return [self.data] if isinstance(self.data, str) else sorted(self.data)
+
+    def quotas(self, batch_size: int) -> dict[str, int]:
+        """Rows per batch by source. `batch_size` is for a single source that is named without a quota."""
+        return {self.data: batch_size} if isinstance(self.data, str) else dict(sorted(self.data.items()))
 
     @property
     def stated_batch_size(self) -> int | None:

@@ -1,11 +1,13 @@
-"""Reading YAML as people type and save it, within fixed limits."""
+"""Reading a project file as YAML 1.2, within fixed limits."""
 
-import codecs
+import io
 import re
 from pathlib import Path
 from typing import Any
 
-import yaml
+import chardet
+from ruamel import yaml
+from ruamel.yaml.constructor import SafeConstructor
 
 from sae_pipeline.errors import ConfigError
 
@@ -13,36 +15,49 @@ MAX_BYTES = 1 << 20
 MAX_NODES = 200_000
 MAX_CHARACTERS = 8 << 20
 MAX_DEPTH = 50
-_MERGE = "tag:yaml.org,2002:merge"
+_TAG = "tag:yaml.org,2002:"
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+_ODD_SPACE = re.compile(r"^[ \xa0]+|(?<=:)[\t\xa0]+|\t+(?=#)|[\t\xa0\x1a][ \t\xa0\x1a]{0,200}$", re.MULTILINE)
+"""Pasted no-break spaces, and tabs between tokens. The parser refuses them, and working project files have them."""
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML 1.2 scalars: `3e-4` is a number, `010` is ten, and `no` or a date stays text."""
-
-    yaml_implicit_resolvers: dict[Any, Any] = {}
+class _Integer(int):
+    spelling: str
 
 
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?([0-9]+|[0-9]{1,3}(_[0-9]{3})+)",
-    # Short exponents only, so that a revision such as 607e307 stays text.
-    "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]{1,2})?",
-    "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: int(node.value))
+class _Float(float):
+    spelling: str
+
+
+class _Constructor(SafeConstructor):
+    """Numbers remember their spelling, for the keys that take text. Dates are text, as in YAML 1.2's core schema."""
+
+    def integer(self, node: yaml.ScalarNode) -> int:
+        number = _Integer(self.construct_yaml_int(node))
+        number.spelling = node.value
+        return number
+
+    def fraction(self, node: yaml.ScalarNode) -> float:
+        number = _Float(self.construct_yaml_float(node))
+        number.spelling = node.value
+        return number
+
+
+_Constructor.add_constructor(f"{_TAG}int", _Constructor.integer)
+_Constructor.add_constructor(f"{_TAG}float", _Constructor.fraction)
+_Constructor.add_constructor(f"{_TAG}timestamp", _Constructor.construct_yaml_str)
+_Constructor.add_constructor(f"{_TAG}value", _Constructor.construct_yaml_str)
 
 
 def read_yaml(path: Path) -> Any:
+    parser = yaml.YAML(typ="safe", pure=True)
+    parser.Constructor = _Constructor
     try:
-        loader = _Loader(_read_text(path))
-        root = loader.get_single_node()
-        if root is None:
+        if (root := parser.compose(_read_text(path))) is None:
             return None
         _check_tree(root, path)
-        return loader.construct_document(root)
-    except yaml.MarkedYAMLError as error:
+        return parser.constructor.construct_document(root)
+    except yaml.error.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check its indentation and quotes."
         if "'`'" in str(error.problem):
@@ -52,7 +67,7 @@ def read_yaml(path: Path) -> Any:
         raise ConfigError(f"{path}: nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
     except ConfigError:
         raise
-    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:
+    except (yaml.error.YAMLError, ValueError, LookupError, AttributeError, AssertionError) as error:
         raise ConfigError(f"{path}: not valid YAML: {error}. Save it as plain UTF-8 text.") from None
 
 
@@ -64,14 +79,8 @@ def _read_text(path: Path) -> str:
         raise ConfigError(f"Cannot read the project file {path}: {error.strerror}. Check the path.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over the limit of 1 MiB for a project file. Use a `sweep` for many SAEs.")
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
-    text = re.sub(r"\r\n?", "\n", text.rstrip("\x1a"))
-    # Text pasted from a web page is indented with no-break spaces; editors leave tabs that YAML refuses.
-    text = re.sub(r"(?m)^[ \xa0]+|(?<=:)[\t\xa0]+|\t+(?=#)", lambda run: " " * len(run[0]), text)
-    return "\n".join(line.rstrip(" \t\xa0") for line in text.split("\n"))
+    encoding = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    return _ODD_SPACE.sub(lambda run: " " * len(run[0]), io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read())
 
 
 def _check_tree(root: yaml.Node, path: Path) -> None:
@@ -104,7 +113,7 @@ def _check_keys(mapping: yaml.MappingNode, where: str, path: Path) -> None:
         line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):
             raise ConfigError(f"{path}, line {line}: a key must be a plain name. Check the brackets.")
-        if key.tag == _MERGE:
+        if key.tag == f"{_TAG}merge":
             continue
         if key.value in lines:
             raise ConfigError(
@@ -112,4 +121,4 @@ def _check_keys(mapping: yaml.MappingNode, where: str, path: Path) -> None:
                 "Remove or rename one."
             )
         lines[key.value] = line
-        key.tag = "tag:yaml.org,2002:str"
+        key.tag = f"{_TAG}str"

@@ -1,26 +1,24 @@
 """Building `datasets/<name>`."""
 
-import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from sae_pipeline.config.datasets import Dataset, ImageDataset, TextDataset
-from sae_pipeline.config.project import Project
-from sae_pipeline.config.sources import raw_source
+from sae_pipeline.config.datasets import Dataset
+from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.datasets.chunks import MAX_CHUNK_BYTES, ChunkFormat, write_indexes
-from sae_pipeline.datasets.images import ImageMaker
 from sae_pipeline.datasets.ingest import OCCURRENCE, OCCURRENCES, READINGS, Ingest, Reading, earlier_readings
-from sae_pipeline.datasets.maker import Maker
-from sae_pipeline.datasets.text import PromptMaker, TextMaker
+from sae_pipeline.datasets.modalities import MODALITIES
 from sae_pipeline.errors import DataError
 from sae_pipeline.pretrained import Pretrained
 from sae_pipeline.runtime import Progress, Runtime
-from sae_pipeline.store import units
+from sae_pipeline.store import durable, units
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.listing import read_listing, write_lines
+from sae_pipeline.store.manifest import WANTED
 from sae_pipeline.store.origins import ORIGIN, write_origins
 from sae_pipeline.store.segments import Collection
 from sae_pipeline.store.units import Table
@@ -29,23 +27,25 @@ MAX_BAD_SHARE = 0.1
 _MAX_WARNINGS = 200
 
 
-def build_dataset(draft: Draft, project: Project, name: str, files: Artifact, runtime: Runtime) -> None:
-    config, manifest = project.datasets[name], draft.manifest
-    roots = raw_source(project, name).roots
-    sizes = sorted(set(config.resolutions)) if isinstance(config, ImageDataset) else []
+def build_dataset(draft: Draft, config: Dataset, root: Path, files: Artifact, runtime: Runtime) -> None:
+    manifest, name, modality = draft.manifest, draft.key.partition("/")[2], MODALITIES[config.kind]
+    roots, sizes = config.raw_files(root, f"datasets.{name}").roots, sorted(set(config.image_sizes()))
     shaping = config.model_dump(include={"kind", "context", "resize"})
     made_by = [manifest.inputs["stage"], manifest.inputs.get("tokenizer"), shaping]
-    recipe = fingerprint(made_by, sizes)
-    reading_recipe = fingerprint(recipe, config.model_dump(include={"encoding", "text_field"}))
-    segment_bytes = min(project.segment_bytes, MAX_CHUNK_BYTES)
-    collection = Collection(draft, "", recipe, ChunkFormat(config.kind, sizes), segment_bytes)
+    producer = fingerprint(made_by, sizes)
+    reading_producer = fingerprint(producer, config.model_dump(include={"encoding", "text_field"}))
+    collection = Collection(draft, "", producer, ChunkFormat(partial(modality.parse, sizes=sizes)), MAX_CHUNK_BYTES)
     previous = draft.reusable(OCCURRENCES, READINGS)
-    if previous and previous.details["reading_recipe"] != reading_recipe:
+    if previous and previous.details["reading_recipe"] != reading_producer:
         previous = None
 
-    maker = _maker(project, name, manifest.inputs, runtime.workers)
+    tokenizer = None
+    if named := config.tokenizer_name():
+        where = f"datasets.{name}.tokenizer"
+        tokenizer = Pretrained.of(named[0], manifest.inputs["tokenizer"], resolve_path(root, named[0]), where)
+    decoder = modality.decoder(config, tokenizer, runtime.workers)
     known = {reading.content: reading for reading in earlier_readings(previous)} if previous else {}
-    ingest = Ingest(maker, collection, 0 if config.val_path else config.val_fraction, known)
+    ingest = Ingest(decoder, collection, 0 if config.val_path else config.val_fraction, known)
     progress = Progress(runtime.log, f"Reading {name}", files.details["raw_bytes"], "bytes")
     readings = []
     for file in read_listing(files):
@@ -70,7 +70,7 @@ def build_dataset(draft: Draft, project: Project, name: str, files: Artifact, ru
         origins["item"][own] = units.starts(table["count"][own])[:-1]
     write_origins(draft.folder, origins, (file.path for file in read_listing(files)))
     write_indexes(draft.folder, manifest.collections[""]["segments"])
-    np.save(draft.folder / OCCURRENCES, occurrences)
+    durable.write_array(draft.folder / OCCURRENCES, occurrences)
     write_lines(
         draft.folder / READINGS, ([r.content, n, r.warning, r.error] for r, n in zip(readings, counts, strict=True))
     )
@@ -78,28 +78,19 @@ def build_dataset(draft: Draft, project: Project, name: str, files: Artifact, ru
     manifest.counts = units.split_counts(table)
     total = sum(manifest.counts.values())
     manifest.work = {"computed": min(ingest.computed, total), "reused": max(total - ingest.computed, 0)}
-    manifest.parts = {str(size): fingerprint(made_by, size) for size in sizes} or {"items": recipe}
-    manifest.details = (previous.details if previous else maker.details()) | {
-        "reading_recipe": reading_recipe,
+    manifest.parts = {str(size): fingerprint(made_by, size) for size in sizes} or {"items": producer}
+    facts = {key: fact for key, fact in previous.details.items() if key != WANTED} if previous else decoder.details()
+    manifest.details = facts | {
+        "reading_recipe": reading_producer,
         "files": len(readings) - len(manifest.skipped),
         "units": len(table),
         "duplicates": len(occurrences) - len(table),
         "val_share": float(table["split"].mean()) if config.val_path else config.val_fraction,
     }
-    if isinstance(config, TextDataset):
-        manifest.details["tokenizer"] = config.tokenizer
-
-
-def _maker(project: Project, name: str, inputs: dict[str, str], workers: int) -> Maker:
-    config = project.datasets[name]
-    if isinstance(config, ImageDataset):
-        return ImageMaker(config, workers)
-    if isinstance(config, TextDataset):
-        os.environ.setdefault("RAYON_NUM_THREADS", str(workers))
-        where = f"datasets.{name}.tokenizer"
-        source = Pretrained.of(config.tokenizer, inputs["tokenizer"], project.path(config.tokenizer), where)
-        return TextMaker(config, source, workers)
-    return PromptMaker(config)
+    if named:
+        manifest.details["tokenizer"] = named[0]
+    if unread := [reading.content for reading in readings if reading.try_again]:
+        manifest.mark_incomplete(unread)
 
 
 def _report_problems(

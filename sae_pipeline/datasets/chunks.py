@@ -7,6 +7,7 @@ when `WORLD_SIZE` is set. A chunk is: the item count, item offsets, then per ite
 import json
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,8 @@ Item = Any
 class ChunkFormat(SegmentFormat[list[Item]]):
     data = "bin"
 
-    def __init__(self, kind: str, resolutions: list[int]) -> None:
-        self._kind, self._resolutions = kind, resolutions
+    def __init__(self, parse: Callable[[NDArray[np.uint8]], Item]) -> None:
+        self._parse = parse
 
     def writer(self, folder: Path, split: int) -> SegmentWriter[list[Item]]:
         return _ChunkWriter(self, folder)
@@ -40,16 +41,6 @@ class ChunkFormat(SegmentFormat[list[Item]]):
             file.seek(bounds[0])
             data = np.fromfile(file, np.uint8, bounds[-1] - bounds[0])
         return [self._parse(item) for item in np.split(data, bounds[1:-1] - bounds[0])]
-
-    def _parse(self, item: NDArray[np.uint8]) -> Item:
-        if self._kind != "images":
-            return item[4:].view("<i4" if self._kind == "text" else np.uint8)
-        header = 4 * len(self._resolutions)
-        ends = header + np.cumsum(item[:header].view("<u4").astype(np.int64))
-        return {
-            size: item[end - 3 * size * size : end].reshape(3, size, size)
-            for size, end in zip(self._resolutions, ends, strict=True)
-        }
 
 
 def window_lengths(chunk: Path) -> NDArray[np.int64]:

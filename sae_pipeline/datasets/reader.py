@@ -2,7 +2,7 @@
 
 import operator
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from sae_pipeline.datasets.chunks import ChunkFormat, Item
+from sae_pipeline.datasets.modalities import MODALITIES
 from sae_pipeline.store import units
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.origins import Origin, Origins, label_of
@@ -25,7 +26,8 @@ class DatasetUnits:
         self.resolutions: list[int] = sorted(set(artifact.manifest.config.get("resolutions", [])))
         self.table = load_table(artifact)
         self.origins = Origins(artifact)
-        self._form = ChunkFormat(self.kind, self.resolutions)
+        self.modality = MODALITIES[self.kind]
+        self._form = ChunkFormat(partial(self.modality.parse, sizes=self.resolutions))
         self._paths: dict[int, dict[str, Path]] = {}
 
     def items(self, unit: int, first: int = 0, count: int | None = None) -> list[Item]:
@@ -55,9 +57,7 @@ class DatasetSplit(torch.utils.data.Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         """Text: a window's token ids, unpadded. Images: uint8 [3, size, size] by size. Prompts: the text."""
         (item,) = self._all.items(*self._locate(index), count=1)
-        if self.kind == "images":
-            return {size: torch.from_numpy(pixels) for size, pixels in item.items()}
-        return torch.from_numpy(item.astype(np.int64)) if self.kind == "text" else item.tobytes().decode()
+        return self._all.modality.present(item)
 
     def origin(self, index: int) -> Origin:
         path = self._all.origins.path(self._locate(index)[0])

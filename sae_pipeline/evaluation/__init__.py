@@ -1,1 +1,1 @@
-"""Metrics of a trained SAE, and using one on a model or a data set."""
+"""Metrics of a trained SAE."""

@@ -8,8 +8,8 @@ from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.evaluation.probe import probe_metrics
 from sae_pipeline.evaluation.reconstruction import Source, measure
 from sae_pipeline.evaluation.splice import ce_recovered, splice_metrics
-from sae_pipeline.evaluation.subjects import Provenance
-from sae_pipeline.models.loading import load_subject
+from sae_pipeline.evaluation.tracing import TracedRows
+from sae_pipeline.models.loading import load_adapter
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.store import durable
@@ -26,22 +26,22 @@ def evaluate(
     sae: Sae,
     config: SaeConfig,
     sources: dict[str, Source],
-    origins: dict[str, Provenance | None],
+    traces: dict[str, TracedRows | None],
     runtime: Runtime,
 ) -> None:
     metrics = measure(sae, sources, config.eval_rows)
     per_source, device = metrics["sources"], str(sae.b_dec.device)
     for name, source in sources.items():
-        if (origin := origins[name]) is None:
+        if (trace := traces[name]) is None:
             continue
         if config.eval_items:
-            subject = load_subject(origin.feed.spec, device, origin.precision)
+            adapter = load_adapter(trace.batcher.spec, device, trace.provenance.precision)
             mean = source.train.stats.mean
             per_source[name] |= splice_metrics(
-                subject, origin, lambda x: sae(x.to(device)).to(x.device), mean, config.eval_items, runtime
+                adapter, trace, lambda x: sae(x.to(device)).to(x.device), mean, config.eval_items, runtime
             )
-            del subject
-        if origin.feed.spec.kind == "images" and (probe := probe_metrics(sae, source, config.eval_rows)):
+            del adapter
+        if trace.batcher.spec.modality.has_pictures and (probe := probe_metrics(sae, source, config.eval_rows)):
             per_source[name]["probe"] = metrics["probe"] = probe
     for key in (*_TOKEN_METRICS, *_OUTPUT_METRICS):
         own = [name for name in sources if per_source[name].get(key) is not None]
@@ -50,7 +50,7 @@ def evaluate(
     if metrics["ce_clean"] is not None:
         metrics["ce_recovered"] = ce_recovered(metrics)
     metrics.setdefault("probe", None)
-    metrics["absent"] = _absent(metrics, config, any(origins.values()))
+    metrics["absent"] = _absent(metrics, config, any(traces.values()))
     metrics |= {"format": FORMAT, "ablation": "mean", "latents": sae.latents}
     if metrics["split"] == "train":
         draft.manifest.warnings.append("There is no holdout, so these are metrics of training rows.")

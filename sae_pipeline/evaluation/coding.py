@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sae_pipeline.activations.reader import Activations
+from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.kernels.pattern import Pattern
 from sae_pipeline.kernels.portable import Portable
 from sae_pipeline.sae.base import Sae

@@ -9,7 +9,7 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import logsumexp
 
-from sae_pipeline.activations.reader import Activations
+from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.evaluation.coding import encode_rows, spread
 from sae_pipeline.evaluation.reconstruction import Source
 from sae_pipeline.sae.base import Sae

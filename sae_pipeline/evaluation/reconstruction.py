@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sae_pipeline.activations.reader import Activations
+from sae_pipeline.activations.batches.quotas import Quotas
+from sae_pipeline.activations.storage.reader import Activations
+from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.evaluation.coding import encode_rows, spread
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.store.artifact import Artifact
@@ -27,12 +29,11 @@ class Source:
     """Of a training batch."""
 
 
-def open_sources(memmaps: dict[str, Artifact], data: str | dict[str, int]) -> dict[str, Source]:
-    quotas = {data: 1} if isinstance(data, str) else data
+def open_sources(memmaps: dict[str, Artifact], config: SaeConfig) -> dict[str, Source]:
     sources = {}
-    for name, quota in sorted(quotas.items()):
+    for name, share in Quotas(config.quotas(batch_size=1)).shares.items():
         train, val = Activations(memmaps[name], "train"), Activations(memmaps[name], "val")
-        sources[name] = Source(train, val if len(val) else train, quota / sum(quotas.values()))
+        sources[name] = Source(train, val if len(val) else train, share)
     return sources
 
 

@@ -21,7 +21,7 @@ def backend_for(device: torch.device) -> Portable:
     if os.environ.get("SAE_KERNELS") == "portable" or device.type not in ("cpu", "cuda"):
         return Portable()
     if device.type == "cpu":
-        from sae_pipeline.kernels.cpu import Cpu
+        from sae_pipeline.kernels.cpu.backend import Cpu
 
         return Cpu()
     return checked_triton(device)
@@ -31,8 +31,8 @@ def use_fastest_selection(encoder: Tensor) -> Portable:
     """Turns on 8-bit screening for an encoder that trains in float32, where that is faster. Returns what selects."""
     backend, deferred = backend_for(encoder.device), deferred_of(encoder)
     if backend.name == "numba" and deferred and deferred.low is None and encoder.numel() >= _SMALLEST_TO_SCREEN:
-        from sae_pipeline.kernels.cpu_blocks import usable_instructions
-        from sae_pipeline.kernels.cpu_screen import Screened
+        from sae_pipeline.kernels.cpu.blocks import usable_instructions
+        from sae_pipeline.kernels.cpu.screening import Screened
 
         if usable := usable_instructions():
             backend = deferred.selector = Screened(usable[0])
@@ -41,7 +41,7 @@ def use_fastest_selection(encoder: Tensor) -> Portable:
 
 def checked_triton(device: torch.device) -> Portable:
     try:
-        from sae_pipeline.kernels.cuda import Cuda
+        from sae_pipeline.kernels.cuda.backend import Cuda
 
         backend = Cuda()
         for ours, reference in zip(_exercise(backend, device), _exercise(Portable(), device), strict=True):

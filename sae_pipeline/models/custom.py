@@ -9,13 +9,13 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from sae_pipeline import user_code
-from sae_pipeline.config.project import resolve_path
+from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.errors import ConfigError, first_line
+from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.hooks import first_tensor
-from sae_pipeline.models.subject import Items, ModelSpec, Subject
 
 
-class UserModel(Subject):
+class UserModel(ModelAdapter):
     """Called with token ids [B, L], or with images [B, 3, size, size] in [0, 1]."""
 
     def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
@@ -67,7 +67,7 @@ class UserModel(Subject):
         self.module = dispatch_model(self.module, placement, offload_dir=self.offload_folder())
 
     def run(self, items: Items) -> Tensor:
-        if self.spec.kind == "images":
+        if self.spec.modality.has_pictures:
             output = self.module(self.pixels(items, [0.0] * 3, [1.0] * 3))
         else:
             mask = {"attention_mask": items.attention_mask.to(self.device)} if self.accepts_padding else {}
@@ -75,12 +75,12 @@ class UserModel(Subject):
         tensor = first_tensor(output)
         if tensor is None:
             raise ConfigError(f"{self.spec.where}: the forward pass of {self.spec.config.model} must return a tensor.")
-        if self.spec.kind == "text":
+        if self.spec.modality.has_tokens:
             self.predicts_tokens = tensor.ndim == 3 and tensor.shape[-1] >= self.spec.text.get("vocabulary_size", 2**63)
         return tensor
 
 
-class Pixels(Subject):
+class Pixels(ModelAdapter):
     """Rows are patches in [0, 1], flattened as [3, side, side]."""
 
     def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:

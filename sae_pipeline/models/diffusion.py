@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.models.subject import Items, ModelSpec, Subject
+from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 
 
-class _Diffusion(Subject):
+class _Diffusion(ModelAdapter):
     def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
         super().__init__(spec, device, dtype, module)
         if module is not None:
@@ -37,14 +37,14 @@ class _Diffusion(Subject):
         self.module = nn.ModuleDict({self.name_prefix: self._denoiser}).eval()
 
     def _load(self, diffusers: Any) -> Any:
-        source, config = self.spec.pretrained, self.spec.config
-        if "_class_name" in (source.read_json("config.json") or {}):  # a bare U-Net, perhaps with its scheduler
-            has_schedule = source.read_json("scheduler_config.json")
-            scheduler = source.load(diffusers.DDPMScheduler) if has_schedule else diffusers.DDPMScheduler()
-            return diffusers.DDPMPipeline(source.load(diffusers.AutoModel, dtype=self.dtype), scheduler)
+        pretrained, config = self.spec.pretrained, self.spec.config
+        if "_class_name" in (pretrained.read_json("config.json") or {}):  # a bare U-Net, perhaps with its scheduler
+            has_schedule = pretrained.read_json("scheduler_config.json")
+            scheduler = pretrained.load(diffusers.DDPMScheduler) if has_schedule else diffusers.DDPMScheduler()
+            return diffusers.DDPMPipeline(pretrained.load(diffusers.AutoModel, dtype=self.dtype), scheduler)
         strategy = "balanced" if config.device_map == "auto" else config.device_map  # pipelines have no `auto`
         placement = {"device_map": strategy, "max_memory": config.memory_limits} if config.device_map else {}
-        return source.load(diffusers.DiffusionPipeline, dtype=self.dtype, **placement)
+        return pretrained.load(diffusers.DiffusionPipeline, dtype=self.dtype, **placement)
 
     def _generator(self, *seeds: int) -> torch.Generator:
         """On the CPU, so that the noise is the same on every device."""
@@ -125,3 +125,6 @@ class PromptedPipeline(_Diffusion):
     def arrange(self, captured: list[Tensor], items: int) -> Tensor:
         """With guidance the batch is doubled, and its second half is the one that saw the prompts."""
         return torch.stack([signal[-items:] for signal in captured], 1)
+
+    def signal_mask(self, allowed: Tensor, batch: int) -> Tensor:
+        return torch.cat([torch.zeros_like(allowed)[: batch - len(allowed)], allowed])

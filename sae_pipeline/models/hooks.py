@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from sae_pipeline.config.activations import Site
+from sae_pipeline.datasets.modality import Modality
 from sae_pipeline.errors import ConfigError, PipelineError, first_line
-from sae_pipeline.models.subject import Items, Subject
+from sae_pipeline.models.adapter import Items, ModelAdapter
+from sae_pipeline.models.positions import pool
 
 Handler = Callable[[Tensor], Tensor | None]
 """Gets the signal. Returns what should stand in its place, or None to leave it."""
-PROBE_ITEMS = 3
-"""No grid has three positions, with a class token or without, so a batch of three shows which axis counts items."""
+Edit = Callable[[Tensor], Tensor]
+"""From float32 rows [n, d] to what replaces them."""
 
 
 class _Captured(BaseException):
@@ -79,6 +81,7 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
         if site.signal != "input":
             hooks.enter_context(module.register_forward_hook(after))
             # transformers records `hidden_states` by hooks that stay from earlier calls. They must see the edit.
+            # The public `prepend=True` would also jump the queue of the user's own hooks.
             present: Any = module._forward_hooks
             for number, hook in list(present.items()):
                 if getattr(hook, "__module__", "").startswith("transformers."):
@@ -113,12 +116,24 @@ def from_rows(rows: Tensor, like: Tensor, site: Site) -> Tensor:
     return rows.reshape(like.movedim(axes, (0, -1)).shape).movedim((0, -1), axes)
 
 
+def edit_signal(signal: Tensor, site: Site, mask: Tensor, pooled: bool, edit: Edit) -> Tensor:
+    """Edits the positions in `mask` [n, positions]. For a pooled vector, they all move by as much as it does."""
+    rows, mask = to_rows(signal, site).float(), mask.to(signal.device)
+    rows = rows.reshape(*mask.shape, -1)
+    if pooled:
+        mean = pool(rows, mask)[:, 0]
+        edited = rows + (edit(mean) - mean)[:, None] * mask[..., None]
+    else:
+        edited = rows.index_put((mask,), edit(rows[mask]))
+    return from_rows(edited, signal, site)
+
+
 def _checked_rows(signal: Tensor, site: Site, items: int, where: str) -> Tensor:
     if not signal.is_floating_point() or signal.ndim < 2:
         raise ConfigError(f"{where} gives no rows of floats. Choose another module.")
     rows = to_rows(signal, site)
     shape = f"{where} gives the shape {list(signal.shape)} for {items} items"
-    if rows.shape[1] == items == PROBE_ITEMS != len(rows) and site.batch_axis is None:
+    if rows.shape[1] == items == Modality.probe_items != len(rows) and site.batch_axis is None:
         raise ConfigError(f"{shape}, so its positions come first. Set the site's `batch_axis: 1`.")
     if len(rows) % items:
         raise ConfigError(f"{shape}, so it has no rows of its own for each. Choose another module.")
@@ -126,35 +141,35 @@ def _checked_rows(signal: Tensor, site: Site, items: int, where: str) -> Tensor:
 
 
 @torch.no_grad()
-def capture(subject: Subject, sites: Mapping[str, Site], items: Items) -> dict[str, Tensor]:
+def capture(adapter: ModelAdapter, sites: Mapping[str, Site], items: Items) -> dict[str, Tensor]:
     """[items, timesteps, positions, width] at each site, from one pass that stops after the last."""
     captured: dict[str, list[Tensor]] = {name: [] for name in sites}
     calls = dict.fromkeys(sites, 0)
 
     def keep(name: str, signal: Tensor) -> None:
-        if calls[name] in subject.calls:
-            rows = _checked_rows(signal, sites[name], len(items), f"{subject.spec.where}.sites.{name}")
+        if calls[name] in adapter.calls:
+            rows = _checked_rows(signal, sites[name], len(items), f"{adapter.spec.where}.sites.{name}")
             captured[name].append(rows.clone())  # later layers may work in place
         calls[name] += 1
-        if all(len(each) == len(subject.calls) for each in captured.values()):
+        if all(len(each) == len(adapter.calls) for each in captured.values()):
             raise _Captured
 
     with ExitStack() as hooks, suppress(_Captured):
         for name, site in sites.items():
-            hooks.enter_context(intercept(subject.find(site.module), site, partial(keep, name)))
-        run_checked(subject, items)
-        missed = next(name for name, each in captured.items() if len(each) < len(subject.calls))
+            hooks.enter_context(intercept(adapter.find(site.module), site, partial(keep, name)))
+        run_checked(adapter, items)
+        missed = next(name for name, each in captured.items() if len(each) < len(adapter.calls))
         raise ConfigError(
-            f"{subject.spec.where}.sites.{missed}: the forward pass on {subject.spec.kind} does not call "
+            f"{adapter.spec.where}.sites.{missed}: the forward pass on {adapter.spec.kind} does not call "
             f"{sites[missed].module}. Choose a module that `sae-pipeline sites` lists."
         )
-    return {name: subject.arrange(each, len(items)) for name, each in captured.items()}
+    return {name: adapter.arrange(each, len(items)) for name, each in captured.items()}
 
 
-def run_checked(subject: Subject, items: Items) -> Tensor:
-    spec = subject.spec
+def run_checked(adapter: ModelAdapter, items: Items) -> Tensor:
+    spec = adapter.spec
     try:
-        return subject.run(items)
+        return adapter.run(items)
     except PipelineError:
         raise
     except torch.OutOfMemoryError as error:

@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
 from sae_pipeline.config.activations import PIXELS, Site
+from sae_pipeline.datasets.modalities import MODALITIES
 from sae_pipeline.errors import ConfigError
+from sae_pipeline.models.adapter import Items, ModelSpec
 from sae_pipeline.models.hooks import channel_axis, first_tensor, run_checked
-from sae_pipeline.models.loading import is_diffusion, is_pretrained, load_subject, native_resolution
-from sae_pipeline.models.subject import Items, ModelSpec
+from sae_pipeline.models.loading import is_diffusion, is_pretrained, load_adapter, native_resolution
 
 
 class Hookable(NamedTuple):
@@ -32,7 +32,7 @@ def list_sites(spec: ModelSpec) -> list[Hookable]:
     for kind in [spec.kind] if spec.kind else _likely_kinds(spec):
         if kind == "prompts" and found:
             break
-        size = (spec.resolution or native_resolution(spec) or 224) if kind == "images" else None
+        size = (spec.resolution or native_resolution(spec) or 224) if MODALITIES[kind].has_pictures else None
         text = {"context": 8, "pad_id": 0}
         try:
             found |= _trace(dataclasses.replace(spec, kind=kind, resolution=size, text=text))
@@ -54,7 +54,7 @@ def _likely_kinds(spec: ModelSpec) -> list[str]:
 
 @torch.no_grad()
 def _trace(spec: ModelSpec) -> dict[str, Hookable]:
-    subject, found = load_subject(spec, "cpu"), {}
+    adapter, found = load_adapter(spec, "cpu"), {}
 
     def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
         tensor = first_tensor(output)
@@ -62,11 +62,10 @@ def _trace(spec: ModelSpec) -> dict[str, Hookable]:
             width = tensor.shape[channel_axis(tensor.shape, Site(module=name))]
             found[name] = Hookable(name, width, list(tensor.shape[1:]), type(module).__name__)
 
-    size = spec.resolution
-    item = {size: np.zeros((3, size, size), np.uint8)} if size else np.arange(8, dtype=np.uint8)
-    modules = {name: module for name, module in subject.module.named_modules() if name}
+    item = spec.modality.made_up_item(spec)
+    modules = {name: module for name, module in adapter.module.named_modules() if name}
     with ExitStack() as hooks:
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_hook(partial(note, name)))
-        run_checked(subject, Items.of(spec, [item], [0]))
+        run_checked(adapter, Items.of(spec, [item], [0]))
     return {name: found[name] for name in modules if name in found}

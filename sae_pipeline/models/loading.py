@@ -1,4 +1,4 @@
-"""Choosing and loading the right kind of subject."""
+"""Choosing the adapter for a model and a modality, and loading it."""
 
 import threading
 
@@ -8,8 +8,8 @@ from torch import nn
 from sae_pipeline import user_code
 from sae_pipeline.config.activations import PIXELS
 from sae_pipeline.errors import ConfigError
+from sae_pipeline.models.adapter import ModelAdapter, ModelSpec
 from sae_pipeline.models.custom import Pixels, UserModel
-from sae_pipeline.models.subject import ModelSpec, Subject
 from sae_pipeline.torch_state import torch_defaults
 
 _LOADING = threading.Lock()
@@ -27,10 +27,10 @@ def is_diffusion(spec: ModelSpec) -> bool:
     return "_class_name" in config
 
 
-def load_subject(spec: ModelSpec, device: str, precision: str = "float32") -> Subject:
+def load_adapter(spec: ModelSpec, device: str, precision: str = "float32") -> ModelAdapter:
     try:
         with _LOADING, torch_defaults():
-            return _subject_class(spec)(spec, device, getattr(torch, precision))
+            return _adapter_class(spec)(spec, device, getattr(torch, precision))
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             f"{spec.where}: {spec.config.model} does not fit on {device} in {precision}. "
@@ -38,13 +38,13 @@ def load_subject(spec: ModelSpec, device: str, precision: str = "float32") -> Su
         ) from error
 
 
-def wrap_subject(spec: ModelSpec, module: nn.Module) -> Subject:
-    """Feeds the caller's own copy of the model, where it is and as it is."""
+def wrap_adapter(spec: ModelSpec, module: nn.Module) -> ModelAdapter:
+    """Runs the caller's own copy of the model, where it is and as it is."""
     like = next((each for each in module.parameters() if each.is_floating_point()), torch.empty(0))
-    return _subject_class(spec)(spec, "cpu" if like.is_meta else str(like.device), like.dtype, module)
+    return _adapter_class(spec)(spec, "cpu" if like.is_meta else str(like.device), like.dtype, module)
 
 
-def _subject_class(spec: ModelSpec) -> type[Subject]:
+def _adapter_class(spec: ModelSpec) -> type[ModelAdapter]:
     if is_diffusion(spec):
         from sae_pipeline.models.diffusion import NoisedImages, PromptedPipeline
 

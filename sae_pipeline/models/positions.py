@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.models.subject import Items, ModelSpec, Subject
+from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 
 POOLED = -1
 
@@ -29,16 +29,16 @@ class Layout:
     class_is_last: bool = False
 
     @classmethod
-    def of(cls, subject: Subject, name: str, signal: Tensor, items: Items) -> Self:
-        spec = subject.spec
+    def of(cls, adapter: ModelAdapter, name: str, signal: Tensor, items: Items) -> Self:
+        spec = adapter.spec
         _, timesteps, positions, width = signal.shape
-        if spec.kind == "text" and positions == items.inputs.shape[1] > 1:
-            return cls(width, None, class_is_last=subject.class_is_last)
-        if spec.kind == "text" and positions > 1:
+        if spec.modality.has_tokens and positions == items.inputs.shape[1] > 1:
+            return cls(width, None, class_is_last=adapter.class_is_last)
+        if spec.modality.has_tokens and positions > 1:
             raise ConfigError(
                 f"{spec.where}.sites.{name} gives no row per token. Set its `channel_axis`, or choose another module."
             )
-        side = (spec.resolution or 0) // (subject.patch_size() or math.inf)
+        side = (spec.resolution or 0) // (adapter.patch_size() or math.inf)
         grid = int(side) if side and 0 <= positions - side**2 <= 16 else math.isqrt(positions)
         leading = positions - grid**2
         if leading > 16 or (leading > 1 and not side):
@@ -91,14 +91,14 @@ def pool(signal: Tensor, mask: Tensor) -> Tensor:
     return torch.where(weights, signal.float(), 0).sum(-2, keepdim=True) / weights.sum(-2, keepdim=True).clamp(min=1)
 
 
-def select_rows(subject: Subject, layout: Layout, signal: Tensor, items: Items) -> tuple[Tensor, Tensor]:
+def select_rows(adapter: ModelAdapter, layout: Layout, signal: Tensor, items: Items) -> tuple[Tensor, Tensor]:
     """The rows [n, width], and for each its item in the batch, position and timestep [n, 3]."""
-    mask = chosen(subject.spec, layout, items)[:, None]
-    pooled = subject.spec.config.positions == "pooled"
+    mask = chosen(adapter.spec, layout, items)[:, None]
+    pooled = adapter.spec.config.positions == "pooled"
     if pooled:
         signal, mask = pool(signal, mask.to(signal.device)), mask.any(-1, keepdim=True)
     item, moment, position = mask.expand(signal.shape[:3]).nonzero(as_tuple=True)
     rows = signal[item, moment, position]
-    if pooled or (subject.spec.kind == "text" and layout.positions == 1):
+    if pooled or (adapter.spec.modality.has_tokens and layout.positions == 1):
         position = torch.full_like(position, POOLED)
-    return rows, torch.stack([item, position, torch.tensor(subject.timesteps)[moment]], 1).int()
+    return rows, torch.stack([item, position, torch.tensor(adapter.timesteps)[moment]], 1).int()

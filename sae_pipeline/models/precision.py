@@ -8,26 +8,26 @@ from torch import Tensor
 from sae_pipeline.config.activations import Site
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.hardware import has_native_bfloat16
+from sae_pipeline.models.adapter import Items, ModelAdapter
 from sae_pipeline.models.hooks import capture
 from sae_pipeline.models.positions import Layout, select_rows
-from sae_pipeline.models.subject import Items, Subject
 
 TOLERANCE = 0.02
-_SMALLEST_THAT_GAINS = 5_000_000
-"""Parameters. Below this, overhead and casts outweigh the faster products."""
+_FEWEST_PARAMETERS = 5_000_000
+"""Below this, overhead and casts outweigh the faster products."""
 
 
 def choose_precision(
-    load: Callable[[str], Subject], sites: Mapping[str, Site], items: Items, log: logging.Logger
+    load: Callable[[str], ModelAdapter], sites: Mapping[str, Site], items: Items, log: logging.Logger
 ) -> str:
     """Speed is judged from the hardware and the model's size, not timed, so that one machine always chooses alike."""
-    subject = load("float32")
-    size = sum(parameter.numel() for parameter in subject.module.parameters())
-    if size < _SMALLEST_THAT_GAINS or not has_native_bfloat16(subject.device):
+    adapter = load("float32")
+    size = sum(parameter.numel() for parameter in adapter.module.parameters())
+    if size < _FEWEST_PARAMETERS or not has_native_bfloat16(adapter.device):
         log.info("Using float32: bfloat16 is no faster for this model on this device")
         return "float32"
-    exact = _rows(subject, sites, items)
-    del subject
+    exact = _rows(adapter, sites, items)
+    del adapter
     try:
         rounded = _rows(load("bfloat16"), sites, items)
     except ConfigError:
@@ -39,9 +39,9 @@ def choose_precision(
     return precision
 
 
-def _rows(subject: Subject, sites: Mapping[str, Site], items: Items) -> dict[str, Tensor]:
+def _rows(adapter: ModelAdapter, sites: Mapping[str, Site], items: Items) -> dict[str, Tensor]:
     """Only the positions that are kept: an outlier at position 0 would hide the error in all others."""
     return {
-        name: select_rows(subject, Layout.of(subject, name, signal, items), signal, items)[0].float().cpu()
-        for name, signal in capture(subject, sites, items).items()
+        name: select_rows(adapter, Layout.of(adapter, name, signal, items), signal, items)[0].float().cpu()
+        for name, signal in capture(adapter, sites, items).items()
     }

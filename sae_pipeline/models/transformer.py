@@ -10,12 +10,12 @@ from transformers.activations import NewGELUActivation
 from transformers.models.auto import modeling_auto
 
 from sae_pipeline.errors import ConfigError
+from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.hooks import first_tensor
-from sae_pipeline.models.subject import Items, ModelSpec, Subject
 from sae_pipeline.pretrained import vocabulary_digest
 
 
-class _Transformer(Subject):
+class _Transformer(ModelAdapter):
     module: Any
 
     def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
@@ -137,9 +137,9 @@ class VisionModel(_Transformer):
             self.module.config.mask_ratio = 0.0
 
     def _normalization(self) -> tuple[list[float], list[float]]:
-        config, source = self.spec.config, self.spec.pretrained
-        stated = source.read_json("preprocessor_config.json")
-        stated = stated or (source.read_json("processor_config.json") or {}).get("image_processor", {})
+        config, pretrained = self.spec.config, self.spec.pretrained
+        stated = pretrained.read_json("preprocessor_config.json")
+        stated = stated or (pretrained.read_json("processor_config.json") or {}).get("image_processor", {})
         if stated.get("do_normalize") is False:
             return [0.0] * 3, [1.0] * 3
         mean, std = config.image_mean or stated.get("image_mean"), config.image_std or stated.get("image_std")

@@ -1,1 +1,1 @@
-"""Running stages, and their Dagster assets, resources, checks, schedule and sensor."""
+"""The pipeline as Dagster assets, resources, checks, a schedule and a sensor. Nothing here names a stage."""

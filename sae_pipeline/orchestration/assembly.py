@@ -13,12 +13,13 @@ from filelock import FileLock
 
 from sae_pipeline.config.project import Project
 from sae_pipeline.errors import ConfigError, PipelineError, first_line, suggest
-from sae_pipeline.orchestration.assets import Assets, StepFailure
+from sae_pipeline.orchestration.assets import Assets
 from sae_pipeline.orchestration.automation import schedule_and_sensor
 from sae_pipeline.orchestration.console import hide_beta_notices, plain_logger
-from sae_pipeline.orchestration.devices import check_device_name
+from sae_pipeline.orchestration.execution import StepFailure
 from sae_pipeline.orchestration.resources import GPU, OPTIONS, BuildOptions, GpuResource
-from sae_pipeline.planning.graph import build_graph
+from sae_pipeline.pipeline.devices import check_device_name
+from sae_pipeline.pipeline.graph import Pipeline
 from sae_pipeline.runtime import available_cores
 
 JOB = "sae_pipeline"
@@ -34,18 +35,20 @@ def resources(device: str | None = None, workers: int = 0, force: bool = False) 
 _DEFAULT_RESOURCES: dict[str | None, dict[str, Any]] = {}
 
 
-def project_definitions(project: Project, prefix: Sequence[str] = (), *, own_executor: bool = False) -> dg.Definitions:
+def project_definitions(
+    pipeline: Pipeline, prefix: Sequence[str] = (), *, own_executor: bool = False
+) -> dg.Definitions:
     hide_beta_notices()
     if not all(re.fullmatch(r"[A-Za-z0-9_]+", part) for part in prefix):
         raise ConfigError(f"key_prefix: {list(prefix)} may hold only letters, digits and underscores. Rename it.")
-    assets = Assets(project, build_graph(project), tuple(prefix), follows_file=True)
+    project, assets = pipeline.project, Assets(pipeline, tuple(prefix), follows_file=True)
     # Dagster merges definitions only if a shared resource key holds the very same object.
     shared = _DEFAULT_RESOURCES.setdefault(os.environ.get("SAE_DEVICE"), resources())
-    if not assets.graph:
+    if not pipeline.graph:
         return dg.Definitions(resources=shared)
     job: Any = dg.define_asset_job(
         "_".join([*prefix, JOB]),
-        dg.AssetSelection.assets(*map(assets.key, assets.graph)),
+        dg.AssetSelection.assets(*map(assets.key, pipeline.graph)),
         description="Brings every asset up to date. Whatever already is costs nothing.",
     )
     try:
@@ -98,18 +101,18 @@ def home_instance() -> dg.DagsterInstance | None:
 
 
 def run_in_process(
-    project: Project,
+    pipeline: Pipeline,
     select: str,
     device: str | None,
     workers: int,
     force: bool,
     instance: dg.DagsterInstance | None = None,
 ) -> dict[str, Path]:
-    graph = build_graph(project)
+    project, graph = pipeline.project, pipeline.graph
     if not graph:
         raise ConfigError(f"{project.file} defines nothing to build. Add `datasets` or `activations`.")
     hide_beta_notices()
-    assets = Assets(project, graph).definitions()
+    assets = Assets(pipeline).definitions()
     keys = _selected(select, assets, list(graph))
     definitions = dg.Definitions(
         assets=assets,

@@ -5,16 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import dagster as dg
-from filelock import Timeout
 
 from sae_pipeline import demo
-from sae_pipeline.config.loading import load_project
-from sae_pipeline.config.project import Project
 from sae_pipeline.errors import DataError
 from sae_pipeline.orchestration.assets import Assets
-from sae_pipeline.orchestration.metadata import plain
-from sae_pipeline.planning.graph import connected, descendants
-from sae_pipeline.planning.plan import Plan, make_plan
+from sae_pipeline.orchestration.metadata import THRESHOLDS, plain, thresholds_of
+from sae_pipeline.pipeline.freshness import RETRY
+from sae_pipeline.pipeline.graph import Pipeline
+from sae_pipeline.pipeline.plan import LOST_LINK, Plan, make_plan
 from sae_pipeline.store.store import Store
 
 AUTOMATIC, REASON = "sae_pipeline/automatic", "sae_pipeline/reason"
@@ -38,26 +36,58 @@ class _Run:
 def decide(
     assets: Assets, job: str, asker: str, instance: dg.DagsterInstance, log_error: Callable[[str], None]
 ) -> dg.RunRequest | dg.SkipReason:
-    demo.prepare(assets.project)
-    project = load_project(assets.project.file)  # the definitions may be older than the file
+    demo.prepare(assets.pipeline.project)
+    pipeline = assets.pipeline.reloaded()  # the definitions may be older than the file
     runs = _recent_runs(assets, job, instance)
-    if active := next((run for run in runs if _in_flight(run, instance, project)), None):
+    if active := next((run for run in runs if _in_flight(run, instance, pipeline.store)), None):
         return dg.SkipReason(f"Waiting for run {active.record.dagster_run.run_id[:8]} to finish.")
-    plan = make_plan(project)
-    holds = {key: why for key in plan.reasons if (why := _hold(key, plan, project, runs, assets))} | plan.errors
-    held, problems = descendants(plan.graph, set(holds)), plain(" ".join(plan.errors.values()))
-    if wanted := [key for key in plan.reasons if key not in held]:
-        reason = plain(f"{wanted[0]}: {plan.reasons[wanted[0]]}")[:200]
+    plan = _plan_with_bounded_retries(pipeline, runs)
+    reasons = plan.reasons | dict.fromkeys(_unjudged(plan, assets, instance), "its thresholds changed")
+    holds = {key: why for key in reasons if (why := _hold(key, plan, runs, assets))} | plan.errors
+    blocked = pipeline.descendants(key for key, node in pipeline.graph.items() if plan.failing.keys() & node.parents)
+    held, problems = pipeline.descendants(holds), plain(" ".join(plan.errors.values()))
+    if wanted := [key for key in pipeline.graph if key in reasons and key not in held and key not in blocked]:
+        reason = plain(f"{wanted[0]}: {reasons[wanted[0]]}")[:200]
         if plan.errors:
             log_error(problems)
-        if other := _asked_first(Store(project.store_path), job, asker):
+        if other := _asked_first(pipeline.store, job, asker):
             return dg.SkipReason(f"The {other} has just asked for a run.")
-        selection = [assets.key(key) for key in connected(plan.graph, wanted)]
+        selection = [assets.key(key) for key in pipeline.connected(wanted)]
         return dg.RunRequest(asset_selection=selection, tags={AUTOMATIC: "true", REASON: reason})
     if plan.errors:
         raise DataError(problems)
-    firsts = [key for key in holds if held.isdisjoint(plan.graph[key].parents)]
-    return dg.SkipReason(" ".join(f"{key} {holds[key]}." for key in firsts[:5]) or "Everything is up to date.")
+    notes = [f"{key} fails a check, so nothing after it is built: {why}" for key, why in plan.failing.items()]
+    notes += [f"{key} {holds[key]}." for key in holds if held.isdisjoint(pipeline.graph[key].parents)]
+    return dg.SkipReason(" ".join(notes[:5]) or "Everything is up to date.")
+
+
+def _plan_with_bounded_retries(pipeline: Pipeline, runs: list[_Run]) -> Plan:
+    """A run that skips an unreadable file succeeds, so a file that stays unreadable would start one at every tick."""
+    plan, most = make_plan(pipeline), pipeline.project.general.schedule.max_attempts
+    given_up = {
+        key
+        for key, reason in plan.reasons.items()
+        if reason == RETRY and sum(key in run.keys and run.began > plan.newest_ns[key] / 1e9 for run in runs) >= most
+    }
+    return make_plan(pipeline, no_retry=given_up) if given_up else plan
+
+
+def _unjudged(plan: Plan, assets: Assets, instance: dg.DagsterInstance) -> list[str]:
+    """Up-to-date assets whose last run judged other thresholds than the project file has now."""
+    graph, defined = plan.pipeline.graph, assets.pipeline.graph
+    keys = [
+        key
+        for key in graph
+        if key in defined and key not in plan.reasons and (thresholds_of(graph[key]) or thresholds_of(defined[key]))
+    ]
+    events = instance.get_latest_materialization_events([assets.key(key) for key in keys]) if keys else {}
+
+    def judged(key: str) -> object:
+        event = events.get(assets.key(key))
+        entry = event and event.asset_materialization and event.asset_materialization.metadata.get(THRESHOLDS)
+        return entry.value if entry else ""
+
+    return [key for key in keys if judged(key) != thresholds_of(graph[key])]
 
 
 def _asked_first(store: Store, job: str, asker: str) -> str | None:
@@ -72,13 +102,14 @@ def _asked_first(store: Store, job: str, asker: str) -> str | None:
     return None
 
 
-def _hold(key: str, plan: Plan, project: Project, runs: list[_Run], assets: Assets) -> str | None:
+def _hold(key: str, plan: Plan, runs: list[_Run], assets: Assets) -> str | None:
     """Why an out-of-date asset is left alone for now."""
-    node, settings, changed = plan.graph[key], project.general.schedule, plan.newest_ns[key] / 1e9
-    if key not in assets.graph:
+    node, settings = plan.pipeline.graph[key], plan.pipeline.project.general.schedule
+    changed = plan.newest_ns[key] / 1e9
+    if key not in assets.pipeline.graph:
         return "is new in the project file; reload the definitions"
-    if node.stage == "saes" and not project.saes[node.name].auto_retrain:
-        return "is out of date, and has `auto_retrain: false`"
+    if node.manual_because and plan.reasons.get(key) != LOST_LINK:
+        return f"is out of date, and {node.manual_because}"
     if abs(time.time() - changed) < settings.settle_seconds:
         return f"is waiting for its files to settle for {settings.settle_seconds:g} s"
     failures = 0
@@ -96,7 +127,7 @@ def _hold(key: str, plan: Plan, project: Project, runs: list[_Run], assets: Asse
 
 def _recent_runs(assets: Assets, job: str, instance: dg.DagsterInstance) -> list[_Run]:
     """Those that cover any of our assets, newest first."""
-    ours, runs = {assets.key(key): key for key in assets.graph}, []
+    ours, runs = {assets.key(key): key for key in assets.pipeline.graph}, []
     # Our job's runs are also asked for by name, or another team's many runs would push them out of sight.
     records = {
         record.storage_id: record
@@ -111,7 +142,7 @@ def _recent_runs(assets: Assets, job: str, instance: dg.DagsterInstance) -> list
     return runs
 
 
-def _in_flight(run: _Run, instance: dg.DagsterInstance, project: Project) -> bool:
+def _in_flight(run: _Run, instance: dg.DagsterInstance, store: Store) -> bool:
     """A killed run stays "started" for ever, so one that has long been silent and holds no lock does not count."""
     dagster_run = run.record.dagster_run
     if dagster_run.is_finished:
@@ -120,17 +151,15 @@ def _in_flight(run: _Run, instance: dg.DagsterInstance, project: Project) -> boo
     heard = last[0].timestamp if last else run.began
     if dagster_run.status == _Status.QUEUED or time.time() - heard < _SILENT_SECONDS:
         return True
-    try:
-        for key in run.keys:
-            with Store(project.store_path).file_lock(key).acquire(timeout=0):
-                pass
-    except Timeout:
-        return True
+    for key in run.keys:
+        with store.try_lock(key) as free:
+            if not free:
+                return True
     return False
 
 
 def schedule_and_sensor(assets: Assets, job: dg.JobDefinition) -> tuple[dg.ScheduleDefinition, dg.SensorDefinition]:
-    settings = assets.project.general.schedule
+    settings = assets.pipeline.project.general.schedule
 
     @dg.schedule(
         name=f"{job.name}_schedule",

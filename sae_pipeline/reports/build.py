@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from sae_pipeline.config.activations import PIXELS
-from sae_pipeline.models.loading import load_subject
+from sae_pipeline.models.loading import load_adapter
 from sae_pipeline.reports import features, pages, pictures
 from sae_pipeline.reports.corpus import Corpus
 from sae_pipeline.reports.tokens import read_token, unembedding
@@ -75,10 +75,10 @@ class _Relations:
         self._unembedding: Tensor | None = None
         self._names: dict[int, str] = {}
         self._block: dict[str, Any] = {}
-        part = next((part for part in corpus.parts if part.origin and part.origin.layout.class_is_last), None)
-        if part and part.origin:
+        part = next((part for part in corpus.parts if part.trace and part.trace.provenance.layout.class_is_last), None)
+        if part and part.trace:
             self._tokenizer = corpus.tokenizers[part.source]
-            model = load_subject(part.origin.feed.spec, "cpu").module
+            model = load_adapter(part.trace.batcher.spec, "cpu").module
             if (matrix := unembedding(model, sae.width, len(self._tokenizer))) is not None:
                 self._unembedding = matrix.to(self._directions.device)
 

@@ -1,22 +1,18 @@
 """The rows that a report draws on, grouped into the windows or pictures that examples show."""
 
-import base64
-import io
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from sae_pipeline.activations.reader import Activations
+from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.evaluation.coding import spread
 from sae_pipeline.evaluation.reconstruction import Source
-from sae_pipeline.evaluation.subjects import Provenance
+from sae_pipeline.evaluation.tracing import TracedRows
 from sae_pipeline.reports.tokens import read_passage, read_token
 
 _MOST_PICTURES = 8192
-_PICTURE_SIDE = 224
 
 
 @dataclass
@@ -26,20 +22,22 @@ class Part:
     source: str
     rows: Activations
     indexes: np.ndarray
-    origin: Provenance | None
+    trace: TracedRows | None
     split: str
 
 
 class Corpus:
     """An example is one item at one timestep. Rows are numbered through the parts in order."""
 
-    def __init__(self, sources: dict[str, Source], origins: dict[str, Provenance | None], most_rows: int) -> None:
+    def __init__(self, sources: dict[str, Source], traces: dict[str, TracedRows | None], most_rows: int) -> None:
         self.parts = [
             part
             for name, source in sources.items()
-            for part in _parts(name, source, origins[name], max(round(most_rows * source.share), 1))
+            for part in _parts(name, source, traces[name], max(round(most_rows * source.share), 1))
         ]
-        self.tokenizers = {name: _tokenizer(o) for name, o in origins.items() if o and o.feed.spec.kind == "text"}
+        self.tokenizers = {
+            name: _tokenizer(o) for name, o in traces.items() if o and o.batcher.spec.modality.has_tokens
+        }
         keys = []
         for number, part in enumerate(self.parts):
             unit, where = part.rows.places(part.indexes)
@@ -69,10 +67,10 @@ class Corpus:
     def _read_windows(self, number: int, unit: int) -> list[list[str]]:
         """The passage is decoded as a whole, so that a character split between two windows survives."""
         part = self.parts[number]
-        assert part.origin is not None
-        tokenizer, text = self.tokenizers[part.source], part.origin.feed.spec.text
+        assert part.trace is not None
+        tokenizer, text = self.tokenizers[part.source], part.trace.batcher.spec.text
         before, after = ([read_token(tokenizer, token) for token in text[key]] for key in ("prefix", "suffix"))
-        stored = part.origin.feed.dataset.items(part.origin.numbers[part.split][unit])
+        stored = part.trace.batcher.dataset.items(part.trace.numbers[part.split][unit])
         bodies = [window[len(before) : len(window) - len(after)].tolist() for window in stored]
         pieces, windows, start = read_passage(tokenizer, [token for body in bodies for token in body]), [], 0
         for body in bodies:
@@ -85,40 +83,35 @@ class Corpus:
         number, unit, item, _, _, index = self._examples[example].tolist()
         part = self.parts[number]
         place = part.rows.origin(index)
-        found = {"path": place.path, "item": place.item, "split": part.split, "timestep": place.timestep}
-        if part.origin is None:
+        found: dict[str, Any] = {
+            "path": place.path,
+            "item": place.item,
+            "split": part.split,
+            "timestep": place.timestep,
+        }
+        if part.trace is None:
             return found
         if part.source in self.tokenizers:
             return found | {"tokens": self._windows(number, unit)[item]}
-        feed, layout = part.origin.feed, part.origin.layout
-        (stored,) = feed.dataset.items(part.origin.numbers[part.split][unit])
-        whole = feed.spec.config.positions in ("class", "pooled")
+        batcher, layout = part.trace.batcher, part.trace.provenance.layout
+        (stored,) = batcher.dataset.items(part.trace.numbers[part.split][unit])
+        whole = batcher.spec.config.positions in ("class", "pooled")
         found |= {"grid": 0 if whole else layout.grid, "leading": layout.leading}
-        if feed.spec.kind == "prompts":
-            return found | {"prompt": stored.tobytes().decode()}
-        return found | {"image": _data_url(stored[feed.spec.resolution])}
+        return {**found, **batcher.spec.modality.shown(stored, batcher.spec)}
 
 
-def _parts(name: str, source: Source, origin: Provenance | None, most_rows: int) -> list[Part]:
+def _parts(name: str, source: Source, trace: TracedRows | None, most_rows: int) -> list[Part]:
     """Held-out rows first, and training rows if there is room."""
-    parts, pictures = [], _MOST_PICTURES if origin and origin.feed.spec.kind == "images" else most_rows
+    parts, pictures = [], _MOST_PICTURES if trace and trace.batcher.spec.modality.has_pictures else most_rows
     for split, rows in (("val", source.held_out), ("train", source.train))[source.held_out is source.train :]:
         starts = rows.unit_starts
         units = spread(len(starts) - 1, min(-(-most_rows * (len(starts) - 1) // len(rows)), pictures))
         if len(units):
             runs = [np.arange(starts[unit], min(starts[unit + 1], starts[unit] + most_rows)) for unit in units]
-            parts.append(Part(name, rows, np.concatenate(runs)[:most_rows], origin, split))
+            parts.append(Part(name, rows, np.concatenate(runs)[:most_rows], trace, split))
             most_rows, pictures = most_rows - len(parts[-1].indexes), pictures - len(units)
     return parts
 
 
-def _tokenizer(origin: Provenance) -> Any:
-    return origin.feed.spec.tokenizer_source().tokenizer()
-
-
-def _data_url(pixels: np.ndarray) -> str:
-    image, stream = Image.fromarray(pixels.transpose(1, 2, 0)), io.BytesIO()
-    image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
-    kind = "png" if image.width <= 64 else "jpeg"
-    image.save(stream, kind, quality=80)
-    return f"data:image/{kind};base64,{base64.b64encode(stream.getvalue()).decode()}"
+def _tokenizer(trace: TracedRows) -> Any:
+    return trace.batcher.spec.pretrained_tokenizer().tokenizer()

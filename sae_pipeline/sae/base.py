@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sae_pipeline.config.saes import Training
 from sae_pipeline.errors import ConfigError
+from sae_pipeline.inference.attach import Attached, attach
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
 from sae_pipeline.kernels.pattern import Pattern
@@ -31,7 +32,7 @@ class Batch:
     """[rows]: with these, squared errors sum to the batch's FVU, or to its row-normalized error."""
     coefficient: Tensor
     """Of the sparsity penalty, where there is one."""
-    unit: float = 1.0
+    deviation: float = 1.0
     """The targets' deviation per dimension. Settings that have a scale are multiples of it."""
     capacity: int | None = None
     """For `ops.positive`."""
@@ -39,6 +40,11 @@ class Batch:
     device_number: int = 0
     gather: Callable[[Tensor], Tensor] = lambda values: values[None]
     """Stacks a tensor from every device."""
+
+    @property
+    def unit(self) -> float:
+        """The first release's name for `deviation`, which users' classes may read."""
+        return self.deviation
 
 
 class Loss(NamedTuple):
@@ -58,7 +64,10 @@ class Sae(nn.Module):
     """
 
     penalty_start: ClassVar[float | None] = None
-    """Set where sparsity comes from `penalty`: the coefficient, times the width, that steering starts from."""
+    """Set where sparsity comes from `penalty`: the coefficient, times the width, that training starts from."""
+    default_aux_weight: ClassVar[float] = 1 / 32
+    opens_saelens: ClassVar[str | None] = None
+    """The SAELens architecture whose checkpoints open as this class."""
     signal_scaled: ClassVar[tuple[str, ...]] = ("b_enc", "b_dec")
     """Parameters in the units of the rows, whose learning rate follows the rows' scale."""
 
@@ -129,10 +138,8 @@ class Sae(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.decode(self.encode(x), like=x)
 
-    def attach(self, model: nn.Module | None = None, source: str | None = None) -> AbstractContextManager[Any]:
+    def attach(self, model: nn.Module | None = None, source: str | None = None) -> AbstractContextManager[Attached]:
         """Hooks the site that it was trained on, in `model` or else in a newly loaded one, for a `with` block."""
-        from sae_pipeline.evaluation.attach import attach
-
         return attach(self, model, source)
 
     def capped(self, values: Tensor) -> Tensor:
@@ -148,7 +155,7 @@ class Sae(nn.Module):
 
     def penalty(self, codes: Codes, batch: Batch) -> Tensor:
         """Summed over the batch: L1 by default."""
-        return codes.values.abs().sum() / batch.unit
+        return codes.values.abs().sum() / batch.deviation
 
     def loss(self, batch: Batch) -> Loss:
         codes = self.sparse_codes(batch)

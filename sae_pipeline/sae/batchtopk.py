@@ -6,10 +6,15 @@ At inference one threshold takes the batch's place. It is fitted on training row
 import torch
 from torch import Tensor
 
+from sae_pipeline.config.architectures import ArchitectureSettings
 from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
 from sae_pipeline.sae.base import Batch, Sae
+
+
+class Settings(ArchitectureSettings):
+    """It has no keys of its own."""
 
 
 class BatchTopK(Sae):

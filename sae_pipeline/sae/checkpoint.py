@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sae_pipeline.config.saes import Training
 from sae_pipeline.errors import DataError, first_line
+from sae_pipeline.models.provenance import provenances
 from sae_pipeline.sae import foreign
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.sae.registry import BUILT_IN, architecture_class
@@ -49,17 +50,16 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def _saelens_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
-    source = next((each for each in metadata.get("sources", {}).values() if "model" in each), None)
-    if source is None:
+    if (first := next(iter(provenances(metadata).values()), None)) is None:
         return {}
-    site = source["site"]
-    hook = site["module"] if site["signal"] == "output" else f"{site['module']}:{site['signal']}"
-    found = {"model_name": source["model"], "hook_name": hook}
-    if "@" in source["identity"]:
-        found["model_from_pretrained_kwargs"] = {"revision": source["identity"].rpartition("@")[2]}
-    if source["layout"]["class_is_last"] and not site["module"].startswith("text_model."):  # which is CLIP's
-        found |= {"model_class_name": "AutoModelForCausalLM", "prepend_bos": bool(source["text"]["prefix"])}
-    return found | ({"context_size": source["text"]["context"]} if source["text"] else {})
+    site = first.site
+    hook = site.module if site.signal == "output" else f"{site.module}:{site.signal}"
+    found: dict[str, Any] = {"model_name": first.model, "hook_name": hook}
+    if "@" in first.identity:
+        found["model_from_pretrained_kwargs"] = {"revision": first.identity.rpartition("@")[2]}
+    if first.layout.class_is_last and not site.module.startswith("text_model."):  # which is CLIP's
+        found |= {"model_class_name": "AutoModelForCausalLM", "prepend_bos": bool(first.text["prefix"])}
+    return found | ({"context_size": first.text["context"]} if first.text else {})
 
 
 def read_sae(folder: Path, project_root: Path) -> Sae:

@@ -11,7 +11,7 @@ from sae_pipeline.sae.base import Sae
 from sae_pipeline.sae.registry import BUILT_IN
 
 SPARSIFY_WEIGHTS = "sae.safetensors"
-_FROM_SAELENS = {"standard": "relu", "topk": "topk", "jumprelu": "jumprelu", "gated": "gated"}
+_FROM_SAELENS = {opened: name for name, each in BUILT_IN.items() if (opened := vars(each).get("opens_saelens"))}
 
 
 def load_saelens_tensors(sae: Sae, tensors: dict[str, Tensor]) -> None:
@@ -63,7 +63,7 @@ def from_sparsify(description: dict[str, Any], tensors: dict[str, Tensor], folde
 
 def sparsify_form(sae: Sae) -> tuple[dict[str, Any], dict[str, Tensor]]:
     config = sae.config
-    if config.architecture not in ("topk", "nested_topk") or config.standardize or config.soft_cap:
+    if BUILT_IN.get(config.architecture, Sae).opens_saelens != "topk" or config.standardize or config.soft_cap:
         raise ConfigError(
             f"sparsify has only plain TopK, and this SAE is {config.architecture} or has `standardize` or `soft_cap`. "
             "Load it with sae_pipeline.load_sae instead."

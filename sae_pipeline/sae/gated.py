@@ -6,12 +6,19 @@ The paper's magnitude is (g - b_gate) · exp(r_mag) + b_mag. Here its two biases
 import torch
 from torch import Tensor, nn
 
+from sae_pipeline.config.architectures import PenaltySettings
 from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
 from sae_pipeline.sae.base import Batch, Loss, Sae
 
 
+class Settings(PenaltySettings):
+    """It has no keys but the penalty's."""
+
+
 class Gated(Sae):
+    opens_saelens = "gated"
+    default_aux_weight = 0.0
     penalty_start = 4.0
     signal_scaled = (*Sae.signal_scaled, "b_jump")
     rates = Sae.rates | {"b_enc": 4, "b_jump": 4}

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sae_pipeline.config.architectures import PenaltySettings
+from sae_pipeline.config.fields import Positive
 from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
 from sae_pipeline.sae.base import Batch, Loss, Sae
@@ -13,7 +15,13 @@ BANDWIDTH = 0.4
 """By default, times the mean threshold. The share of entries inside the kernel then stays about the same."""
 
 
+class Settings(PenaltySettings):
+    bandwidth: Positive | None = None
+    """The straight-through kernel's width, for rows of unit variance per dimension."""
+
+
 class JumpReLU(Sae):
+    opens_saelens = "jumprelu"
     penalty_start = 1.5
     signal_scaled = (*Sae.signal_scaled, "threshold")
     rates = Sae.rates | {"threshold": 4}
@@ -26,8 +34,8 @@ class JumpReLU(Sae):
         return pre.relu() * (pre > self.threshold)
 
     def loss(self, batch: Batch) -> Loss:
-        typical = self.threshold.detach().mean().clamp(min=0.1 * batch.unit)
-        bandwidth = self.config.bandwidth * batch.unit if self.config.bandwidth else BANDWIDTH * typical
+        typical = self.threshold.detach().mean().clamp(min=0.1 * batch.deviation)
+        bandwidth = self.config.bandwidth * batch.deviation if self.config.bandwidth else BANDWIDTH * typical
         # Below θ - ε/2 there is neither a value nor a gradient.
         floor = (self.threshold.detach() - bandwidth / 2).clamp(min=0)
         near = ops.positive(batch.inputs, self.encoder, self.b_enc - floor, batch.capacity)

@@ -1,27 +1,21 @@
 """Architectures by name."""
 
+import importlib
 from pathlib import Path
 
 from sae_pipeline import user_code
+from sae_pipeline.config.saes import ARCHITECTURES
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.sae.base import Sae
-from sae_pipeline.sae.batchtopk import BatchTopK
-from sae_pipeline.sae.gated import Gated
-from sae_pipeline.sae.jumprelu import JumpReLU
-from sae_pipeline.sae.matryoshka import Matryoshka
-from sae_pipeline.sae.nested_topk import NestedTopK
-from sae_pipeline.sae.relu import ReLU
-from sae_pipeline.sae.topk import TopK
 
-BUILT_IN: dict[str, type[Sae]] = {
-    "topk": TopK,
-    "batchtopk": BatchTopK,
-    "matryoshka": Matryoshka,
-    "nested_topk": NestedTopK,
-    "jumprelu": JumpReLU,
-    "relu": ReLU,
-    "gated": Gated,
-}
+
+def _class_in(name: str) -> type[Sae]:
+    module = importlib.import_module(f"{__package__}.{name}")
+    classes = (each for each in vars(module).values() if isinstance(each, type) and issubclass(each, Sae))
+    return next(each for each in classes if each.__module__ == module.__name__)
+
+
+BUILT_IN = {name: _class_in(name) for name in ARCHITECTURES}
 
 
 def architecture_class(name: str, project_root: Path) -> type[Sae]:

@@ -2,12 +2,19 @@
 
 from torch import Tensor
 
+from sae_pipeline.config.architectures import PenaltySettings
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
 from sae_pipeline.sae.base import Batch, Sae
 
 
+class Settings(PenaltySettings):
+    """It has no keys but the penalty's."""
+
+
 class ReLU(Sae):
+    opens_saelens = "standard"
+    default_aux_weight = 0.0
     penalty_start = 3.0
     rates = Sae.rates | {"b_enc": 5}
 

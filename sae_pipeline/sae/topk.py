@@ -3,12 +3,19 @@
 import torch
 from torch import Tensor
 
+from sae_pipeline.config.architectures import ArchitectureSettings
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
 from sae_pipeline.sae.base import Batch, Sae
 
 
+class Settings(ArchitectureSettings):
+    """It has no keys of its own."""
+
+
 class TopK(Sae):
+    opens_saelens = "topk"
+
     def activate(self, pre: Tensor) -> Tensor:
         values, latents = pre.topk(self.k, sorted=False)
         return torch.zeros_like(pre).scatter(-1, latents, values.relu())

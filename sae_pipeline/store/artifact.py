@@ -76,7 +76,9 @@ class Artifact:
 def remove_unless_open(version: Path, *, dry_run: bool = False) -> bool:
     """Removes a version folder, and says whether it could."""
     try:
-        descriptor = os.open(version / MANIFEST, os.O_RDWR)
+        # NFS wants a file open for writing to lock it. A dry run must also work where that is not allowed.
+        only_looks = dry_run and not os.access(version / MANIFEST, os.W_OK)
+        descriptor = os.open(version / MANIFEST, os.O_RDONLY if only_looks else os.O_RDWR)
     except (FileNotFoundError, NotADirectoryError):
         descriptor = None
     except PermissionError:

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from sae_pipeline.store import durable
+from sae_pipeline.store import durable, retention
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import digest_file
 from sae_pipeline.store.manifest import Manifest
@@ -15,14 +15,20 @@ from sae_pipeline.store.store import Store
 class Draft:
     """Use it under the key's lock. Leaving the `with` block without `publish` changes nothing for readers."""
 
-    def __init__(self, store: Store, manifest: Manifest, *, force: bool = False) -> None:
+    def __init__(
+        self, store: Store, manifest: Manifest, *, force: bool = False, segment_bytes: int = 256_000_000
+    ) -> None:
         self.store, self.manifest, self.key = store, manifest, manifest.key
+        self.force, self.segment_bytes = force, segment_bytes
         self.work = store.work(self.key)
+        """It outlasts an interrupted build. What a forced build finds there, it must not use."""
         self.folder = self.work / "draft"
         self.previous = None if force else store.current(self.key)
         self.damaged = store.known_damage(self.previous) if self.previous else set()
         self._started = time.monotonic()
-        durable.remove(self.work if force else self.folder)
+        self.dropped: list[Path] = []
+        """The earlier versions that publishing removed."""
+        durable.remove(self.folder)
         self.folder.mkdir(parents=True)
 
     def __enter__(self) -> Self:
@@ -38,17 +44,13 @@ class Draft:
             return old
         return None
 
-    def changes_nothing(self) -> bool:
-        old = self.previous
-        return old is not None and old.manifest.fingerprint == self.manifest.fingerprint and not self.damaged
-
-    def link(self, source: Path, name: str, record: dict[str, Any]) -> None:
+    def link(self, existing: Path, name: str, record: dict[str, Any]) -> None:
         """Adds a finished file whose size and digest are known."""
-        durable.link(source, self.folder / name)
+        durable.link(existing, self.folder / name)
         self.manifest.files[name] = record
 
     def publish(self, keep: int = 1) -> Artifact:
-        """Keeps one earlier version by default, for readers that take no lock, such as stock litdata."""
+        """`keep` is how many earlier versions stay."""
         for path in sorted(self.folder.rglob("*")):
             name = path.relative_to(self.folder).as_posix()
             if name not in self.manifest.files:
@@ -66,7 +68,7 @@ class Draft:
         durable.remove(self.work)
         if self.previous:
             self.previous.close()
-        self.store.prune(self.key, keep)
+        self.dropped = retention.prune(self.store, self.key, keep)
         return Artifact(version)
 
 

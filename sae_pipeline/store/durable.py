@@ -1,12 +1,16 @@
 """File operations that a crash cannot leave half done."""
 
 import errno
+import io
 import json
 import os
 import secrets
 import shutil
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 def sync(path: Path) -> None:
@@ -34,6 +38,13 @@ def write_json(path: Path, value: Any) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def write_array(path: Path, array: NDArray[Any]) -> None:
+    """Through Python's own writes, since NumPy's drop the error number of a full disk."""
+    stream = io.BytesIO()
+    np.save(stream, array)
+    path.write_bytes(stream.getbuffer())
+
+
 def read_json(path: Path) -> Any:
     """The file's value, or None if it is absent or damaged."""
     try:
@@ -42,15 +53,15 @@ def read_json(path: Path) -> Any:
         return None
 
 
-def link(source: Path, target: Path) -> None:
+def link(existing: Path, target: Path) -> None:
     """A hard link, or a copy on file systems without them."""
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        os.link(source, target)
+        os.link(existing, target)
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP):
             raise
-        shutil.copyfile(source, target)
+        shutil.copyfile(existing, target)
         sync(target)
 
 

@@ -14,7 +14,7 @@ LISTING = "files.jsonl"
 
 class ListedFile(NamedTuple):
     root: str
-    """Which of the source's folders it lies in."""
+    """The label of the folder that it lies in."""
     path: str
     size: int
     digest: str
@@ -27,11 +27,11 @@ class ListedFile(NamedTuple):
         root = roots[self.root]
         return root if root.is_file() else root / self.path
 
-    def confirm(self, path: Path, digest: str | None = None) -> None:
+    def confirm(self, path: Path) -> None:
         """Fails if the file is no longer what was listed, so that no result is filed under the wrong hash."""
         try:
-            unchanged = (digest or digest_file(path)) == self.digest
-        except OSError:
+            unchanged = digest_file(path) == self.digest
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             unchanged = False
         if not unchanged:
             raise ChangedFileError(f"{path} changed after it was listed. Once it has settled, materialize '*' again.")

@@ -13,6 +13,8 @@ from sae_pipeline.store.digests import fingerprint
 FORMAT = 1
 """The version of the whole layout of an artifact: manifest, tables and segments."""
 MANIFEST = "manifest.json"
+WANTED = "wanted_fingerprint"
+"""The detail that an incomplete version has."""
 
 
 class NewerFormatError(StoreError):
@@ -42,7 +44,7 @@ class Manifest:
     details: dict[str, Any] = field(default_factory=dict)
     """Facts that only this kind of asset has."""
     collections: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The recipe and the segments of each collection of units."""
+    """The producer (under `recipe`) and the segments of each collection of units."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The size and digest of every file but this one."""
     external: dict[str, Any] = field(default_factory=dict)
@@ -52,6 +54,14 @@ class Manifest:
     @property
     def size(self) -> int:
         return sum(file["size"] for file in self.files.values())
+
+    def mark_incomplete(self, unread: list[str]) -> None:
+        """For files that a fault of the machine kept out. The version serves, and the next build tries them again."""
+        self.details[WANTED] = self.fingerprint
+        self.fingerprint = fingerprint(self.fingerprint, unread)
+
+    def stands_in_for(self, wanted: "Manifest") -> bool:
+        return self.details.get(WANTED) == wanted.fingerprint
 
     def write(self, folder: Path) -> None:
         body = json.loads(json.dumps(dataclasses.asdict(self)))

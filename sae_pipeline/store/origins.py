@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sae_pipeline.store import durable
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import digest_bytes, digest_file, fingerprint
 from sae_pipeline.store.listing import read_lines, write_lines
@@ -39,7 +40,7 @@ def write_origins(folder: Path, table: Table, paths: Iterable[str]) -> str:
     table["file"] = renumbered
     numbers = set(used.tolist())
     folder.mkdir(parents=True, exist_ok=True)
-    np.save(folder / "origins.npy", table)
+    durable.write_array(folder / "origins.npy", table)
     write_lines(folder / "paths.jsonl", (path for number, path in enumerate(paths) if number in numbers))
     return fingerprint(digest_bytes(table.tobytes()), digest_file(folder / "paths.jsonl"))
 

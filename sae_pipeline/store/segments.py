@@ -98,7 +98,7 @@ class SegmentSink(Generic[Payload]):
     def _finish(self, split: int) -> None:
         scratch, writer, entries, _ = self._open.pop(split)
         info = writer.close()
-        np.save(scratch / _UNITS, np.array(entries, units.UNIT))
+        durable.write_array(scratch / _UNITS, np.array(entries, units.UNIT))
         records = {path.name: describe(path) for path in sorted(scratch.iterdir())}
         for suffix in records:
             durable.sync(scratch / suffix)
@@ -110,13 +110,16 @@ class SegmentSink(Generic[Payload]):
 
 
 class Collection(Generic[Payload]):
-    """Builds one collection of a draft. `recipe` is the fingerprint of everything but a unit that decides its bytes."""
+    """Builds one collection of a draft. `producer` is the fingerprint of all that turns a unit into bytes."""
 
-    def __init__(self, draft: Draft, name: str, recipe: str, form: SegmentFormat[Payload], segment_bytes: int) -> None:
-        self._draft, self._name, self._recipe, self._form = draft, name, recipe, form
-        self.sink = SegmentSink(draft.work / "segments" / name / recipe, form, segment_bytes)
-        for unfinished in self.sink.folder.glob("open-*"):
-            durable.remove(unfinished)
+    def __init__(
+        self, draft: Draft, name: str, producer: str, form: SegmentFormat[Payload], largest_segment: int | None = None
+    ) -> None:
+        segment_bytes = min(draft.segment_bytes, largest_segment or draft.segment_bytes)
+        self._draft, self._name, self._producer, self._form = draft, name, producer, form
+        self.sink = SegmentSink(draft.work / "segments" / name / producer, form, segment_bytes)
+        for unusable in self.sink.folder.glob("*" if draft.force else "open-*"):
+            durable.remove(unusable)
         self._segments = self._published_segments()
         self._adopt_finished(check=True)
 
@@ -147,14 +150,14 @@ class Collection(Generic[Payload]):
                 self._draft.link(path, names[suffix], segment.records[suffix])
             entries.append({"name": segment.name, "split": segment.split, "files": names, "info": segment.info})
         (self._draft.folder / prefix).mkdir(exist_ok=True)
-        np.save(self._draft.folder / f"{prefix}{_UNITS}", table)
-        self._draft.manifest.collections[self._name] = {"recipe": self._recipe, "segments": entries}
+        durable.write_array(self._draft.folder / f"{prefix}{_UNITS}", table)
+        self._draft.manifest.collections[self._name] = {"recipe": self._producer, "segments": entries}
         return table
 
     def _published_segments(self) -> dict[str, Segment]:
         previous = self._draft.previous
         entry = previous.manifest.collections.get(self._name) if previous else None
-        if previous is None or entry is None or entry["recipe"] != self._recipe:
+        if previous is None or entry is None or entry["recipe"] != self._producer:
             return {}
         found = {}
         for segment in entry["segments"]:
@@ -216,9 +219,9 @@ class Collection(Generic[Payload]):
                     f"Run `sae-pipeline verify`, then materialize {self._draft.key} again."
                 )
         for place in np.argsort(found):
-            source = available[found[place]]
-            payload = self._form.read(segments[source["segment"]].paths, int(source["offset"]), int(source["count"]))
-            self.sink.add(source["id"], int(survivors["split"][place]), payload)
+            stored = available[found[place]]
+            payload = self._form.read(segments[stored["segment"]].paths, int(stored["offset"]), int(stored["count"]))
+            self.sink.add(stored["id"], int(survivors["split"][place]), payload)
         self.sink.flush()
         self._adopt_finished()
         return [self._segments[name] for name in self.sink.finished]

@@ -5,7 +5,8 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from sae_pipeline.errors import StoreError
 from sae_pipeline.store import durable
-from sae_pipeline.store.artifact import Artifact, remove_unless_open
+from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.manifest import FORMAT, MANIFEST, NewerFormatError, check_format
 
@@ -23,6 +24,11 @@ MARKER = ".store.json"
 class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
+
+    @cached_property
+    def read_only(self) -> bool:
+        """Such a store is read without locks, since nothing is built in it from here."""
+        return self.root.exists() and not os.access(self.root, os.W_OK)
 
     def path(self, key: str) -> Path:
         return self.root / key
@@ -34,6 +40,10 @@ class Store:
         """Finished segments and checkpoints of a build that has not been published yet."""
         return self.root / ".work" / key
 
+    def set_aside(self, key: str) -> Path:
+        """Unfinished work that other inputs have overtaken. It stays until `gc`."""
+        return self.root / ".aside" / key
+
     def cache(self, name: str) -> Path:
         return self.root / ".cache" / name
 
@@ -42,13 +52,13 @@ class Store:
         marker = {"format": FORMAT, "project": os.path.relpath(project_root.resolve(), self.root.resolve())}
         found = durable.read_json(self.root / MARKER)
         check_format((found or {}).get("format"), FORMAT, self.root / MARKER)
-        if found != marker:
+        if found != marker and not self.read_only:
             durable.write_json(self.root / MARKER, marker)
 
     def current(self, key: str) -> Artifact | None:
         """The published version, or None if there is none that can be read."""
         try:
-            return Artifact(self.path(key))
+            return Artifact(self.path(key) if self.is_linked(key) else self.current_version(key) or self.path(key))
         except NewerFormatError:
             raise
         except StoreError:
@@ -65,18 +75,25 @@ class Store:
         return FileLock(path)
 
     @contextmanager
+    def try_lock(self, key: str) -> Iterator[bool]:
+        """Gives whether the key was free. The system frees the lock when its holder dies."""
+        with ExitStack() as held:
+            try:
+                if not self.read_only:
+                    held.enter_context(self.file_lock(key).acquire(timeout=0))
+                free = True
+            except Timeout:
+                free = False
+            yield free
+
+    @contextmanager
     def lock(self, key: str, log: logging.Logger) -> Iterator[None]:
-        """One builder per key. The system frees the lock when its holder dies."""
-        lock = self.file_lock(key)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            log.info(f"Waiting for another build of {key} to finish")
-            lock.acquire(poll_interval=0.2)
-        try:
+        """One builder per key."""
+        with ExitStack() as held:
+            if not held.enter_context(self.try_lock(key)):
+                log.info(f"Waiting for another build of {key} to finish")
+                held.enter_context(self.file_lock(key).acquire(poll_interval=0.2))
             yield
-        finally:
-            lock.release()
 
     def new_version(self, key: str) -> Path:
         """A name that sorts by age."""
@@ -93,19 +110,30 @@ class Store:
         temporary.replace(link)
         durable.sync(link.parent)
 
+    def is_linked(self, key: str) -> bool:
+        return self.path(key).is_dir()
+
+    def restore_link(self, key: str) -> bool:
+        """Copying a store can lose its links. Says whether this one was lost, and is back."""
+        if self.is_linked(key) or self.read_only or (version := self.current_version(key)) is None:
+            return False
+        self.point(key, version)
+        return True
+
+    def all_versions(self, key: str) -> list[Path]:
+        """Newest first."""
+        return sorted(self.versions(key).glob("*"), reverse=True)
+
+    def current_version(self, key: str) -> Path | None:
+        """Where the link leads, or without one the newest finished version."""
+        if self.is_linked(key):
+            return self.path(key).resolve()
+        return next((path.resolve() for path in self.all_versions(key) if (path / MANIFEST).exists()), None)
+
     def earlier_versions(self, key: str) -> list[Path]:
         """Versions that are not current, newest first."""
-        current = self.path(key).resolve()
-        return [path for path in sorted(self.versions(key).glob("*"), reverse=True) if path.resolve() != current]
-
-    def expired_versions(self, key: str, keep: int) -> list[Path]:
-        earlier = self.earlier_versions(key)
-        kept = [path for path in earlier if (path / MANIFEST).exists()][:keep]
-        return [path for path in earlier if path not in kept]
-
-    def prune(self, key: str, keep: int) -> None:
-        for version in self.expired_versions(key, keep):
-            remove_unless_open(version)
+        current = self.current_version(key)
+        return [path for path in self.all_versions(key) if path.resolve() != current]
 
     def known_damage(self, artifact: Artifact) -> set[str]:
         """Files that are missing or cut short, or that `verify` found changed."""
@@ -115,6 +143,8 @@ class Store:
 
     def note_damage(self, artifact: Artifact, names: list[str]) -> None:
         note = self._damage_note(artifact.manifest.key)
+        if self.read_only:
+            return
         if names:
             durable.write_json(note, {"format": FORMAT, "version": self._identity(artifact), "files": names})
         else:
@@ -127,20 +157,22 @@ class Store:
     def _identity(artifact: Artifact) -> str:
         return fingerprint(artifact.manifest.fingerprint, artifact.manifest.seconds)
 
-    def pinned(self, subject: list[Any]) -> Any:
+    def pinned(self, question: list[Any]) -> Any:
         """A choice that was made once and recorded, such as a hub revision; None if it has not been made."""
-        return (durable.read_json(self._pin_file(subject)) or {}).get("value")
+        return (durable.read_json(self._pin_file(question)) or {}).get("value")
 
-    def pin(self, subject: list[Any], resolve: Callable[[], Any]) -> Any:
-        if (value := self.pinned(subject)) is None:
-            with self.file_lock(f"pins/{fingerprint(subject)}"):
-                if (value := self.pinned(subject)) is None:
+    def pin(self, question: list[Any], resolve: Callable[[], Any]) -> Any:
+        if (value := self.pinned(question)) is None:
+            with self.file_lock(f"pins/{fingerprint(question)}"):
+                if (value := self.pinned(question)) is None:
                     value = resolve()
-                    durable.write_json(self._pin_file(subject), {"format": FORMAT, "subject": subject, "value": value})
+                    durable.write_json(
+                        self._pin_file(question), {"format": FORMAT, "subject": question, "value": value}
+                    )
         return value
 
-    def _pin_file(self, subject: list[Any]) -> Path:
-        return self.root / ".pins" / f"{fingerprint(subject)}.json"
+    def _pin_file(self, question: list[Any]) -> Path:
+        return self.root / ".pins" / f"{fingerprint(question)}.json"
 
 
 def project_root_of(path: Path) -> Path:

@@ -6,11 +6,13 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 from sae_pipeline.errors import TrainingError
 from sae_pipeline.runtime import Runtime, available_cores
 from sae_pipeline.store import durable
 from sae_pipeline.training.history import read_history
+from sae_pipeline.training.interrupts import HeldInterrupts
 from sae_pipeline.training.loop import Job
 from sae_pipeline.training.worker import DEVICES_VARIABLE, ERROR, OWNER_VARIABLE
 
@@ -44,28 +46,33 @@ def run_ranks(job: Job, devices: list[str], node: int, runtime: Runtime) -> None
     with tempfile.TemporaryDirectory() as scratch:
         output, errors = Path(scratch, "output"), Path(scratch, "errors")
         with output.open("w") as out, errors.open("w") as err:
-            process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
-        try:
-            _relay(process, output, job.folder, runtime)
-        finally:
-            process.terminate()  # torchrun passes it on to the ranks
-            process.wait()
+            # In a session of its own: a terminal's Ctrl-C would reach it beside our stop, and it kills on a second.
+            process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
+            )
+        with output.open() as lines, HeldInterrupts() as interrupts:
+            try:
+                _relay(process, lines, job.folder, runtime, interrupts)
+            finally:
+                process.terminate()  # torchrun passes it on to the ranks, which write a checkpoint
+                process.wait()
+                for line in lines:
+                    runtime.log.info(line.rstrip())
         if process.returncode:
             problem = durable.read_json(job.folder / ERROR)
             raise TrainingError(problem or f"A rank failed. torchrun's output ends with:\n{errors.read_text()[-4000:]}")
 
 
-def _relay(process: "subprocess.Popen[bytes]", output: Path, folder: Path, runtime: Runtime) -> None:
-    """Passes the first rank's log lines and metrics on until the ranks end."""
+def _relay(
+    process: "subprocess.Popen[bytes]", lines: TextIO, folder: Path, runtime: Runtime, interrupts: HeldInterrupts
+) -> None:
+    """Passes the first rank's log lines and metrics on until the ranks end, or are to be stopped."""
     latest = read_history(folder)[-1:]
-    with output.open() as lines:
-        while True:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(timeout=1)
-            for line in lines.readlines():
-                runtime.log.info(line.rstrip())
-            if (points := read_history(folder)[-1:]) and points != latest:
-                latest = points
-                runtime.observe(points[0])
-            if process.returncode is not None:
-                return
+    while process.returncode is None and not interrupts.pending:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(timeout=1)
+        for line in lines.readlines():
+            runtime.log.info(line.rstrip())
+        if (points := read_history(folder)[-1:]) and points != latest:
+            latest = points
+            runtime.observe(points[0])

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
@@ -10,22 +11,22 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
-from sae_pipeline.activations.batches import Mixture
-from sae_pipeline.activations.reader import open_activations
+from sae_pipeline.activations.batches.mixture import Mixture
+from sae_pipeline.activations.storage.reader import open_activations
 from sae_pipeline.config.saes import SaeConfig, Training
 from sae_pipeline.errors import ConfigError, TrainingError
 from sae_pipeline.runtime import Progress, Runtime
 from sae_pipeline.sae.base import Sae
-from sae_pipeline.sae.checkpoint import save_sae
 from sae_pipeline.sae.registry import architecture_class
 from sae_pipeline.store import durable
-from sae_pipeline.training import saves
-from sae_pipeline.training.history import history_writer
+from sae_pipeline.training import checkpoints
+from sae_pipeline.training.history import Point, history_writer
+from sae_pipeline.training.interrupts import HeldInterrupts
 from sae_pipeline.training.ranks import Ranks
 from sae_pipeline.training.recipe import Recipe, default_batch_size, default_rows
 from sae_pipeline.training.step import SAMPLE_ROWS, Trainer
 
-FINAL, SUMMARY = "final", "summary.json"
+SUMMARY = "summary.json"
 _CHECKPOINT_SECONDS = 300
 _OBSERVE_SECONDS = 2
 
@@ -43,10 +44,8 @@ class Job(BaseModel):
 def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
     config = job.config
     sources = {name: open_activations(path, "train") for name, path in job.memmaps.items()}
-    quotas = config.data
-    if isinstance(quotas, str):
-        size = config.batch_size or default_batch_size(default_rows(config, len(sources[quotas])))
-        quotas = {quotas: size}
+    size = config.batch_size or default_batch_size(default_rows(config, len(sources[config.sources[0]])))
+    quotas = config.quotas(size)
     mixture = Mixture(sources, quotas, config.seed, config.shuffle_rows, config.buffer_rows)
     if mixture.batch_size % ranks.count:
         raise ConfigError(
@@ -65,48 +64,91 @@ def train(job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks()) -> No
         if device.startswith("cuda"):
             stack.enter_context(torch.cuda.device(device))  # Triton launches on the current device
         trainer, mixture = prepare(job, device, ranks)
-        config, recipe, leads = job.config, trainer.recipe, ranks.number == 0
         job.folder.mkdir(parents=True, exist_ok=True)
-        saves.resume(trainer, job.folder, runtime.log)
-        first, rows_per_step = trainer.steps_done, recipe.batch_size * config.accumulate
+        checkpoints.resume(trainer, job.folder, runtime.log)
+        config, recipe, first = job.config, trainer.recipe, trainer.steps_done
+        rows_per_step = recipe.batch_size * config.accumulate
         summary = {"steps": recipe.steps, "rows": recipe.steps * rows_per_step, "resumed_from_step": first}
         summary |= {"batch_size": recipe.batch_size, "latents": trainer.sae.latents}
         setup = {"lr": recipe.lr, "device": device, "precision": str(trainer.dtype).removeprefix("torch.")}
         runtime.log.info(
             f"Training {config.architecture} with {trainer.sae.latents:,} latents for {recipe.steps:,} steps of "
-            f"{rows_per_step:,} rows on {device}, in {setup['precision']} "
-            f"with {trainer.kernels}"
+            f"{rows_per_step:,} rows on {device}, in {setup['precision']} with {trainer.kernels}"
         )
-        write = (
-            stack.enter_context(history_writer(job.folder, first, config.tensorboard)) if leads else lambda point: None
-        )
+        leads = ranks.number == 0
+        write = stack.enter_context(history_writer(job.folder, first, config.tensorboard)) if leads else None
         span = (first * config.accumulate, recipe.steps * config.accumulate)
         batches = stack.enter_context(closing(mixture.iterate(*span, device)))
-        progress = Progress(runtime.log, "Training", recipe.steps * rows_per_step, "rows", first * rows_per_step)
-        log_every = min(max(recipe.steps // 10, 1), max(recipe.steps // 500, 10), 100)
-        saved_at = logged_at = time.monotonic()
-        observed_at, logged_step = -math.inf, first
-        for step in range(first + 1, recipe.steps + 1):
+        run = _Run(job, trainer, runtime, write)
+        interrupts = stack.enter_context(HeldInterrupts())
+        while trainer.steps_done < recipe.steps:
             trainer.step(islice(batches, config.accumulate))
-            progress.advance(rows_per_step)
-            save = bool(config.checkpoint_every) and step % (config.checkpoint_every or 1) == 0
-            if step % log_every == 0 or step == recipe.steps:
-                point, now = {"step": step, "rows": step * rows_per_step, **trainer.metrics()}, time.monotonic()
-                if not math.isfinite(point["loss"]):
-                    raise _diverged(trainer, "The loss")
-                point["rows_per_second"] = (step - logged_step) * rows_per_step / (now - logged_at)
-                logged_at, logged_step = now, step
-                write(point)
-                if now - observed_at >= _OBSERVE_SECONDS or step == recipe.steps:
-                    observed_at = now
-                    runtime.observe(point)
-                save = save or (not config.checkpoint_every and now - saved_at > _CHECKPOINT_SECONDS)
-            if save and leads and step < recipe.steps:
-                saves.save_step(trainer, _finished(trainer, job), job.folder, config.keep_checkpoints)
-                saved_at = time.monotonic()
+            if trainer.steps_done == recipe.steps:
+                break
+            try:
+                run.after_step()
+            except BaseException as error:
+                if not isinstance(error, Exception):  # an interrupt that was raised, where no signal was sent
+                    run.save_on_the_way_out()
+                raise
+            if ranks.agree_to_stop(interrupts.pending, trainer.steps_done, device):
+                run.save_on_the_way_out()
+                interrupts.release()
+                if ranks.count > 1:
+                    raise TrainingError("A rank was stopped, and the others with it. Run again to resume.")
+        point = run.measure()
         if leads:
-            save_sae(_finished(trainer, job), job.folder / FINAL)
             durable.write_json(job.folder / SUMMARY, summary | setup)
+            checkpoints.save_final(_finished(trainer, job), job.folder)
+        runtime.observe(point)
+
+
+class _Run:
+    """What happens between steps: logging and checkpoints."""
+
+    def __init__(self, job: Job, trainer: Trainer, runtime: Runtime, write: Callable[[Point], None] | None) -> None:
+        """Only the first rank writes."""
+        self._job, self._trainer, self._runtime, self._write = job, trainer, runtime, write
+        steps, self._rows_per_step = trainer.recipe.steps, trainer.recipe.batch_size * job.config.accumulate
+        rows, done = (self._rows_per_step * count for count in (steps, trainer.steps_done))
+        self._progress = Progress(runtime.log, "Training", rows, "rows", done)
+        self._log_every = min(max(steps // 10, 1), max(steps // 500, 10), 100)
+        self._saved_at = self._logged_at = time.monotonic()
+        self._saved_step = self._logged_step = trainer.steps_done
+        self._observed_at = -math.inf
+
+    def after_step(self) -> None:
+        step, every = self._trainer.steps_done, self._job.config.checkpoint_every
+        self._progress.advance(self._rows_per_step)
+        if step % self._log_every == 0:
+            point = self.measure()
+            if self._logged_at - self._observed_at >= _OBSERVE_SECONDS:
+                self._observed_at = self._logged_at
+                self._runtime.observe(point)
+        if step % every == 0 if every else self._logged_at - self._saved_at > _CHECKPOINT_SECONDS:
+            self._save()
+
+    def measure(self) -> Point:
+        step, metrics, now = self._trainer.steps_done, self._trainer.metrics(), time.monotonic()
+        if not math.isfinite(metrics["loss"]):
+            raise _diverged(self._trainer, "The loss")
+        rate = (step - self._logged_step) * self._rows_per_step / (now - self._logged_at)
+        point = {"step": step, "rows": step * self._rows_per_step, **metrics, "rows_per_second": rate}
+        self._logged_at, self._logged_step = now, step
+        if self._write:
+            self._write(point)
+        return point
+
+    def save_on_the_way_out(self) -> None:
+        self._save()
+        step, steps = self._trainer.steps_done, self._trainer.recipe.steps
+        self._runtime.log.info(f"Stopping: wrote a checkpoint at step {step:,} of {steps:,}. Run again to resume.")
+
+    def _save(self) -> None:
+        job, trainer = self._job, self._trainer
+        if self._write and self._saved_step < trainer.steps_done:
+            checkpoints.save_step(trainer, _finished(trainer, job), job.folder, job.config.keep_checkpoints)
+        self._saved_at, self._saved_step = time.monotonic(), trainer.steps_done
 
 
 def _finished(trainer: Trainer, job: Job) -> Sae:

@@ -16,12 +16,12 @@ BETA1, BETA2, _EPSILON = 0.9, 0.99, 1e-10
 
 
 class Optimizer:
-    def __init__(self, sae: Sae, recipe: Recipe, dtype: torch.dtype, unit: float, ranks: Ranks) -> None:
+    def __init__(self, sae: Sae, recipe: Recipe, dtype: torch.dtype, deviation: float, ranks: Ranks) -> None:
         self._recipe, self._clip, self._ranks = recipe, sae.config.clip, ranks
         self._backend = backend_for(sae.b_dec.device)
         self._parameters = {name: parameter for name, parameter in sae.named_parameters() if parameter.requires_grad}
         self._deferred = {name: Deferred(self._parameters[name], dtype) for name in ("encoder", "W_dec")}
-        self._units = {name: unit if name in sae.signal_scaled else 1.0 for name in self._parameters}
+        self._scales = {name: deviation if name in sae.signal_scaled else 1.0 for name in self._parameters}
         self._steps = sae.b_dec.new_zeros((len(self._parameters), len(AdamStep._fields)))
         self._rates, self._states = sae.rates, {}
         for name, parameter in self._parameters.items():
@@ -36,8 +36,8 @@ class Optimizer:
         correction = math.sqrt(1 - BETA2 ** (number + 1))
         rate = self._recipe.rate(number) * correction / (1 - BETA1 ** (number + 1))
         steps = [
-            AdamStep(rate * unit * self._rates.get(name, 1), BETA1, BETA2, _EPSILON * correction / unit)
-            for name, unit in self._units.items()
+            AdamStep(rate * scale * self._rates.get(name, 1), BETA1, BETA2, _EPSILON * correction / scale)
+            for name, scale in self._scales.items()
         ]
         self._steps.copy_(torch.tensor(steps), non_blocking=self._steps.is_cuda)
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, distributed
 
+_STEPS_PER_ASKING = 4
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -32,3 +34,9 @@ class Ranks:
         if self.count > 1:
             distributed.broadcast(tensor, 0)
         return tensor
+
+    def agree_to_stop(self, asked: bool, step: int, device: str) -> bool:
+        """All must stop after the same step. Asking waits for the device, so several do it only now and then."""
+        if self.count == 1:
+            return asked
+        return step % _STEPS_PER_ASKING == 0 and bool(self.sum(torch.tensor([int(asked)], device=device)))

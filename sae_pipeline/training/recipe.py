@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 from sae_pipeline.config.saes import Training
+from sae_pipeline.sae.base import Sae
+from sae_pipeline.sae.registry import BUILT_IN
 
 _LEAST_ROWS = 1 << 20
 _MOST_DEFAULT_EPOCHS = 8
@@ -47,7 +49,7 @@ class Recipe:
         lr = 3e-3 * math.sqrt(768 / width) * (512 / max(steps, 128)) ** 0.4 * (rows_per_step / 1024) ** 0.2
         latents = config.latents or 8 * width
         dead_rows = config.dead_window or min(max(rows // 64, 32 * latents // config.k), 10_000_000)
-        aux_weight = 0 if config.architecture in ("relu", "gated") else 1 / 32
+        aux_weight = BUILT_IN.get(config.architecture, Sae).default_aux_weight
         return cls(
             steps=steps,
             batch_size=batch_size,

@@ -2,15 +2,15 @@ import shutil
 
 import pytest
 
-from sae_pipeline.activations import harvest
+from sae_pipeline.activations.harvest import build as harvest
 from sae_pipeline_tests import tiny
 
 
 @pytest.fixture
 def loads(monkeypatch):
     """The precision of each model that a harvest loads."""
-    seen, load = [], harvest.load_subject
-    monkeypatch.setattr(harvest, "load_subject", lambda *args: seen.append(args[2]) or load(*args))
+    seen, load = [], harvest.load_adapter
+    monkeypatch.setattr(harvest, "load_adapter", lambda *args: seen.append(args[2]) or load(*args))
     return seen
 
 

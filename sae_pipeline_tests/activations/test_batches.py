@@ -1,7 +1,6 @@
 import gc
 import itertools
 import shutil
-import sys
 import threading
 
 import numpy as np
@@ -10,10 +9,10 @@ import pytest
 import torch
 
 from sae_pipeline import open_activations
-from sae_pipeline.activations import reader, scattered
-from sae_pipeline.activations.batches import Mixture
-from sae_pipeline.activations.prefetch import prefetched
-from sae_pipeline.activations.row_stream import RowStream
+from sae_pipeline.activations.batches.mixture import Mixture
+from sae_pipeline.activations.batches.prefetch import prefetched
+from sae_pipeline.activations.batches.row_stream import RowStream
+from sae_pipeline.activations.storage import reader
 from sae_pipeline.errors import ConfigError
 from sae_pipeline_tests.workbench import Workbench
 
@@ -78,7 +77,6 @@ def test_unequal_widths_are_refused(sources):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("width", [3, 64, 100])
 def test_every_way_of_fetching_gives_the_rows_of_a_plain_permutation(bench, monkeypatch, dtype, width):
-    monkeypatch.setattr(scattered, "_BYTES_PER_THREAD", 1)
     np.save(bench.root / "a.npy", np.random.default_rng(width).normal(size=(width, 700)).astype(dtype).T)
     bench.settings = {"segment_mb": 0.002, "activations": {"x": {"arrays": {"a": "a.npy"}}}}
     bench.build("memmaps")
@@ -89,18 +87,6 @@ def test_every_way_of_fetching_gives_the_rows_of_a_plain_permutation(bench, monk
         stream = RowStream(open_activations(bench.store / "memmaps/x/a"), [5], shuffle_rows, 1 << 20)
         kept = [stream.take(start, 50)[1:].float() for start in range(0, 500, 50)]
         assert torch.equal(torch.cat(kept), expected[:500].view(10, 50, width)[:, 1:].flatten(0, 1))
-
-
-def test_a_batchs_memory_is_reused_with_no_finalizer_that_could_swallow_ctrl_c(sources):
-    stream, calls = RowStream(sources["a"], [0], 10_000, 1), []
-    batch = stream.take(0, 50)
-    address = batch.data_ptr()
-    assert (other := stream.take(50, 50)).data_ptr() != address
-    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name) if event == "call" else None)
-    del batch
-    sys.setprofile(None)
-    assert calls == []
-    assert stream.take(100, 50).data_ptr() == address != other.data_ptr()
 
 
 @pytest.mark.parametrize(("threads", "ahead"), [(1, 0), (2, 4), (3, 50)])

@@ -9,7 +9,8 @@ from transformers import AutoModel, AutoModelForCausalLM
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 from sae_pipeline import open_dataset
-from sae_pipeline.activations import harvest, harvest_run
+from sae_pipeline.activations.harvest import build as harvest
+from sae_pipeline.activations.harvest import run as harvest_run
 from sae_pipeline.errors import ConfigError, DataError, StoreError
 from sae_pipeline.models import precision
 from sae_pipeline_tests import tiny
@@ -172,7 +173,7 @@ def test_a_resolution_that_does_not_fit_is_refused(image_bench, gpt2):
 @pytest.fixture
 def fast_bfloat16(monkeypatch):
     monkeypatch.setattr(precision, "has_native_bfloat16", lambda device: True)
-    monkeypatch.setattr(precision, "_SMALLEST_THAT_GAINS", 0)
+    monkeypatch.setattr(precision, "_FEWEST_PARAMETERS", 0)
 
 
 def precisions(bench):

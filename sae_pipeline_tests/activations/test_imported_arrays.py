@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from sae_pipeline import open_activations
-from sae_pipeline.activations.row_stream import RowStream
+from sae_pipeline.activations.batches.row_stream import RowStream
 from sae_pipeline.errors import DataError, StoreError
 from sae_pipeline_tests.activations.references import origins, stored
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sae_pipeline import ShardLoader
-from sae_pipeline.activations.streaming import shuffled_batches
 from sae_pipeline.errors import ConfigError, DataError, PipelineError
+from sae_pipeline.loaders.shards import shuffled_batches
 from sae_pipeline_tests.activations.references import origins, stored
 
 BLOCK = "unet.mid_block.attentions.0"

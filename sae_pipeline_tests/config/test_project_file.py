@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from sae_pipeline.config.loading import find_project, load_project
+from sae_pipeline.config.finding import find_project
+from sae_pipeline.config.loading import load_project
 from sae_pipeline.errors import ConfigError
 
 PROJECT = """\

@@ -7,11 +7,11 @@ import pytest
 from PIL import Image
 
 from sae_pipeline import open_dataset
-from sae_pipeline.datasets.text import TextMaker
+from sae_pipeline.datasets.text.windows import TextDecoder
 from sae_pipeline.errors import ConfigError, DataError, StoreError
-from sae_pipeline.orchestration.steps import materialize
-from sae_pipeline.planning.graph import build_graph
+from sae_pipeline.pipeline.runner import materialize
 from sae_pipeline.runtime import Runtime
+from sae_pipeline.stages import pipeline_of
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.datasets.contents import contents, plain
 from sae_pipeline_tests.workbench import Workbench
@@ -126,7 +126,7 @@ def test_a_failed_build_keeps_the_last_version_and_its_finished_segments(text_be
     text_bench.settings["segment_mb"] = 0.001
     before = built(text_bench)
     tiny.write_texts(text_bench.root / "text", range(100, 135), size=300)
-    make, batches = TextMaker.make, []
+    make, batches = TextDecoder.make, []
 
     def interrupted_once(self, passages):
         batches.append(len(passages))
@@ -134,7 +134,7 @@ def test_a_failed_build_keeps_the_last_version_and_its_finished_segments(text_be
             raise KeyboardInterrupt
         return make(self, passages)
 
-    monkeypatch.setattr(TextMaker, "make", interrupted_once)
+    monkeypatch.setattr(TextDecoder, "make", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         text_bench.build(until="datasets", runtime=Runtime(workers=1))
     assert contents(text_bench.store / "datasets/text") == before
@@ -274,5 +274,5 @@ def test_a_file_that_changes_after_it_was_listed_is_not_filed_under_the_old_hash
     shutil.copy(second, first)
     project = bench.write()
     with pytest.raises(DataError, match=f"{first.name} changed after it was listed"):
-        materialize(project, build_graph(project), f"datasets/{name}", Runtime())
+        materialize(pipeline_of(project), f"datasets/{name}", Runtime())
     assert not (bench.store / "datasets" / name).exists()

@@ -6,8 +6,8 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from sae_pipeline.datasets.documents import documents
-from sae_pipeline.datasets.maker import BadFileError
+from sae_pipeline.datasets.decoder import BadFileError
+from sae_pipeline.datasets.text.documents import documents
 
 FRENCH = "Où est passé l'été ? Le garçon a mangé une crème brûlée à Noël.\nDéjà fini.\n"
 RUSSIAN = "Все счастливые семьи похожи друг на друга, каждая несчастливая семья несчастлива по-своему.\n" * 4

@@ -7,9 +7,9 @@ import pytest
 import torch
 from PIL import Image, ImageFile
 
-from sae_pipeline.datasets.decoding import decode, pillow_settings
-from sae_pipeline.datasets.images import square
-from sae_pipeline.datasets.maker import BadFileError
+from sae_pipeline.datasets.decoder import BadFileError
+from sae_pipeline.datasets.images.decoding import decode, pillow_settings
+from sae_pipeline.datasets.images.squares import square
 
 Y, X = np.mgrid[:24, :32]
 COLOUR = np.stack([X * 8, Y * 10, 255 - X * 4], -1).astype(np.uint8)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sae_pipeline.datasets.passages import cut_passages
+from sae_pipeline.datasets.text.passages import cut_passages
 from sae_pipeline.pretrained import Template
 from sae_pipeline_tests import tiny
 

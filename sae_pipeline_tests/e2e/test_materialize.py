@@ -48,7 +48,7 @@ def test_an_unchanged_rerun_imports_no_torch_and_rewrites_nothing(text_bench, tm
     }
     output = run(MATERIALIZE, tmp_path, environment)
     imported = set(re.findall(r"^import time:.*\| +(\S+)$", output, re.MULTILINE))
-    assert "sae_pipeline.orchestration.steps" in imported
+    assert "sae_pipeline.pipeline.runner" in imported
     assert imported.isdisjoint({"torch", "litdata", "transformers", "numba"})
     assert len(re.findall(r" - (\S+) is up to date", output)) == 7
     assert "BetaWarning" not in output

@@ -6,15 +6,15 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
 from sae_pipeline import load_sae, open_dataset
-from sae_pipeline.config.saes import Training
+from sae_pipeline.config.saes import SaeConfig, Training
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.evaluation.coding import spread
 from sae_pipeline.evaluation.probe import MOST_CLASSES, sparse_probe
 from sae_pipeline.evaluation.reconstruction import measure, open_sources
 from sae_pipeline.evaluation.splice import splice_metrics
-from sae_pipeline.evaluation.subjects import provenance
-from sae_pipeline.models.loading import load_subject
-from sae_pipeline.planning.identities import Identities
+from sae_pipeline.evaluation.tracing import trace_rows
+from sae_pipeline.identities import Identities
+from sae_pipeline.models.loading import load_adapter
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.sae.topk import TopK
 from sae_pipeline.store.artifact import Artifact
@@ -29,7 +29,7 @@ def metrics_of(bench, name):
 
 
 def sources(bench, site):
-    return open_sources({site: Artifact(bench.store / "memmaps" / site)}, site)
+    return open_sources({site: Artifact(bench.store / "memmaps" / site)}, SaeConfig(data=site))
 
 
 def identity_sae():
@@ -40,10 +40,12 @@ def identity_sae():
 
 
 def spliced(bench, site, sae):
-    identities = Identities(bench.write(), Store(bench.store), Runtime().log)
-    origin = provenance(identities.project, identities, Artifact(bench.store / "memmaps" / site))
+    project, store = bench.write(), Store(bench.store)
+    datasets = {name: (config, store.require(f"datasets/{name}")) for name, config in project.datasets.items()}
+    config, identities = project.activations[site.partition("/")[0]], Identities(bench.root, store, read_only=False)
+    trace = trace_rows(store.require(f"memmaps/{site}"), config, datasets, identities)
     mean = stored(bench, site).stats.mean
-    return splice_metrics(load_subject(origin.feed.spec, "cpu"), origin, sae, mean, 8, Runtime())
+    return splice_metrics(load_adapter(trace.batcher.spec, "cpu"), trace, sae, mean, 8, Runtime())
 
 
 @pytest.mark.parametrize("signal", ["output", "input", "diff"])

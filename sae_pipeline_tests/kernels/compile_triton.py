@@ -10,7 +10,7 @@ if __name__ == "__main__":
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from sae_pipeline.kernels import triton_kernels
+    from sae_pipeline.kernels.cuda import triton_kernels
 
     for name, types in SIGNATURES.items():
         kernel = getattr(triton_kernels, name)

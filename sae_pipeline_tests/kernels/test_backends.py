@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from sae_pipeline.kernels import choice
-from sae_pipeline.kernels.cpu import Cpu
-from sae_pipeline.kernels.cpu_blocks import usable_instructions
-from sae_pipeline.kernels.cpu_screen import Screened
+from sae_pipeline.kernels.cpu.backend import Cpu
+from sae_pipeline.kernels.cpu.blocks import usable_instructions
+from sae_pipeline.kernels.cpu.screening import Screened
 from sae_pipeline.kernels.pattern import PADDING, AdamState, AdamStep, Gradient, Outer, Pattern
 from sae_pipeline.kernels.portable import Portable
 
@@ -34,7 +34,7 @@ def setup(request):
     device = "cuda" if request.param.endswith("cuda") else "cpu"
     if request.param.startswith("triton"):
         pytest.importorskip("triton")
-        from sae_pipeline.kernels.cuda import Cuda
+        from sae_pipeline.kernels.cuda.backend import Cuda
 
         return Cuda(), device
     if request.param.startswith("screened"):
@@ -191,7 +191,7 @@ def test_cpu_results_do_not_depend_on_the_number_of_threads():
 )
 def test_triton_checks_itself_and_falls_back_with_a_warning(device, monkeypatch):
     pytest.importorskip("triton")
-    from sae_pipeline.kernels.cuda import Cuda
+    from sae_pipeline.kernels.cuda.backend import Cuda
 
     assert choice.checked_triton(torch.device(device)).name == "triton"
     monkeypatch.setattr(Cuda, "decode", lambda self, *arguments: 2 * Portable().decode(*arguments))

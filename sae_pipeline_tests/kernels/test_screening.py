@@ -2,19 +2,20 @@ import numpy as np
 import pytest
 import torch
 
-from sae_pipeline.kernels import choice, cpu_blocks, cpu_bytes, cpu_screen
+from sae_pipeline.kernels import choice
+from sae_pipeline.kernels.cpu import blocks, quantized, screening
 from sae_pipeline.kernels.ops import Codes
 from sae_pipeline.kernels.portable import Portable
 from sae_pipeline.training import step
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.training.trainers import make_trainer, run
 
-USABLE = cpu_blocks.usable_instructions()
+USABLE = blocks.usable_instructions()
 pytestmark = pytest.mark.skipif(not USABLE, reason="needs AVX2")
 
 
 def bounds(x, weight, instructions):
-    return cpu_bytes.upper_bounds(x, weight, instructions, torch.empty((x.height, weight.height), dtype=torch.bfloat16))
+    return quantized.upper_bounds(x, weight, instructions, torch.empty((x.height, weight.height), dtype=torch.bfloat16))
 
 
 def packed_as_integers(packed, height, zero):
@@ -34,8 +35,8 @@ def test_sums_never_overflow_even_for_parallel_rows(width, instructions):
     x = torch.cat([torch.stack(hard), torch.randn(8, width), torch.zeros(1, width)])
     weight = torch.cat([x, -x, torch.randn(83, width)])
     packed_x, packed_weight = (
-        cpu_bytes.pack_inputs(x, instructions),
-        cpu_bytes.pack_weights(weight, torch.zeros(len(weight)), instructions),
+        quantized.pack_inputs(x, instructions),
+        quantized.pack_weights(weight, torch.zeros(len(weight)), instructions),
     )
     sums = packed_as_integers(packed_x, len(x), 128) @ packed_as_integers(packed_weight, len(weight), 0).T
     estimate = sums * packed_x.terms[:, 0].reshape(-1, 1)[: len(x)].astype(float)
@@ -60,7 +61,7 @@ def test_values_are_exact_and_hardly_an_entry_is_missed(rule, amount, width):
     x[7], weight[3], bias = 0, 0, torch.randn(1531) - 9
     found, exact = (
         Codes(*getattr(each, rule)(x, weight, bias, amount)).relu().dense()
-        for each in (cpu_screen.Screened(USABLE[0]), Portable())
+        for each in (screening.Screened(USABLE[0]), Portable())
     )
     torch.testing.assert_close(found[found > 0], (x @ weight.T + bias)[found > 0], rtol=1e-4, atol=1e-4)
     assert ((found > 0) != (exact > 0)).sum() <= 1e-3 * (exact > 0).sum()
@@ -72,7 +73,7 @@ def test_the_instruction_set_changes_no_bit(rows, width, latents):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(rows, width), torch.randn(latents, width), torch.randn(latents)
     tiles = (
-        bounds(cpu_bytes.pack_inputs(x, each), cpu_bytes.pack_weights(weight, bias, each), each) for each in USABLE
+        bounds(quantized.pack_inputs(x, each), quantized.pack_weights(weight, bias, each), each) for each in USABLE
     )
     assert torch.equal(*(tile[:rows, :latents] for tile in tiles))
 

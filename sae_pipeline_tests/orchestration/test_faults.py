@@ -7,7 +7,7 @@ import torch
 
 from sae_pipeline import open_activations
 from sae_pipeline.errors import DataError, StoreError
-from sae_pipeline.planning.maintenance import verify
+from sae_pipeline.pipeline.maintenance import verify
 from sae_pipeline.runtime import Runtime
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, versions, with_pixels
@@ -39,7 +39,7 @@ def assert_equals_a_clean_build(bench, until="saes"):
 def test_a_full_disk_at_any_stage_keeps_the_last_version_and_the_next_run_finishes(bench):
     with_pixels(bench).build()
     tiny.write_images(bench.root / "images", range(16, 24))
-    project = bench.write()
+    pipeline = bench.pipeline()
     for key in PIXEL_KEYS:
         before = versions(bench)
         for room in (0, 700):
@@ -47,7 +47,7 @@ def test_a_full_disk_at_any_stage_keeps_the_last_version_and_the_next_run_finish
                 bench.materialize(key)
             assert versions(bench) == before
         assert bench.materialize(key).reason
-    assert list(verify(project, Runtime())) == []
+    assert list(verify(pipeline, Runtime())) == []
     assert_equals_a_clean_build(bench)
 
 

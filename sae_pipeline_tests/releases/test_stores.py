@@ -8,7 +8,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from sae_pipeline.planning.maintenance import verify
+from sae_pipeline.pipeline.maintenance import verify
 from sae_pipeline.runtime import Runtime
 from sae_pipeline_tests.releases.freezing import readings
 
@@ -22,7 +22,7 @@ def released(request, bench):
 
 
 def test_readers_give_what_they_gave(released):
-    assert list(verify(released.write(), Runtime())) == []
+    assert list(verify(released.pipeline(), Runtime())) == []
     expected = load_file(released.root / "readings.safetensors")
     torch.testing.assert_close(readings(released.store), expected, rtol=1e-4, atol=1e-4)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sae_pipeline.config.saes import ARCHITECTURES
-from sae_pipeline.training.basis import geometric_median
+from sae_pipeline.training.normalizer import geometric_median
 from sae_pipeline.training.optimizer import BETA1
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.training.trainers import fvu, make_trainer, run
@@ -14,8 +14,8 @@ DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 
 def pca_fvu(components):
     centred = VAL - TRAIN.mean(0)
-    basis = torch.linalg.svd(TRAIN - TRAIN.mean(0), full_matrices=False).Vh[:components]
-    return float((centred - centred @ basis.T @ basis).square().sum() / (VAL - VAL.mean(0)).square().sum())
+    normalizer = torch.linalg.svd(TRAIN - TRAIN.mean(0), full_matrices=False).Vh[:components]
+    return float((centred - centred @ normalizer.T @ normalizer).square().sum() / (VAL - VAL.mean(0)).square().sum())
 
 
 @DEVICES

@@ -2,7 +2,7 @@
 
 import torch
 
-from sae_pipeline.activations.stats import Stats
+from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.config.saes import Training
 from sae_pipeline.sae.registry import BUILT_IN
 from sae_pipeline.training.recipe import Recipe

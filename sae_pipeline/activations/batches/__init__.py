@@ -1,0 +1,1 @@
+"""Shuffled, mixed batches of rows for training."""

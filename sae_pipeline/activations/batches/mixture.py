@@ -1,0 +1,92 @@
+"""Shuffled training batches. Batch n is a function of the seed, the data and the settings, so resuming is a seek."""
+
+import math
+from collections.abc import Generator
+from contextlib import closing
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sae_pipeline.activations.batches.prefetch import prefetched
+from sae_pipeline.activations.batches.quotas import Quotas
+from sae_pipeline.activations.batches.row_stream import RowStream
+from sae_pipeline.activations.storage.reader import Activations
+from sae_pipeline.activations.storage.stats import Stats
+from sae_pipeline.errors import ConfigError
+
+_PREFETCH = 2
+_MOST_THREADS = 4
+_SHARE_OF_FREE_DEVICE_MEMORY = 0.5
+
+
+class Mixture:
+    """Batches with a fixed number of rows from each source, in the order of the sources' names."""
+
+    def __init__(
+        self, sources: dict[str, Activations], quotas: dict[str, int], seed: int, shuffle_rows: int, buffer_rows: int
+    ) -> None:
+        names = sorted(sources)
+        if len({rows.width for rows in sources.values()}) > 1:
+            widths = ", ".join(f"{name} has width {sources[name].width}" for name in names)
+            raise ConfigError(f"Sources of unequal widths cannot be mixed: {widths}. Remove some from `data`.")
+        self._quotas = Quotas({name: quotas[name] for name in names})
+        self._streams = {
+            name: RowStream(sources[name], [seed, number], shuffle_rows, buffer_rows)
+            for number, name in enumerate(names)
+        }
+        self._seed, self.batch_size, self.width = seed, self._quotas.batch_size, sources[names[0]].width
+        self.stats = Stats.mix([sources[name].stats for name in names], [quotas[name] for name in names])
+        self.batches_per_epoch = self._quotas.batches_per_epoch({name: len(rows) for name, rows in sources.items()})
+
+    def batch(self, number: int, pinned: bool = False) -> Tensor:
+        first, *others = self._quotas.take(
+            lambda name, quota: self._streams[name].take(number * quota, quota, pinned)
+        ).values()
+        return torch.cat([part.float() for part in (first, *others)]) if others else first
+
+    def sample(self, count: int) -> Tensor:
+        """About that many rows in the mixture's proportions, from all over the data, as float32."""
+        most = math.ceil(self.batches_per_epoch * self.batch_size)
+        parts = []
+        for name, quota in self._quotas.rows.items():
+            stream = self._streams[name]
+            size, rows = math.ceil(min(count, most) * quota / self.batch_size), len(stream.rows)
+            picks = np.random.default_rng(stream.seed).choice(rows, size, replace=size > rows)
+            parts.append(stream.rows[np.sort(picks)])
+        joined = torch.cat(parts)
+        return joined[np.random.default_rng([self._seed, 0]).permutation(len(joined))]
+
+    def iterate(self, first: int, last: int, device: str) -> Generator[Tensor, None, None]:
+        """Batches on the device. They stay there if they fit, and else threads gather them ahead."""
+        on_gpu = device.startswith("cuda")
+        rows = sum(len(stream.rows) for stream in self._streams.values())
+        worthwhile = on_gpu and (last - first) * self.batch_size >= rows / 2
+        if worthwhile and self._stored_bytes() < _SHARE_OF_FREE_DEVICE_MEMORY * torch.cuda.mem_get_info(device)[0]:
+            for stream in self._streams.values():
+                stream.keep_on(device)
+            yield from map(self.batch, range(first, last))
+            return
+        copier = torch.cuda.Stream(device) if on_gpu else None
+
+        def fetch(number: int) -> Tensor:
+            if copier is None:
+                return self.batch(number)
+            with torch.cuda.stream(copier):
+                batch = self.batch(number, pinned=True).pin_memory().to(device, non_blocking=True)
+            copier.synchronize()  # holds up only this thread
+            return batch
+
+        threads = (
+            1
+            if any(stream.buffered for stream in self._streams.values())
+            else min(torch.get_num_threads(), _MOST_THREADS)
+        )
+        with closing(prefetched(fetch, range(first, last), threads, threads + _PREFETCH)) as batches:
+            for batch in batches:
+                if on_gpu:
+                    batch.record_stream(torch.cuda.current_stream(device))
+                yield batch.to(device)
+
+    def _stored_bytes(self) -> int:
+        return sum(len(stream.rows) * stream.row_bytes for stream in self._streams.values())

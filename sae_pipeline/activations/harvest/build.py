@@ -1,0 +1,132 @@
+"""Building `shards/<set>` from a model."""
+
+import functools
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from sae_pipeline.activations.harvest.plan import SitePlan, model_spec, plan_sites
+from sae_pipeline.activations.harvest.run import MissingRows, harvest_units
+from sae_pipeline.activations.storage.formats import NpyFormat, TarFormat
+from sae_pipeline.activations.storage.memmaps import finish_memmap
+from sae_pipeline.activations.storage.rows import STORED_AS, Rows
+from sae_pipeline.activations.storage.set_counts import count_set
+from sae_pipeline.config.activations import HarvestedSet
+from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.errors import StoreError
+from sae_pipeline.models.adapter import ModelAdapter, ModelSpec
+from sae_pipeline.models.batcher import InputBatcher
+from sae_pipeline.models.loading import load_adapter
+from sae_pipeline.runtime import Progress, Runtime, format_bytes
+from sae_pipeline.store import units
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.digests import fingerprint
+from sae_pipeline.store.draft import Draft
+from sae_pipeline.store.origins import write_origins
+from sae_pipeline.store.segments import Collection, load_table
+
+
+class _Models:
+    """Leases devices and loads the model on first use, and holds one precision at a time."""
+
+    def __init__(self, spec: ModelSpec, runtime: Runtime, stack: ExitStack) -> None:
+        self._spec, self._runtime, self._stack = spec, runtime, stack
+        self._loaded: dict[int, tuple[str, ModelAdapter]] = {}
+        stack.callback(self._loaded.clear)
+
+    @functools.cached_property
+    def devices(self) -> list[str]:
+        config = self._spec.config
+        return self._stack.enter_context(self._runtime.lease(0 if config.device_map else config.devices))
+
+    def load(self, precision: str, slot: int = 0) -> ModelAdapter:
+        if slot not in self._loaded or self._loaded[slot][0] != precision:
+            self._loaded.pop(slot, None)
+            device = self.devices[slot]
+            self._runtime.log.info(f"Loading {self._spec.config.model} in {precision} on {device}")
+            self._loaded[slot] = precision, load_adapter(self._spec, device, precision)
+        return self._loaded[slot][1]
+
+
+def harvest(
+    draft: Draft,
+    config: HarvestedSet,
+    root: Path,
+    dataset: Artifact,
+    runtime: Runtime,
+    memmap_draft: Callable[[str], Draft],
+) -> None:
+    """With `keep_shards: false` each site's rows go straight into its `memmap_draft`."""
+    store, manifest = draft.store, draft.manifest
+    items = DatasetUnits(dataset)
+    spec = model_spec(config, root, store, draft.key.split("/")[1], manifest.inputs["model"], items)
+    batcher = InputBatcher(spec, items)
+    with ExitStack() as stack:
+        models = _Models(spec, runtime, stack)
+        plans = plan_sites(batcher, store, manifest.inputs["stage"], models.load, runtime, _earlier_tables(draft))
+        collections: dict[str, Collection[Rows]] = {}
+        memmaps: dict[str, Draft] = {}
+        for name, plan in sorted(plans.items()):
+            origins = batcher.dataset.origins
+            folder = draft.folder / name if config.keep_shards else draft.work / "origins" / name
+            placed = write_origins(folder, origins.table[plan.numbers], origins.paths)
+            manifest.parts[name] = fingerprint(plan.producer, units.content_digest(plan.wanted), placed, config.dataset)
+            if config.keep_shards:
+                collections[name] = Collection(draft, name, plan.producer, TarFormat())
+                continue
+            memmap = memmaps[name] = memmap_draft(name)
+            shutil.copytree(folder, memmap.folder, dirs_exist_ok=True)
+            collections[name] = Collection(memmap, "", plan.producer, NpyFormat())
+
+        missing = {name: _missing_rows(batcher, plans[name], collection) for name, collection in collections.items()}
+        _check_disk(draft, spec, missing)
+        computed = {name: int(lack.rows.sum()) for name, lack in missing.items()}
+        progress = Progress(runtime.log, f"Harvesting {draft.key}", sum(computed.values()), "rows")
+        for precision in sorted({plans[name].provenance.precision for name in missing if computed[name]}):
+            own = {
+                name: lack
+                for name, lack in missing.items()
+                if computed[name] and lack.plan.provenance.precision == precision
+            }
+            slots = range(1 if config.device_map else len(models.devices))
+            loaders = [functools.partial(models.load, precision, slot) for slot in slots]
+            harvest_units(batcher, own, list(loaders), models.devices[0], progress)
+
+        sites = manifest.details["sites"] = {}
+        for name, plan in plans.items():
+            table = collections[name].assemble(plan.wanted)
+            sites[name] = {"recipe": plan.producer, "width": plan.provenance.layout.width, "dtype": config.dtype}
+            sites[name] |= {"counts": units.split_counts(table), "source": plan.provenance.record()}
+            if name in memmaps:
+                finish_memmap(memmaps[name], table, sites[name], computed[name])
+    count_set(manifest, computed)
+
+
+def _earlier_tables(draft: Draft) -> dict[str, units.Table]:
+    collections = draft.previous.manifest.collections if draft.previous else {}
+    return {
+        collection["recipe"]: load_table(previous, name)
+        for name, collection in collections.items()
+        if (previous := draft.reusable(f"{name}/units.npy"))
+    }
+
+
+def _missing_rows(batcher: InputBatcher, plan: SitePlan, collection: Collection[Rows]) -> MissingRows:
+    rows = np.zeros(len(batcher.dataset.table), np.int64)
+    rows[plan.numbers] = plan.wanted["count"] * collection.lacks(plan.wanted)
+    return MissingRows(plan, rows, collection.sink)
+
+
+def _check_disk(draft: Draft, spec: ModelSpec, missing: dict[str, MissingRows]) -> None:
+    itemsize = np.dtype(STORED_AS[spec.config.dtype]).itemsize
+    size = sum(int(lack.rows.sum()) * (lack.plan.provenance.layout.width * itemsize + 12) for lack in missing.values())
+    size *= 2 if spec.config.keep_shards else 1
+    if size > (free := shutil.disk_usage(draft.folder).free):
+        halve = ", set `keep_shards: false`" if spec.config.keep_shards else ""
+        raise StoreError(
+            f"{spec.where} needs {format_bytes(size)} more, and the disk of {draft.store.root} has "
+            f"{format_bytes(free)} free. Lower `max_rows`{halve}, or free some space with `sae-pipeline gc`."
+        )

@@ -1,0 +1,1 @@
+"""Rows that another tool made, in array files or tars."""

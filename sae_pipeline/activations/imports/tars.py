@@ -1,0 +1,130 @@
+"""Building `shards/<set>` from foreign tars: an index of their records, and no copy of them."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sae_pipeline.activations.imports.tar_members import Member, holds_site, member_rows, site_members
+from sae_pipeline.activations.storage.rows import Rows, to_storage
+from sae_pipeline.activations.storage.set_counts import count_set
+from sae_pipeline.config.activations import ShardSet, ShardSite
+from sae_pipeline.config.paths import labelled_paths
+from sae_pipeline.errors import DataError
+from sae_pipeline.models.provenance import IMPORTED
+from sae_pipeline.runtime import Progress, Runtime
+from sae_pipeline.store import durable, units
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.digests import digest_bytes, fingerprint
+from sae_pipeline.store.draft import Draft
+from sae_pipeline.store.listing import ChangedFileError, ListedFile, read_lines, read_listing, write_lines
+from sae_pipeline.store.origins import ORIGIN, write_origins
+
+RECORDS = "records.jsonl"
+
+
+class Record(NamedTuple):
+    tar: list[Any]
+    """A `ListedFile`."""
+    member: list[Any]
+    """A `Member`."""
+    digest: str
+    rows: int
+    width: int
+    first_item: int
+
+    def load(self, roots: dict[str, Path], channel_axis: int | None, dtype: str) -> Rows:
+        path, member = ListedFile(*self.tar).locate(roots), Member(*self.member)
+        data = member.read(path) if path.exists() else b""
+        if digest_bytes(data) != self.digest:
+            raise ChangedFileError(f"{path} changed or went away after it was imported. Materialize '*' again.")
+        rows, where = member_rows(data, f"{path}: {member.name}", channel_axis)
+        return Rows(to_storage(rows, dtype, f"{path}: {member.name}"), where)
+
+
+def read_records(shards: Artifact, site: str) -> list[Record]:
+    """In the order of the site's unit table."""
+    return [Record(*line) for line in read_lines(shards.checked(f"{site}/{RECORDS}"))]
+
+
+def import_shards(draft: Draft, config: ShardSet, root: Path, files: Artifact, runtime: Runtime) -> None:
+    name, manifest, roots = draft.key.split("/")[1], draft.manifest, labelled_paths(root, config.shards)
+    sites = manifest.details["sites"] = {}
+    manifest.details["folders"] = config.shards
+    computed = dict.fromkeys(config.sites, 0)
+    for site_name, site in config.sites.items():
+        where = f"activations.{name}.sites.{site_name}"
+        producer = fingerprint(manifest.inputs["stage"], site.settings(), config.dtype)
+        tars = [file for file in read_listing(files) if holds_site(Path(file.path).name, site)]
+        for label in roots.keys() - {file.root for file in tars}:
+            raise DataError(
+                f"{where}: {roots[label]} has no {site.module or '*'}.tar. Correct `module`, or the folder."
+            )
+        known = _earlier_records(draft, site_name, producer)
+        progress = Progress(runtime.log, f"Indexing {where}", sum(file.size for file in tars), "bytes")
+        records: list[Record] = []
+        for file in tars:
+            own = known.get(file.digest) or _scan(file, roots, site, config.dtype)
+            computed[site_name] += 0 if file.digest in known else sum(record.rows for record in own)
+            records += [record._replace(tar=list(file)) for record in own]
+            progress.advance(file.size)
+        _check_widths(records, roots)
+        table, placed = _write_index(draft, site_name, records, roots, config.val_fraction, where)
+        manifest.parts[site_name] = fingerprint(producer, units.content_digest(table), placed)
+        sites[site_name] = {"recipe": producer, "width": records[0].width, "dtype": config.dtype}
+        sites[site_name] |= {
+            "counts": units.split_counts(table),
+            "source": {"kind": IMPORTED, "site": site.settings()},
+        }
+    count_set(manifest, computed)
+
+
+def _earlier_records(draft: Draft, site: str, producer: str) -> dict[str, list[Record]]:
+    """By the digest of their tar."""
+    previous = draft.reusable(f"{site}/{RECORDS}")
+    by_tar: dict[str, dict[int, Record]] = {}
+    if previous and previous.details["sites"][site]["recipe"] == producer:
+        for record in read_records(previous, site):
+            by_tar.setdefault(ListedFile(*record.tar).digest, {})[record.first_item] = record
+    return {digest: [record for _, record in sorted(records.items())] for digest, records in by_tar.items()}
+
+
+def _scan(file: ListedFile, roots: dict[str, Path], site: ShardSite, dtype: str) -> list[Record]:
+    path, records, items = file.locate(roots), [], 0
+    if file.error:
+        raise DataError(f"{path}: {file.error}. Restore or remove it.")
+    for member in site_members(path, site):
+        data, where_from = member.read(path), f"{path}: {member.name}"
+        rows, where = member_rows(data, where_from, site.channel_axis)
+        to_storage(rows, dtype, where_from)
+        records.append(Record(list(file), list(member), digest_bytes(data), len(rows), rows.shape[1], items))
+        items += int(where[-1, 0]) + 1
+    file.confirm(path)
+    return records
+
+
+def _check_widths(records: list[Record], roots: dict[str, Path]) -> None:
+    if odd := next((record for record in records if record.width != records[0].width), None):
+        first, other = (
+            f"{ListedFile(*r.tar).locate(roots)}: {r.member[0]} has width {r.width}" for r in (records[0], odd)
+        )
+        raise DataError(f"Mixed widths: {other}, and {first}. Import them as separate sets, or check `channel_axis`.")
+
+
+def _write_index(
+    draft: Draft, site: str, records: list[Record], roots: dict[str, Path], val_fraction: float, where: str
+) -> tuple[units.Table, str]:
+    ids = units.number_repeats(np.array([bytes.fromhex(record.digest) for record in records], units.ID))
+    order = np.argsort(ids)
+    records, table = [records[at] for at in order], units.new_table(ids[order])
+    table["count"] = [record.rows for record in records]
+    draft.manifest.warnings += units.assign_splits(table, val_fraction, where)
+    tars = [ListedFile(*record.tar) for record in records]
+    paths = [tar.root if roots[tar.root].is_file() else f"{tar.root}/{tar.path}" for tar in tars]
+    origins = np.zeros(len(records), ORIGIN)
+    distinct, origins["file"] = np.unique(paths, return_inverse=True)
+    origins["item"] = [record.first_item for record in records]
+    placed = write_origins(draft.folder / site, origins, distinct.tolist())
+    durable.write_array(draft.folder / site / "units.npy", table)
+    write_lines(draft.folder / site / RECORDS, records)
+    return table, placed

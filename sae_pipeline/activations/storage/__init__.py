@@ -1,0 +1,1 @@
+"""Rows on the disk: their formats, statistics and reader."""

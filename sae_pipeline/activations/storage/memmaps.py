@@ -1,0 +1,68 @@
+"""The statistics and the manifest of `memmaps/<set>/<site>`, wherever its rows came from."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sae_pipeline.activations.storage.formats import MOMENTS, NpyFormat
+from sae_pipeline.activations.storage.moments import Moments
+from sae_pipeline.activations.storage.repeats import SAMPLE_ROWS, find_repeat
+from sae_pipeline.activations.storage.rows import to_tensor
+from sae_pipeline.errors import DataError
+from sae_pipeline.store import durable, units
+from sae_pipeline.store.digests import fingerprint
+from sae_pipeline.store.draft import Draft
+
+STATS = "stats.npy"
+_FLOAT16_FULL_PRECISION = 2.0**-14
+
+
+def finish_memmap(
+    draft: Draft,
+    table: units.Table,
+    facts: dict[str, Any],
+    computed: int,
+    files: str = "",
+    train: Moments | None = None,
+    mapped: NDArray[Any] | None = None,
+) -> None:
+    """Adds the training split's statistics, and fills in the manifest.
+
+    An array that is `mapped` in place has no segments, so it comes with its `train` moments.
+    """
+    manifest = draft.manifest
+    train = train or Moments.merge(
+        Moments.from_array(np.load(draft.folder / segment["files"][MOMENTS]))
+        for segment in manifest.collections[""]["segments"]
+        if segment["split"] == units.TRAIN
+    )
+    if not train.variance.any():
+        raise DataError(
+            f"{draft.key}: the training rows{files and f' from {files}'} are constant, so there is nothing to learn. "
+            "Check the site and the data."
+        )
+    if facts["dtype"] == "float16" and np.sqrt(train.variance.mean()) < _FLOAT16_FULL_PRECISION:
+        manifest.warnings.append("The rows are so small that float16 loses precision. Set `dtype: bfloat16`.")
+    durable.write_array(draft.folder / STATS, train.to_array())
+    manifest.counts = units.split_counts(table)
+    manifest.work = {"computed": computed, "reused": sum(manifest.counts.values()) - computed}
+    manifest.details |= {key: facts[key] for key in ("width", "dtype", "source")}
+    manifest.details["scale"] = float(train.variance.mean() ** -0.5)
+    if repeat := find_repeat(_sample(draft, mapped)):
+        found = manifest.details["repeated_row"] = repeat.describe()
+        manifest.warnings.append(f"{found}. They skew the statistics, the sparsity and every metric. Remove them.")
+    for split, name in enumerate(units.SPLITS):
+        manifest.parts[name] = fingerprint(facts["recipe"], units.content_digest(table[table["split"] == split]))
+
+
+def _sample(draft: Draft, mapped: NDArray[Any] | None) -> NDArray[np.float32]:
+    """About `SAMPLE_ROWS` rows, from all over the data."""
+    segments = draft.manifest.collections[""]["segments"] if mapped is None else []
+    stored = (np.load(draft.folder / segment["files"][NpyFormat.data], mmap_mode="r") for segment in segments)
+    random, share = np.random.default_rng(0), min(SAMPLE_ROWS / sum(draft.manifest.counts.values()), 1)
+    picks = [
+        rows[np.sort(random.choice(len(rows), random.binomial(len(rows), share), replace=False))]
+        for rows in (stored if mapped is None else [mapped])
+    ]
+    return to_tensor(np.concatenate(picks)).float().numpy()

@@ -1,0 +1,58 @@
+"""Rows as they are stored. NumPy has no bfloat16, so its bits are stored as uint16."""
+
+import io
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from sae_pipeline.errors import DataError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+STORED_AS = {"float16": "<f2", "bfloat16": "<u2", "float32": "<f4", "float64": "<f8"}
+
+
+class Rows(NamedTuple):
+    values: NDArray[Any]
+    """[n, width]"""
+    where: NDArray[np.int32]
+    """[n, 3]: the item within the unit, the position, and the timestep or -1."""
+
+
+def to_storage(values: "Tensor", dtype: str, where_from: str) -> NDArray[Any]:
+    import torch
+
+    cast = values.to(getattr(torch, dtype)).contiguous()
+    if cast.numel() and not all(map(math.isfinite, torch.aminmax(cast))):
+        if values.isfinite().all():
+            raise DataError(
+                f"{where_from} reaches {float(values.abs().max()):.3g}, which is past the range of {dtype}. "
+                "Set `dtype: bfloat16` or `dtype: float32`."
+            )
+        raise DataError(f"{where_from} holds non-finite values (NaN or inf). Fix what computed them.")
+    return (cast.view(torch.uint16) if dtype == "bfloat16" else cast).cpu().numpy()
+
+
+def to_tensor(values: NDArray[Any]) -> "Tensor":
+    """In its stored precision, sharing memory where that is writable."""
+    import torch
+
+    tensor = torch.from_numpy(values if values.flags.writeable else values.copy())
+    return tensor.view(torch.bfloat16) if values.dtype == np.uint16 else tensor
+
+
+def npy_header(shape: tuple[int, ...], dtype: Any) -> bytes:
+    """Its length does not depend on the first dimension, so it can be rewritten when that is known."""
+    stream = io.BytesIO()
+    npy.write_array_header_1_0(stream, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
+    return stream.getvalue()
+
+
+def read_npy_header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether it is in Fortran order, and the dtype. Leaves the stream at the data."""
+    major, _ = npy.read_magic(stream)
+    return (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(stream)

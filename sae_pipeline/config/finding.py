@@ -1,0 +1,40 @@
+"""Which project file is meant when none is named."""
+
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+from sae_pipeline.config.loading import load_project, parse_project
+from sae_pipeline.config.project import Project
+from sae_pipeline.config.yaml_reader import read_yaml
+from sae_pipeline.errors import ConfigError
+
+DEMO_FOLDER = "sae-demo"
+_PACKAGED_DEMO = Path(__file__).parents[1] / "demo" / "sae.yaml"
+
+
+def find_project() -> Path | None:
+    """`$SAE_PROJECT`, else `./sae.yaml`, else None."""
+    if named := os.environ.get("SAE_PROJECT"):
+        path = Path(named).expanduser()
+        if not path.exists():
+            raise ConfigError(f"SAE_PROJECT names {path}, which does not exist. Correct or unset the variable.")
+        return path
+    return Path("sae.yaml") if Path("sae.yaml").exists() else None
+
+
+def current_project(path: str | os.PathLike[str] | None = None) -> Project:
+    """The given file, else the one that is found, else the demo."""
+    if found := path or find_project():
+        return load_project(found)
+    if multiprocessing.parent_process() is None:  # every step's process loads the project too
+        notice = f"There is no ./sae.yaml and no $SAE_PROJECT, so this is the demo, in ./{DEMO_FOLDER}/."
+        print(notice, file=sys.stderr)
+    return demo_project()
+
+
+def demo_project() -> Project:
+    """Writes nothing: its first step does that."""
+    file = Path(DEMO_FOLDER, "sae.yaml").absolute()
+    return load_project(file) if file.exists() else parse_project(read_yaml(_PACKAGED_DEMO), file)

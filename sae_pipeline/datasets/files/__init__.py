@@ -1,0 +1,1 @@
+"""Listing and hashing raw files. Nothing here imports torch."""

@@ -1,0 +1,77 @@
+"""What differs between text, pictures and prompts, from the raw file to the model's input."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sae_pipeline.config.activations import HarvestedSet
+from sae_pipeline.datasets.chunks import Item
+from sae_pipeline.datasets.decoder import Decoder
+from sae_pipeline.pretrained import Pretrained
+
+
+class InputSpec(Protocol):
+    """How a model wants its items."""
+
+    @property
+    def config(self) -> HarvestedSet: ...
+
+    @property
+    def text(self) -> dict[str, Any]: ...
+
+    @property
+    def resolution(self) -> int | None: ...
+
+
+class Modality(ABC):
+    has_tokens = False
+    """An item is a sequence of token ids, and a position is a token."""
+    has_pictures = False
+    probe_items = 3
+    """To find a site's layout. No grid has three positions, so a batch of three shows which axis counts items."""
+    precision_items = 4
+    """To compare bfloat16 with float32."""
+    batches_per_group = 1
+    """Items are sorted by length within a group of batches."""
+    input_dimensions = 1
+    """Of one item that a user gives as an array."""
+
+    @abstractmethod
+    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
+        """`config` is this modality's kind of dataset."""
+
+    @abstractmethod
+    def parse(self, stored: NDArray[np.uint8], sizes: list[int]) -> Item:
+        """From its bytes in a chunk: the size of each leaf, then the leaves."""
+
+    @abstractmethod
+    def present(self, item: Item) -> Any:
+        """As `open_dataset` gives it."""
+
+    @abstractmethod
+    def collate(self, spec: InputSpec, items: Sequence[Item]) -> tuple[Any, Tensor | None]:
+        """The model's input, and the lengths if it is padded."""
+
+    @abstractmethod
+    def batch_size(self, spec: InputSpec, on_gpu: bool) -> int: ...
+
+    @abstractmethod
+    def from_user(
+        self, inputs: list[Any], spec: InputSpec, resize: str, tokenize: Callable[[str], Tensor]
+    ) -> list[Item]:
+        """What is handed to an attached SAE, as a dataset would hold it."""
+
+    def length(self, item: Item) -> int:
+        """Items of unequal length need padding."""
+        return 0
+
+    def made_up_item(self, spec: InputSpec) -> Item:
+        return np.arange(8, dtype=np.uint8)
+
+    def shown(self, item: Item, spec: InputSpec) -> dict[str, str]:
+        """What a report shows of an item that has no tokens."""
+        return {}

@@ -1,0 +1,1 @@
+"""Text files to windows of tokens, and prompt files to lines."""

@@ -1,0 +1,58 @@
+"""Windows of tokens."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sae_pipeline.datasets.chunks import Item
+from sae_pipeline.datasets.decoder import Decoder
+from sae_pipeline.datasets.modality import InputSpec, Modality
+from sae_pipeline.datasets.text.windows import TextDecoder
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.pretrained import Pretrained
+
+
+class Text(Modality):
+    has_tokens = True
+    precision_items = batches_per_group = 8
+
+    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
+        assert tokenizer is not None
+        return TextDecoder(config, tokenizer, workers)
+
+    def parse(self, stored: NDArray[np.uint8], sizes: list[int]) -> Item:
+        return stored[4:].view("<i4")
+
+    def present(self, item: Item) -> Tensor:
+        return torch.from_numpy(item.astype(np.int64))
+
+    def length(self, item: Item) -> int:
+        return len(item)
+
+    def collate(self, spec: InputSpec, items: Sequence[Item]) -> tuple[Tensor, Tensor]:
+        lengths = [len(item) for item in items]
+        width = spec.text["context"] if "padding" in spec.config.keep else max(lengths)
+        ids = np.full((len(items), width), spec.text["pad_id"], np.int64)
+        for row, item in zip(ids, items, strict=True):
+            row[: len(item)] = item
+        return torch.from_numpy(ids), torch.tensor(lengths)
+
+    def batch_size(self, spec: InputSpec, on_gpu: bool) -> int:
+        return max(1, (16384 if on_gpu else 2048) // int(spec.text["context"]))
+
+    def from_user(
+        self, inputs: list[Any], spec: InputSpec, resize: str, tokenize: Callable[[str], Tensor]
+    ) -> list[Item]:
+        inputs = [inputs] if isinstance(inputs[0], int) else inputs
+        return [tokenize(each)[0].cpu().numpy() if isinstance(each, str) else _ids(each, spec) for each in inputs]
+
+
+def _ids(given: Any, spec: InputSpec) -> np.ndarray:
+    ids, size = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given), spec.text["vocabulary_size"]
+    if ids.ndim != 1 or ids.dtype.kind not in "iu" or not len(ids) or not 0 <= ids.min() <= ids.max() < size:
+        raise ConfigError(f"This SAE was trained on text. Give strings, or token ids under {size}, not {given!r:.60}.")
+    return ids

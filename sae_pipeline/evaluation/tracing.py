@@ -1,0 +1,54 @@
+"""Getting back from stored rows to the model and the items that they came from."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from sae_pipeline.config.activations import ActivationSet, HarvestedSet
+from sae_pipeline.config.datasets import Dataset
+from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.errors import StoreError
+from sae_pipeline.identities import Identities
+from sae_pipeline.models.batcher import InputBatcher
+from sae_pipeline.models.provenance import Provenance
+from sae_pipeline.store import units
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.segments import load_table
+
+
+@dataclass
+class TracedRows:
+    provenance: Provenance
+    batcher: InputBatcher
+    numbers: dict[str, np.ndarray]
+    """Per split, where each of the memmap's units stands in the dataset's table."""
+
+
+def trace_rows(
+    memmap: Artifact, config: ActivationSet, datasets: Mapping[str, tuple[Dataset, Artifact]], identities: Identities
+) -> TracedRows | None:
+    """None for imported rows. Refuses if the model or the dataset is no longer what the rows were made from."""
+    if (provenance := Provenance.read(memmap.details["source"])) is None:
+        return None
+    changed = StoreError(
+        f"The model or the dataset has changed since {memmap.manifest.key} was built. Materialize '*'."
+    )
+    if not isinstance(config, HarvestedSet) or config.dataset != provenance.dataset:
+        raise changed
+    spec, (dataset_config, artifact) = provenance.spec(identities.root), datasets[config.dataset]
+    dataset, table = DatasetUnits(artifact), load_table(memmap)
+    numbers = units.find(dataset.table["id"], table["id"])
+    if (
+        identities.model(config, spec.where) != provenance.identity
+        or provenance.items not in artifact.manifest.parts.values()
+        or (numbers < 0).any()
+    ):
+        raise changed
+    # A folder may have been renamed since, which rebuilds nothing.
+    now = config.model_dump(include={"model", "weights", "device_map", "max_memory", "batch_size"})
+    text = spec.text | {"tokenizer": named[0]} if (named := dataset_config.tokenizer_name()) else spec.text
+    spec = dataclasses.replace(spec, config=spec.config.model_copy(update=now), text=text)
+    by_split = {name: numbers[table["split"] == split] for split, name in enumerate(units.SPLITS)}
+    return TracedRows(provenance, InputBatcher(spec, dataset), by_split)

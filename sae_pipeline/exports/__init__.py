@@ -1,0 +1,1 @@
+"""Writing codes and checkpoints for other tools."""

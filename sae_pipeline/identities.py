@@ -1,0 +1,133 @@
+"""What exactly a model, a tokenizer or a user's class is: a pinned hub revision, or the hash of its files."""
+
+import logging
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from sae_pipeline import user_code
+from sae_pipeline.config.activations import PIXELS, HarvestedSet
+from sae_pipeline.config.paths import resolve_path
+from sae_pipeline.config.project import General
+from sae_pipeline.config.raw_files import RawFiles
+from sae_pipeline.datasets.files.scan import Scan, Scanner
+from sae_pipeline.errors import ConfigError, DataError, first_line
+from sae_pipeline.store.digests import digest_file, fingerprint
+from sae_pipeline.store.store import Store
+
+UNKNOWN = "unknown"
+"""Stands for an identity that only a build may work out, because that needs the network or much reading."""
+_TOKENIZER_FILE = re.compile(r"tokenizer.*|vocab.*|merges\.txt|(special|added)_tokens.*|.*\.(model|tiktoken|spm)")
+_TEMPLATE_FILE = re.compile(r".*\.jinja|chat_template\.json|tokenizer_config\.json")
+_MODEL_FILE = re.compile(r"(?!optimizer|scheduler\.pt|rng_state|train).*\.(json|safetensors|bin|model|txt)")
+
+
+@dataclass
+class Identities:
+    root: Path
+    """The project's folder."""
+    store: Store
+    read_only: bool
+    """Reaches no hub, and leaves the store's hashes and pins as they are."""
+    log: logging.Logger = field(default_factory=lambda: logging.getLogger("sae_pipeline"))
+    rehash: bool = False
+    """Reads raw files again, although they look unchanged."""
+    most_read: int | None = 1 << 28
+    """Bytes of changed files that a read-only look hashes before it answers `UNKNOWN`."""
+    scans: dict[str, Scan] = field(default_factory=dict)
+    changes_ns: list[int] = field(default_factory=list)
+    """When each of the files that it has looked at last changed."""
+    _answers: list[tuple[str, str, Callable[["Identities"], str]]] = field(default_factory=list)
+
+    @classmethod
+    def under(cls, root: Path) -> Self:
+        """For a checkpoint, which knows only its project's folder. The default store's hashes may save reading."""
+        return cls(root, Store(root / General().store), read_only=True, most_read=None)
+
+    def confirm(self) -> None:
+        """Fails if a model or code has changed since it was hashed, so that nothing is filed under the old hash."""
+        fresh = replace(self, scans={}, _answers=[])
+        for name, identity, look in self._answers:
+            if look(fresh) != identity:
+                raise DataError(f"{name} changed after its step began. Once it has settled, materialize '*' again.")
+
+    def _remembered(self, name: str, look: Callable[["Identities"], str]) -> str:
+        self._answers.append((name, identity := look(self), look))
+        return identity
+
+    def scan(self, name: str, files: RawFiles) -> str:
+        if name not in self.scans:
+            scanner = Scanner(self.store, name, files)
+            most = sys.maxsize if self.most_read is None else self.most_read
+            self.scans[name] = scanner.survey(most) if self.read_only else scanner.refresh(self.log, force=self.rehash)
+        self.changes_ns.append(self.scans[name].newest_ns)
+        return self.scans[name].digest or UNKNOWN
+
+    def _scan_all(self, name: str, files: RawFiles) -> str:
+        """For a model or a tokenizer, which is another one without any of its files."""
+        digest = self.scan(name, files)
+        if fault := self.scans[name].fault:
+            raise DataError(f"{files.where}: cannot read {fault}. Check the disk, and run again.")
+        return digest
+
+    def tokenizer(self, name: str, revision: str | None, where: str) -> str:
+        return self._pretrained(name, revision, where, "tokenizer", _TOKENIZER_FILE)
+
+    def chat_template(self, name: str, revision: str | None, where: str) -> str:
+        """Apart from the tokenizer's identity, so that an edit rebuilds only what applies the template."""
+        return self._pretrained(name, revision, where, "template", _TEMPLATE_FILE)
+
+    def model(self, config: HarvestedSet, where: str) -> str:
+        return self._remembered(f"{where}.model: {config.model}", lambda identities: identities._model(config, where))
+
+    def code(self, reference: str) -> str:
+        return self._remembered(reference, lambda identities: identities._code(reference))
+
+    def _model(self, config: HarvestedSet, where: str) -> str:
+        if config.model == PIXELS:
+            return PIXELS
+        if not user_code.is_reference(config.model):
+            return self._pretrained(config.model, config.revision, f"{where}.model", "model", _MODEL_FILE)
+        weights = ""
+        if config.weights:
+            files = RawFiles(
+                f"{where}.weights", {"": resolve_path(self.root, config.weights)}, lambda file: True, "weights"
+            )
+            weights = self._scan_all(f"weights/{fingerprint(config.weights)}", files)
+        return UNKNOWN if weights == UNKNOWN else fingerprint(self._code(config.model), weights)
+
+    def _code(self, reference: str) -> str:
+        files = user_code.source_files(reference, self.root)
+        self.changes_ns += [path.stat().st_ctime_ns for path in files.values()]
+        return fingerprint(reference, {module: digest_file(path) for module, path in files.items()})
+
+    def _pretrained(self, name: str, revision: str | None, where: str, role: str, pattern: re.Pattern[str]) -> str:
+        folder = resolve_path(self.root, name)
+        if folder.is_dir():
+            files = RawFiles(where, {"": folder}, lambda file: bool(pattern.fullmatch(file)), role)
+            return self._scan_all(f"{role}s/{fingerprint(name)}", files)
+        question = ["revision", name, revision]
+        if self.read_only:
+            commit = self.store.pinned(question)
+        else:
+            commit = self.store.pin(question, lambda: _resolve_commit(name, revision, folder, where))
+        return f"{name}@{commit}" if commit else UNKNOWN
+
+
+def _resolve_commit(name: str, revision: str | None, folder: Path, where: str) -> str:
+    """Goes through a small file's download, since that falls back to the cache when the hub is unreachable."""
+    from huggingface_hub import hf_hub_download
+
+    problems = []
+    for file in ("config.json", "model_index.json", "tokenizer_config.json", "tokenizer.json"):
+        try:
+            return Path(hf_hub_download(name, file, revision=revision)).parent.name
+        except Exception as error:
+            problems.append(first_line(error))
+    raise ConfigError(
+        f"{where}: {name!r} is no folder ({folder}), and the hub did not give it: {problems[0]}. "
+        "Check the name, the revision and the network, and log in if the model is gated."
+    )

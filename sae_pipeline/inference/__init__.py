@@ -1,0 +1,1 @@
+"""Using a trained SAE inside a live model."""

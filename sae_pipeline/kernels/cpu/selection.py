@@ -1,0 +1,143 @@
+"""Numba kernels that pick entries from a tile of pre-activations.
+
+They see the floats' bits as signed integers: those of positive floats order as the floats do, and all others are
+at most zero. So one code serves float32 and bfloat16, with integer vector instructions.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from sae_pipeline.kernels.cpu.scalars import prange, prefetch, serial, threaded
+from sae_pipeline.kernels.cpu.sums import dot_rows
+
+_ROWS_PER_TASK = 16
+_SPAN = 64
+
+
+@serial
+def _kth_largest(bits: Any, k: int) -> Any:
+    """The largest cut that at least k elements reach, or 0. Found bit by bit, with no sort and no branches."""
+    cut, one = np.zeros(2, bits.dtype), 1 << (8 * bits.itemsize - 2)
+    while one:
+        cut[1] = cut[0] | one
+        trial, reached = cut[1], np.int32(0)
+        for j in range(len(bits)):
+            reached = np.int32(reached + np.int32(bits[j] >= trial))
+        cut[0] = trial if reached >= k else cut[0]
+        one >>= 1
+    return cut[0]
+
+
+@serial
+def _top_of_row(row: Any, lanes: Any, found: Any, found_bits: Any, latents: Any, values: Any) -> None:
+    size, width, k = len(row), len(lanes), len(latents)
+    lanes[:] = 0
+    for start in range(0, size, width):
+        part = row[start : start + width]
+        for j in range(len(part)):
+            lanes[j] = max(lanes[j], part[j])
+    # k lanes reach this cut, so k elements do, and every larger element lies in one of those lanes.
+    cut, count = max(_kth_largest(lanes, k), 1), 0
+    following, pace = np.int64(row.ctypes.data) + row.nbytes, row.nbytes // width
+    for lane in range(width):
+        prefetch(following + lane * pace)  # the next row, while this one is searched
+        if lanes[lane] >= cut:
+            for j in range(lane, size, width):
+                found[count], found_bits[count] = j, row[j]
+                count += row[j] >= cut
+    cut = _kth_largest(found_bits[:count], k) if count > k else 0
+    ties, taken = k, 0
+    for at in range(count):
+        ties -= found_bits[at] > cut
+    for at in range(count):
+        if found_bits[at] > cut or (found_bits[at] == cut and ties > 0):
+            ties -= found_bits[at] == cut
+            latents[taken], values[taken] = found[at], found_bits[at]
+            taken += 1
+    j = 0
+    while taken < k:  # too few are positive: fill up with others
+        if row[j] <= 0:
+            latents[taken], values[taken] = j, row[j]
+            taken += 1
+        j += 1
+
+
+@threaded
+def top_k(tile: Any, latents: Any, values: Any) -> None:
+    height, size = tile.shape
+    width = max(512, 8 * latents.shape[1], size // 8192 * 256)
+    for task in prange(-(-height // _ROWS_PER_TASK)):
+        lanes, found, found_bits = (
+            np.empty(width, tile.dtype),
+            np.empty(size + 1, np.int32),
+            np.empty(size + 1, tile.dtype),
+        )
+        for i in range(task * _ROWS_PER_TASK, min(task * _ROWS_PER_TASK + _ROWS_PER_TASK, height)):
+            _top_of_row(tile[i], lanes, found, found_bits, latents[i], values[i])
+
+
+@threaded
+def exact_top_k(x: Any, weight: Any, bias: Any, candidates: Any, bounds: Any, latents: Any, values: Any) -> None:
+    """Among each row's candidates, computed in float32. Those whose bfloat16 bound cannot win are passed over."""
+    (height, k), count = latents.shape, candidates.shape[1]
+    for task in prange(-(-height // _ROWS_PER_TASK)):
+        taken, exact = np.empty(count + 1, np.int64), np.empty(count, np.float32)
+        for i in range(task * _ROWS_PER_TASK, min(task * _ROWS_PER_TASK + _ROWS_PER_TASK, height)):
+            own, bits, done = candidates[i], bounds[i], 0
+            high, low = np.int32(1 << 15), np.int32(_kth_largest(bits, k) or -(1 << 15))
+            for _ in range(2):  # the k highest bounds, then any other that reaches the k-th of their values
+                start = done
+                for at in range(count):
+                    taken[done] = own[at]
+                    done += (low <= bits[at]) & (bits[at] < high)
+                dot_rows(x[i], weight, taken, exact, start, done)
+                for at in range(start, done):
+                    exact[at] += bias[taken[at]]
+                for last in range(done - 1, k - 1, -1):
+                    least = exact[: last + 1].argmin()
+                    taken[least], exact[least] = taken[last], exact[last]
+                least_bits: Any = np.float32(exact[:k].min()).view(np.int32)
+                done, high, low = k, low, np.int32(max(least_bits >> 16, 1))
+            latents[i], values[i] = taken[:k], exact[:k]
+
+
+@serial
+def _count_above(part: Any, cut: Any) -> Any:
+    count = np.int32(0)
+    for j in range(len(part)):
+        count = np.int32(count + np.int32(part[j] > cut))
+    return count
+
+
+@threaded
+def count_above(tile: Any, cut: Any, counts: Any) -> None:
+    for i in prange(len(tile)):
+        counts[i] = _count_above(tile[i], cut)
+
+
+@threaded
+def take_above(tile: Any, cut: Any, offsets: Any, latents: Any, values: Any) -> None:
+    for i in prange(len(tile)):
+        row, at = tile[i], offsets[i]
+        for start in range(0, len(row), _SPAN):
+            part = row[start : start + _SPAN]
+            if _count_above(part, cut):
+                for j in range(len(part)):
+                    if part[j] > cut:
+                        latents[at], values[at] = start + j, part[j]
+                        at += 1
+
+
+@serial
+def sort_by_latent(latents: Any, starts: Any, order: Any) -> None:
+    """A stable counting sort."""
+    starts[:] = 0
+    for latent in latents:
+        starts[latent + 1] += 1
+    for j in range(1, len(starts)):
+        starts[j] += starts[j - 1]
+    following = starts[:-1].copy()
+    for entry in range(len(latents)):
+        order[following[latents[entry]]] = entry
+        following[latents[entry]] += 1

@@ -1,0 +1,1 @@
+"""The public loaders, for other people's training loops."""

@@ -1,0 +1,130 @@
+"""The interface of a model under study."""
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from sae_pipeline.config.activations import HarvestedSet
+from sae_pipeline.config.paths import resolve_path
+from sae_pipeline.datasets.modalities import MODALITIES
+from sae_pipeline.datasets.modality import Modality
+from sae_pipeline.errors import ConfigError, suggest
+from sae_pipeline.pretrained import Pretrained
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Everything needed to load a model and feed it."""
+
+    config: HarvestedSet
+    identity: str
+    root: Path
+    where: str
+    kind: str
+    """Of the dataset."""
+    text: dict[str, Any]
+    """A text dataset's context, special tokens and vocabulary."""
+    resolution: int | None = None
+
+    @property
+    def modality(self) -> Modality:
+        return MODALITIES[self.kind]
+
+    @property
+    def pretrained(self) -> Pretrained:
+        name = self.config.model
+        return Pretrained.of(name, self.identity, resolve_path(self.root, name), f"{self.where}.model")
+
+    def pretrained_tokenizer(self) -> Pretrained:
+        name = self.text["tokenizer"]
+        return Pretrained.of(name, self.text["tokenizer_identity"], resolve_path(self.root, name), self.where)
+
+
+@dataclass
+class Items:
+    """A batch of windows, images or prompts."""
+
+    inputs: Any
+    """Token ids [B, L] padded on the right, uint8 images [B, 3, size, size], or strings."""
+    seeds: list[int]
+    """One per item, from its content, so that noise and samples do not depend on the batch."""
+    lengths: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.seeds)
+
+    @property
+    def attention_mask(self) -> Tensor:
+        assert self.lengths is not None
+        return torch.arange(self.inputs.shape[1]) < self.lengths[:, None]
+
+    @classmethod
+    def of(cls, spec: ModelSpec, items: Sequence[Any], seeds: list[int]) -> Self:
+        """From items as a dataset stores them."""
+        inputs, lengths = spec.modality.collate(spec, items)
+        return cls(inputs, seeds, lengths)
+
+
+class ModelAdapter(ABC):
+    module: nn.Module
+    calls: Sequence[int] = (0,)
+    """Which calls of a site's module give rows, within one `run`."""
+    timesteps: Sequence[int] = (-1,)
+    """Of the last `run`. Each item gives rows once per entry."""
+    predicts_tokens = False
+    class_is_last = False
+    """With causal attention, only the last token has seen the whole window."""
+    accepts_padding = True
+    name_prefix = ""
+    """A prefix that users may add to module names, or leave off."""
+
+    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+        """`module` is the caller's own copy of the model, to be run as it is in place of loading one."""
+        self.spec, self.device, self.dtype = spec, device, dtype
+
+    @abstractmethod
+    def run(self, items: Items) -> Tensor:
+        """The whole forward pass."""
+
+    def arrange(self, captured: list[Tensor], items: int) -> Tensor:
+        """[items, timesteps, positions, width], from one [n, positions, width] per wanted call."""
+        return captured[0].reshape(items, len(self.timesteps), -1, captured[0].shape[-1])
+
+    def signal_mask(self, allowed: Tensor, batch: int) -> Tensor:
+        """From the positions allowed in each item, those of a site's signal, which has `batch` entries."""
+        return allowed.repeat_interleave(len(self.timesteps), 0)
+
+    def patch_size(self) -> int | None:
+        return None
+
+    def offload_folder(self) -> str:
+        """For weights that `device_map` puts on the disk. It goes when the model does."""
+        self._offload = tempfile.TemporaryDirectory(prefix="sae-offload-")
+        return self._offload.name
+
+    def find(self, name: str) -> nn.Module:
+        return find_module(self.module, name, self.name_prefix, f"{self.spec.where}.sites: {self.spec.config.model}")
+
+    def pixels(self, items: Items, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+        """Images in [0, 1], normalized by the project's mean and deviation or else the given ones."""
+        config = self.spec.config
+        centre, spread = torch.tensor([config.image_mean or mean, config.image_std or std], device=self.device)
+        normalized: Tensor = (items.inputs.to(self.device) / 255 - centre[:, None, None]) / spread[:, None, None]
+        return normalized.to(self.dtype)
+
+
+def find_module(root: nn.Module, name: str, prefix: str, owner: str) -> nn.Module:
+    modules: dict[str, nn.Module] = dict(root.named_modules(remove_duplicate=False))
+    for candidate in (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"):
+        if candidate in modules:
+            return modules[candidate]
+    raise ConfigError(
+        f"{owner} has no module {name!r}. {suggest(name, filter(None, modules), most=5)} "
+        "`sae-pipeline sites` lists them all."
+    )

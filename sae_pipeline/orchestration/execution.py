@@ -1,0 +1,106 @@
+"""Running a step inside Dagster, and reporting its assets and checks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+
+from sae_pipeline import demo
+from sae_pipeline.errors import CheckError, ConfigError, PipelineError
+from sae_pipeline.orchestration.console import hide_beta_notices
+from sae_pipeline.orchestration.metadata import asset_metadata, plain
+from sae_pipeline.orchestration.resources import GPU, OPTIONS
+from sae_pipeline.orchestration.stopping import ending_with_run
+from sae_pipeline.pipeline.checks import blockage
+from sae_pipeline.pipeline.graph import Pipeline
+from sae_pipeline.pipeline.runner import Outcome, run_step
+from sae_pipeline.pipeline.stage import Node
+from sae_pipeline.runtime import Runtime, available_cores, format_duration
+from sae_pipeline.store.manifest import Manifest
+
+
+class StepFailure(dg.Failure):
+    """A fault that the user can fix, shown without our traceback."""
+
+    def __init__(self, error: PipelineError) -> None:
+        super().__init__(plain(str(error)))
+        self.error = error
+
+
+@dataclass(frozen=True)
+class StepRun:
+    defined: Pipeline
+    """As Dagster loaded it, which may be before the last edit of the project file."""
+    asset_key: Callable[[str], dg.AssetKey]
+    context: dg.OpExecutionContext
+
+    def events(self, outputs: Mapping[str, str], *, reload: bool) -> Iterator[Any]:
+        """`outputs` has the name of each asset's output."""
+        keys = [key for key in outputs if len(outputs) == 1 or self.asset_key(key) in self.context.selected_asset_keys]
+        try:
+            demo.prepare(self.defined.project)
+            pipeline = self.defined.reloaded() if reload else self.defined
+            outcomes = self._run(pipeline, keys)
+        except PipelineError as error:
+            raise StepFailure(error) from None
+        failures = []
+        for key in keys:
+            node, outcome, manifest = pipeline.graph[key], outcomes[key], outcomes[key].artifact.manifest
+            self._log(outcome)
+            shown = asset_metadata(node, pipeline.store.path(key), outcome)
+            hide_beta_notices()  # again: libraries reset the filters as they load
+            yield dg.Output(None, outputs[key], metadata=shown, data_version=dg.DataVersion(manifest.fingerprint))
+            yield from self._check_results(node, manifest)
+            if failure := blockage(node.checks(), manifest):
+                failures.append(f"{node.where}: {failure}")
+        if failures:  # Dagster's own error would name the checks and not the figures
+            raise StepFailure(CheckError(" ".join(failures)))
+
+    def _run(self, pipeline: Pipeline, keys: list[str]) -> dict[str, Outcome]:
+        for key in keys:
+            if key not in pipeline.graph:
+                raise ConfigError(f"{key} is no longer in {pipeline.project.file}. Reload the definitions.")
+        context, options = self.context, getattr(self.context.resources, OPTIONS)
+        runtime = Runtime(
+            log=context.log,
+            workers=options.workers if options.workers > 0 else available_cores(),
+            force=options.force,
+            lease=lambda count: self._lease(pipeline, count),
+            observe=lambda point: context.log_event(
+                dg.AssetObservation(self.asset_key(keys[0]), metadata=_observed(point))
+            ),
+        )
+        outcomes: dict[str, Outcome] = {}
+        with ending_with_run(context):
+            for step in dict.fromkeys(pipeline.graph[key].step for key in keys):  # an edit may have split the step
+                outcomes |= run_step(pipeline, [key for key in keys if pipeline.graph[key].step == step], runtime)
+        return outcomes
+
+    def _lease(self, pipeline: Pipeline, count: int) -> Any:
+        if (resource := getattr(self.context.resources, GPU, None)) is None:
+            raise ConfigError(f"{pipeline.project.file} now gives this step a device. Reload the definitions.")
+        return resource.lease(count, pipeline.store.root, self.context.log)
+
+    def _log(self, outcome: Outcome) -> None:
+        manifest = outcome.artifact.manifest
+        state = f"ready, after {format_duration(manifest.seconds)}" if outcome.reason else "up to date"
+        self.context.log.info(f"{manifest.key} is {state}")
+        for warning in manifest.warnings[:20] if outcome.reason else ():
+            self.context.log.warning(plain(f"{manifest.key}: {warning}"))
+
+    def _check_results(self, node: Node, manifest: Manifest) -> Iterator[dg.AssetCheckResult]:
+        """Of the checks that Dagster knows, by the limits that the project file now has."""
+        current, key = {check.name: check for check in node.checks()}, self.asset_key(node.key)
+        for check in self.defined.graph[node.key].checks():
+            passed, note = current[check.name].judge(manifest) if check.name in current else (True, "No longer set")
+            if not passed and check.level != "block":
+                self.context.log.warning(plain(f"{node.key}: the check {check.name} did not pass: {note}"))
+            severity = dg.AssetCheckSeverity.WARN if check.level == "warn" else dg.AssetCheckSeverity.ERROR
+            yield dg.AssetCheckResult(
+                passed=passed, asset_key=key, check_name=check.name, severity=severity, metadata={"found": plain(note)}
+            )
+
+
+def _observed(point: Mapping[str, float]) -> dict[str, float]:
+    return {f"train/{name}": value for name, value in point.items()}

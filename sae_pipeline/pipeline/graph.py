@@ -1,0 +1,73 @@
+"""The project's assets and how they depend on each other."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from sae_pipeline.config.loading import load_project
+from sae_pipeline.config.project import Project
+from sae_pipeline.pipeline.stage import Node, Stage
+from sae_pipeline.store.digests import fingerprint
+from sae_pipeline.store.store import Store
+
+
+class Pipeline:
+    def __init__(self, project: Project, stages: Iterable[Stage]) -> None:
+        self.project, self.store = project, Store(project.store_path)
+        self.stages = {stage.name: stage for stage in sorted(stages, key=lambda stage: stage.order)}
+        self.graph = _parents_first({node.key: node for each in self.stages.values() for node in each.nodes(project)})
+        """Every asset by key, parents before children."""
+
+    def reloaded(self) -> "Pipeline":
+        """For the project file as it is now."""
+        return Pipeline(load_project(self.project.file), self.stages.values())
+
+    @cached_property
+    def steps(self) -> dict[str, list[Node]]:
+        """The assets that are built together, by the key of the first."""
+        steps: dict[str, list[Node]] = {}
+        for node in self.graph.values():
+            steps.setdefault(node.step, []).append(node)
+        return steps
+
+    @cached_property
+    def code_versions(self) -> dict[str, str]:
+        """They follow from the project file alone, which is how the UI shows an asset as stale before any run.
+
+        Each covers its ancestors', since Dagster passes staleness on only once a parent has been built again.
+        """
+        versions: dict[str, str] = {}
+        for key, node in self.graph.items():
+            inherited = [versions[parent] for parent in node.fingerprinted]
+            versions[key] = fingerprint(node.stage.version, node.settings, node.input_names, *inherited)[:12]
+        return versions
+
+    def descendants(self, keys: Iterable[str]) -> set[str]:
+        """The keys, and everything downstream of them."""
+        found = set(keys)
+        for node in self.graph.values():
+            if not found.isdisjoint(node.parents):
+                found.add(node.key)
+        return found
+
+    def connected(self, keys: Iterable[str]) -> list[str]:
+        """The keys, and the assets between them, without which Dagster would not run them in order."""
+        chosen = set(keys)
+        below = self.descendants(chosen)
+        for key in reversed(self.graph):
+            if key in chosen:
+                chosen |= below.intersection(self.graph[key].edges)
+        return [key for key in self.graph if key in chosen]
+
+
+def _parents_first(nodes: dict[str, Node]) -> dict[str, Node]:
+    ordered: dict[str, Node] = {}
+
+    def place(key: str) -> None:
+        if key not in ordered:
+            for parent in nodes[key].parents:
+                place(parent)
+            ordered[key] = nodes[key]
+
+    for key in nodes:
+        place(key)
+    return ordered

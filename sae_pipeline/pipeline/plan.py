@@ -1,0 +1,79 @@
+"""The one planner behind `sae-pipeline plan`, the schedule and the sensor. It writes nothing."""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from sae_pipeline.errors import PipelineError
+from sae_pipeline.identities import Identities
+from sae_pipeline.pipeline.checks import blockage
+from sae_pipeline.pipeline.freshness import NOT_BUILT, RETRY, wanted_manifest, why_stale
+from sae_pipeline.pipeline.graph import Pipeline
+from sae_pipeline.pipeline.stage import Estimate, Node
+
+LOST_LINK = "its link is lost, and will be restored"
+
+
+@dataclass
+class Plan:
+    pipeline: Pipeline
+    identities: Identities
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why each out-of-date asset would be built, parents first."""
+    causes: dict[str, str] = field(default_factory=dict)
+    """For each asset whose content may change, the asset where that starts. A repair changes nothing downstream."""
+    errors: dict[str, str] = field(default_factory=dict)
+    """Assets that cannot be built as things stand, such as those whose folder has vanished."""
+    failing: dict[str, str] = field(default_factory=dict)
+    """Assets that are built and fail a blocking check, so that their children will not be."""
+    newest_ns: dict[str, int] = field(default_factory=dict)
+    """The last change to the project file, or to the outside files of each asset and its ancestors."""
+
+    def estimates(self) -> dict[str, Estimate]:
+        found: dict[str, Estimate] = {}
+        for key, node in self.pipeline.graph.items():
+            if key not in self.reasons and (current := self.pipeline.store.current(key)):
+                manifest = current.manifest
+                found[key] = Estimate(sum(manifest.counts.values()), manifest.size, manifest.details.get("width"))
+            else:
+                found[key] = Estimate() if self.reasons.get(key) == LOST_LINK else node.estimate(self.identities, found)
+        return found
+
+
+def make_plan(pipeline: Pipeline, *, no_retry: Container[str] = ()) -> Plan:
+    """`no_retry` has assets that count as up to date although some of their files could not be read."""
+    project = pipeline.project
+    plan = Plan(pipeline, identities := Identities(project.root, pipeline.store, read_only=True))
+    edited_ns = project.file.stat().st_ctime_ns if project.file.exists() else 0
+    for key, node in pipeline.graph.items():
+        identities.changes_ns = [edited_ns]
+        try:
+            node.outside_inputs(identities)
+            if reason := _reason(node, plan, retry=key not in no_retry):
+                plan.reasons[key] = reason
+        except PipelineError as error:
+            plan.errors[key] = str(error)
+        plan.newest_ns[key] = max([*identities.changes_ns, *(plan.newest_ns[parent] for parent in node.parents)])
+    return plan
+
+
+def _reason(node: Node, plan: Plan, *, retry: bool) -> str | None:
+    store = plan.pipeline.store
+    current = store.current(node.key)
+    cause = next((plan.causes[parent] for parent in node.fingerprinted if parent in plan.causes), None)
+    if current is None or cause:
+        plan.causes[node.key] = cause or node.key
+        if current is None:
+            return NOT_BUILT
+        own = "" if current.manifest.config == node.settings else ", and its own settings changed"
+        return f"downstream of {cause}{own}"
+    if any(parent in plan.errors for parent in node.fingerprinted):
+        return None
+    wanted = wanted_manifest(node, {key: store.require(key).manifest for key in node.fingerprinted}, plan.identities)
+    reason = why_stale(store, wanted, current)
+    if reason == RETRY and not retry:
+        reason = None
+    elif wanted.fingerprint != current.manifest.fingerprint:
+        plan.causes[node.key] = node.key
+    if reason is None and (failure := blockage(node.checks(), current.manifest)):
+        plan.failing[node.key] = failure
+    return reason or (None if store.is_linked(node.key) or store.read_only else LOST_LINK)

@@ -1,0 +1,165 @@
+"""Bringing the assets of one step up to date."""
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from sae_pipeline.errors import CheckError, PipelineError, StoreError
+from sae_pipeline.identities import Identities
+from sae_pipeline.pipeline.checks import blockage
+from sae_pipeline.pipeline.freshness import NOT_BUILT, check_parents_agree, wanted_manifest, why_stale
+from sae_pipeline.pipeline.graph import Pipeline
+from sae_pipeline.pipeline.stage import Node
+from sae_pipeline.runtime import Runtime
+from sae_pipeline.store.artifact import Artifact, allow_open_files
+from sae_pipeline.store.draft import Draft
+from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.torch_state import torch_defaults
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
+
+
+@dataclass
+class Outcome:
+    artifact: Artifact
+    reason: str | None
+    """Why it was built, or None if it was up to date."""
+
+
+def materialize(pipeline: Pipeline, key: str, runtime: Runtime) -> Outcome:
+    return run_step(pipeline, [key], runtime)[key]
+
+
+def run_step(pipeline: Pipeline, keys: Sequence[str], runtime: Runtime) -> dict[str, Outcome]:
+    """The keys belong to one step. Its assets that they depend on, or that depend on them, are built with them."""
+    try:
+        pipeline.store.mark(pipeline.project.root)
+        with ExitStack() as stack:
+            return _Step(pipeline, keys, runtime, stack).run()
+    except PipelineError:
+        raise
+    except OSError as error:
+        if error.errno not in _DISK_FAULTS:
+            raise
+        raise StoreError(
+            f"{keys[0]}: {os.strerror(error.errno)}: {error.filename or pipeline.store.root}. Free some space "
+            "(`sae-pipeline gc`) or fix the access, then run again. The last good version and all finished work "
+            "are kept."
+        ) from error
+
+
+class _Step:
+    """The `Build` that a node is given."""
+
+    def __init__(self, pipeline: Pipeline, keys: Sequence[str], runtime: Runtime, stack: ExitStack) -> None:
+        self._pipeline, self._store, self._stack = pipeline, pipeline.store, stack
+        self._lead = pipeline.graph[pipeline.graph[keys[0]].step]
+        self._nodes = {node.key: node for node in _inseparable(pipeline.steps[self._lead.key], keys)}
+        self._forced = pipeline.descendants(keys) if runtime.force else set()
+        self._unconfirmed_lease = runtime.lease
+        self.runtime = replace(runtime, lease=self._lease)
+        self.identities = Identities(
+            pipeline.project.root,
+            self._store,
+            read_only=self._store.read_only,
+            log=runtime.log,
+            rehash=runtime.force and not self._lead.parents,
+            most_read=None,
+        )
+        self._parents: dict[str, Artifact] = {}
+        self._drafts: dict[str, Draft] = {}
+        self._wanted: dict[str, Manifest] = {}
+        self._reasons: dict[str, str | None] = {}
+
+    def run(self) -> dict[str, Outcome]:
+        for key in sorted(self._nodes):
+            self._stack.enter_context(self._store.lock(key, self.runtime.log))
+            if self._store.restore_link(key):
+                self.runtime.log.info(f"Restored the link {self._store.path(key)} from its newest version")
+        allow_open_files(2 * sum(len(node.parents) + 1 for node in self._nodes.values()))
+        for node in self._nodes.values():
+            self._check_parents(node)
+            if not any(map(self._reasons.get, node.parents)):  # or else it is judged when its draft is opened
+                self._judge(node)
+        if stale := {key: reason for key, reason in self._reasons.items() if reason}:
+            self._build(stale)
+        return {key: Outcome(self._store.require(key), self._reasons[key]) for key in self._nodes}
+
+    def parent(self, key: str) -> Artifact:
+        if key not in self._parents:
+            if not any(key in node.parents for node in self._nodes.values()):
+                raise KeyError(f"{self._lead.key} reads {key}, which is not among its parents")
+            self._parents[key] = self._store.require(key)
+        return self._parents[key]
+
+    def draft(self, key: str) -> Draft:
+        if key not in self._drafts:
+            if key not in self._wanted:
+                self._judge(self._nodes[key])
+            segment_bytes = self._pipeline.project.segment_bytes
+            draft = Draft(self._store, self._wanted[key], force=key in self._forced, segment_bytes=segment_bytes)
+            self._drafts[key] = self._stack.enter_context(draft)
+        return self._drafts[key]
+
+    def _parent_manifests(self, node: Node) -> dict[str, Manifest]:
+        return {
+            key: self._drafts[key].manifest if key in self._drafts else self.parent(key).manifest
+            for key in node.fingerprinted
+        }
+
+    def _check_parents(self, node: Node) -> None:
+        for key in (key for key in node.fingerprinted if key not in self._nodes):
+            parent, manifest = self._pipeline.graph[key], self.parent(key).manifest
+            if manifest.config != parent.settings:
+                self.runtime.log.warning(f"{key} was built with other settings than the project's. Materialize '*'.")
+            if failure := blockage(parent.checks(), manifest):
+                raise CheckError(f"{parent.where}: {failure} Until then {node.key} is not built.")
+
+    def _judge(self, node: Node) -> None:
+        wanted = self._wanted[node.key] = wanted_manifest(node, self._parent_manifests(node), self.identities)
+        reason = "forced" if node.key in self._forced else why_stale(self._store, wanted, self._store.current(node.key))
+        self._reasons[node.key] = "first build" if reason == NOT_BUILT else reason
+
+    def _build(self, stale: dict[str, str]) -> None:
+        for key, reason in stale.items():
+            if self._store.read_only:
+                raise StoreError(
+                    f"{key} must be built ({reason}), and {self._store.root} is read-only. "
+                    "Make it writable, or copy it and set `store`."
+                )
+            check_parents_agree(self._nodes[key], self._pipeline.graph, self._parent_manifests(self._nodes[key]))
+            self.runtime.log.info(f"Building {key}: {reason}")
+        with torch_defaults():
+            self._lead.build(self)
+        for key, node in self._nodes.items():
+            if self._reasons[key]:
+                self._publish(node)
+
+    def _publish(self, node: Node) -> None:
+        draft = self._drafts[node.key]
+        draft.publish(node.earlier_versions).close()
+        for version in draft.dropped if node.stage.irreplaceable else ():
+            self.runtime.log.warning(
+                f"Dropped {version.name}, an earlier version of {node.key}: the newest {node.earlier_versions} "
+                f"stay. `sae-pipeline keep {node.key}` protects a version for good."
+            )
+
+    @contextmanager
+    def _lease(self, count: int) -> Iterator[list[str]]:
+        """The wait for a device can take hours, and only then are the model and the user's code loaded."""
+        with self._unconfirmed_lease(count) as devices:
+            self.identities.confirm()
+            yield devices
+
+
+def _inseparable(step: list[Node], keys: Sequence[str]) -> list[Node]:
+    """The step's nodes that are linked to the keys by edges within the step."""
+    chosen = set(keys)
+    for node in reversed(step):
+        chosen |= set(node.parents) if node.key in chosen else set()
+    chosen &= {node.key for node in step}
+    for node in step:
+        chosen |= set() if chosen.isdisjoint(node.parents) else {node.key}
+    return [node for node in step if node.key in chosen]

@@ -1,0 +1,115 @@
+"""What a kind of asset must tell the pipeline. `docs/architecture.md` has an example."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from sae_pipeline.config.project import Project
+from sae_pipeline.identities import Identities
+from sae_pipeline.pipeline.checks import NOT_EMPTY, Check
+from sae_pipeline.runtime import Runtime
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.draft import Draft
+from sae_pipeline.store.manifest import Manifest
+
+
+class Stage(Protocol):
+    """One kind of asset."""
+
+    name: str
+    """The first part of its assets' keys."""
+    order: int
+    """Its place from the raw files to the reports."""
+    icon: str
+    """One of Dagster's kinds."""
+    version: int = 1
+    """Raise it when the same inputs start to give another result."""
+    key_parts: int = 2
+    irreplaceable: bool = False
+    """People's notes refer to its results, so dropping one is logged, and `gc` does that only on request."""
+
+    def nodes(self, project: Project) -> Iterable["Node"]: ...
+
+
+class Build(Protocol):
+    """What a step gets to work with. Every draft that it opens and changes is published when it returns."""
+
+    runtime: Runtime
+    identities: Identities
+
+    def draft(self, key: str) -> Draft:
+        """Of any asset of the step. An asset's draft is opened after its parent's is filled in."""
+
+    def parent(self, key: str) -> Artifact:
+        """Refuses an asset that the step's nodes did not declare."""
+
+
+class Estimate(NamedTuple):
+    """Of the whole asset, of which unchanged segments are reused. None where it cannot be told yet."""
+
+    rows: int | None = None
+    size: int | None = None
+    width: int | None = None
+
+
+class Node(ABC):
+    """One asset. Only `build` may import torch, since every tick and every step loads all nodes."""
+
+    description: str
+    """Markdown, so it quotes nothing from the project file but names."""
+    input_names: Any = None
+    """How the project file names the inputs that are fingerprinted by content, such as a model."""
+    devices = 0
+    """How many its step is scheduled with."""
+    earlier_versions = 1
+    """How many are kept, for readers that take no lock, such as stock litdata."""
+    manual_because: str | None = None
+    """Why the schedule and the sensor leave it alone."""
+    op: tuple[str, str] | None = None
+    """A name and a description, to show the step in Dagster as an op inside a graph."""
+    facts: tuple[str, ...] = ()
+    """Details of its manifest that the UI shows."""
+
+    def __init__(self, stage: Stage, name: str, settings: dict[str, Any], parents: Iterable[str] = ()) -> None:
+        self.stage, self.name, self.key = stage, name, f"{stage.name}/{name}"
+        self.settings = settings
+        """What decides the result, apart from the inputs' content."""
+        self.parents = tuple(parents)
+        """Every asset that it reads."""
+        self.fingerprinted = self.parents
+        """The parents whose changes make it out of date. It reaches the others through these."""
+        self.edges = self.parents
+        """The parents that Dagster draws and waits for."""
+        self.step = self.key
+        """The asset whose `build` makes this one."""
+        self.where = self.key
+        """The key in the project file, for messages."""
+
+    @abstractmethod
+    def build(self, build: Build) -> None:
+        """Fills `build.draft(self.key)`, and those of the step's other assets."""
+
+    def outside_inputs(self, identities: Identities) -> dict[str, str]:
+        """The identities of inputs that are not assets: raw files, tokenizers, models and the user's code."""
+        return {}
+
+    def parent_input(self, parent: Manifest) -> str:
+        """The fingerprint of as much of a parent as it depends on."""
+        return parent.fingerprint
+
+    def raw_paths(self) -> list[Path]:
+        """The user's files and folders that it reads, which `gc` never touches."""
+        return []
+
+    def checks(self) -> list[Check]:
+        return [NOT_EMPTY]
+
+    def estimate(self, identities: Identities, earlier: Mapping[str, Estimate]) -> Estimate:
+        """Without loading a model. `earlier` has its ancestors' estimates."""
+        return Estimate()
+
+    def metadata(self, artifact: Artifact) -> dict[str, Any]:
+        """What the UI shows first. A `Path` is relative to the asset, and a `.png` is shown as a picture."""
+        details = artifact.details
+        return {**details.get("metrics", {}), **{key: details[key] for key in self.facts if key in details}}

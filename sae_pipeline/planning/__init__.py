@@ -1,1 +1,0 @@
-"""File scans, and what is out of date and why. Nothing here imports torch."""

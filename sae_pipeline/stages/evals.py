@@ -1,0 +1,51 @@
+"""`evals/<name>`: an SAE's metrics, and the thresholds that the project file sets on them."""
+
+from collections.abc import Iterator
+
+from sae_pipeline.config.project import Project
+from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
+from sae_pipeline.pipeline.stage import Build, Node, Stage
+from sae_pipeline.stages.sae_reader import SaeReader
+from sae_pipeline.store.manifest import Manifest
+
+_THRESHOLDS = {"max_fvu", "max_dead_fraction", "min_ce_recovered"}
+
+
+class Evals(Stage):
+    name, order, icon = "evals", 6, "json"
+
+    def nodes(self, project: Project) -> Iterator[Node]:
+        return (EvalNode(name, project) for name in project.saes)
+
+
+STAGE = Evals()
+
+
+class EvalNode(SaeReader):
+    description = "Metrics on held-out rows."
+
+    def __init__(self, name: str, project: Project) -> None:
+        super().__init__(STAGE, name, project.saes[name].model_dump(include={"eval_rows", "eval_items"}), project)
+
+    def checks(self) -> list[Check]:
+        limits = self.config.model_dump(include=_THRESHOLDS, exclude_none=True)
+        return [NOT_EMPTY, FINITE, *(_threshold(key, limit) for key, limit in limits.items())]
+
+    def build(self, build: Build) -> None:
+        from sae_pipeline.evaluation.build import evaluate
+
+        with self.opened(build) as (sae, sources, traces):
+            evaluate(build.draft(self.key), sae, self.config, sources, traces, build.runtime)
+
+
+def _threshold(key: str, limit: float) -> Check:
+    bound, _, metric = key.partition("_")
+
+    def judge(manifest: Manifest) -> Verdict:
+        if (value := manifest.details["metrics"].get(metric)) is None:
+            return False, f"{metric} was not measured (metrics.json says why). Remove `{key}`"
+        passed = value <= limit if bound == "max" else value >= limit
+        return passed, f"{metric} is {value:.4f}, and `{key}` is {limit:g}"
+
+    description = f"{metric} is at {'most' if bound == 'max' else 'least'} {limit:.12g}."
+    return Check(key, description, judge, "block", "Improve the SAE, or change the threshold.")

@@ -1,0 +1,47 @@
+"""What the stages share that run a trained SAE on its rows and its model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from sae_pipeline.config.project import Project
+from sae_pipeline.pipeline.stage import Build, Node, Stage
+from sae_pipeline.stages.saes import check_code_unchanged, open_checkpoint
+
+if TYPE_CHECKING:
+    from sae_pipeline.evaluation.reconstruction import Source
+    from sae_pipeline.evaluation.tracing import TracedRows
+    from sae_pipeline.sae.base import Sae
+
+
+class SaeReader(Node):
+    devices = 1
+
+    def __init__(
+        self, stage: Stage, name: str, settings: dict[str, Any], project: Project, also: Sequence[str] = ()
+    ) -> None:
+        self.config, self.checkpoint = project.saes[name], f"saes/{name}"
+        self._sets = {source: project.activations[source.partition("/")[0]] for source in self.config.sources}
+        self._datasets = {
+            dataset: project.datasets[dataset] for each in self._sets.values() if (dataset := each.dataset_name())
+        }
+        fingerprinted = (*also, self.checkpoint, *(f"memmaps/{source}" for source in self._sets))
+        super().__init__(stage, name, settings, [*fingerprinted, *(f"datasets/{name}" for name in self._datasets)])
+        # The memmaps' fingerprints cover the items that they came from, and no others are read.
+        self.fingerprinted, self.where = fingerprinted, f"saes.{name}"
+
+    @contextmanager
+    def opened(self, build: Build) -> "Iterator[tuple[Sae, dict[str, Source], dict[str, TracedRows | None]]]":
+        """The SAE on a leased device, and for each source its rows and the way back to their model and items."""
+        from sae_pipeline.evaluation.reconstruction import open_sources
+        from sae_pipeline.evaluation.tracing import trace_rows
+
+        check_code_unchanged(build, self.key, [self.checkpoint])
+        memmaps = {source: build.parent(f"memmaps/{source}") for source in self._sets}
+        datasets = {name: (config, build.parent(f"datasets/{name}")) for name, config in self._datasets.items()}
+        traces = {
+            name: trace_rows(memmaps[name], each, datasets, build.identities) for name, each in self._sets.items()
+        }
+        spans_devices = any(trace and trace.batcher.spec.config.device_map for trace in traces.values())
+        with build.runtime.lease(0 if spans_devices else self.devices) as (device, *_):
+            yield open_checkpoint(build, self.checkpoint).to(device), open_sources(memmaps, self.config), traces

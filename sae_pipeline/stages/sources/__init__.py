@@ -1,0 +1,1 @@
+"""One module per kind of activation set, which gives it its shards and memmaps."""

@@ -1,0 +1,31 @@
+"""Sets that are imported from array files."""
+
+from sae_pipeline.config.activations import ArraySet
+from sae_pipeline.config.project import Project
+from sae_pipeline.identities import Identities
+from sae_pipeline.pipeline.stage import Build, Node
+from sae_pipeline.stages.memmaps import MemmapNode, memmap_nodes
+from sae_pipeline.store.digests import fingerprint
+
+
+@memmap_nodes.register
+def _memmaps(config: ArraySet, name: str, project: Project) -> list[Node]:
+    return [ImportedArray(name, site, config) for site in config.arrays]
+
+
+class ImportedArray(MemmapNode):
+    description = "Imported rows, with their statistics."
+
+    def __init__(self, name: str, site: str, config: ArraySet) -> None:
+        super().__init__(name, site, f"files/{name}", config.settings() | config.arrays[site].settings())
+        self._config = config
+
+    def outside_inputs(self, identities: Identities) -> dict[str, str]:
+        """The manifest records the path, since the file may be mapped where it lies."""
+        return {"location": fingerprint(self._config.arrays[self.site].path)}
+
+    def build(self, build: Build) -> None:
+        from sae_pipeline.activations.imports.arrays import import_array
+
+        files = build.parent(self.parents[0])
+        import_array(build.draft(self.key), self._config, self.site, build.identities.root, files, build.runtime)

@@ -1,0 +1,49 @@
+"""Sets that are imported from another tool's webdataset tars."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from sae_pipeline.config.activations import ShardSet
+from sae_pipeline.config.paths import labelled_paths
+from sae_pipeline.config.project import Project
+from sae_pipeline.identities import Identities
+from sae_pipeline.pipeline.stage import Build, Estimate, Node
+from sae_pipeline.stages import shards
+from sae_pipeline.stages.memmaps import MemmapNode, memmap_nodes
+
+
+@shards.shard_nodes.register
+def _shards(config: ShardSet, name: str, project: Project) -> list[Node]:
+    return [TarIndex(name, config)]
+
+
+@memmap_nodes.register
+def _memmaps(config: ShardSet, name: str, project: Project) -> list[Node]:
+    return [TarRows(name, site, config, project.root) for site in config.sites]
+
+
+class TarIndex(Node):
+    description = "An index of the imported tars."
+
+    def __init__(self, name: str, config: ShardSet) -> None:
+        super().__init__(shards.STAGE, name, config.settings(), [f"files/{name}"])
+        self._config, self.where = config, f"activations.{name}"
+
+    def build(self, build: Build) -> None:
+        from sae_pipeline.activations.imports.tars import import_shards
+
+        files = build.parent(self.parents[0])
+        import_shards(build.draft(self.key), self._config, build.identities.root, files, build.runtime)
+
+
+class TarRows(MemmapNode):
+    def __init__(self, name: str, site: str, config: ShardSet, root: Path) -> None:
+        super().__init__(name, site, f"shards/{name}")
+        self._files, self._config, self._root = f"files/{name}", config, root
+
+    def imported_folders(self) -> dict[str, Path]:
+        return labelled_paths(self._root, self._config.shards)
+
+    def estimate(self, identities: Identities, earlier: Mapping[str, Estimate]) -> Estimate:
+        scan = identities.scans.get(self._files)
+        return Estimate(size=scan.size // len(self._config.sites) if scan else None)

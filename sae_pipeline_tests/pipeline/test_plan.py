@@ -1,0 +1,64 @@
+import pytest
+
+from sae_pipeline.pipeline.plan import make_plan
+from sae_pipeline_tests import tiny
+from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, stamps, with_pixels
+
+
+def reasons(bench):
+    plan = make_plan(bench.pipeline())
+    assert plan.errors == {}
+    return plan.reasons
+
+
+def test_the_plan_names_what_a_build_then_builds_and_writes_nothing(bench):
+    assert reasons(with_pixels(bench)) == dict.fromkeys(PIXEL_KEYS, "not built yet")
+    assert not bench.store.exists()
+    bench.build()
+    assert reasons(bench) == {}
+
+    bench.settings["saes"]["s"]["k"] = 3
+    assert reasons(bench) == {"saes/s": "k changed from 4 to 3"} | dict.fromkeys(PIXEL_KEYS[5:], "downstream of saes/s")
+
+    tiny.write_images(bench.root / "images", [50])
+    before, planned = stamps(bench.store), reasons(bench)
+    assert stamps(bench.store) == before
+    assert planned["files/images"] == "raw files changed"
+    assert planned["saes/s"] == "downstream of files/images, and its own settings changed"
+    assert bench.build() == list(planned)
+
+
+def test_a_touched_file_changes_nothing(bench):
+    with_pixels(bench).settings.pop("saes")
+    bench.build()
+    (bench.root / "images/red/image000.png").touch()
+    assert reasons(bench) == {}
+
+
+def test_changed_weights_rebuild_the_harvest_and_not_the_dataset(text_bench, tmp_path):
+    text_bench.settings["activations"]["lm"]["model"] = tiny.save_gpt2(tmp_path / "model")
+    del text_bench.settings["saes"]
+    text_bench.build()
+    tiny.save_gpt2(tmp_path / "model", seed=1)
+    assert reasons(text_bench) == {"shards/lm": "model changed", "memmaps/lm/resid": "downstream of shards/lm"}
+
+
+def test_lost_rows_that_were_not_kept_as_shards_are_harvested_again(bench):
+    with_pixels(bench).settings["activations"]["px"]["keep_shards"] = False
+    bench.build("saes")
+    assert [path.name for path in (bench.store / "shards/px").iterdir()] == ["manifest.json"]
+    assert list(reasons(bench)) == ["evals/s", "reports/s"]
+    next((bench.store / "memmaps/px/patches/train").glob("*.npy")).unlink()
+    assert list(reasons(bench)) == ["memmaps/px/patches", "evals/s", "reports/s"]
+    assert bench.build("saes") == ["memmaps/px/patches"]
+    assert list(reasons(bench)) == ["evals/s", "reports/s"]
+
+
+@pytest.mark.parametrize(("fixture", "key"), [("text_bench", "lm/resid"), ("image_bench", "vit/late")])
+def test_estimates_are_near_what_is_then_built(request, fixture, key):
+    bench = request.getfixturevalue(fixture)
+    rows, size, _ = make_plan(bench.pipeline()).estimates()[f"memmaps/{key}"]
+    bench.build("memmaps")
+    manifest = bench.manifest(f"memmaps/{key}")
+    assert 0.5 < rows / sum(manifest["counts"].values()) < 2
+    assert 0.5 < size / sum(file["size"] for file in manifest["files"].values()) < 2
