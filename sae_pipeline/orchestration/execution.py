@@ -49,6 +49,7 @@ class StepRun:
             node, outcome, manifest = pipeline.graph[key], outcomes[key], outcomes[key].artifact.manifest
             self._log(outcome)
             shown = asset_metadata(node, pipeline.store.path(key), outcome)
+            outcome.artifact.close()  # or a failure's traceback would keep it from `gc`
             hide_beta_notices()  # again: libraries reset the filters as they load
             yield dg.Output(None, outputs[key], metadata=shown, data_version=dg.DataVersion(manifest.fingerprint))
             yield from self._check_results(node, manifest)

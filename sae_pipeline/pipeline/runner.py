@@ -92,6 +92,7 @@ class _Step:
             if not any(key in node.parents for node in self._nodes.values()):
                 raise KeyError(f"{self._lead.key} reads {key}, which is not among its parents")
             self._parents[key] = self._store.require(key)
+            self._stack.callback(self._parents[key].close)
         return self._parents[key]
 
     def draft(self, key: str) -> Draft:

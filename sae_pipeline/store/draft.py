@@ -36,6 +36,8 @@ class Draft:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         durable.remove(self.folder)
+        if self.previous:
+            self.previous.close()
 
     def reusable(self, *names: str) -> Artifact | None:
         """The previous version, if these files of it are sound."""

@@ -81,21 +81,21 @@ def train(job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks()) -> No
         batches = stack.enter_context(closing(mixture.iterate(*span, device)))
         run = _Run(job, trainer, runtime, write)
         interrupts = stack.enter_context(HeldInterrupts())
-        while trainer.steps_done < recipe.steps:
-            trainer.step(islice(batches, config.accumulate))
-            if trainer.steps_done == recipe.steps:
-                break
-            try:
+        try:
+            for step in range(first + 1, recipe.steps + 1):
+                trainer.step(islice(batches, config.accumulate))
+                if step == recipe.steps:
+                    break
                 run.after_step()
-            except BaseException as error:
-                if not isinstance(error, Exception):  # an interrupt that was raised, where no signal was sent
+                if ranks.agree_to_stop(interrupts.pending, step, device):
                     run.save_on_the_way_out()
-                raise
-            if ranks.agree_to_stop(interrupts.pending, trainer.steps_done, device):
+                    interrupts.release()
+                    if ranks.count > 1:
+                        raise TrainingError("A rank was stopped, and the others with it. Run again to resume.")
+        except BaseException as error:  # an interrupt may also be raised with no signal, as a notebook's can be
+            if not isinstance(error, Exception) and trainer.between_steps:
                 run.save_on_the_way_out()
-                interrupts.release()
-                if ranks.count > 1:
-                    raise TrainingError("A rank was stopped, and the others with it. Run again to resume.")
+            raise
         point = run.measure()
         if leads:
             durable.write_json(job.folder / SUMMARY, summary | setup)
@@ -114,7 +114,7 @@ class _Run:
         self._progress = Progress(runtime.log, "Training", rows, "rows", done)
         self._log_every = min(max(steps // 10, 1), max(steps // 500, 10), 100)
         self._saved_at = self._logged_at = time.monotonic()
-        self._saved_step = self._logged_step = trainer.steps_done
+        self._saved_step = self._logged_step = self._stopped_step = trainer.steps_done
         self._observed_at = -math.inf
 
     def after_step(self) -> None:
@@ -140,9 +140,11 @@ class _Run:
         return point
 
     def save_on_the_way_out(self) -> None:
-        self._save()
         step, steps = self._trainer.steps_done, self._trainer.recipe.steps
-        self._runtime.log.info(f"Stopping: wrote a checkpoint at step {step:,} of {steps:,}. Run again to resume.")
+        if self._stopped_step < step < steps:
+            self._stopped_step = step
+            self._save()
+            self._runtime.log.info(f"Stopping: wrote a checkpoint at step {step:,} of {steps:,}. Run again to resume.")
 
     def _save(self) -> None:
         job, trainer = self._job, self._trainer

@@ -43,6 +43,8 @@ class Trainer:
         ranks: Ranks = Ranks(),  # noqa: B008  (it is frozen)
     ) -> None:
         self.recipe, self._ranks, self.steps_done = recipe, ranks, 0
+        self.between_steps = True
+        """Only then is its state fit to be saved."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(config.seed)  # for whatever a user's class draws
             self.sae = sae = architecture(sample.shape[1], config)
@@ -68,13 +70,14 @@ class Trainer:
         """Since the last `metrics`: loss, FVU, L0, steps."""
         rows = recipe.batch_size // ranks.count
         self._row_weights = torch.full((rows,), 1 / sae.width / normalizer.deviation**2 / rows, device=device)
-        # A CUDA graph needs a steady number of non-zero codes. A fixed coefficient, or a user's class, may not give that.
+        # A CUDA graph needs a steady number of non-zero codes. A fixed coefficient or a user's class may vary it.
         steady = architecture in BUILT_IN.values() and config.coefficient is None
         self._graph_step = CudaGraphStep() if steady and ranks.count == 1 and self._backend.name == "triton" else None
         self._set_sizes()
 
     def step(self, batches: Iterable[Tensor]) -> None:
         """One update, from `accumulate` whole batches of raw rows."""
+        self.between_steps = False
         if self.steps_done % min(max(self.recipe.dead_steps // 2, 8), 100) == 0 or self.steps_done in (1, 2, 4):
             self._refresh_dead_latents()
         self._optimizer.schedule(self.steps_done)
@@ -82,7 +85,7 @@ class Trainer:
             self._graph_step.run(self._update, list(batches), (len(self._dead), self._capacity))
         else:
             self._update(batches)
-        self.steps_done += 1
+        self.steps_done, self.between_steps = self.steps_done + 1, True
 
     def _update(self, batches: Iterable[Tensor]) -> None:
         share, parts = 1 / (self.sae.config.accumulate * self._ranks.count), []

@@ -111,9 +111,9 @@ def test_without_shards_only_the_memmaps_hold_rows(bench, lm, loads):
     direct = snapshot(bench)
 
     next((bench.store / "memmaps/lm/resid/val").iterdir()).unlink()
-    assert "shards/lm" in bench.build("memmaps")
+    assert bench.build("memmaps") == ["memmaps/lm/resid"]
     assert len(loads) == 2
-    assert bench.manifest("shards/lm")["work"] == {"computed": len(direct[0][1]), "reused": len(direct[0][0])}
+    assert bench.manifest("memmaps/lm/resid")["work"] == {"computed": len(direct[0][1]), "reused": len(direct[0][0])}
     assert_same(direct, snapshot(bench))
 
     lm["keep_shards"] = True

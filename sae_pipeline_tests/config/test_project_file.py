@@ -67,6 +67,12 @@ def test_reads_the_file_as_people_save_it(load, tmp_path, saved):
         ("    tokenizer: some/tokenizer\n", "", r"datasets.books.tokenizer: this key is required"),
         ("kind: text", "kind: text\n    encoding: klingon", r"datasets.books.encoding: 'klingon' is not"),
         ("kind: text", "kind: text\n    val_fraction: 5", r"datasets.books.val_fraction: .*less than 1"),
+        ("    kind: text\n", "", r"datasets.books.kind: this key is required"),
+        ("data/bücher", "true", r"datasets.books.path: expected text.*quotes"),
+        ("    sites:", "    shards: run\n    sites:", r"activations.lm: give only one of `model` and `shards`"),
+        ("lr: 3e-4", "groups: [0.5]", r"saes.first: `groups` has no effect on topk"),
+        ("lr: 3e-4", "groups: [0.5, 0.5]\n    architecture: matryoshka", r"saes.first: `groups` must sum to less"),
+        ("lr: 3e-4", "levels: [99]\n    latents: 64\n    architecture: nested_topk", r"`levels` cannot exceed"),
         ("model:", "modle:", r"activations.lm.modle: unknown key. Did you mean 'model'"),
         ("dataset: books", "dataset: book", r"activations.lm.dataset: .*Did you mean 'books'"),
         ("transformer.h.2", "{module: h, signal: dif}", r"activations.lm.sites.resid.signal: .*Did you mean 'diff'"),
@@ -172,3 +178,21 @@ def test_many_sweeps_are_bounded_too(load, monkeypatch):
     monkeypatch.setattr("sae_pipeline.config.loading.MAX_SAES", 3)
     with pytest.raises(ConfigError, match=r"saes\.second: this passes the limit of 3 SAEs"):
         load(PROJECT + "  second: {data: lm/resid, sweep: {seed: [0, 1, 2]}}\n")
+
+
+@pytest.mark.parametrize("text", ["001", "0123456", "1.10", "1e3", "607e307", "0x10", "1_000", "2024-01-01", "no", "="])
+def test_text_keys_keep_their_text(load, text):
+    edited = PROJECT.replace("data/bücher", f"{text}\n    revision: {text}").replace("transformer.h.2", text)
+    project = load(
+        edited.replace(
+            "saes:", f"  a: {{arrays: {{x: {text}}}}}\n  t: {{shards: [{text}], sites: {{x: {text}}}}}\nsaes:"
+        )
+    )
+    dataset, (lm, arrays, tars) = project.datasets["books"], project.activations.values()
+    found = dataset.path, dataset.revision, lm.sites["resid"].module, arrays.arrays["x"].path, tars.sites["x"].module
+    assert {*found, *tars.shards} == {text}
+
+
+def test_numbers_stay_plain_numbers(load):
+    sae = load(PROJECT + "    k: 010\n    architecture: mine:Sae\n    options: {a: 1, b: [2.5]}\n").saes["first"]
+    assert (type(sae.k), sae.k, sae.settings()["options"]) == (int, 10, {"a": 1, "b": [2.5]})

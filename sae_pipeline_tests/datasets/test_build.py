@@ -226,7 +226,10 @@ def test_a_guessed_encoding_is_named_until_one_is_stated(text_bench, tokenizer):
         found = built(text_bench, encoding=encoding, val_fraction=0)
         assert tokenizer.decode(dict(found["train"])["old.txt"][1:]) == text
         assert (
-            sum("old.txt" in each and "cp1252" in each for each in text_bench.manifest("datasets/text")["warnings"])
+            sum(
+                "old.txt" in each and "read as cp125" in each
+                for each in text_bench.manifest("datasets/text")["warnings"]
+            )
             == warned
         )
 

@@ -1,6 +1,7 @@
 import codecs
 import gzip
 import json
+import re
 
 import pyarrow
 import pytest
@@ -55,7 +56,14 @@ def test_unicode_needs_no_guess(read, encoding, line_end):
 def test_a_guess_is_right_and_named(read, text, encoding):
     texts, (warning,) = read(text.encode(encoding))
     assert texts == [text]
-    assert encoding in warning
+    assert text.encode(encoding).decode(re.search(r"read as (\S+);", warning)[1]) == text
+
+
+@pytest.mark.parametrize(
+    "text", ["\x1b[31mred\x1b[0m\n" * 9, "~{<:Ky2;S{#,~}", "page\x0c" * 30, "é", "plain\n" * 99_999 + "é"], ids=len
+)
+def test_valid_utf8_is_never_taken_for_anything_else(read, text):
+    assert read(text.encode()) == ([text], [])
 
 
 def test_a_stated_encoding_overrides_a_guess_but_not_a_mark(read):

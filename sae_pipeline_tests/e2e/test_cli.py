@@ -4,10 +4,11 @@ import pytest
 import torch
 from PIL import Image
 
-from sae_pipeline import build, cli, demo
+from sae_pipeline import build, cli, load_sae
+from sae_pipeline.config.finding import current_project
 from sae_pipeline.config.loading import load_project
 from sae_pipeline.runtime import Runtime
-from sae_pipeline_tests.orchestration.projects import flip_a_byte, with_pixels
+from sae_pipeline_tests.orchestration.projects import flip_a_byte, with_arrays, with_pixels
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def test_plan_build_verify_and_gc_in_a_projects_folder(command, bench):
     assert status == 0
     assert "s: held-out FVU 0." in output
     assert str(bench.store / "reports/s/index.html") in output
-    assert "Building saes/s: not built yet" in output
+    assert "Building saes/s: first build" in output
     assert "DEBUG" not in output
     assert command("plan") == (0, "Everything is up to date.\n")
 
@@ -49,6 +50,32 @@ def test_plan_build_verify_and_gc_in_a_projects_folder(command, bench):
     assert command("verify") == (0, "Every artifact is sound.\n")
     assert "Would free" in command("gc", "--dry-run")[1]
     assert "Freed" in command("gc")[1]
+
+
+def test_keep_protects_a_version_for_good_and_dropping_one_is_logged(command, bench):
+    def train(*values):
+        output = ""
+        for bench.settings["saes"]["s"]["k"] in values:
+            bench.write()
+            output += command("build", "--select", "*saes/s")[1]
+        return output
+
+    with_arrays(bench, keep_checkpoints=1)
+    assert "Dropped" not in train(1)
+    first = (bench.store / "saes/s").resolve()
+    assert command("keep", "s") == (0, f"Keeping {first}\n")
+    assert "Dropped" not in train(2)
+    second = (bench.store / "saes/s").resolve()
+    assert f"Warning: Dropped {second.name}, an earlier version of saes/s" in train(3, 4)
+    assert not second.exists()
+
+    del bench.settings["saes"]
+    bench.write()
+    assert f"Kept {first}, which `keep` protects." in command("gc", "--checkpoints")[1]
+    assert [load_sae(path).k for path in first.parent.iterdir()] == [1]
+    assert command("keep", "s", "--undo", "--version", first.name)[0] == 0
+    command("gc", "--checkpoints")
+    assert not first.parent.exists()
 
 
 def test_init_writes_a_project_that_loads_and_never_overwrites_one(command, bench):
@@ -73,6 +100,9 @@ def test_the_starters_commented_settings_are_valid(command, bench):
         (["plan", "-p", "other.yaml"], "other.yaml"),
         (["build", "--device", "gpu"], "'gpu' is not known"),
         (["build", "--select", "saes/t"], "Did you mean 'saes/s'?"),
+        (["keep", "ss"], "There is no saes/ss. Did you mean 's'?"),
+        (["keep", "s"], "saes/s has not been built"),
+        (["keep", "s", "--version", "7"], "saes/s has no version '7'"),
         (["join", "t", "--node", "1"], "There is no SAE 't'"),
         (["join", "s", "--node", "1"], "saes.s.cluster.nodes is 1"),
         (["export", "nowhere", "out", "--format", "sparsify"], "nowhere"),
@@ -104,7 +134,7 @@ def test_a_missing_sae_project_is_an_error_and_never_the_demo(command, bench, mo
 
 def test_without_a_project_it_is_the_demo_in_ordinary_folders(bench, monkeypatch, capsys):
     monkeypatch.chdir(bench.root)
-    assert list(demo.current_project().saes) == ["docs_topk", "photos_topk"]
+    assert list(current_project().saes) == ["docs_topk", "photos_topk"]
     assert "this is the demo" in capsys.readouterr().err
     assert list(bench.root.iterdir()) == []
 

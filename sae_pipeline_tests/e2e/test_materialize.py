@@ -86,4 +86,5 @@ def test_a_stopped_command_leaves_no_process_and_the_last_checkpoint(bench, tmp_
                 survivor.kill()
     assert re.search(r"Training: 0% of .* about .* left", log.read_text())
     assert "Traceback" not in log.read_text()
+    assert bool(list(bench.store.glob(".work/saes/s/*/checkpoints/step-*"))) == (how == signal.SIGINT)
     assert versions(bench) == before

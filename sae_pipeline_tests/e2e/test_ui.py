@@ -60,6 +60,9 @@ def test_a_newcomer_builds_edits_watches_and_cancels(ui, bench):
     page.get_by_text("A trained topk SAE with 4 active latents per row.").first.wait_for()
     page.get_by_text("pca_fvu").first.wait_for()
     page.keep("asset")
+    page.visit("assets/reports/s")
+    page.get_by_text("reports/s/index.html").first.wait_for()
+    page.keep("report")
 
     bench.settings["saes"]["s"]["rows"] = 2 * 10**8
     bench.write()
@@ -69,6 +72,9 @@ def test_a_newcomer_builds_edits_watches_and_cancels(ui, bench):
     page.visit("locations/sae_pipeline/asset-groups/5_saes")
     page.get_by_text("Unsynced").first.wait_for()
     page.keep("stale")
+    for group in ("6_evals", "7_reports"):
+        page.visit(f"locations/sae_pipeline/asset-groups/{group}")
+        page.get_by_text("Unsynced").first.wait_for()
 
     page.visit("assets/saes/s")
     training = materialize(page, instance, "Materialize")
@@ -86,4 +92,5 @@ def test_a_newcomer_builds_edits_watches_and_cancels(ui, bench):
     page.get_by_role("button", name="Terminate").first.click()
     page.get_by_role("dialog").get_by_role("button", name="Terminate").click()
     assert final_status(page, instance, training) == dg.DagsterRunStatus.CANCELED
+    assert list(bench.store.glob(".work/saes/s/*/checkpoints/step-*"))
     assert versions(bench) == built

@@ -1,3 +1,4 @@
+import re
 import shutil
 import time
 
@@ -9,7 +10,8 @@ from sae_pipeline.errors import DataError
 from sae_pipeline.orchestration import automation
 from sae_pipeline.store.store import Store
 from sae_pipeline_tests import tiny
-from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, SAE, with_arrays, with_pixels
+from sae_pipeline_tests.disk_faults import fail_reads
+from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, SAE, versions, with_arrays, with_pixels
 from sae_pipeline_tests.workbench import Workbench
 
 Status = dg.DagsterRunStatus
@@ -36,6 +38,12 @@ class Lab:
         data = self.definitions.sensors[0].evaluate_tick(context)
         self.request = data.run_requests[0] if data.run_requests else None
         return [key.to_user_string() for key in self.request.asset_selection] if self.request else data.skip_message
+
+    def run(self):
+        """Carries out the last request, and says whether it succeeded."""
+        options = {"asset_selection": self.request.asset_selection, "tags": self.request.tags, "raise_on_error": False}
+        job = self.definitions.resolve_job_def("sae_pipeline")
+        return job.execute_in_process(instance=self.instance, **options).success
 
     def record(self, status, automatic=True):
         """Adds the last request to the history, without doing its work."""
@@ -79,8 +87,7 @@ def test_a_new_file_requests_exactly_what_is_downstream_once(lab):
     lab.add_image()
     assert lab.tick() == PIXEL_KEYS
     assert lab.request.tags[automation.REASON] == "files/images: raw files changed"
-    job = lab.definitions.resolve_job_def("sae_pipeline")
-    job.execute_in_process(instance=lab.instance, asset_selection=lab.request.asset_selection, tags=lab.request.tags)
+    assert lab.run()
     assert lab.tick() == "Everything is up to date."
 
 
@@ -155,3 +162,44 @@ def test_an_sae_can_opt_out(lab):
     assert lab.tick() == PIXEL_KEYS[:4]
     lab.bench.build("memmaps")
     assert lab.tick() == "saes/s is out of date, and has `auto_retrain: false`."
+
+
+def test_no_tick_publishes_the_report_of_an_sae_that_misses_a_threshold(lab):
+    lab.edit("saes", s={"data": "px/patches", **SAE, "k": 2, "max_fvu": 0.001})
+    lab.definitions, report = load_definitions(lab.bench.file), versions(lab.bench)["reports/s"]
+    assert lab.tick() == ["saes/s", "evals/s", "reports/s"]
+    assert not lab.run()
+    for _ in range(2):
+        assert re.fullmatch(r"evals/s fails a check, .* fvu is 0\.\d+, and `max_fvu` is 0\.001\. Improve.*", lab.tick())
+    assert versions(lab.bench)["reports/s"] == report
+    lab.edit("saes", s={"data": "px/patches", **SAE, "k": 2, "max_fvu": 2})
+    assert lab.tick() == ["evals/s", "reports/s"]
+    assert lab.run()
+    assert lab.tick() == "Everything is up to date."
+
+
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_a_new_or_tighter_threshold_is_judged_with_no_retraining(lab, reloaded):
+    before = versions(lab.bench)
+    for limit, passes in ((2, True), (0.001, False), (None, True)):
+        lab.edit("saes", s={"data": "px/patches", **SAE, "max_fvu": limit})
+        if reloaded and limit:
+            lab.definitions = load_definitions(lab.bench.file)
+        if limit or reloaded:
+            assert lab.tick() == ["evals/s"]
+            assert lab.request.tags[automation.REASON] == "evals/s: its thresholds changed"
+            assert lab.run() == passes
+        assert lab.tick().startswith("Everything is up to date" if passes else "evals/s fails a check")
+    assert versions(lab.bench) == before
+
+
+def test_a_file_that_stays_unreadable_is_tried_a_bounded_number_of_times(lab, monkeypatch):
+    lab.edit("schedule", max_attempts=2)
+    lab.add_image()
+    fail_reads(monkeypatch, "image099.png", times=99)
+    for _ in range(2):
+        assert "datasets/images" in lab.tick()
+        assert lab.run()
+    assert lab.tick() == "Everything is up to date."
+    lab.edit("saes", s={"data": "px/patches", **SAE, "k": 2})
+    assert "saes/s" in lab.tick()

@@ -3,9 +3,9 @@ import json
 import dagster as dg
 import pytest
 
-from sae_pipeline import load_definitions
+from sae_pipeline import build, load_definitions
 from sae_pipeline.errors import ConfigError
-from sae_pipeline_tests.orchestration.projects import versions, with_arrays, with_pixels
+from sae_pipeline_tests.orchestration.projects import rebuilt, versions, with_arrays, with_pixels
 from sae_pipeline_tests.workbench import Workbench
 
 
@@ -43,7 +43,7 @@ def test_the_graph_has_one_described_asset_per_named_thing(bench):
         "files/clip": set(),
         "memmaps/clip/image": {"files/clip"},
         "saes/mix": {"memmaps/lm/a", "memmaps/clip/image"},
-        "evals/mix": {"saes/mix", "memmaps/lm/a", "memmaps/clip/image"},
+        "evals/mix": {"saes/mix", "datasets/books", "memmaps/lm/a", "memmaps/clip/image"},
         "reports/mix": {"evals/mix"},
     }
     assert all(spec.description and spec.group_name != "default" and not spec.partitions_def for spec in found.values())
@@ -73,7 +73,26 @@ def test_only_a_setting_that_changes_the_result_changes_a_code_version(bench):
     bench.settings["saes"]["s"] |= {"checkpoint_every": 7, "auto_retrain": False}
     assert {key: spec.code_version for key, spec in specs(bench).items()} == before
     bench.settings["saes"]["s"]["k"] = 5
-    assert [key for key, spec in specs(bench).items() if spec.code_version != before[key]] == ["saes/s"]
+    changed = {key for key, spec in specs(bench).items() if spec.code_version != before[key]}
+    assert changed == {"saes/s", "evals/s", "reports/s"}
+
+
+def test_a_harvest_that_keeps_no_shards_is_one_step_with_an_asset_each(text_bench):
+    text_bench.settings["activations"]["lm"] |= {"keep_shards": False, "sites": {"resid": "h.1", "early": "h.0"}}
+    definitions = load_definitions(text_bench.write().file)
+    keys = {dg.AssetKey(key.split("/")) for key in ("shards/lm", "memmaps/lm/resid", "memmaps/lm/early")}
+    assert keys in [asset.keys for asset in definitions.assets]
+    assert set(build(text_bench.file, "*memmaps/lm/early")) >= {"shards/lm", "memmaps/lm/early"}
+    before = versions(text_bench)
+    assert "memmaps/lm/resid" in before
+
+    job = definitions.resolve_job_def("sae_pipeline")
+    forced = {"resources": {"sae_options": {"config": {"force": True}}}}
+    result = job.execute_in_process(forced, asset_selection=[dg.AssetKey(["memmaps", "lm", "early"])])
+    assert [event.asset_key.path for event in result.get_asset_materialization_events()] == [["memmaps", "lm", "early"]]
+    assert {check.asset_key.path[-1] for check in result.get_asset_check_evaluations()} == {"early"}
+    assert rebuilt(text_bench, before) == {"memmaps/lm/early"}
+    assert text_bench.manifest("memmaps/lm/early")["work"]["reused"] == 0
 
 
 def test_the_schedule_follows_the_project_file(bench):

@@ -26,7 +26,9 @@ def test_a_run_reports_versions_metadata_checks_and_training_curves(bench):
     assert made["memmaps/px/patches"].metadata["train"].value == bench.manifest("shards/px")["counts"]["train"]
     assert "*broken*.png" in made["datasets/images"].metadata["skipped"].value[0]
     assert "data:image/png;base64" in made["saes/s"].metadata["curves"].value
-    assert {"fvu", "preview", "report"} <= made["reports/s"].metadata.keys()
+    assert {"fvu", "preview"} <= made["reports/s"].metadata.keys()
+    assert next(iter(made["reports/s"].metadata.values())).value == str(bench.store / "reports/s/index.html")
+    assert {each.metadata["reason"].value for each in made.values()} == {"first build"}
 
     checks = {(each.asset_key.path[0], each.check_name): each for each in result.get_asset_check_evaluations()}
     assert {("saes", "beats_pca"), ("saes", "l0_near_k"), ("memmaps", "finite"), ("files", "not_empty")} <= set(checks)
@@ -68,6 +70,14 @@ def test_a_missed_threshold_fails_every_run_until_it_is_changed(bench):
     bench.settings["saes"]["s"]["max_fvu"] = 1
     build(bench.write().file)
     assert rebuilt(bench, before) == {"reports/s"}
+
+
+@pytest.mark.parametrize("select", ["reports/s__k4", "reports/s"])
+def test_no_selection_gets_a_report_past_a_missed_threshold(bench, select):
+    with_arrays(bench, max_fvu=0.001, sweep={"k": [4]}).build("evals")
+    with pytest.raises(TrainingError, match=rf"`max_fvu` is 0\.001.*Until then {select} is not built"):
+        build(bench.file, select, force=True)
+    assert not (bench.store / "reports").exists()
 
 
 def test_a_threshold_on_a_metric_that_was_not_measured_fails(bench):

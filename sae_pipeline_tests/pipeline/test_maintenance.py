@@ -10,7 +10,14 @@ from sae_pipeline.pipeline.plan import make_plan
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.store.store import Store
 from sae_pipeline_tests import tiny
-from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, flip_a_byte, stamps, with_arrays, with_pixels
+from sae_pipeline_tests.orchestration.projects import (
+    PIXEL_KEYS,
+    flip_a_byte,
+    stamps,
+    versions,
+    with_arrays,
+    with_pixels,
+)
 from sae_pipeline_tests.workbench import Workbench
 
 
@@ -136,3 +143,32 @@ def test_retraining_keeps_a_set_number_of_earlier_checkpoints(bench):
         bench.build("saes")
     gc(bench)
     assert [load_sae(path).config.k for path in Store(bench.store).earlier_versions("saes/s")] == [3, 2]
+
+
+@pytest.mark.parametrize("links_become", ["nothing", "text files"])
+@pytest.mark.parametrize("first", ["gc", "build"])
+def test_a_copy_without_its_links_loses_and_rebuilds_nothing(built, links_become, first):
+    built.settings["saes"]["s"]["k"] = 3
+    built.build()
+    before = versions(built)
+    for key, version in before.items():
+        (built.store / key).unlink()
+        if links_become == "text files":
+            (built.store / key).write_text(str(version))
+    assert make_plan(built.pipeline()).reasons == dict.fromkeys(PIXEL_KEYS, "its link is lost, and will be restored")
+    assert set(gc(built, dry_run=True).paths).isdisjoint(before.values())
+    if first == "gc":
+        gc(built)
+        assert versions(built) == before
+    assert built.build() == []
+    assert (versions(built), faults(built)) == (before, [])
+
+
+@pytest.mark.parametrize("lost", ["manifest.json", "metrics.json"])
+def test_gc_never_removes_the_last_whole_version(built, lost):
+    whole = versions(built)["evals/s"]
+    built.materialize("evals/s", Runtime(force=True))
+    assert whole in gc(built, dry_run=True).paths
+    (built.store / "evals/s" / lost).unlink()
+    assert whole not in gc(built).paths
+    assert (whole / "metrics.json").exists()

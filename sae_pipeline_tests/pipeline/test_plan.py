@@ -1,5 +1,6 @@
 import pytest
 
+from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.plan import make_plan
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, stamps, with_pixels
@@ -62,3 +63,17 @@ def test_estimates_are_near_what_is_then_built(request, fixture, key):
     manifest = bench.manifest(f"memmaps/{key}")
     assert 0.5 < rows / sum(manifest["counts"].values()) < 2
     assert 0.5 < size / sum(file["size"] for file in manifest["files"].values()) < 2
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "additional_chat_templates/tools.jinja"])
+def test_an_edited_chat_template_changes_its_identity_and_leaves_plain_text_alone(text_bench, tmp_path, file):
+    folder = tiny.save_gpt2(tmp_path / "model")
+    text_bench.settings["datasets"]["text"]["tokenizer"] = text_bench.settings["activations"]["lm"]["model"] = folder
+    del text_bench.settings["saes"]
+    (folder / file).parent.mkdir(exist_ok=True)
+    (folder / file).write_text("{{ messages }}")
+    text_bench.build()
+    before = Identities.under(text_bench.root).chat_template(str(folder), None, "")
+    (folder / file).write_text("{{ messages[0] }}")
+    assert Identities.under(text_bench.root).chat_template(str(folder), None, "") != before
+    assert reasons(text_bench) == {}

@@ -4,14 +4,37 @@ python -m sae_pipeline_tests.releases.test_surface
 """
 
 import inspect
+import tempfile
 from pathlib import Path
 
 import typer
 
 import sae_pipeline
+from sae_pipeline.activations.storage.reader import Activations
+from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.cli import app
 from sae_pipeline.config import activations, datasets, project, saes
 from sae_pipeline.config.fields import Section
+from sae_pipeline.datasets.reader import DatasetSplit
+from sae_pipeline.inference.attach import Attached
+from sae_pipeline.loaders.images import ImageBatch
+from sae_pipeline.loaders.mixed import MixedBatch
+from sae_pipeline.store.origins import Origin
+
+_RETURNED = (Activations, Attached, DatasetSplit, ImageBatch, MixedBatch, Origin, Stats)
+"""Classes that users never name, and get from what they call."""
+_EVERY_KIND = """
+datasets:
+  d: {kind: text, path: d, tokenizer: t}
+activations:
+  lm: {dataset: d, model: m, sites: {x: h}}
+  direct: {dataset: d, model: m, sites: {x: h}, keep_shards: false}
+  tars: {shards: run, sites: {x: h}}
+  array: {arrays: {x: a.npy}}
+saes:
+  one: {data: lm/x, max_fvu: 1, max_dead_fraction: 1, min_ce_recovered: 0}
+  swept: {data: array/x, sweep: {k: [8], lr: [3e-4]}}
+"""
 
 
 def _arguments(name, function):
@@ -21,7 +44,35 @@ def _arguments(name, function):
         yield f"python {name}: {argument.name} {where}{default}"
 
 
+def _members(kind):
+    """Methods and properties of our own, with the methods' arguments."""
+    ours = (base for base in kind.__mro__ if base.__module__.startswith("sae_pipeline."))
+    for name, member in {name: member for base in reversed(list(ours)) for name, member in vars(base).items()}.items():
+        if not name.startswith("_") or name in ("__len__", "__iter__", "__getitem__"):
+            yield f"member {kind.__name__}.{name}"
+            if inspect.isfunction(member):
+                yield from _arguments(f"{kind.__name__}.{name}", member)
+
+
+def _assets():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "sae.yaml").write_text(_EVERY_KIND)
+        definitions = sae_pipeline.load_definitions(folder)
+    for asset in definitions.assets:
+        yield from (f"asset {key.to_user_string()}" for key in sorted(asset.keys))
+        yield from (f"check {key.asset_key.to_user_string()}: {key.name}" for key in sorted(asset.check_keys))
+    for each in (*definitions.jobs, *definitions.schedules, *definitions.sensors):
+        yield f"dagster {each.name}"
+    yield from (
+        f"resource {name}: {key}" for name, each in definitions.resources.items() for key in type(each).model_fields
+    )
+
+
 def surface():
+    yield from _assets()
+    exported = [getattr(sae_pipeline, name) for name in sae_pipeline.__all__]
+    for kind in (*filter(inspect.isclass, exported), *_RETURNED):
+        yield from _members(kind)
     for name in sae_pipeline.__all__:
         yield f"python {name}"
         if name != "PipelineError":
@@ -38,7 +89,7 @@ def _inherited(section):
     return section.__base__.model_fields
 
 
-def test_no_released_name_argument_flag_or_key_is_gone():
+def test_no_released_name_argument_flag_key_or_asset_is_gone():
     released = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
     assert len(released) > 100
     assert released - set(surface()) == set()

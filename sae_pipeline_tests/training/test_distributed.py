@@ -76,6 +76,19 @@ def test_cancel_and_kill_leave_no_rank_and_resume_to_the_same_fvu(array_bench):
     assert two["details"]["metrics"]["fvu"] == pytest.approx(one["details"]["metrics"]["fvu"], rel=0.01)
 
 
+def test_a_cancel_makes_the_ranks_write_a_checkpoint(array_bench, caplog):
+    array_bench.settings["saes"]["s"] |= {"rows": 10**6 * 128, "devices": 2}
+
+    def cancel(point):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), caplog.at_level("INFO", "sae_pipeline"):
+        array_bench.build("saes", Runtime(observe=cancel))
+    (saved,) = array_bench.store.glob(".work/saes/s/*/checkpoints/step-*")
+    assert f"wrote a checkpoint at step {load_sae(saved).metadata['step']:,} of" in caplog.text
+    assert not ranks_of(array_bench)
+
+
 def test_a_second_node_joins(array_bench, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -1,11 +1,14 @@
 """Whole runs through the store: resuming, failing, and what is published."""
 
+import itertools
 import json
 import logging
+import re
 import signal
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,19 +16,22 @@ import torch
 
 from sae_pipeline import load_sae, open_activations
 from sae_pipeline.errors import ConfigError, DataError, StoreError, TrainingError
+from sae_pipeline.pipeline.maintenance import collect_garbage
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.training.history import read_history
+from sae_pipeline.training.optimizer import Optimizer
 from sae_pipeline.training.step import Trainer
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.training.trainers import fvu
 from sae_pipeline_tests.workbench import after_waiting
 
-KILLED_AT_STEP_70 = """
+SIGNALLED_AT_STEP_70 = """
 import os, sys
 from sae_pipeline import build
 from sae_pipeline.training.step import Trainer
 step = Trainer.step
-Trainer.step = lambda self, batches: os.kill(os.getpid(), 9) if self.steps_done == 70 else step(self, batches)
+send = lambda: os.kill(os.getpid(), int(sys.argv[2]))
+Trainer.step = lambda self, batches: (self.steps_done == 70 and send(), step(self, batches))
 build(sys.argv[1], "+saes/s")
 """
 OWN_ARCHITECTURE = """
@@ -47,25 +53,32 @@ def checkpoint_bytes(bench):
 
 
 def interrupt(bench, monkeypatch, at=70):
-    step = Trainer.step
+    """Ctrl-C in the middle of that step."""
+    step = Optimizer.step
+    calls = itertools.count(1)
 
-    def until_interrupted(self, batches):
-        if self.steps_done == at:
-            raise KeyboardInterrupt
-        step(self, batches)
+    def interrupted(self):
+        if next(calls) == at:
+            signal.raise_signal(signal.SIGINT)
+        step(self)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", until_interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            bench.build("saes")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(Optimizer, "step", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                bench.build("saes")
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert not (bench.store / "saes/s").exists()
 
 
-def assert_resumes_exactly(bench, caplog):
+def assert_resumes_exactly(bench, caplog, step):
     with caplog.at_level(logging.INFO, "sae_pipeline"):
         bench.build("saes")
-    assert "Resuming from the checkpoint at step 50 of 120" in caplog.text
-    assert bench.manifest("saes/s")["work"] == {"computed": 70 * 128, "reused": 50 * 128}
+    assert f"Resuming from the checkpoint at step {step} of 120" in caplog.text
+    assert bench.manifest("saes/s")["work"] == {"computed": (120 - step) * 128, "reused": step * 128}
     resumed, history = checkpoint_bytes(bench), read_history(bench.store / "saes/s")
     bench.build("saes", Runtime(force=True))
     assert bench.manifest("saes/s")["work"]["reused"] == 0
@@ -76,18 +89,99 @@ def assert_resumes_exactly(bench, caplog):
 @pytest.mark.parametrize(
     "settings", [{}, {"architecture": "jumprelu", "shuffle_rows": 1000, "buffer_rows": 900}], ids=str
 )
-def test_ctrl_c_then_resume(array_bench, monkeypatch, caplog, settings):
-    array_bench.settings["saes"]["s"] |= {"checkpoint_every": 25, **settings}
+@pytest.mark.parametrize("step", [1, 67, 70])
+def test_ctrl_c_writes_a_checkpoint_on_the_way_out(array_bench, monkeypatch, caplog, settings, step):
+    array_bench.settings["saes"]["s"] |= settings
+    with caplog.at_level(logging.INFO, "sae_pipeline"):
+        interrupt(array_bench, monkeypatch, step)
+    assert caplog.text.count(f"wrote a checkpoint at step {step} of 120") == 1
+    assert_resumes_exactly(array_bench, caplog, step)
+
+
+def test_an_interrupt_that_is_raised_in_the_middle_of_a_step_saves_nothing_half_done(array_bench, monkeypatch, caplog):
+    array_bench.settings["saes"]["s"]["checkpoint_every"] = 25
+    monkeypatch.setattr(signal, "raise_signal", lambda number: signal.default_int_handler(number, None))
     interrupt(array_bench, monkeypatch)
-    assert_resumes_exactly(array_bench, caplog)
+    assert_resumes_exactly(array_bench, caplog, 50)
 
 
-def test_kill_9_then_resume(array_bench, caplog):
+@pytest.mark.parametrize(("how", "step"), [(signal.SIGKILL, 50), (signal.SIGTERM, 71)])
+def test_a_signal_then_resume(array_bench, caplog, how, step):
     array_bench.settings["saes"]["s"]["checkpoint_every"] = 25
     array_bench.build("memmaps")
-    killed = subprocess.run([sys.executable, "-c", KILLED_AT_STEP_70, array_bench.file], capture_output=True, text=True)
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
-    assert_resumes_exactly(array_bench, caplog)
+    command = [sys.executable, "-c", SIGNALLED_AT_STEP_70, array_bench.file, str(how.value)]
+    assert subprocess.run(command, capture_output=True).returncode in (-how, 1, -signal.SIGINT)
+    assert_resumes_exactly(array_bench, caplog, step)
+
+
+@pytest.mark.parametrize(("change", "cause"), [("lr", "`lr`"), ("data", "the training rows of rows/x")])
+def test_an_overtaken_training_is_set_aside_until_gc(array_bench, monkeypatch, caplog, change, cause):
+    interrupt(array_bench, monkeypatch, 119)
+    if change == "lr":
+        array_bench.settings["saes"]["s"]["lr"] = 0.001
+    else:
+        np.save(array_bench.root / "rows.npy", tiny.planted_rows(8200)[0])
+    array_bench.build("saes")
+    said = re.search(
+        rf"Set aside .* of saes/s at step 119, since {cause} changed\. `load_sae` opens (\S+)", caplog.text
+    )
+    assert load_sae(said[1]).metadata["step"] == 119
+    assert array_bench.store / ".aside/saes/s" in collect_garbage(array_bench.pipeline()).paths
+    assert not Path(said[1]).exists()
+
+
+def test_a_training_that_was_set_aside_is_taken_up_when_its_settings_return(array_bench, monkeypatch, caplog):
+    interrupt(array_bench, monkeypatch)
+    array_bench.settings["saes"]["s"]["seed"] = 1
+    array_bench.build("saes")
+    del array_bench.settings["saes"]["s"]["seed"]
+    assert_resumes_exactly(array_bench, caplog, 70)
+
+
+def test_forcing_sets_an_unfinished_training_aside_too(array_bench, monkeypatch, caplog):
+    interrupt(array_bench, monkeypatch)
+    array_bench.materialize("saes/s", Runtime(force=True))
+    assert "at step 70, since the build is forced" in caplog.text
+    assert array_bench.manifest("saes/s")["work"]["reused"] == 0
+
+
+@pytest.mark.parametrize(
+    "failing", ["evaluation.reconstruction.measure", "reports.pictures.draw_curves", "store.draft.Draft.publish"]
+)
+def test_a_failure_after_the_last_step_costs_no_training(array_bench, monkeypatch, failing):
+    array_bench.build("memmaps")
+    with monkeypatch.context() as patch:
+        patch.setattr(f"sae_pipeline.{failing}", lambda *arguments: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            array_bench.build("saes")
+    with monkeypatch.context() as patch:
+        patch.delattr(Trainer, "step")
+        array_bench.build("saes")
+    assert array_bench.manifest("saes/s")["work"] == {"computed": 0, "reused": 120 * 128}
+    rescued = checkpoint_bytes(array_bench)
+    array_bench.build("saes", Runtime(force=True))
+    assert checkpoint_bytes(array_bench) == rescued
+
+
+@pytest.mark.parametrize(("filler", "named"), [(0, "zero, as padding is"), (7, "one and the same row")])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_padding_that_flatters_l0_is_named(array_bench, filler, named, order):
+    rows = tiny.planted_rows(8192)[0]
+    rows[np.random.default_rng(0).random(len(rows)) < 0.95] *= 0.0
+    rows[~rows.any(1)] += filler
+    np.save(array_bench.root / "rows.npy", np.asarray(rows, order=order))
+    array_bench.settings["saes"]["s"] |= {"architecture": "batchtopk", "k": 2, "latents": 128}
+    array_bench.build("saes")
+    assert f"About 95% of the rows are {named}" in array_bench.manifest("memmaps/rows/x")["warnings"][0]
+    (warning,) = array_bench.manifest("saes/s")["warnings"]
+    real = torch.from_numpy(rows[(rows != filler).any(1)])
+    l0 = float((load_sae(array_bench.store / "saes/s").encode(real) != 0).sum(1).float().mean())
+    assert l0 > 2 * 2
+    assert float(re.search(rf"{named}.*other rows L0 is (\S+),", warning)[1]) == pytest.approx(l0, rel=0.15)
+    pipeline = array_bench.pipeline()
+    for key, name in (("memmaps/rows/x", "rows_differ"), ("saes/s", "l0_near_k")):
+        (check,) = (check for check in pipeline.graph[key].checks() if check.name == name)
+        assert not check.judge(pipeline.store.require(key).manifest)[0]
 
 
 @pytest.mark.parametrize("change", ["setting", "data", "damage"])
@@ -108,6 +202,7 @@ def test_old_state_is_never_resumed(array_bench, monkeypatch, change):
 def test_the_seed_decides_the_bytes(array_bench):
     array_bench.build("saes")
     first = checkpoint_bytes(array_bench)
+    assert array_bench.manifest("saes/s")["warnings"] == array_bench.manifest("memmaps/rows/x")["warnings"] == []
     array_bench.settings["saes"]["s"]["seed"] = 1
     array_bench.build("saes")
     assert checkpoint_bytes(array_bench)[1] != first[1]

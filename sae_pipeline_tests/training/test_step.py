@@ -14,8 +14,18 @@ DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 
 def pca_fvu(components):
     centred = VAL - TRAIN.mean(0)
-    normalizer = torch.linalg.svd(TRAIN - TRAIN.mean(0), full_matrices=False).Vh[:components]
-    return float((centred - centred @ normalizer.T @ normalizer).square().sum() / (VAL - VAL.mean(0)).square().sum())
+    basis = torch.linalg.svd(TRAIN - TRAIN.mean(0), full_matrices=False).Vh[:components]
+    return float((centred - centred @ basis.T @ basis).square().sum() / (VAL - VAL.mean(0)).square().sum())
+
+
+def by_the_formula(sae, x):
+    """TopK, from the exported weights alone."""
+    w_enc, b_enc, w_dec, b_dec = (each.double() for each in (sae.W_enc, sae.b_enc, sae.W_dec, sae.b_dec))
+    mean, spread = (x.mean(1, keepdim=True), x.std(1, keepdim=True) + 1e-5) if sae.config.standardize else (0, 1)
+    values, latents = (((x - mean) / spread - b_dec) @ w_enc + b_enc).relu().topk(sae.k)
+    if cap := sae.config.soft_cap:
+        values = cap * (values / cap).tanh()
+    return ((values[..., None] * w_dec[latents]).sum(1) + b_dec) * spread + mean
 
 
 @DEVICES
@@ -27,10 +37,10 @@ def test_k_means_the_same_everywhere(architecture, device):
 
 
 @pytest.mark.parametrize("architecture", ["jumprelu", "relu", "gated"])
-def test_steering_itself_reaches_k_and_a_fixed_coefficient_is_left_alone(architecture):
-    steered = run(make_trainer(TRAIN, 400, architecture=architecture, latents=128, k=6), TRAIN, 300)
-    steered.metrics()
-    assert run(steered, TRAIN, 100).metrics()["l0"] == pytest.approx(6, rel=0.15)
+def test_the_controller_itself_reaches_k_and_a_fixed_coefficient_is_left_alone(architecture):
+    controlled = run(make_trainer(TRAIN, 400, architecture=architecture, latents=128, k=6), TRAIN, 300)
+    controlled.metrics()
+    assert run(controlled, TRAIN, 100).metrics()["l0"] == pytest.approx(6, rel=0.15)
     fixed = run(make_trainer(TRAIN, 100, architecture=architecture, latents=128, k=6, coefficient=0), TRAIN).metrics()
     assert fixed["coefficient"] == 0
     assert fixed["l0"] > 8
@@ -62,7 +72,7 @@ def test_options_train_and_fold_into_raw_rows(settings):
     assert fvu(sae, VAL) < 0.5 * pca_fvu(3)
     if "standardize" not in settings:
         assert fvu(sae, VAL) == pytest.approx(while_training, rel=0.15)
-    torch.testing.assert_close(sae.decode(sae.encode(VAL), like=VAL), sae(VAL))
+    torch.testing.assert_close(sae(VAL).double(), by_the_formula(sae, VAL.double()), rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(trainer.sae.W_dec.norm(dim=1), torch.ones(64))
 
 
@@ -83,11 +93,16 @@ def test_accumulating_equals_a_larger_batch():
 
 
 def test_clipping_scales_the_whole_gradient_to_the_cap():
-    trainer = run(make_trainer(TRAIN, clip=1e-3), TRAIN, 1)
-    free = run(make_trainer(TRAIN), TRAIN, 1)
-    clipped, plain = (each.state()["mean.encoder"] / (1 - BETA1) for each in (trainer, free))
-    assert clipped.norm() <= 1e-3 < plain.norm()
-    torch.testing.assert_close(clipped / clipped.norm(), plain / plain.norm())
+    def first_gradient(**settings):
+        state = run(make_trainer(TRAIN, **settings), TRAIN, 1).state()
+        return torch.cat([mean.flatten() for name, mean in state.items() if name.startswith("mean.")]) / (1 - BETA1)
+
+    plain = first_gradient()
+    assert 1e-2 < plain.norm() < 1e3
+    clipped = first_gradient(clip=1e-3)
+    assert 0.95e-3 < clipped.norm() <= 1e-3  # what would lengthen a decoder row is taken out after clipping
+    torch.testing.assert_close(clipped / clipped.norm(), plain / plain.norm(), rtol=1e-3, atol=1e-6)
+    torch.testing.assert_close(first_gradient(clip=1e3), plain)
 
 
 def test_dead_latents_are_revived():

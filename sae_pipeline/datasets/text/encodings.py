@@ -16,14 +16,17 @@ def find_encoding(file: IO[bytes], stated: str | None) -> tuple[str, bool]:
     """The encoding, and whether it is a guess. A byte-order mark overrides the stated one."""
     sample = file.read(4) if stated else _telling_bytes(file)
     # Latin-9 is so like cp1252, and so much rarer, that it would only take that one's files.
-    found = chardet.detect(sample, compat_names=False, exclude_encodings=["iso8859-15"])["encoding"] or ""
-    if found in _MARKED or stated:
-        return found if found in _MARKED else str(stated), False
-    if not found.startswith(_MARKED) and _is_mostly_utf8(sample):
+    found = chardet.detect(sample, compat_names=False, prefer_superset=True, exclude_encodings=["iso8859-15"])
+    encoding = found["encoding"] or ""
+    if encoding in _MARKED:
+        return encoding, False
+    if stated:
+        return stated, False
+    if not encoding.startswith(_MARKED) and _is_mostly_utf8(sample):
         return "utf-8", False
-    if not found:
+    if not encoding:
         raise BadFileError("it holds binary data, not text")
-    return found, True
+    return encoding, True
 
 
 def _telling_bytes(file: IO[bytes]) -> bytes:
@@ -33,7 +36,7 @@ def _telling_bytes(file: IO[bytes]) -> bytes:
         if not (block := file.read(_BLOCK)):
             return first
     start = next(_NOT_ASCII.finditer(block)).start()
-    return block[max(start - 16, 0) // 4 * 4 :] + file.read(_BLOCK)
+    return block[max(start - 128, 0) // 4 * 4 :] + file.read(_BLOCK)
 
 
 def _is_mostly_utf8(sample: bytes) -> bool:
