@@ -68,9 +68,7 @@ class StepRun:
             workers=options.workers if options.workers > 0 else available_cores(),
             force=options.force,
             lease=lambda count: self._lease(pipeline, count),
-            observe=lambda point: context.log_event(
-                dg.AssetObservation(self.asset_key(keys[0]), metadata=_observed(point))
-            ),
+            observe=lambda point: self._observe(pipeline.graph[keys[0]], point),
         )
         outcomes: dict[str, Outcome] = {}
         with ending_with_run(context):
@@ -82,6 +80,10 @@ class StepRun:
         if (resource := getattr(self.context.resources, GPU, None)) is None:
             raise ConfigError(f"{pipeline.project.file} now gives this step a device. Reload the definitions.")
         return resource.lease(count, pipeline.store.root, self.context.log)
+
+    def _observe(self, node: Node, point: Mapping[str, float]) -> None:
+        named = {node.plots.get(name, name): value for name, value in point.items()}
+        self.context.log_event(dg.AssetObservation(self.asset_key(node.key), metadata=named))
 
     def _log(self, outcome: Outcome) -> None:
         manifest = outcome.artifact.manifest
@@ -101,7 +103,3 @@ class StepRun:
             yield dg.AssetCheckResult(
                 passed=passed, asset_key=key, check_name=check.name, severity=severity, metadata={"found": plain(note)}
             )
-
-
-def _observed(point: Mapping[str, float]) -> dict[str, float]:
-    return {f"train/{name}": value for name, value in point.items()}

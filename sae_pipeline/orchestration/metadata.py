@@ -43,4 +43,7 @@ def asset_metadata(node: Node, path: Path, outcome: Outcome) -> dict[str, Any]:
         found["warnings"] = dg.MetadataValue.json([plain(warning) for warning in manifest.warnings[:50]])
     if manifest.skipped:
         found["skipped"] = dg.MetadataValue.json([plain(": ".join(file.values())) for file in manifest.skipped[:50]])
-    return {key: float(f"{value:.5g}") if isinstance(value, float) else value for key, value in found.items()}
+    found = {key: float(f"{value:.5g}") if isinstance(value, float) else value for key, value in found.items()}
+    if node.plots:  # Dagster plots every number, and a dozen single points would come before the curves
+        found = {key: str(value) if isinstance(value, int | float) else value for key, value in found.items()}
+    return found

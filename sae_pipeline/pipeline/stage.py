@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from sae_pipeline.config.project import Project
@@ -70,6 +71,8 @@ class Node(ABC):
     """A name and a description, to show the step in Dagster as an op inside a graph."""
     facts: tuple[str, ...] = ()
     """Details of its manifest that the UI shows."""
+    plots: Mapping[str, str] = MappingProxyType({})
+    """What to call each value that its step observes while it runs. The UI orders plots by name."""
 
     def __init__(self, stage: Stage, name: str, settings: dict[str, Any], parents: Iterable[str] = ()) -> None:
         self.stage, self.name, self.key = stage, name, f"{stage.name}/{name}"

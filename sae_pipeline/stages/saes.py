@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from sae_pipeline import user_code
@@ -37,6 +38,10 @@ STAGE = Saes()
 
 class SaeNode(Node):
     op = "train", "Trains on a device that the GPU resource leases, from the last checkpoint if there is one."
+    plots = MappingProxyType(
+        {name: f"train/{name}" for name in ("fvu", "l0", "loss", "lr", "rows", "rows_per_second", "step")}
+        | {"dead_fraction": "train/share_dead", "coefficient": "train/sparsity_coefficient"}
+    )
 
     def __init__(self, name: str, config: SaeConfig) -> None:
         super().__init__(STAGE, name, config.settings(), [f"memmaps/{source}" for source in config.sources])

@@ -38,6 +38,8 @@ def test_a_run_reports_versions_metadata_checks_and_training_curves(bench):
     last = result.get_asset_observation_events()[-1].asset_observation_data.asset_observation
     assert last.asset_key == dg.AssetKey(["saes", "s"])
     assert {f"train/{name}" for name in ("loss", "fvu", "l0", "lr", "rows_per_second")} <= last.metadata.keys()
+    entries = (made["saes/s"].metadata | last.metadata).items()
+    assert min(name for name, entry in entries if isinstance(entry.value, int | float)) == "train/fvu"
 
 
 def test_a_changed_setting_retrains_only_that_sae(bench):
