@@ -8,8 +8,10 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from sae_pipeline import load_sae
 from sae_pipeline.pipeline.maintenance import verify
 from sae_pipeline.runtime import Runtime
+from sae_pipeline.training.sparsity import SparsityController
 from sae_pipeline_tests.releases.freezing import readings
 
 
@@ -31,3 +33,7 @@ def test_nothing_is_built_again_and_an_interrupted_training_resumes(released):
     assert released.build("saes") == ["saes/unfinished"]
     assert released.manifest("saes/unfinished")["details"]["training"]["resumed_from_step"] == 20
     assert released.materialize("evals/text").reason is released.materialize("reports/text").reason is None
+
+
+def test_the_sparsity_controller_saves_its_state_under_the_released_names(released):
+    assert set(SparsityController(load_sae(released.store / "saes/text"), "cpu").state()) == {"coefficient", "steering"}
