@@ -94,6 +94,8 @@ def plan(project: ProjectFile = None) -> None:
         rows, size, _ = estimates[key]
         amounts = ", ".join(filter(None, [f"{rows:,} rows" if rows else "", format_bytes(size) if size else ""]))
         print(f"{key:<{max(map(len, found.reasons))}}  {reason}{amounts and f' (about {amounts})'}")
+    for notice in found.notices:
+        print(notice)
     for key, failure in found.failing.items():
         print(f"{key} fails a check, so nothing after it is built: {failure}")
     if found.errors:
@@ -111,19 +113,23 @@ def sites(
     kind: Annotated[Kind | None, typer.Option(help="What to feed it. Found from the model by default.")] = None,
     resolution: Annotated[int | None, typer.Option(min=1, help="The image size to feed it.")] = None,
     revision: Annotated[str | None, typer.Option(help="The hub revision.")] = None,
+    unfolded: Annotated[bool, typer.Option("--all", help="Give each layer its own lines.")] = False,
 ) -> None:
-    """List the modules that can be hooked, with their widths."""
+    """List the modules that can be hooked, with their widths. No weights are downloaded."""
     from sae_pipeline.config.activations import HarvestedSet, Site
     from sae_pipeline.models.adapter import ModelSpec
-    from sae_pipeline.models.listing import list_sites
+    from sae_pipeline.models.listing import fold, list_sites
 
     config = HarvestedSet(dataset="sample", model=model, sites={"any": Site(module="any")})
     identity = "" if Path(model).expanduser().is_dir() else f"{model}@{revision or ''}"
     found = list_sites(ModelSpec(config, identity, Path.cwd(), "sites", kind or "", {}, resolution))
+    found = found if unfolded else fold(found)
     column = max(len(site.module) for site in found)
     print(f"{'module':<{column}}  {'width':>6}  {'output':<16}  type")
-    for site in found:
-        print(f"{site.module:<{column}}  {site.width:>6}  {site.shape!s:<16}  {site.type}")
+    for module, width, shape, name, layers in found:
+        is_range = layers and list(layers) == list(range(layers[0], layers[-1] + 1))
+        numbers = f"{layers[0]}-{layers[-1]}" if is_range else ", ".join(map(str, layers))
+        print(f"{module:<{column}}  {width:>6}  {shape!s:<16}  {name}{numbers and f'  (* = {numbers})'}")
 
 
 @app.command()

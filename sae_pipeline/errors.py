@@ -45,4 +45,5 @@ def suggest(name: str, valid: Iterable[str], most: int = 1) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+    count = 2 if lines and lines[0].rstrip().endswith(":") else 1
+    return " ".join(lines[:count])[:300].rstrip(".") if lines else type(error).__name__

@@ -3,10 +3,10 @@
 import logging
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from sae_pipeline import user_code
 from sae_pipeline.config.activations import PIXELS, HarvestedSet
@@ -16,6 +16,7 @@ from sae_pipeline.config.raw_files import RawFiles
 from sae_pipeline.datasets.files.scan import Scan, Scanner
 from sae_pipeline.errors import ConfigError, DataError, first_line
 from sae_pipeline.store.digests import digest_file, fingerprint
+from sae_pipeline.store.manifest import RULES
 from sae_pipeline.store.store import Store
 
 UNKNOWN = "unknown"
@@ -31,8 +32,10 @@ class Identities:
     """The project's folder."""
     store: Store
     read_only: bool
-    """Reaches no hub, and leaves the store's hashes and pins as they are."""
+    """Downloads nothing, and leaves the store's hashes and pins as they are."""
     log: logging.Logger = field(default_factory=lambda: logging.getLogger("sae_pipeline"))
+    force: bool = False
+    """The asset is built from nothing, so it leaves the rules of an earlier release behind."""
     rehash: bool = False
     """Reads raw files again, although they look unchanged."""
     most_read: int | None = 1 << 28
@@ -58,9 +61,20 @@ class Identities:
         self._answers.append((name, identity := look(self), look))
         return identity
 
+    def rules(self, key: str, settings: dict[str, Any], decisive: Iterable[str] = ()) -> dict[str, str]:
+        """An asset of the first release keeps its rules, so that an upgrade retrains nothing.
+
+        It gets today's when it is forced, or when a `decisive` setting changes, which redoes everything anyway.
+        """
+        if self.force or (current := self.store.current(key)) is None:
+            return {RULES: "2"}
+        current.close()
+        is_kept = all(current.manifest.config.get(name) == settings.get(name) for name in decisive)
+        return {} if is_kept and RULES not in current.manifest.inputs else {RULES: "2"}
+
     def scan(self, name: str, files: RawFiles) -> str:
         if name not in self.scans:
-            scanner = Scanner(self.store, name, files)
+            scanner = Scanner(self.store, name, files, read_only=self.read_only)
             most = sys.maxsize if self.most_read is None else self.most_read
             self.scans[name] = scanner.survey(most) if self.read_only else scanner.refresh(self.log, force=self.rehash)
         self.changes_ns.append(self.scans[name].newest_ns)
@@ -89,7 +103,7 @@ class Identities:
     def _model(self, config: HarvestedSet, where: str) -> str:
         if config.model == PIXELS:
             return PIXELS
-        if not user_code.is_reference(config.model):
+        if config.is_pretrained:
             return self._pretrained(config.model, config.revision, f"{where}.model", "model", _MODEL_FILE)
         weights = ""
         if config.weights:

@@ -1,11 +1,13 @@
 """A Hugging Face folder or pinned hub revision, and how its tokenizer frames a window."""
 
 import json
+import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from logging import getLogger
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,20 +26,25 @@ class Pretrained:
     revision: str | None
     where: str
     """The key in the project file, for messages."""
+    name: str = ""
+    """As the project file has it."""
 
     @classmethod
     def of(cls, name: str, identity: str, folder: Path, where: str) -> Self:
         """`identity` is `name@commit` for a hub model, and a content hash for one in `folder`."""
         if "@" in identity:
-            return cls(name, identity.rpartition("@")[2] or None, where)
-        return cls(str(folder), None, where)
+            return cls(name, identity.rpartition("@")[2] or None, where, name)
+        return cls(str(folder), None, where, name)
 
-    def _only_cached(self) -> bool:
+    def is_cut_off(self) -> bool:
+        """The hub does not answer, so only what is cached can be had."""
         period = int(time.monotonic() // _HUB_ANSWER_SECONDS)
         return not Path(self.location).is_dir() and not _hub_answers(period)
 
     def load(self, loader: Any, **options: Any) -> Any:
-        options["local_files_only"] = self._only_cached()
+        options["local_files_only"] = self.is_cut_off()
+        # Or else weights in a .bin file make transformers ask an outside service to convert them.
+        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
         try:
             with quiet_transformers():
                 return loader.from_pretrained(self.location, revision=self.revision, **options)
@@ -54,19 +61,35 @@ class Pretrained:
             raise ConfigError(f"{self.where}: {self.location} has no tokenizer files. Name one that has.")
         return tokenizer
 
+    def has_chat_template(self) -> bool:
+        stated = (self.read_json("tokenizer_config.json") or {}).get("chat_template")
+        return bool(stated or self.file("chat_template.jinja"))
+
+    def file(self, name: str) -> Path | None:
+        """None if it has no such file. A request that fails is an error, never taken for that."""
+        if Path(self.location).is_dir():
+            return path if (path := Path(self.location, name)).is_file() else None
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        cached = self.is_cut_off()
+        try:
+            return Path(hf_hub_download(self.location, name, revision=self.revision, local_files_only=cached))
+        except RemoteEntryNotFoundError:
+            return None
+        except Exception as error:  # the HTTP client has its own kinds
+            if cached or try_to_load_from_cache(self.location, name, revision=self.revision) is not None:
+                return None  # the cache is all there is, or it remembers that the file is not there
+            raise ConfigError(
+                f"{self.where}: cannot get {name} of {self.location} from the hub: {first_line(error)}. "
+                "Check the name and the network, then run again."
+            ) from error
+
     def read_json(self, name: str) -> dict[str, Any] | None:
         """One of its small JSON files, if it has it."""
-        path = Path(self.location, name)
-        if not Path(self.location).is_dir():
-            from huggingface_hub import hf_hub_download
-
-            try:
-                cached = self._only_cached()
-                path = Path(hf_hub_download(self.location, name, revision=self.revision, local_files_only=cached))
-            except Exception:  # the hub client raises many kinds for a file that is not there
-                return None
+        path = self.file(name)
         try:
-            return dict(json.loads(path.read_bytes())) if path.is_file() else None
+            return dict(json.loads(path.read_bytes())) if path else None
         except (ValueError, TypeError):
             raise ConfigError(f"{self.where}: {path} is not valid JSON. Restore that file.") from None
 
@@ -91,9 +114,12 @@ def quiet_transformers() -> Iterator[None]:
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    placing = getLogger("accelerate.big_modeling")
+    was_disabled, placing.disabled = placing.disabled, True
     try:
         yield
     finally:
+        placing.disabled = was_disabled
         logging.set_verbosity(level)
         if bars:
             logging.enable_progress_bar()
@@ -114,7 +140,7 @@ class Template:
     pad_id: int
 
     @classmethod
-    def of(cls, tokenizer: Any) -> Self:
+    def of(cls, tokenizer: Any, added_are_special: bool = True) -> Self:
         """The tokenizer's own template, or BOS (else EOS) in front where it adds nothing."""
         bare, framed = tokenizer("a", add_special_tokens=False)["input_ids"], tokenizer("a")["input_ids"]
         start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
@@ -122,6 +148,8 @@ class Template:
         if not prefix and not suffix:
             prefix = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None][:1]
         special = set(tokenizer.all_special_ids)
+        if added_are_special:  # such as a chat template's headers
+            special |= {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         if tokenizer.unk_token_id not in (tokenizer.bos_token_id, tokenizer.eos_token_id):
             special.discard(tokenizer.unk_token_id)  # it stands for real text
         pad = next((token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None), 0)
@@ -131,8 +159,15 @@ class Template:
     def size(self) -> int:
         return len(self.prefix) + len(self.suffix)
 
-    def windows(self, ids: Sequence[int], context: int) -> list[NDArray[np.int32]]:
-        room = context - self.size
-        return [
-            np.array([*self.prefix, *ids[at : at + room], *self.suffix], np.int32) for at in range(0, len(ids), room)
-        ]
+    def unframed(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Without a BOS or the like that the text brought itself, so that it gets no second one."""
+        while self.prefix and ids[: len(self.prefix)].tolist() == self.prefix:
+            ids = ids[len(self.prefix) :]
+        if self.suffix and ids[-len(self.suffix) :].tolist() == self.suffix:
+            ids = ids[: -len(self.suffix)]
+        return ids
+
+    def windows(self, ids: NDArray[np.int32], room: int) -> list[NDArray[np.int32]]:
+        """Each with up to `room` of the ids."""
+        prefix, suffix = np.array(self.prefix, np.int32), np.array(self.suffix, np.int32)
+        return [np.concatenate([prefix, ids[at : at + room], suffix]) for at in range(0, len(ids), room)]

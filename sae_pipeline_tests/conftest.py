@@ -83,3 +83,31 @@ def array_bench(bench):
         "saes": {"s": {"data": "rows/x", "latents": 64, "k": 3, "rows": 128 * 120, "batch_size": 128}},
     }
     return bench
+
+
+@pytest.fixture
+def web(tmp_path, monkeypatch):
+    from sae_pipeline.datasets.files import remote
+    from sae_pipeline_tests.servers import served
+
+    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with served(tmp_path / "served") as server:
+        yield server
+
+
+@pytest.fixture
+def hub(web, tmp_path, monkeypatch):
+    """`web` as the hub, with an empty cache. Every repository of `lab` holds `web.folder / web.commit`."""
+    from huggingface_hub import constants
+
+    from sae_pipeline import pretrained
+
+    template = web.url + "/{repo_id}/resolve/{revision}/{filename}"
+    changes = {"ENDPOINT": web.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path / "cache")}
+    for name, value in changes.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(pretrained, "_hub_answers", lambda period: True)
+    monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+    (web.folder / web.commit).mkdir()
+    return web

@@ -75,3 +75,34 @@ def planted_rows(rows, width=32, features=64, active=3, seed=0):
     picks = random.random((rows, features)).argpartition(active, 1)[:, :active]
     x = np.einsum("na,nad->nd", random.uniform(0.5, 1.5, picks.shape), directions[picks])
     return (5 * x + 3 + random.normal(scale=0.05, size=x.shape)).astype(np.float32), directions.astype(np.float32)
+
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for turn in messages %}<|turn|>{{ turn.role }}\n{{ turn.content | trim }}<|done|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+def save_chat_model(folder, template=CHAT_TEMPLATE, seed=0):
+    """Its headers are special tokens that `all_special_ids` leaves out. Returns the tokenizer."""
+    import torch
+    from tokenizers import AddedToken
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    tokenizer = save_tokenizer(folder)
+    tokenizer.backend_tokenizer.add_special_tokens(
+        [AddedToken(name, special=True) for name in ("<|turn|>", "<|done|>")]
+    )
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(seed)
+    shape = {"n_embd": 8, "n_layer": 2, "n_head": 2, "n_positions": 128, "initializer_range": 0.2}
+    GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **shape)).save_pretrained(
+        folder
+    )
+    return tokenizer
+
+
+def conversation(seed):
+    roles = ("system", "user", "assistant")[seed % 2 :]
+    return [{"role": role, "content": prose(3 * seed + at, 1)[:24].strip()} for at, role in enumerate(roles)]

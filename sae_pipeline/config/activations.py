@@ -29,6 +29,10 @@ from sae_pipeline.errors import ConfigError, suggest
 PIXELS = "pixels"
 StorageType = Literal["float16", "bfloat16", "float32"]
 Precision = Literal["auto", "float32", "bfloat16"]
+Role = Literal["template", "system", "user", "assistant", "tool"]
+ROLES: tuple[str, ...] = get_args(Role)
+"""A token's role is stored as its place here. `template` is what the chat template puts around the turns."""
+_FEWEST_TOKENS_READ = 1 << 16
 
 
 class Site(Section):
@@ -40,6 +44,8 @@ class Site(Section):
     """The axis that becomes a row. Found from the tensor's shape when unset."""
     batch_axis: Whole | None = None
     """The axis that counts items: 0 when unset, and 1 for a module that takes [positions, batch, width]."""
+    stream: Literal["image", "text"] | None = None
+    """For a block that carries both, as in Flux and SD3. The image when unset."""
 
     @model_validator(mode="before")
     @classmethod
@@ -93,6 +99,8 @@ class HarvestedSet(SetSection):
     """Keep only this many positions per item, drawn with `seed`."""
     keep: Annotated[list[Literal["first", "special", "padding"]], OneOrMany] = []
     """Positions that are otherwise left out: position 0, other special tokens, padding."""
+    roles: Annotated[list[Role], OneOrMany, Field(min_length=1)] | None = None
+    """Chat: the turns whose tokens become rows. All when unset."""
     seed: Whole = 0
     """Seeds sampled positions and diffusion noise."""
     resolution: Count | None = None
@@ -137,6 +145,8 @@ class HarvestedSet(SetSection):
             raise ValueError("`patch_size` is only for `model: pixels`")
         if self.sample_positions and self.positions in ("class", "pooled"):
             raise ValueError(f"`positions: {self.positions}` gives one row per item; remove `sample_positions`")
+        if self.roles and self.positions == "class":
+            raise ValueError("`positions: class` gives one row per conversation; remove `roles`")
         if self.device_map and self.devices > 1:
             raise ValueError("`device_map` spreads one model over the devices; remove `devices`")
         if self.steps and max(self.steps) >= (self.inference_steps or 20):
@@ -148,6 +158,18 @@ class HarvestedSet(SetSection):
         """`max_memory` as accelerate wants it, with GPUs as integers."""
         limits = (self.max_memory or {}).items()
         return {int(device) if str(device).isdigit() else device: size for device, size in limits} or None
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.model != PIXELS and not user_code.is_reference(self.model)
+
+    def tokens_needed(self, context: int) -> int | None:
+        """How much of a corpus `max_rows` is drawn from. A power of two, so that a small change reads no more."""
+        if self.max_rows is None:
+            return None
+        per_window = 1 if self.positions in ("class", "pooled") else min(self.sample_positions or context, context)
+        margin = 16 if self.roles else 2  # not every token becomes a row
+        return max(_FEWEST_TOKENS_READ, 1 << (margin * self.max_rows * context // per_window - 1).bit_length())
 
     def dataset_name(self) -> str:
         return self.dataset

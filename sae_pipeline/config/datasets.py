@@ -1,17 +1,23 @@
 """The `datasets` section."""
 
 import codecs
+import math
+import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from sae_pipeline.config import suffixes
 from sae_pipeline.config.fields import Count, Holdout, OneOrMany, Section, Text, refuse_unknown_keys
-from sae_pipeline.config.paths import resolve_path
+from sae_pipeline.config.globs import split_glob
+from sae_pipeline.config.paths import is_url, resolve_path
 from sae_pipeline.config.raw_files import RawFiles
 
 _BYTES_PER_TOKEN = 4
 _BYTES_PER_PROMPT = 80
+_BYTES_PER_PICTURE = 100_000
+_LARGEST_LOOSE_PICTURE = 30_000_000
 
 
 def _known_encoding(name: str) -> str:
@@ -23,11 +29,16 @@ def _known_encoding(name: str) -> str:
 
 
 Encoding = Annotated[Text, AfterValidator(_known_encoding)]
+Filters = Annotated[list[Text], OneOrMany]
+DEFAULT_VAL_FRACTION = 0.05
 
 
 class RawDataset(Section):
-    OUTSIDE_RESULT = frozenset({"path", "val_path"})
+    OUTSIDE_RESULT = frozenset({"path", "val_path", "include", "exclude"})
     SUFFIXES: ClassVar[tuple[str, ...]]
+    """The files that a folder is read for first."""
+    FORMATS: ClassVar[tuple[str, ...]]
+    """All that can be read."""
     HOLDS: ClassVar[str]
     """Its items, in words."""
     HARVEST_KEYS: ClassVar[tuple[str, ...]] = ()
@@ -37,22 +48,53 @@ class RawDataset(Section):
         kind: str
 
     path: Text
-    """A folder, read recursively, or one file."""
+    """A folder, read recursively, a file or a glob: local, or a URL such as `hf://datasets/…` or `s3://…`."""
     val_path: Text | None = None
-    """A folder that is the holdout, in place of `val_fraction`."""
-    val_fraction: Holdout = 0.05
+    """The holdout, in place of `val_fraction`. It takes the same forms."""
+    include: Filters = []
+    """Read only the files that match one of these patterns."""
+    exclude: Filters = []
+    """Leave out the files that match one of these patterns."""
+    val_fraction: Holdout = DEFAULT_VAL_FRACTION
     """The share of units held out. 0 turns the holdout off."""
     on_bad_file: Literal["skip", "error"] = "skip"
-    """Skip unreadable files, up to a tenth of all, or fail at the first."""
+    """Skip unreadable files and records, up to a tenth of all, or fail at the first."""
 
     def raw_files(self, root: Path, where: str) -> RawFiles:
-        paths = {"path": self.path, "val_path": self.val_path}
-        roots = {label: resolve_path(root, text) for label, text in paths.items() if text}
-        accepts = lambda file: file.lower().endswith(self.SUFFIXES)  # noqa: E731
-        return RawFiles(where, roots, accepts, ", ".join(self.SUFFIXES), self.kind, [self.path, self.val_path])
+        roots, urls, patterns = {}, {}, dict[str, str]()
+        for label, text in {"path": self.path, "val_path": self.val_path}.items():
+            if text is None:
+                continue
+            if is_url(text):
+                is_signed = text.startswith("http") and "?" in text
+                urls[label], pattern = (text, "") if is_signed else split_glob(text)
+            else:
+                is_literal = os.path.exists(resolve_path(root, text))  # such as a folder named `books [2024]`
+                base, pattern = (text, "") if is_literal else split_glob(text.replace("\\", "/"))
+                roots[label] = resolve_path(root, base if pattern else text)
+            patterns |= {label: pattern} if pattern else {}
+        filters = [self.include, self.exclude] if self.include or self.exclude else []
+        return RawFiles(
+            where,
+            roots,
+            lambda file: file.lower().endswith(self.SUFFIXES),
+            ", ".join(self.FORMATS),
+            self.kind,
+            [self.path, self.val_path, *filters],
+            urls,
+            patterns,
+            self.FORMATS,
+            tuple(self.include),
+            tuple(self.exclude),
+        )
+
+    @property
+    def cap(self) -> int | None:
+        """In tokens for a dataset of tokens, and else in items."""
+        raise NotImplementedError
 
     def tokenizer_name(self) -> tuple[str, str | None] | None:
-        """The tokenizer and its revision, for a dataset of tokens."""
+        """The tokenizer and its revision, where the project file names one."""
         return None
 
     def image_sizes(self) -> list[int]:
@@ -68,35 +110,80 @@ class RawDataset(Section):
         return None
 
 
-class TextDataset(RawDataset):
+class TokenDataset(RawDataset):
     OUTSIDE_RESULT = RawDataset.OUTSIDE_RESULT | {"tokenizer", "revision"}
-    SUFFIXES = (".txt", ".md", ".markdown", ".jsonl", ".jsonl.gz", ".parquet")
-    HOLDS = "Windows of tokens"
 
-    kind: Literal["text"]
-    tokenizer: Text
-    """A hub name or a folder."""
+    if TYPE_CHECKING:  # each kind has its own default
+        context: int
+
+    tokenizer: Text | None = None
+    """A hub name or a folder. By default, that of the models that read the dataset."""
     revision: Text | None = None
     """The tokenizer's hub revision."""
-    context: Annotated[Count, Field(ge=2)] = 128
-    """Tokens per window, special tokens included."""
+    max_tokens: Count | None = None
+    """A cap on the tokens of both splits together. Only that much is read."""
     encoding: Encoding | None = None
     """The encoding of files without a byte-order mark. Detected per file when unset."""
-    text_field: Text = "text"
-    """The field that holds the text in JSON Lines and Parquet files."""
 
-    def tokenizer_name(self) -> tuple[str, str | None]:
-        return self.tokenizer, self.revision
+    @model_validator(mode="after")
+    def _keys_fit_together(self) -> Self:
+        if self.max_tokens and self.max_tokens < 2 * self.context:
+            raise ValueError(f"`max_tokens` must be at least {2 * self.context}, which is twice `context`")
+        if self.revision and not self.tokenizer:
+            raise ValueError("`revision` is the tokenizer's, so add `tokenizer`. A data set's goes in `path`, after @")
+        return self
+
+    @property
+    def cap(self) -> int | None:
+        return self.max_tokens
+
+    def tokenizer_name(self) -> tuple[str, str | None] | None:
+        return (self.tokenizer, self.revision) if self.tokenizer else None
 
     def estimate_items(self, files: int, size: int) -> float:
-        return size / _BYTES_PER_TOKEN / self.context
+        return min(size / _BYTES_PER_TOKEN, self.max_tokens or math.inf) / self.context
 
     def positions_per_item(self) -> int:
         return self.context
 
 
-class ImageDataset(RawDataset):
-    SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+class TextDataset(TokenDataset):
+    SUFFIXES = (*suffixes.PLAIN, ".jsonl", ".jsonl.gz", ".parquet")
+    FORMATS = (*suffixes.PLAIN, *suffixes.JSON, *suffixes.SHEETS, *suffixes.TABLES)
+    HOLDS = "Windows of tokens"
+
+    kind: Literal["text"]
+    context: Annotated[Count, Field(ge=2)] = 128
+    """Tokens per window, special tokens included."""
+    text_field: Text = "text"
+    """The field or column of each record that holds its text, or its token ids."""
+
+
+class ChatDataset(TokenDataset):
+    SUFFIXES = ()
+    FORMATS = (*suffixes.JSON, *suffixes.SHEETS, *suffixes.TABLES)
+    HOLDS = "Conversations as tokens"
+    HARVEST_KEYS = ("roles",)
+
+    kind: Literal["chat"]
+    context: Annotated[Count, Field(ge=2)] = 1024
+    """Longer conversations are cut to this many tokens."""
+    messages_field: Text | None = None
+    """The field that holds the turns. By default `messages`, `conversations` or `conversation`."""
+
+
+class ItemDataset(RawDataset):
+    max_items: Annotated[Count, Field(ge=2)] | None = None
+    """A cap on the items of both splits together. Only that many are read."""
+
+    @property
+    def cap(self) -> int | None:
+        return self.max_items
+
+
+class ImageDataset(ItemDataset):
+    SUFFIXES = tuple(suffix for suffix in suffixes.PICTURES if suffix != ".avif")
+    FORMATS = (*suffixes.PICTURES, suffixes.TAR, *suffixes.TABLES)
     HOLDS = "Resized images"
     HARVEST_KEYS = ("resolution", "image_mean", "image_std", "timesteps")
 
@@ -105,16 +192,21 @@ class ImageDataset(RawDataset):
     """Each image is resized on its short side and centre-cropped to every one of these."""
     resize: Literal["bicubic", "bilinear", "nearest_exact"] = "bicubic"
     """The resampling filter."""
+    image_field: Text | None = None
+    """A table's column of pictures. By default `image`, `img`, `jpg`, `png` or `webp`."""
+    label_field: Text | None = None
+    """A table's column of labels, or their key in a tar's JSON. By default `label`, `labels`, `cls` or `fine_label`."""
 
     def image_sizes(self) -> list[int]:
         return self.resolutions
 
     def estimate_items(self, files: int, size: int) -> float:
-        return files
+        in_archives = size > files * _LARGEST_LOOSE_PICTURE
+        return min(size / _BYTES_PER_PICTURE if in_archives else files, self.max_items or math.inf)
 
 
-class PromptDataset(RawDataset):
-    SUFFIXES = (".txt",)
+class PromptDataset(ItemDataset):
+    SUFFIXES = FORMATS = (".txt",)
     HOLDS = "Prompts"
     HARVEST_KEYS = ("steps", "inference_steps", "guidance_scale")
 
@@ -123,10 +215,10 @@ class PromptDataset(RawDataset):
     """The encoding of files without a byte-order mark. Detected per file when unset."""
 
     def estimate_items(self, files: int, size: int) -> float:
-        return size / _BYTES_PER_PROMPT
+        return min(size / _BYTES_PER_PROMPT, self.max_items or math.inf)
 
 
-Dataset = TextDataset | ImageDataset | PromptDataset
+Dataset = TextDataset | ChatDataset | ImageDataset | PromptDataset
 
 
 def _name_a_misspelt_kind(data: Any) -> Any:

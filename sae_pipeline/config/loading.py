@@ -9,8 +9,9 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from sae_pipeline.config.activations import TaggedSet
-from sae_pipeline.config.datasets import TaggedDataset
+from sae_pipeline.config.datasets import TaggedDataset, TokenDataset
 from sae_pipeline.config.fields import Name, Section
+from sae_pipeline.config.globs import glob_enters
 from sae_pipeline.config.project import General, Project
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.config.sweeps import expand_sweep
@@ -130,6 +131,12 @@ def _check_names(project: Project) -> None:
 def _check_references(project: Project) -> None:
     for name, config in project.activations.items():
         config.check_references(f"activations.{name}", project.datasets)
+    for name, dataset in project.datasets.items():
+        has_one = dataset.tokenizer_name() or any(reader.is_pretrained for reader in project.readers(name))
+        if isinstance(dataset, TokenDataset) and not has_one:
+            raise ConfigError(
+                f"datasets.{name}.tokenizer: this key is required, since no pretrained model reads the dataset. Add it."
+            )
     sites = [f"{name}/{site}" for name, config in project.activations.items() for site in config.sites]
     for name, sae in project.saes.items():
         for source in sae.sources:
@@ -140,7 +147,11 @@ def _check_references(project: Project) -> None:
 def _check_store_location(project: Project) -> None:
     store = project.store_path.resolve()
     for files in project.raw_files().values():
-        if any(store.is_relative_to(root.resolve()) for root in files.roots.values()):
+        inside = {label: os.path.relpath(store, root.resolve()) for label, root in files.roots.items()}
+        if any(
+            way.split("/")[0] != ".." and glob_enters(files.patterns.get(label, "**"), way)
+            for label, way in inside.items()
+        ):
             raise ConfigError(
                 f"store: {store} lies inside the raw folder of {files.where}, which is never written to. "
                 "Move the store, or the data into a folder of its own."

@@ -1,7 +1,17 @@
 """Paths as the project file gives them."""
 
 import os
+import re
 from pathlib import Path
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"\w[\w+.-]+://", text) is not None
+
+
+def without_secrets(text: str) -> str:
+    """Takes the password and the signature out of every URL in the text."""
+    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"(?<=://)[^\s/]*@", "", text))
 
 
 def resolve_path(root: Path, text: str) -> Path:

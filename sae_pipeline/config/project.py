@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import JsonValue, field_validator
 
-from sae_pipeline.config.activations import ActivationSet
+from sae_pipeline.config.activations import ActivationSet, HarvestedSet
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.fields import Count, NonNegative, Positive, Section, Text
 from sae_pipeline.config.paths import resolve_path
@@ -93,6 +93,11 @@ class Project:
 
     def path(self, text: str) -> Path:
         return resolve_path(self.root, text)
+
+    def readers(self, dataset: str) -> list[HarvestedSet]:
+        """The sets that run a dataset through a model."""
+        sets = self.activations.values()
+        return [each for each in sets if isinstance(each, HarvestedSet) and each.dataset == dataset]
 
     def raw_files(self) -> dict[str, RawFiles]:
         """By the name of the dataset or the imported set."""

@@ -1,9 +1,11 @@
 """Which files outside the store a part of the project file refers to."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from sae_pipeline.config.paths import without_secrets
 
 
 @dataclass(frozen=True)
@@ -20,3 +22,18 @@ class RawFiles:
     """What the files hold."""
     as_written: Any = None
     """The paths as the project file spells them."""
+    urls: dict[str, str] = field(default_factory=dict)
+    """Like `roots`, on other machines."""
+    patterns: dict[str, str] = field(default_factory=dict)
+    """The glob within each root or URL that has one."""
+    formats: tuple[str, ...] = ()
+    """All that a dataset can read, compressed or not. Beside files that `accepts` takes, they need `include`."""
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    cards_are_data: bool = False
+    """As the first release read a folder."""
+
+    def shown(self, label: str) -> str:
+        """A root or URL for messages."""
+        place = without_secrets(self.urls[label]) if label in self.urls else str(self.roots[label])
+        return f"{place.rstrip('/')}/{self.patterns[label]}" if label in self.patterns else place

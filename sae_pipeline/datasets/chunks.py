@@ -43,11 +43,10 @@ class ChunkFormat(SegmentFormat[list[Item]]):
         return [self._parse(item) for item in np.split(data, bounds[1:-1] - bounds[0])]
 
 
-def window_lengths(chunk: Path) -> NDArray[np.int64]:
-    """The tokens in each window of a text chunk."""
+def item_bytes(chunk: Path) -> NDArray[np.int64]:
+    """What each item of a chunk takes."""
     count = int(np.fromfile(chunk, "<u4", 1)[0])
-    sizes: NDArray[np.int64] = np.diff(np.fromfile(chunk, "<u4", count + 1, offset=4)).astype(np.int64)
-    return sizes // 4 - 1
+    return np.diff(np.fromfile(chunk, "<u4", count + 1, offset=4)).astype(np.int64)
 
 
 class _ChunkWriter(SegmentWriter[list[Item]]):

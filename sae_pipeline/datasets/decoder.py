@@ -3,12 +3,15 @@
 import errno
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sae_pipeline.datasets.chunks import Item
+from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.errors import first_line
-from sae_pipeline.store.listing import ListedFile
+
+_HOPELESS = 1000
+"""A file that starts with so many bad records is not read on."""
 
 
 class BadFileError(Exception):
@@ -26,20 +29,46 @@ def bad_file(error: Exception, verdict: str = "") -> BadFileError:
     return BadFileError(f"{verdict} ({first_line(error)})" if verdict else first_line(error))
 
 
+@dataclass(slots=True)
+class Notes:
+    """What reading one file found, beside its units."""
+
+    warning: str = ""
+    records: int = 0
+    size: int = 0
+    bad_records: int = 0
+    bad_size: int = 0
+    reason: str = ""
+    """Of the first bad record."""
+
+    def accept(self, size: int) -> None:
+        self.records += 1
+        self.size += size
+
+    def reject(self, reason: str, size: int) -> None:
+        self.reason = self.reason or reason
+        self.bad_records += 1
+        self.bad_size += size
+        if self.bad_records == _HOPELESS and not self.records:
+            raise BadFileError(self.reason)
+
+
 class Piece(NamedTuple):
     unit: bytes
     content: Any
     size: int
     """The raw bytes that it stands for."""
     starts_document: bool = True
+    label: str | None = None
 
 
 class Decoder(ABC):
     batch_pieces: int
-    """How many pieces `make` should get at once."""
+    """How many pieces `make` should get at once, unless they reach `batch_bytes` first."""
+    batch_bytes = 64 << 20
 
     @abstractmethod
-    def pieces(self, file: ListedFile, path: Path, warnings: list[str]) -> Iterator[Piece]:
+    def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
         """Cuts a file into units. Raises `BadFileError`."""
 
     @abstractmethod

@@ -1,85 +1,91 @@
 """Turning listed files into units, reading only files and computing only units that are new."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import cast
 
 import numpy as np
 
-from sae_pipeline.datasets.chunks import Item
-from sae_pipeline.datasets.decoder import BadFileError, Decoder, Piece, ReadFault, bad_file
-from sae_pipeline.datasets.text.documents import container
+from sae_pipeline.config.suffixes import RECORDS
+from sae_pipeline.datasets.chunks import Item, item_bytes
+from sae_pipeline.datasets.decoder import BadFileError, Decoder, Piece, bad_file
+from sae_pipeline.datasets.files.raw_file import RawFile, RawFolder
+from sae_pipeline.datasets.modality import Modality
+from sae_pipeline.datasets.readings import Reading
+from sae_pipeline.datasets.splits import Splits
 from sae_pipeline.runtime import Progress
 from sae_pipeline.store import units
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.listing import ListedFile, read_lines
+from sae_pipeline.store.listing import ListedFile
 from sae_pipeline.store.segments import Collection
-
-OCCURRENCE = np.dtype([("id", units.ID), ("starts_document", "?")])
-OCCURRENCES, READINGS = "occurrences.npy", "readings.jsonl"
-
-
-class Reading(NamedTuple):
-    """What one file's content gave."""
-
-    content: str
-    occurrences: bytes
-    """Its units in order, packed as `OCCURRENCE`."""
-    warning: str = ""
-    error: str = ""
-    try_again: bool = False
-    """The error was the machine's."""
-
-
-def earlier_readings(previous: Artifact) -> Iterator[Reading]:
-    packed, start = np.load(previous.folder / OCCURRENCES).tobytes(), 0
-    for content, count, warning, error in read_lines(previous.folder / READINGS):
-        yield Reading(content, packed[start : (start := start + count * OCCURRENCE.itemsize)], warning, error)
 
 
 class Ingest:
     def __init__(
-        self, decoder: Decoder, collection: Collection[list[Item]], val_fraction: float, known: dict[str, Reading]
+        self, decoder: Decoder, modality: Modality, collection: Collection[list[Item]], splits: Splits
     ) -> None:
-        self._decoder, self._collection, self._val_fraction, self._known = decoder, collection, val_fraction, known
-        self._present = set(map(units.whole_id, collection.available()["id"]))
-        self._waiting: list[tuple[Piece, bool]] = []
-        self.computed = 0
+        self._decoder, self.modality, self.collection, self.splits = decoder, modality, collection, splits
+        self.sizes: dict[bytes, int] = {}
+        """Of each stored unit, what it counts towards a cap."""
+        for segment in collection.segments():
+            ends, table = units.starts(modality.sizes(item_bytes(segment.paths["bin"]))), segment.table
+            sizes = ends[table["offset"] + table["count"]] - ends[table["offset"]]
+            self.sizes.update(zip(map(units.whole_id, table["id"]), sizes.tolist(), strict=True))
+        self._waiting: dict[bytes, tuple[Piece, bool]] = {}
+        self._waiting_bytes = 0
         self.failures: dict[bytes, BadFileError | None] = {}
         """Why a unit gave no items. None for text without a single token."""
 
-    def read(self, file: ListedFile, roots: dict[str, Path], progress: Progress) -> Reading:
-        content = file.digest + container(file.path)
-        known = self._known.get(content)
-        if file.error or (known and not known.error and self._present.issuperset(_ids(known.occurrences))):
-            progress.advance(file.size)
-            return known if known and not file.error else Reading(content, b"", error=file.error)
-        path, warnings, occurrences, left = file.locate(roots), [""], bytearray(), file.size
-        error = None
-        try:
-            for piece in self._decoder.pieces(file, path, warnings):
-                occurrences += piece.unit + bytes([piece.starts_document])
-                self._take(piece, file.root == "val_path")
-                progress.advance(min(piece.size, left))
-                left = max(left - piece.size, 0)
-        except BadFileError as bad:
-            error = bad
-        progress.advance(left)
-        try:
-            file.confirm(path)
-        except OSError as fault:
-            error = bad_file(fault)
-        return _failed(content, error) if error else Reading(content, bytes(occurrences), warnings[-1])
+    def read_all(
+        self, folder: RawFolder, listing: Iterable[ListedFile], known: dict[str, Reading], progress: Progress
+    ) -> Generator[Reading, None, None]:
+        def reusable(file: RawFile) -> Reading | None:
+            earlier = known.get(content_of(file))
+            is_sound = earlier is not None and not earlier.error and not file.listed.error
+            return earlier if is_sound and earlier is not None and all(map(self.sizes.get, earlier.ids())) else None
 
-    def _take(self, piece: Piece, held_out: bool) -> None:
-        if piece.unit not in self._present:
-            self._present.add(piece.unit)
-            self._waiting.append((piece, held_out))
-        if len(self._waiting) >= self._decoder.batch_pieces:
+        for file in folder.fetched(listing, lambda file: reusable(file) is None):
+            left, reading = file.listed.size, reusable(file)
+            if reading is None:
+                reading = Reading(content_of(file), error=file.listed.error)
+                for piece in self.pieces(file, reading) if not reading.error else ():
+                    self.take(piece, self.splits.is_held_out(file.listed))
+                    done = 0 if file.compression or file.form == ".parquet" else min(piece.size, left)
+                    progress.advance(done)
+                    left -= done
+                if reading.error:
+                    reading.keep([False] * len(reading))
+            progress.advance(left)
+            yield reading
+
+    def pieces(self, file: RawFile, reading: Reading) -> Generator[Piece, None, None]:
+        """Fills in the reading as it goes. It may be closed early."""
+        try:
+            with closing(cast(Generator[Piece, None, None], self._decoder.pieces(file, reading.notes))) as pieces:
+                for piece in pieces:
+                    if piece.label is not None and reading.labels is None:
+                        reading.labels = [None] * len(reading)
+                    if reading.labels is not None:
+                        reading.labels.append(piece.label)
+                    reading.occurrences += piece.unit + bytes([piece.starts_document])
+                    yield piece
+        except BadFileError as bad:
+            reading.fail(bad)
+        except GeneratorExit:
+            pass
+        try:
+            file.confirm()
+        except OSError as fault:
+            reading.fail(bad_file(fault))
+
+    def take(self, piece: Piece, held_out: bool) -> None:
+        if piece.unit not in self.sizes and piece.unit not in self._waiting and piece.unit not in self.failures:
+            self._waiting[piece.unit] = piece, held_out
+            self._waiting_bytes += piece.size
+        if len(self._waiting) >= self._decoder.batch_pieces or self._waiting_bytes >= self._decoder.batch_bytes:
             self.flush()
 
     def flush(self) -> None:
-        waiting, self._waiting = self._waiting, []
+        waiting, self._waiting, self._waiting_bytes = list(self._waiting.values()), {}, 0
         if not waiting:
             return
         draws = units.draws(np.array([piece.unit for piece, _ in waiting], units.ID))
@@ -88,22 +94,29 @@ class Ingest:
             if isinstance(items, BadFileError) or not items:
                 self.failures[piece.unit] = items if isinstance(items, BadFileError) else None
             else:
-                self._collection.sink.add(piece.unit, int(held_out or draw < self._val_fraction), items)
-                self.computed += len(items)
+                self.add(piece.unit, int(held_out or draw < self.splits.fraction), items)
 
-    def settle(self, reading: Reading) -> Reading:
+    def add(self, unit: bytes, split: int, items: list[Item]) -> None:
+        self.collection.sink.add(unit, split, items)
+        self.sizes[unit] = sum(map(self.modality.length, items)) or len(items)
+
+    def settle(self, reading: Reading) -> None:
         """Takes out units that turned out to give nothing. Call it after `flush`."""
-        ids = _ids(reading.occurrences)
-        if self.failures.keys().isdisjoint(ids):
-            return reading
-        kept = np.frombuffer(reading.occurrences, OCCURRENCE)[[unit not in self.failures for unit in ids]]
-        error = next(filter(None, map(self.failures.get, ids)), None)
-        return _failed(reading.content, error) if error else reading._replace(occurrences=kept.tobytes())
+        notes, ids = reading.notes, reading.ids() if self.failures else []
+        if not self.failures.keys().isdisjoint(ids):
+            for error in filter(None, map(self.failures.get, ids)):
+                if notes.records:
+                    size = notes.size // notes.records
+                    notes.records, notes.size = notes.records - 1, notes.size - size
+                    notes.bad_records, notes.bad_size = notes.bad_records + 1, notes.bad_size + size
+                    notes.reason = notes.reason or str(error)
+                else:
+                    reading.fail(error)
+            reading.keep([unit not in self.failures for unit in ids])
+        if notes.bad_records and not notes.records:
+            reading.error = reading.error or notes.reason
 
 
-def _failed(content: str, error: BadFileError) -> Reading:
-    return Reading(content, b"", error=str(error), try_again=isinstance(error, ReadFault))
-
-
-def _ids(occurrences: bytes) -> list[bytes]:
-    return [occurrences[at : at + 16] for at in range(0, len(occurrences), OCCURRENCE.itemsize)]
+def content_of(file: RawFile) -> str:
+    """Equal bytes are read differently under another suffix."""
+    return file.listed.digest + (file.form if file.form in RECORDS else "") + file.compression

@@ -1,7 +1,7 @@
 """What differs between text, pictures and prompts, from the raw file to the model's input."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -31,6 +31,8 @@ class Modality(ABC):
     has_tokens = False
     """An item is a sequence of token ids, and a position is a token."""
     has_pictures = False
+    is_running_text = False
+    """Its windows join up into documents."""
     probe_items = 3
     """To find a site's layout. No grid has three positions, so a batch of three shows which axis counts items."""
     precision_items = 4
@@ -41,7 +43,7 @@ class Modality(ABC):
     """Of one item that a user gives as an array."""
 
     @abstractmethod
-    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
+    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int, first_rules: bool) -> Decoder:
         """`config` is this modality's kind of dataset."""
 
     @abstractmethod
@@ -60,18 +62,31 @@ class Modality(ABC):
     def batch_size(self, spec: InputSpec, on_gpu: bool) -> int: ...
 
     @abstractmethod
-    def from_user(
-        self, inputs: list[Any], spec: InputSpec, resize: str, tokenize: Callable[[str], Tensor]
-    ) -> list[Item]:
+    def from_user(self, inputs: list[Any], spec: InputSpec, resize: str, tokenizer: Callable[[], Any]) -> list[Item]:
         """What is handed to an attached SAE, as a dataset would hold it."""
 
     def length(self, item: Item) -> int:
         """Items of unequal length need padding."""
         return 0
 
+    def sizes(self, stored_bytes: NDArray[np.int64]) -> NDArray[np.int64]:
+        """What items count towards a cap, from the bytes that each takes in a chunk: tokens, or else one."""
+        return np.ones_like(stored_bytes)
+
+    def token_ids(self, item: Item) -> NDArray[np.int32]:
+        return np.asarray(item)
+
+    def roles(self, items: Sequence[Item], width: int) -> Tensor | None:
+        """[items, width], for tokens that belong to turns."""
+        return None
+
+    def summary(self, items_at_limit: Iterable[Item], context: int) -> tuple[dict[str, Any], list[str]]:
+        """Details and warnings for the manifest, from the one-item units that have `context` tokens."""
+        return {}, []
+
     def made_up_item(self, spec: InputSpec) -> Item:
         return np.arange(8, dtype=np.uint8)
 
-    def shown(self, item: Item, spec: InputSpec) -> dict[str, str]:
-        """What a report shows of an item that has no tokens."""
+    def shown(self, item: Item, spec: InputSpec) -> dict[str, Any]:
+        """What a report shows of an item, beside its tokens."""
         return {}

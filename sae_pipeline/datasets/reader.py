@@ -13,7 +13,7 @@ from sae_pipeline.datasets.chunks import ChunkFormat, Item
 from sae_pipeline.datasets.modalities import MODALITIES
 from sae_pipeline.store import units
 from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.origins import Origin, Origins, label_of
+from sae_pipeline.store.origins import Origin, Origins
 from sae_pipeline.store.segments import load_table, segment_paths
 
 
@@ -55,18 +55,18 @@ class DatasetSplit(torch.utils.data.Dataset[Any]):
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> Any:
-        """Text: a window's token ids, unpadded. Images: uint8 [3, size, size] by size. Prompts: the text."""
+        """Text and chat: a window's token ids, unpadded. Images: uint8 [3, size, size] by size. Prompts: the text."""
         (item,) = self._all.items(*self._locate(index), count=1)
         return self._all.modality.present(item)
 
     def origin(self, index: int) -> Origin:
-        path = self._all.origins.path(self._locate(index)[0])
-        return Origin(path, int(index) % len(self), label=label_of(path))
+        origins, unit = self._all.origins, self._locate(index)[0]
+        return Origin(origins.path(unit), int(index) % len(self), label=origins.label(unit))
 
     @cached_property
     def labels(self) -> list[str]:
-        """The names of the subfolders, over both splits."""
-        return sorted(set(filter(None, map(label_of, self._all.origins.paths))))
+        """The classes, over both splits."""
+        return sorted(set(filter(None, self._all.origins.labels)))
 
     def _locate(self, index: int) -> tuple[int, int]:
         if not -len(self) <= operator.index(index) < len(self):

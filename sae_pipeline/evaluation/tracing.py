@@ -48,7 +48,11 @@ def trace_rows(
         raise changed
     # A folder may have been renamed since, which rebuilds nothing.
     now = config.model_dump(include={"model", "weights", "device_map", "max_memory", "batch_size"})
-    text = spec.text | {"tokenizer": named[0]} if (named := dataset_config.tokenizer_name()) else spec.text
+    text = spec.text
+    if named := dataset_config.tokenizer_name():
+        text = text | {"tokenizer": named[0]}
+    elif text.get("tokenizer") == provenance.model:
+        text = text | {"tokenizer": config.model}
     spec = dataclasses.replace(spec, config=spec.config.model_copy(update=now), text=text)
     by_split = {name: numbers[table["split"] == split] for split, name in enumerate(units.SPLITS)}
     return TracedRows(provenance, InputBatcher(spec, dataset), by_split)

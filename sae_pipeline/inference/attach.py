@@ -1,9 +1,9 @@
 """An SAE attached to its site in a live model."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,15 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sae_pipeline.datasets.chat.modality import prompt_ids
+from sae_pipeline.datasets.text.modality import framed_ids
 from sae_pipeline.errors import ConfigError, suggest
 from sae_pipeline.identities import Identities
 from sae_pipeline.inference.inputs import as_items
 from sae_pipeline.models.adapter import Items, ModelAdapter, find_module
 from sae_pipeline.models.hooks import capture, edit_signal, first_tensor, intercept, run_checked, to_rows
-from sae_pipeline.models.loading import is_pretrained, load_adapter, wrap_adapter
+from sae_pipeline.models.loading import is_diffusion, load_adapter, wrap_adapter
 from sae_pipeline.models.positions import eligible, pool
 from sae_pipeline.models.provenance import Provenance, provenances
-from sae_pipeline.pretrained import Pretrained, Template, vocabulary_digest
+from sae_pipeline.pretrained import Pretrained, vocabulary_digest
 
 Features = int | Iterable[int]
 Amount = float | Sequence[float] | Tensor
@@ -44,11 +46,17 @@ class Coder(Protocol):
 class Attached:
     """Edits apply to every forward pass of `model` inside the `with` block, at the positions the SAE was trained on."""
 
-    def __init__(self, sae: Coder, provenance: Provenance, model: nn.Module | None) -> None:
+    def __init__(
+        self, sae: Coder, provenance: Provenance, model: nn.Module | None, dtype: torch.dtype | None = None
+    ) -> None:
         self.sae = sae
         self._spec, self._site, self._layout = provenance.spec(sae.project_root), provenance.site, provenance.layout
         self._resize = provenance.resize or ""
         self._given = model
+        self._roles: Tensor | None = None
+        self._precision = str(dtype).removeprefix("torch.") if dtype else "own"
+        if not dtype and model is None and is_diffusion(self._spec):  # its files state no type
+            self._precision = provenance.precision
         self.model = self._adapter.module if model is None else model
         """The model that is hooked."""
         self._edits: list[tuple[list[int], Callable[[Tensor], Tensor]]] = []
@@ -60,12 +68,12 @@ class Attached:
         if self._given is not None:
             return wrap_adapter(self._spec, self._given)
         spec, otherwise = self._spec, "pass the model to attach()"
-        if is_pretrained(spec):
+        if spec.config.is_pretrained:
             _check_present(spec.pretrained, otherwise)
         on_hub = spec.pretrained.revision is not None
         if not on_hub and Identities.under(spec.root).model(spec.config, spec.where) != spec.identity:
             raise _changed(spec.config.model, otherwise)
-        return load_adapter(spec, str(self.sae.b_dec.device))
+        return load_adapter(spec, str(self.sae.b_dec.device), self._precision)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -77,12 +85,18 @@ class Attached:
             raise _changed(f"the vocabulary of {pretrained.location}", otherwise)
         return tokenizer
 
-    def token_ids(self, text: str) -> Tensor:
-        """[1, length] with BOS or the tokenizer's template, as in training: ready for `model.generate`."""
-        if not isinstance(text, str):
+    def token_ids(self, text: str | list[dict[str, Any]]) -> Tensor:
+        """[1, length] with one BOS or the tokenizer's template, as in training: ready for `model.generate`.
+
+        An SAE that was trained on chat also takes a list of turns, and then asks for the assistant's if it is due.
+        """
+        if self._spec.kind == "chat" and isinstance(text, list) and text and isinstance(text[0], Mapping):
+            ids = prompt_ids(self.tokenizer, text)
+        elif isinstance(text, str):
+            ids = framed_ids(self.tokenizer, text)
+        else:
             raise ConfigError(f"token_ids takes one string, not {type(text).__name__}. Pad several with `tokenizer`.")
-        template, ids = Template.of(self.tokenizer), self.tokenizer(text, add_special_tokens=False)["input_ids"]
-        return torch.tensor([[*template.prefix, *ids, *template.suffix]], device=self._adapter.device)
+        return torch.tensor(ids[None], dtype=torch.int64, device=self._adapter.device)
 
     @torch.no_grad()
     def codes(self, inputs: Any) -> Tensor:
@@ -96,7 +110,14 @@ class Attached:
     @torch.no_grad()
     def run(self, inputs: Any) -> Tensor:
         """The model's output for such inputs, with the edits: logits, hidden states or the predicted noise."""
-        return self._apply(partial(run_checked, self._adapter), self._items(inputs))
+        return self._apply(self._run, self._items(inputs))
+
+    def _run(self, items: Items) -> Tensor:
+        self._roles = items.roles
+        try:
+            return run_checked(self._adapter, items)
+        finally:
+            self._roles = None
 
     def splice(self) -> None:
         """Replaces the signal with its reconstruction, which drops the error term."""
@@ -140,8 +161,10 @@ class Attached:
         """A model that takes no mask would read the padding, so it gets texts of unequal length one by one."""
         if self._adapter.accepts_padding or items.lengths is None or len(items.lengths.unique()) == 1:
             return function(items)
-        alone = zip(items.inputs, items.seeds, items.lengths, strict=True)
-        results = [function(Items(ids[None, :length], [seed], length[None]))[0] for ids, seed, length in alone]
+        results = []
+        for at, length in enumerate(items.lengths):
+            roles = None if items.roles is None else items.roles[at, None, :length]
+            results.append(function(Items(items.inputs[at, None, :length], [items.seeds[at]], length[None], roles))[0])
         return nn.utils.rnn.pad_sequence(results, batch_first=True)
 
     def _codes(self, items: Items) -> Tensor:
@@ -152,7 +175,7 @@ class Attached:
         return codes[:, 0] if self._adapter.timesteps[0] < 0 else codes
 
     def _items(self, inputs: Any) -> Items:
-        return as_items(inputs, self._spec, self._resize, self.token_ids)
+        return as_items(inputs, self._spec, self._resize, lambda: self.tokenizer)
 
     def _note_tokens(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Under `generate`, a pass sees only the newest tokens, and may be padded on the left."""
@@ -177,7 +200,9 @@ class Attached:
         if self._tokens is None:
             return torch.ones((count, positions), dtype=torch.bool)
         ids, position, real = self._tokens
-        return eligible(self._spec, self._layout, Items(ids, [0] * len(ids), position.amax(1) + 1), position, real)
+        return eligible(
+            self._spec, self._layout, Items(ids, [0] * len(ids), position.amax(1) + 1, self._roles), position, real
+        )
 
     def _handle(self, signal: Tensor) -> Tensor | None:
         if self._keeps_error and not self._edits:
@@ -207,7 +232,9 @@ def _changed(name: str, otherwise: str) -> ConfigError:
 
 
 @contextmanager
-def attach(sae: Coder, model: nn.Module | None = None, source: str | None = None) -> Iterator[Attached]:
+def attach(
+    sae: Coder, model: nn.Module | None = None, source: str | None = None, dtype: torch.dtype | None = None
+) -> Iterator[Attached]:
     if model is not None and not isinstance(model, nn.Module):
         raise ConfigError(
             f"attach() takes a loaded nn.Module, not {type(model).__name__}. Load the model, or pass none."
@@ -219,7 +246,7 @@ def attach(sae: Coder, model: nn.Module | None = None, source: str | None = None
         (source,) = sources
     if source not in sources:
         raise ConfigError(f"Name the site to attach to with `source`. {suggest(source or '', sources)}")
-    attached = Attached(sae, sources[source], model)
+    attached = Attached(sae, sources[source], model, dtype)
     model, site = attached.model, attached._site
     prefix = getattr(model, "base_model_prefix", "unet")
     with ExitStack() as hooks:

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
 
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import Items, ModelSpec
 
 
-def as_items(inputs: Any, spec: ModelSpec, resize: str, tokenize: Callable[[str], Tensor]) -> Items:
+def as_items(inputs: Any, spec: ModelSpec, resize: str, tokenizer: Callable[[], Any]) -> Items:
     if isinstance(inputs, Mapping):
         inputs = _unpadded(inputs)
     modality = spec.modality
@@ -20,7 +19,7 @@ def as_items(inputs: Any, spec: ModelSpec, resize: str, tokenize: Callable[[str]
     inputs = [inputs] if one or not isinstance(inputs, Iterable) else list(inputs)
     if not inputs:
         raise ConfigError("There is no input. Give at least one text or picture.")
-    items = modality.from_user(inputs, spec, resize, tokenize)
+    items = modality.from_user(inputs, spec, resize, tokenizer)
     spec = dataclasses.replace(spec, text=spec.text | {"context": max(map(modality.length, items))})
     return Items.of(spec, items, list(range(len(items))))
 

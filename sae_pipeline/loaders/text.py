@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from sae_pipeline.datasets.chunks import window_lengths
-from sae_pipeline.datasets.ingest import OCCURRENCES
+from sae_pipeline.datasets.chunks import item_bytes
 from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.datasets.readings import OCCURRENCES
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.store import units
 from sae_pipeline.store.artifact import Artifact
@@ -21,7 +21,7 @@ class TextBlocks(torch.utils.data.Dataset[torch.Tensor]):
 
     def __init__(self, artifact: Artifact, split: str, context: int | None) -> None:
         self._all = DatasetUnits(artifact)
-        if not self._all.modality.has_tokens:
+        if not self._all.modality.is_running_text:
             raise ConfigError(f"{artifact.manifest.key} holds {self._all.kind}. A text loader needs a text dataset.")
         details, table = artifact.details, self._all.table
         self.size = int(context or details["context"]) + 1
@@ -40,7 +40,8 @@ class TextBlocks(torch.utils.data.Dataset[torch.Tensor]):
     def _token_counts(self, table: units.Table) -> np.ndarray:
         counts = np.zeros(len(table), np.int64)
         for segment in np.unique(table["segment"]):
-            ends = units.starts(window_lengths(self._all.paths(segment)["bin"]) - self._prefix - self._suffix)
+            lengths = self._all.modality.sizes(item_bytes(self._all.paths(segment)["bin"]))
+            ends = units.starts(lengths - self._prefix - self._suffix)
             own = table["segment"] == segment
             counts[own] = ends[table["offset"][own] + table["count"][own]] - ends[table["offset"][own]]
         return counts

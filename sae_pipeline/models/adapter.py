@@ -31,6 +31,8 @@ class ModelSpec:
     text: dict[str, Any]
     """A text dataset's context, special tokens and vocabulary."""
     resolution: int | None = None
+    weightless: bool = False
+    """Zeros stand in for a pretrained model's weights, which is enough to find shapes."""
 
     @property
     def modality(self) -> Modality:
@@ -55,6 +57,7 @@ class Items:
     seeds: list[int]
     """One per item, from its content, so that noise and samples do not depend on the batch."""
     lengths: Tensor | None = None
+    roles: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.seeds)
@@ -68,7 +71,7 @@ class Items:
     def of(cls, spec: ModelSpec, items: Sequence[Any], seeds: list[int]) -> Self:
         """From items as a dataset stores them."""
         inputs, lengths = spec.modality.collate(spec, items)
-        return cls(inputs, seeds, lengths)
+        return cls(inputs, seeds, lengths, None if lengths is None else spec.modality.roles(items, inputs.shape[1]))
 
 
 class ModelAdapter(ABC):
@@ -84,9 +87,12 @@ class ModelAdapter(ABC):
     name_prefix = ""
     """A prefix that users may add to module names, or leave off."""
 
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: str, dtype: torch.dtype | None, module: nn.Module | None = None
+    ) -> None:
         """`module` is the caller's own copy of the model, to be run as it is in place of loading one."""
-        self.spec, self.device, self.dtype = spec, device, dtype
+        self.spec, self.device, self.dtype = spec, device, dtype or torch.float32
+        self.keeps_own_dtype = dtype is None
 
     @abstractmethod
     def run(self, items: Items) -> Tensor:
@@ -121,7 +127,11 @@ class ModelAdapter(ABC):
 
 def find_module(root: nn.Module, name: str, prefix: str, owner: str) -> nn.Module:
     modules: dict[str, nn.Module] = dict(root.named_modules(remove_duplicate=False))
-    for candidate in (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"):
+    # A multimodal model's text layers are known both with and without `language_model`.
+    bare = name.removeprefix(f"{prefix}.")
+    inner = bare.removeprefix("language_model.")
+    nested = (f"{prefix}.language_model.{inner}", f"language_model.{inner}", f"{prefix}.{inner}")
+    for candidate in (name, bare, f"{prefix}.{name}", *nested):
         if candidate in modules:
             return modules[candidate]
     raise ConfigError(

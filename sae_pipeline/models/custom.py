@@ -18,7 +18,9 @@ from sae_pipeline.models.hooks import first_tensor
 class UserModel(ModelAdapter):
     """Called with token ids [B, L], or with images [B, 3, size, size] in [0, 1]."""
 
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: str, dtype: torch.dtype | None, module: nn.Module | None = None
+    ) -> None:
         super().__init__(spec, device, dtype, module)
         if module is None:
             self._build()
@@ -83,7 +85,9 @@ class UserModel(ModelAdapter):
 class Pixels(ModelAdapter):
     """Rows are patches in [0, 1], flattened as [3, side, side]."""
 
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: str, dtype: torch.dtype | None, module: nn.Module | None = None
+    ) -> None:
         super().__init__(spec, device, dtype, module)
         self._side = spec.config.patch_size or 8
         if (spec.resolution or 0) % self._side:

@@ -1,6 +1,7 @@
 """Diffusion models from diffusers: noised images through the denoiser, or prompts through the whole pipeline."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,13 @@ from torch import Tensor, nn
 
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
+from sae_pipeline.models.weightless import from_config, skeleton, with_zeros
 
 
 class _Diffusion(ModelAdapter):
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: str, dtype: torch.dtype | None, module: nn.Module | None = None
+    ) -> None:
         super().__init__(spec, device, dtype, module)
         if module is not None:
             raise ConfigError(
@@ -38,13 +42,43 @@ class _Diffusion(ModelAdapter):
 
     def _load(self, diffusers: Any) -> Any:
         pretrained, config = self.spec.pretrained, self.spec.config
-        if "_class_name" in (pretrained.read_json("config.json") or {}):  # a bare U-Net, perhaps with its scheduler
+        if "_class_name" in (bare := pretrained.read_json("config.json") or {}):  # a U-Net, perhaps with its scheduler
             has_schedule = pretrained.read_json("scheduler_config.json")
             scheduler = pretrained.load(diffusers.DDPMScheduler) if has_schedule else diffusers.DDPMScheduler()
+            if self.spec.weightless:
+                empty = skeleton(lambda: getattr(diffusers, bare["_class_name"]).from_config(bare))
+                return diffusers.DDPMPipeline(with_zeros(empty), scheduler)
             return diffusers.DDPMPipeline(pretrained.load(diffusers.AutoModel, dtype=self.dtype), scheduler)
+        # A part that was left out when it was saved, such as SD3's T5, must be left out by name.
+        absent = {
+            name: None
+            for name, entry in (pretrained.read_json("model_index.json") or {}).items()
+            if entry == [None] * 2
+        }
+        if self.spec.weightless:
+            return pretrained.load(diffusers.DiffusionPipeline, **absent, **self._weightless_parts(diffusers))
         strategy = "balanced" if config.device_map == "auto" else config.device_map  # pipelines have no `auto`
         placement = {"device_map": strategy, "max_memory": config.memory_limits} if config.device_map else {}
-        return pretrained.load(diffusers.DiffusionPipeline, dtype=self.dtype, **placement)
+        return pretrained.load(diffusers.DiffusionPipeline, dtype=self.dtype, **absent, **placement)
+
+    def _weightless_parts(self, diffusers: Any) -> dict[str, Any]:
+        """A pipeline downloads nothing for the parts that it is given."""
+        import transformers
+
+        pretrained, parts = self.spec.pretrained, dict[str, Any]()
+        for name, entry in (pretrained.read_json("model_index.json") or {}).items():
+            if not isinstance(entry, list) or not entry[0]:
+                continue
+            kind = getattr({"diffusers": diffusers, "transformers": transformers}.get(entry[0]), entry[1], None)
+            if kind is None:  # a safety checker
+                parts[name] = None
+            elif issubclass(kind, diffusers.ModelMixin):
+                parts[name] = with_zeros(
+                    skeleton(partial(kind.from_config, pretrained.read_json(f"{name}/config.json")))
+                )
+            elif issubclass(kind, nn.Module):
+                parts[name] = with_zeros(from_config(kind, pretrained.load(kind.config_class, subfolder=name)))
+        return parts
 
     def _generator(self, *seeds: int) -> torch.Generator:
         """On the CPU, so that the noise is the same on every device."""
@@ -53,7 +87,9 @@ class _Diffusion(ModelAdapter):
 
 
 class NoisedImages(_Diffusion):
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: str, dtype: torch.dtype | None, module: nn.Module | None = None
+    ) -> None:
         super().__init__(spec, device, dtype, module)
         self._signal_share = getattr(self._pipeline.scheduler, "alphas_cumprod", None)
         if self._signal_share is None:
@@ -96,7 +132,9 @@ class NoisedImages(_Diffusion):
 
 
 class PromptedPipeline(_Diffusion):
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: str, dtype: torch.dtype | None, module: nn.Module | None = None
+    ) -> None:
         super().__init__(spec, device, dtype, module)
         if "prompt" not in inspect.signature(self._pipeline.__call__).parameters:
             raise ConfigError(f"{spec.where}: {spec.config.model} takes no prompts. Give it a dataset of images.")
@@ -107,13 +145,18 @@ class PromptedPipeline(_Diffusion):
 
     def _note_timestep(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         timestep = kwargs["timestep"] if "timestep" in kwargs else args[1]
-        self._seen.append(round(float(torch.as_tensor(timestep).flatten()[0])))
+        given, schedule = float(torch.as_tensor(timestep).flatten()[0]), self._pipeline.scheduler.timesteps
+        if "joint_attention_dim" in self._denoiser.config and len(self._seen) < len(schedule):
+            given = float(schedule[len(self._seen)])  # Flux is given a thousandth of it, in the model's own type
+        self._seen.append(round(given))
         self.timesteps = [self._seen[call] for call in self.calls if call < len(self._seen)]
 
     def run(self, items: Items) -> Tensor:
         self._seen = []
         guidance = self.spec.config.guidance_scale
+        is_large = self.spec.weightless and "joint_attention_dim" in self._denoiser.config
         latents: Tensor = self._pipeline(
+            **({"height": 256, "width": 256} if is_large else {}),
             prompt=items.inputs,
             num_inference_steps=self._steps,
             generator=[self._generator(seed) for seed in items.seeds],

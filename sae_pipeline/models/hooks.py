@@ -32,6 +32,16 @@ def first_tensor(value: Any) -> Tensor | None:
     return next((found for child in children if (found := first_tensor(child)) is not None), None)
 
 
+def output_tensor(module: nn.Module, site: Site, kwargs: dict[str, Any], output: Any) -> Tensor | None:
+    """Of a pair of streams, the image's is shaped like `hidden_states`. If both are, a block has it second."""
+    if site.stream is None or not isinstance(output, tuple) or len(output) != 2:
+        return first_tensor(output)
+    shape = getattr(kwargs.get("hidden_states"), "shape", None)
+    fits = [isinstance(each, Tensor) and each.shape == shape for each in output]
+    image = fits.index(True) if sum(fits) == 1 else int("Block" in type(module).__name__)
+    return first_tensor(output[image if site.stream == "image" else 1 - image])
+
+
 def _replace(value: Any, old: Tensor, new: Tensor) -> Any:
     if value is old:
         return new.to(old.dtype)
@@ -54,15 +64,16 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
         return tensor
 
     def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensor = tensor_in((args, kwargs.get("hidden_states"), kwargs), "input")
+        text = kwargs.get("encoder_hidden_states") if site.stream == "text" else None
+        tensor = tensor_in((text, args, kwargs.get("hidden_states"), kwargs), "input")
         if site.signal == "diff":
             inputs.append(tensor.to(torch.float32, copy=True))  # the module may change it in place
         elif (new := handler(tensor)) is not None:
             return _replace(args, tensor, new), _replace(kwargs, tensor, new)
         return None
 
-    def after(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        tensor = tensor_in(output, "output")
+    def after(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        tensor = tensor_in(output_tensor(module, site, kwargs, output), "output")
         if site.signal == "output":
             new = handler(tensor)
         else:
@@ -79,7 +90,7 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
         if site.signal != "output":
             hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
         if site.signal != "input":
-            hooks.enter_context(module.register_forward_hook(after))
+            hooks.enter_context(module.register_forward_hook(after, with_kwargs=True))
             # transformers records `hidden_states` by hooks that stay from earlier calls. They must see the edit.
             # The public `prepend=True` would also jump the queue of the user's own hooks.
             present: Any = module._forward_hooks

@@ -12,8 +12,10 @@ from sae_pipeline.config.activations import PIXELS, Site
 from sae_pipeline.datasets.modalities import MODALITIES
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import Items, ModelSpec
-from sae_pipeline.models.hooks import channel_axis, first_tensor, run_checked
-from sae_pipeline.models.loading import is_diffusion, is_pretrained, load_adapter, native_resolution
+from sae_pipeline.models.hooks import channel_axis, output_tensor, run_checked
+from sae_pipeline.models.loading import is_diffusion, load_adapter, native_resolution, with_model_needs
+
+_TEXT_KEYS = {"vocab_size", "text_config"}
 
 
 class Hookable(NamedTuple):
@@ -22,20 +24,22 @@ class Hookable(NamedTuple):
     shape: list[int]
     """Of one item's output."""
     type: str
+    layers: tuple[int, ...] = ()
+    """What the `*` in its name stands for."""
 
 
 def list_sites(spec: ModelSpec) -> list[Hookable]:
     """Found by running the model on a made-up input. With no `kind`, it tries each that the model may take."""
     found: dict[str, Hookable] = {}
     problems = []
-    spec = dataclasses.replace(spec, config=spec.config.model_copy(update={"inference_steps": 1}))
+    spec = dataclasses.replace(spec, config=spec.config.model_copy(update={"inference_steps": 1}), weightless=True)
     for kind in [spec.kind] if spec.kind else _likely_kinds(spec):
         if kind == "prompts" and found:
             break
         size = (spec.resolution or native_resolution(spec) or 224) if MODALITIES[kind].has_pictures else None
         text = {"context": 8, "pad_id": 0}
         try:
-            found |= _trace(dataclasses.replace(spec, kind=kind, resolution=size, text=text))
+            found |= _trace(with_model_needs(dataclasses.replace(spec, kind=kind, resolution=size, text=text)))
         except ConfigError as error:
             problems.append(error)
     if not found:
@@ -43,21 +47,42 @@ def list_sites(spec: ModelSpec) -> list[Hookable]:
     return list(found.values())
 
 
+def fold(sites: list[Hookable]) -> list[Hookable]:
+    """Modules that differ only in one number become one, with `*` for it. The first number that serves is taken."""
+    groups: dict[str, dict[int, Hookable]] = {}
+    for site in sites:
+        for pattern, number in _patterns(site.module):
+            groups.setdefault(pattern, {})[number] = site
+    folded = {}
+    for site in sites:
+        candidates = (pattern for pattern, _ in _patterns(site.module) if len(groups[pattern]) > 1)
+        name = next((each for each in candidates if all(o[1:] == site[1:] for o in groups[each].values())), site.module)
+        folded[name] = site._replace(module=name, layers=tuple(groups.get(name, ())))
+    return list(folded.values())
+
+
+def _patterns(module: str) -> list[tuple[str, int]]:
+    steps = module.split(".")
+    return [
+        (".".join([*steps[:at], "*", *steps[at + 1 :]]), int(step)) for at, step in enumerate(steps) if step.isdigit()
+    ]
+
+
 def _likely_kinds(spec: ModelSpec) -> list[str]:
-    if not is_pretrained(spec):
+    if not spec.config.is_pretrained:
         return ["images"] if spec.config.model == PIXELS else ["images", "text"]
     if is_diffusion(spec):
         return ["images", "prompts"]  # some schedulers cannot noise an image
     config = spec.pretrained.read_json("config.json") or {}
-    return ["text", "images"] if "vision_config" in config else ["text" if "vocab_size" in config else "images"]
+    return ["text", "images"] if "vision_config" in config else ["text" if _TEXT_KEYS & set(config) else "images"]
 
 
 @torch.no_grad()
 def _trace(spec: ModelSpec) -> dict[str, Hookable]:
     adapter, found = load_adapter(spec, "cpu"), {}
 
-    def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        tensor = first_tensor(output)
+    def note(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        tensor = output_tensor(module, next(iter(spec.config.sites.values())), kwargs, output)
         if name not in found and tensor is not None and tensor.is_floating_point() and tensor.ndim >= 2:
             width = tensor.shape[channel_axis(tensor.shape, Site(module=name))]
             found[name] = Hookable(name, width, list(tensor.shape[1:]), type(module).__name__)
@@ -66,6 +91,6 @@ def _trace(spec: ModelSpec) -> dict[str, Hookable]:
     modules = {name: module for name, module in adapter.module.named_modules() if name}
     with ExitStack() as hooks:
         for name, module in modules.items():
-            hooks.enter_context(module.register_forward_hook(partial(note, name)))
+            hooks.enter_context(module.register_forward_hook(partial(note, name), with_kwargs=True))
         run_checked(adapter, Items.of(spec, [item], [0]))
     return {name: found[name] for name in modules if name in found}

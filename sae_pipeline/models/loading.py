@@ -1,36 +1,50 @@
 """Choosing the adapter for a model and a modality, and loading it."""
 
 import threading
+from dataclasses import replace
 
 import torch
 from torch import nn
 
-from sae_pipeline import user_code
 from sae_pipeline.config.activations import PIXELS
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import ModelAdapter, ModelSpec
 from sae_pipeline.models.custom import Pixels, UserModel
+from sae_pipeline.models.families import image_settings
 from sae_pipeline.torch_state import torch_defaults
 
 _LOADING = threading.Lock()
 """transformers sets torch's default dtype while it loads."""
 
 
-def is_pretrained(spec: ModelSpec) -> bool:
-    return spec.config.model != PIXELS and not user_code.is_reference(spec.config.model)
-
-
 def is_diffusion(spec: ModelSpec) -> bool:
-    if not is_pretrained(spec):
+    if not spec.config.is_pretrained:
         return False
     config = spec.pretrained.read_json("config.json") or spec.pretrained.read_json("model_index.json") or {}
     return "_class_name" in config
 
 
+def with_model_needs(spec: ModelSpec) -> ModelSpec:
+    """Makes explicit what some families need, so that the record of the rows carries it."""
+    if not spec.config.is_pretrained:
+        return spec
+    if spec.modality.has_tokens:
+        config = spec.pretrained.read_json("config.json") or {}
+        if config.get("model_type", "").startswith("siglip"):  # its text head pools the last of all positions
+            length = config.get("text_config", config).get("max_position_embeddings", 64)
+            return replace(spec, text=spec.text | {"pad_to": length})
+    elif is_diffusion(spec) and "joint_attention_dim" in (spec.pretrained.read_json("transformer/config.json") or {}):
+        sites = spec.config.sites.items()
+        explicit = {name: site.model_copy(update={"stream": site.stream or "image"}) for name, site in sites}
+        return replace(spec, config=spec.config.model_copy(update={"sites": explicit}))
+    return spec
+
+
 def load_adapter(spec: ModelSpec, device: str, precision: str = "float32") -> ModelAdapter:
+    """The precision `own` is that of the saved weights."""
     try:
         with _LOADING, torch_defaults():
-            return _adapter_class(spec)(spec, device, getattr(torch, precision))
+            return _adapter_class(spec)(spec, device, None if precision == "own" else getattr(torch, precision))
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             f"{spec.where}: {spec.config.model} does not fit on {device} in {precision}. "
@@ -48,25 +62,26 @@ def _adapter_class(spec: ModelSpec) -> type[ModelAdapter]:
     if is_diffusion(spec):
         from sae_pipeline.models.diffusion import NoisedImages, PromptedPipeline
 
-        if spec.kind == "text":
+        if spec.modality.has_tokens:
             raise ConfigError(f"{spec.where}: a diffusion model needs a dataset of `kind: prompts` or `kind: images`.")
         return PromptedPipeline if spec.kind == "prompts" else NoisedImages
     if spec.kind == "prompts" or spec.config.timesteps:
         raise ConfigError(f"{spec.where}: prompts and `timesteps` need a diffusers model, not {spec.config.model}.")
-    if not is_pretrained(spec):
+    if not spec.config.is_pretrained:
         return Pixels if spec.config.model == PIXELS else UserModel
     from sae_pipeline.models.transformer import TextModel, VisionModel
 
-    return TextModel if spec.kind == "text" else VisionModel
+    return TextModel if spec.modality.has_tokens else VisionModel
 
 
 def native_resolution(spec: ModelSpec) -> int:
     """The image size that the model's files state, or 0."""
-    if not is_pretrained(spec):
+    if not spec.config.is_pretrained:
         return 0
     read = spec.pretrained.read_json
-    processor, config = read("preprocessor_config.json") or {}, read("config.json") or {}
-    sizes = [processor.get("crop_size"), processor.get("size"), config.get("vision_config", config).get("image_size")]
+    processor, config = image_settings(spec.pretrained), read("config.json") or {}
+    crop = None if processor.get("do_center_crop") is False else processor.get("crop_size")
+    sizes = [crop, processor.get("size"), config.get("vision_config", config).get("image_size")]
     if is_diffusion(spec):
         denoiser, vae = read("unet/config.json") or config, read("vae/config.json") or {"block_out_channels": [0]}
         side = denoiser.get("sample_size")

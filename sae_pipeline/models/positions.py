@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sae_pipeline.config.activations import ROLES
+from sae_pipeline.datasets.chat.modality import ANY_ROLE
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 
@@ -61,12 +63,16 @@ def eligible(
     if layout.positions == 1:
         return position == 0
     if spec.config.positions == "class":
+        if "pad_to" in spec.text:
+            return position == int(spec.text["pad_to"]) - 1
         return position == (items.lengths[:, None] - 1 if layout.class_is_last and items.lengths is not None else 0)
     if layout.positions:
         allowed = (position >= layout.leading) | ("special" in keep)
         return torch.where(position == 0, "first" in keep, allowed) if layout.leading else allowed
     plain = ~torch.isin(items.inputs, torch.tensor(spec.text["special_ids"], dtype=torch.int64))
     allowed = torch.where(position == 0, "first" in keep, plain | ("special" in keep))
+    if spec.config.roles and items.roles is not None:
+        allowed &= torch.isin(items.roles, torch.tensor([*map(ROLES.index, spec.config.roles), ANY_ROLE]))
     return torch.where(items.attention_mask if real is None else real, allowed, "padding" in keep)
 
 

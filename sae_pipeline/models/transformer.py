@@ -7,24 +7,29 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
-from transformers.models.auto import modeling_auto
 
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
+from sae_pipeline.models.families import image_settings, language_model_class, transformers_config
 from sae_pipeline.models.hooks import first_tensor
+from sae_pipeline.models.weightless import from_config, with_zeros
 from sae_pipeline.pretrained import vocabulary_digest
 
 
 class _Transformer(ModelAdapter):
     module: Any
 
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: str, dtype: torch.dtype | None, module: nn.Module | None = None
+    ) -> None:
         super().__init__(spec, device, dtype, module)
         given = getattr(module, "config", None)
-        self._config = given or spec.pretrained.load(transformers.AutoConfig, trust_remote_code=False)
+        self._config = given or transformers_config(spec.pretrained)
 
     def _use(self, module: nn.Module | None, loader: Any) -> None:
-        if module is None:
+        if module is None and self.spec.weightless:
+            self.module = with_zeros(from_config(loader, self._config))
+        elif module is None:
             self._load(loader)
         else:
             self.module = module
@@ -38,11 +43,14 @@ class _Transformer(ModelAdapter):
         return getattr(transformers, next(stated, "AutoModel"), transformers.AutoModel)
 
     def _load(self, loader: Any) -> None:
-        spec, options = self.spec, {"dtype": self.dtype, "output_loading_info": True, "trust_remote_code": False}
+        spec = self.spec
+        options: dict[str, Any] = {"dtype": "auto" if self.keeps_own_dtype else self.dtype, "output_loading_info": True}
+        options |= {"trust_remote_code": False, "use_kernels": False}  # no code from the hub
         if spec.config.device_map:
             options |= {"device_map": spec.config.device_map, "max_memory": spec.config.memory_limits}
             options["offload_folder"] = self.offload_folder()
         self.module, report = spec.pretrained.load(loader, **options)
+        self.dtype = self.module.dtype if self.keeps_own_dtype else self.dtype
         missing = sorted(report["missing_keys"])
         if untrained := [key for key in missing if "pooler." not in key and "mask_token" not in key]:
             raise ConfigError(
@@ -67,22 +75,18 @@ class _Transformer(ModelAdapter):
 
 
 class TextModel(_Transformer):
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: str, dtype: torch.dtype | None, module: nn.Module | None = None
+    ) -> None:
         super().__init__(spec, device, dtype, module)
         config, family = self._config, self._config.model_type
-        self.predicts_tokens = any(
-            name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ()
-        ) or (
-            family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-            and family not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-            and not getattr(config, "is_encoder_decoder", False)
-            and getattr(config, "tie_word_embeddings", False)
-        )
+        with_head = language_model_class(config)
+        self.predicts_tokens = with_head is not None
         self.class_is_last = self.predicts_tokens or family.startswith("clip")
         self._longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
         if module is None:
             self._check_fit(config.get_text_config())
-        self._use(module, transformers.AutoModelForCausalLM if self.predicts_tokens else self._encoder_class())
+        self._use(module, with_head or self._encoder_class())
 
     def _check_fit(self, config: Any) -> None:
         spec, text = self.spec, self.spec.text
@@ -98,7 +102,7 @@ class TextModel(_Transformer):
         if not fits:
             raise ConfigError(
                 f"{dataset}.tokenizer: {text['tokenizer']} does not have the vocabulary of {model}. "
-                "Use the model's own tokenizer."
+                "Name the model's own tokenizer, or give each vocabulary a dataset of its own."
             )
 
     def run(self, items: Items) -> Tensor:
@@ -108,7 +112,7 @@ class TextModel(_Transformer):
             )
         inputs = {"input_ids": items.inputs.to(self.device)}
         # Causal attention never looks at the padding on the right, and is faster without a mask.
-        if not self.predicts_tokens or "padding" in self.spec.config.keep:
+        if (not self.predicts_tokens or "padding" in self.spec.config.keep) and "pad_to" not in self.spec.text:
             inputs["attention_mask"] = items.attention_mask.long().to(self.device)
         if self.predicts_tokens:
             return self._main_tensor(self.module(**inputs, use_cache=False), pooled=False)
@@ -119,28 +123,31 @@ class TextModel(_Transformer):
 
 
 class VisionModel(_Transformer):
-    def __init__(self, spec: ModelSpec, device: str, dtype: torch.dtype, module: nn.Module | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: str, dtype: torch.dtype | None, module: nn.Module | None = None
+    ) -> None:
         super().__init__(spec, device, dtype, module)
         vision = getattr(self._config, "vision_config", self._config)
         if hasattr(vision, "vocab_size"):
             raise ConfigError(f"{spec.where}: {spec.config.model} is a text model, and its dataset is images.")
         size = getattr(vision, "patch_size", None)
         self._patch_size = size if isinstance(size, int) else None
-        if self._patch_size and (spec.resolution or 0) % self._patch_size:
+        is_native = spec.resolution == getattr(vision, "image_size", None)  # SigLIP so400m: 384, in patches of 14
+        if self._patch_size and (spec.resolution or 0) % self._patch_size and not is_native:
             raise ConfigError(
                 f"{spec.where}: resolution {spec.resolution} is no multiple of the patch size of {spec.config.model}, "
                 f"{size}. Add one that is to the dataset's `resolutions`, and name it in `resolution`."
             )
         self._mean, self._std = self._normalization()
         self._use(module, self._encoder_class())
+        if patches := getattr(getattr(self.module, "timm_model", None), "patch_embed", None):
+            self._patch_size = getattr(patches, "patch_size", [None])[0]
         if module is None and self._config.model_type == "vit_mae":
             self.module.config.mask_ratio = 0.0
 
     def _normalization(self) -> tuple[list[float], list[float]]:
-        config, pretrained = self.spec.config, self.spec.pretrained
-        stated = pretrained.read_json("preprocessor_config.json")
-        stated = stated or (pretrained.read_json("processor_config.json") or {}).get("image_processor", {})
-        if stated.get("do_normalize") is False:
+        config, stated = self.spec.config, image_settings(self.spec.pretrained)
+        if stated.get("do_normalize") is False or self.spec.weightless:
             return [0.0] * 3, [1.0] * 3
         mean, std = config.image_mean or stated.get("image_mean"), config.image_std or stated.get("image_std")
         if mean is None or std is None:

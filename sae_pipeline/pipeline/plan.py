@@ -25,6 +25,7 @@ class Plan:
     """Assets that cannot be built as things stand, such as those whose folder has vanished."""
     failing: dict[str, str] = field(default_factory=dict)
     """Assets that are built and fail a blocking check, so that their children will not be."""
+    notices: list[str] = field(default_factory=list)
     newest_ns: dict[str, int] = field(default_factory=dict)
     """The last change to the project file, or to the outside files of each asset and its ancestors."""
 
@@ -48,6 +49,7 @@ def make_plan(pipeline: Pipeline, *, no_retry: Container[str] = ()) -> Plan:
         identities.changes_ns = [edited_ns]
         try:
             node.outside_inputs(identities)
+            plan.notices += node.notices(identities)
             if reason := _reason(node, plan, retry=key not in no_retry):
                 plan.reasons[key] = reason
         except PipelineError as error:
@@ -74,6 +76,8 @@ def _reason(node: Node, plan: Plan, *, retry: bool) -> str | None:
         reason = None
     elif wanted.fingerprint != current.manifest.fingerprint:
         plan.causes[node.key] = node.key
+    if note := node.upgrade_note(current.manifest):
+        plan.notices.append(f"{node.key} was built by an earlier release, and is kept. `--force` would {note}.")
     if reason is None and (failure := blockage(node.checks(), current.manifest)):
         plan.failing[node.key] = failure
     return reason or (None if store.is_linked(node.key) or store.read_only else LOST_LINK)

@@ -65,6 +65,7 @@ class _Step:
             self._store,
             read_only=self._store.read_only,
             log=runtime.log,
+            force=runtime.force,
             rehash=runtime.force and not self._lead.parents,
             most_read=None,
         )
@@ -122,6 +123,8 @@ class _Step:
         wanted = self._wanted[node.key] = wanted_manifest(node, self._parent_manifests(node), self.identities)
         reason = "forced" if node.key in self._forced else why_stale(self._store, wanted, self._store.current(node.key))
         self._reasons[node.key] = "first build" if reason == NOT_BUILT else reason
+        for notice in () if reason else node.notices(self.identities):  # a build puts them in its manifest
+            self.runtime.log.warning(notice)
 
     def _build(self, stale: dict[str, str]) -> None:
         for key, reason in stale.items():

@@ -97,6 +97,14 @@ class Node(ABC):
         """The identities of inputs that are not assets: raw files, tokenizers, models and the user's code."""
         return {}
 
+    def notices(self, identities: Identities) -> list[str]:
+        """What a user should know although nothing needs building. Called after `outside_inputs`."""
+        return []
+
+    def upgrade_note(self, current: Manifest) -> str | None:
+        """What `--force` would improve, for a version that an earlier release built."""
+        return None
+
     def parent_input(self, parent: Manifest) -> str:
         """The fingerprint of as much of a parent as it depends on."""
         return parent.fingerprint

@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from sae_pipeline.config.activations import PIXELS
-from sae_pipeline.models.loading import load_adapter
+from sae_pipeline.models.unembedding import unembedding
 from sae_pipeline.reports import features, pages, pictures
 from sae_pipeline.reports.corpus import Corpus
-from sae_pipeline.reports.tokens import read_token, unembedding
+from sae_pipeline.reports.tokens import read_token
 from sae_pipeline.runtime import Progress, Runtime
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.store.draft import Draft
@@ -49,7 +49,7 @@ def build_report(
     is_pixels = all(source.get("model") == PIXELS for source in sources.values())
     summary = {
         "rows": len(corpus.example_of),
-        "kinds": sorted({source["kind"] for source in sources.values()}),
+        "kinds": sorted({"text" if source.get("text") else source["kind"] for source in sources.values()}),
         "bucket": features.BUCKET,
         "examplesPerFile": _EXAMPLES_PER_FILE,
         "ranges": features.RANGES,
@@ -75,12 +75,12 @@ class _Relations:
         self._unembedding: Tensor | None = None
         self._names: dict[int, str] = {}
         self._block: dict[str, Any] = {}
-        part = next((part for part in corpus.parts if part.trace and part.trace.provenance.layout.class_is_last), None)
-        if part and part.trace:
-            self._tokenizer = corpus.tokenizers[part.source]
-            model = load_adapter(part.trace.batcher.spec, "cpu").module
-            if (matrix := unembedding(model, sae.width, len(self._tokenizer))) is not None:
-                self._unembedding = matrix.to(self._directions.device)
+        for part in corpus.parts:
+            if part.trace and part.source in corpus.tokenizers and part.trace.batcher.spec.config.is_pretrained:
+                self._tokenizer = corpus.tokenizers[part.source]
+                matrix = unembedding(part.trace.batcher.spec.pretrained, sae.width, len(self._tokenizer))
+                self._unembedding = None if matrix is None else matrix.to(self._directions.device)
+                break
 
     def of(self, latent: int) -> dict[str, Any]:
         """Call it for each latent in order."""

@@ -70,7 +70,8 @@ class Corpus:
         assert part.trace is not None
         tokenizer, text = self.tokenizers[part.source], part.trace.batcher.spec.text
         before, after = ([read_token(tokenizer, token) for token in text[key]] for key in ("prefix", "suffix"))
-        stored = part.trace.batcher.dataset.items(part.trace.numbers[part.split][unit])
+        dataset = part.trace.batcher.dataset
+        stored = map(dataset.modality.token_ids, dataset.items(part.trace.numbers[part.split][unit]))
         bodies = [window[len(before) : len(window) - len(after)].tolist() for window in stored]
         pieces, windows, start = read_passage(tokenizer, [token for body in bodies for token in body]), [], 0
         for body in bodies:
@@ -91,13 +92,13 @@ class Corpus:
         }
         if part.trace is None:
             return found
+        batcher, layout = part.trace.batcher, part.trace.provenance.layout
+        (stored,) = batcher.dataset.items(part.trace.numbers[part.split][unit], item, 1)
+        found |= batcher.spec.modality.shown(stored, batcher.spec)
         if part.source in self.tokenizers:
             return found | {"tokens": self._windows(number, unit)[item]}
-        batcher, layout = part.trace.batcher, part.trace.provenance.layout
-        (stored,) = batcher.dataset.items(part.trace.numbers[part.split][unit])
         whole = batcher.spec.config.positions in ("class", "pooled")
-        found |= {"grid": 0 if whole else layout.grid, "leading": layout.leading}
-        return {**found, **batcher.spec.modality.shown(stored, batcher.spec)}
+        return found | {"grid": 0 if whole else layout.grid, "leading": layout.leading}
 
 
 def _parts(name: str, source: Source, trace: TracedRows | None, most_rows: int) -> list[Part]:

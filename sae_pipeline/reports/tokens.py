@@ -1,9 +1,6 @@
-"""Tokens as people read them, and the tokens that a direction promotes."""
+"""Tokens as people read them."""
 
 from typing import Any
-
-import torch
-from torch import Tensor, nn
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -41,27 +38,3 @@ def read_token(tokenizer: Any, token: int) -> str:
     if all(character in _BYTE_OF for character in name) and not name.startswith("<0x"):
         return bytes(_BYTE_OF[character] for character in name).decode("utf-8", "backslashreplace")
     return str(name)
-
-
-@torch.no_grad()
-def unembedding(model: Any, width: int, vocabulary: int) -> Tensor | None:
-    """[vocabulary, width] with the final norm's gain and centring folded in, or None if the site has another width.
-
-    Also None if `device_map` has moved those weights to the disk.
-    """
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    if head is None or head.weight.shape[1] != width or head.weight.is_meta:
-        return None
-    matrix: Tensor = head.weight[:vocabulary].float()
-    owners = (model.base_model, getattr(model.base_model, "decoder", None))
-    names = ("ln_f", "norm", "final_layer_norm", "final_layernorm")
-    norm = next(
-        (found for owner in owners for name in names if (found := getattr(owner, name, None)) is not None), None
-    )
-    if norm is not None and getattr(norm, "weight", None) is not None:
-        if norm.weight.is_meta:
-            return None
-        matrix = matrix * (norm.weight.float() + type(norm).__name__.startswith("Gemma"))  # Gemma stores gain - 1
-    if isinstance(norm, nn.LayerNorm):
-        matrix = matrix - matrix.mean(1, keepdim=True)
-    return matrix - matrix.mean(0)

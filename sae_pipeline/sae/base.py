@@ -138,9 +138,14 @@ class Sae(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.decode(self.encode(x), like=x)
 
-    def attach(self, model: nn.Module | None = None, source: str | None = None) -> AbstractContextManager[Attached]:
-        """Hooks the site that it was trained on, in `model` or else in a newly loaded one, for a `with` block."""
-        return attach(self, model, source)
+    def attach(
+        self, model: nn.Module | None = None, source: str | None = None, dtype: torch.dtype | None = None
+    ) -> AbstractContextManager[Attached]:
+        """Hooks the site that it was trained on, in `model` or else in a newly loaded one, for a `with` block.
+
+        That is loaded in `dtype`, or else in the type that it was saved in.
+        """
+        return attach(self, model, source, dtype)
 
     def capped(self, values: Tensor) -> Tensor:
         cap = self.config.soft_cap

@@ -1,53 +1,105 @@
 """`datasets/<name>`: tokens, pictures or prompts in litdata chunks."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
-from sae_pipeline.config.datasets import Dataset
+from sae_pipeline.config.datasets import ChatDataset, TokenDataset
+from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.config.project import Project
+from sae_pipeline.datasets.files.scan import Scanner
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.checks import NOT_EMPTY, Check, Verdict
 from sae_pipeline.pipeline.stage import Build, Estimate, Node, Stage
-from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.pretrained import Pretrained
+from sae_pipeline.store.manifest import RULES, Manifest
 
 
 class Datasets(Stage):
     name, order, icon = "datasets", 2, "litdata"
 
     def nodes(self, project: Project) -> Iterator[Node]:
-        return (DatasetNode(name, config) for name, config in project.datasets.items())
+        return (DatasetNode(name, project) for name in project.datasets)
 
 
 STAGE = Datasets()
+_NEEDED = "the tokens that max_rows needs"
 
 
 class DatasetNode(Node):
-    facts = ("files", "duplicates")
+    facts = ("files", "tokens", "duplicates", "bad_records", "cut")
 
-    def __init__(self, name: str, config: Dataset) -> None:
+    def __init__(self, name: str, project: Project) -> None:
+        config, readers = project.datasets[name], project.readers(name)
         super().__init__(STAGE, name, config.settings(), [f"files/{name}"])
         self._config, self.where = config, f"datasets.{name}"
         self.description = f"{config.HOLDS}, split into train and val."
-        self.input_names = config.tokenizer_name()
+        self._tokenizers: list[tuple[str, str | None]] = []
+        """Those that would do, with their revisions."""
+        self._most_needed: int | None = None
+        if isinstance(config, TokenDataset):
+            models = [(each.model, each.revision) for each in readers if each.is_pretrained]
+            self._tokenizers = [named] if (named := config.tokenizer_name()) else list(dict.fromkeys(models))
+            needs = [each.tokens_needed(config.context) or 0 for each in readers]
+            self._most_needed = max(needs) if needs and all(needs) and not config.cap else None
+        self.input_names = next(iter(self._tokenizers), None)
+
+    def _tokenizer(self, identities: Identities) -> tuple[str, str | None]:
+        """Among several models' it keeps its first choice, so that adding a model rebuilds nothing."""
+        if len(self._tokenizers) == 1:
+            return self._tokenizers[0]
+        used = current.details.get("tokenizer") if (current := identities.store.current(self.key)) else None
+        fitting: Iterator[tuple[str, str | None]] = (named for named in self._tokenizers if named[0] == used)
+        if isinstance(self._config, ChatDataset) and not identities.read_only:
+            templated = (named for named in self._tokenizers if self._pretrained(identities, named).has_chat_template())
+            fitting = chain(fitting, templated)
+        return next(fitting, self._tokenizers[0])
+
+    def _pretrained(self, identities: Identities, named: tuple[str, str | None]) -> Pretrained:
+        where = f"{self.where}.tokenizer"
+        return Pretrained.of(
+            named[0], identities.tokenizer(*named, where), resolve_path(identities.root, named[0]), where
+        )
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
-        named = self._config.tokenizer_name()
-        return {"tokenizer": identities.tokenizer(*named, f"{self.where}.tokenizer")} if named else {}
+        inputs = identities.rules(self.key, self.settings, ("kind", "context", "max_tokens", "max_items"))
+        if inputs and self._most_needed:
+            files = identities.store.current(self.parents[0])
+            if files and files.details["raw_bytes"] > self._most_needed:  # or else all of it costs no more
+                inputs[_NEEDED] = str(self._most_needed)
+        if self._tokenizers:
+            named, where = self._tokenizer(identities), f"{self.where}.tokenizer"
+            inputs["tokenizer"] = identities.tokenizer(*named, where)
+            if isinstance(self._config, ChatDataset):
+                inputs["chat template"] = identities.chat_template(*named, where)
+        return inputs
+
+    def upgrade_note(self, current: Manifest) -> str | None:
+        return None if RULES in current.inputs else "cut, split and label it by today's rules, and retrain what follows"
 
     def checks(self) -> list[Check]:
-        return [NOT_EMPTY, Check("all_files_read", "No file was skipped as unreadable.", _all_read, "warn")]
+        return [NOT_EMPTY, Check("all_files_read", "No file or record was skipped as unreadable.", _all_read, "warn")]
 
     def estimate(self, identities: Identities, earlier: Mapping[str, Estimate]) -> Estimate:
         if (scan := identities.scans.get(self.parents[0])) is None:
             return Estimate()
-        return Estimate(size=scan.files * sum(3 * side**2 for side in self._config.image_sizes()) or scan.size)
+        if pixels := sum(3 * side**2 for side in self._config.image_sizes()):
+            return Estimate(size=round(pixels * self._config.estimate_items(scan.files, scan.size)))
+        tokens = (self._config.cap or self._most_needed) if self._tokenizers else None
+        return Estimate(size=min(scan.size, 4 * tokens) if tokens else scan.size)
 
     def build(self, build: Build) -> None:
         from sae_pipeline.datasets.build import build_dataset
 
-        files = build.parent(self.parents[0])
-        build_dataset(build.draft(self.key), self._config, build.identities.root, files, build.runtime)
+        identities, draft, files = build.identities, build.draft(self.key), build.parent(self.parents[0])
+        scanner = Scanner(draft.store, self.parents[0], self._config.raw_files(identities.root, self.where))
+        tokenizer = self._pretrained(identities, self._tokenizer(identities)) if self._tokenizers else None
+        needed = self._most_needed if _NEEDED in draft.manifest.inputs else None
+        build_dataset(draft, self._config, scanner, files, tokenizer, needed, build.runtime)
 
 
 def _all_read(manifest: Manifest) -> Verdict:
     names = "; ".join(f"{file['path']}: {file['reason']}" for file in manifest.skipped[:20])
-    return not manifest.skipped, f"{len(manifest.skipped):,} skipped: {names}" if names else "No file was skipped"
+    found = [f"{len(manifest.skipped):,} skipped: {names}"] if names else []
+    if bad := manifest.details.get("bad_records"):
+        found.append(f"Bad records: {bad:,}. The warnings name their files")
+    return not found, ". ".join(found) or "No file was skipped"

@@ -1,6 +1,7 @@
 """`files/<name>`: the raw files of a dataset or an imported set, listed with their hashes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from sae_pipeline.config.project import Project
@@ -9,7 +10,9 @@ from sae_pipeline.datasets.files.build import build_files
 from sae_pipeline.datasets.files.scan import Scanner
 from sae_pipeline.errors import DataError
 from sae_pipeline.identities import Identities
+from sae_pipeline.pipeline.checks import NOT_EMPTY, Check, Verdict
 from sae_pipeline.pipeline.stage import Build, Node, Stage
+from sae_pipeline.store.manifest import Manifest
 
 
 class Files(Stage):
@@ -31,18 +34,34 @@ class FilesNode(Node):
         self._files, self.input_names = files, files.as_written
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
-        digest = identities.scan(self.key, self._files)
-        for label, root in self._files.roots.items():
-            if label not in identities.scans[self.key].roots:  # such as a mount point with nothing mounted
+        files = self._files
+        rules = identities.rules(self.key, self.settings, ["kind"]) if files.formats else {}
+        digest = identities.scan(self.key, replace(files, cards_are_data=not rules))
+        scan = identities.scans[self.key]
+        for label in (*files.roots, *files.urls):
+            if label not in scan.roots:  # such as a mount point with nothing mounted
+                filters = " that `include` and `exclude` allow" if files.include or files.exclude else ""
+                said = "".join(f" {notice}" for notice in scan.notices)
                 raise DataError(
-                    f"{self._files.where}: {root} holds no {self._files.wanted} files. Add some, or correct the path. "
-                    "What was built before is untouched."
+                    f"{files.where}: {files.shown(label)} holds no {files.wanted} files{filters}. Add some, or correct "
+                    f"the path. What was built before is untouched.{said}"
                 )
-        return {"raw files": digest}
+        return {"raw files": digest} | rules
+
+    def notices(self, identities: Identities) -> list[str]:
+        return identities.scans[self.key].notices
+
+    def checks(self) -> list[Check]:
+        passed_over = Check("nothing_passed_over", "No data is left unread without being asked.", _all_taken, "warn")
+        return [NOT_EMPTY, passed_over] if self._files.formats else [NOT_EMPTY]
 
     def raw_paths(self) -> list[Path]:
-        return list(self._files.roots.values())
+        return [root for label, root in self._files.roots.items() if label not in self._files.patterns]
 
     def build(self, build: Build) -> None:
         draft = build.draft(self.key)
         build_files(draft, Scanner(draft.store, self.key, self._files), build.identities.scans[self.key])
+
+
+def _all_taken(manifest: Manifest) -> Verdict:
+    return not manifest.warnings, " ".join(manifest.warnings) or "Nothing was passed over"

@@ -15,6 +15,8 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 WANTED = "wanted_fingerprint"
 """The detail that an incomplete version has."""
+RULES = "rules"
+"""The input that gives the version of the rules by which raw data is chosen, cut and split. The first had none."""
 
 
 class NewerFormatError(StoreError):

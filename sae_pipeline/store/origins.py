@@ -1,6 +1,6 @@
 """Where each unit came from. Kept apart from the segments, so that a rename computes nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -26,14 +26,18 @@ class Origin(NamedTuple):
     """The index in the item's sequence, or row-major in its grid. -1 for a pooled vector."""
     timestep: int | None = None
     label: str | None = None
-    """The first subfolder of `path`."""
+    """The class that the data gives, or else the first subfolder of `path`."""
+
+
+Place = str | Sequence[str | None]
+"""A path, or a path and a label that does not follow from it."""
 
 
 def label_of(path: str) -> str | None:
     return path.partition("/")[0] if "/" in path else None
 
 
-def write_origins(folder: Path, table: Table, paths: Iterable[str]) -> str:
+def write_origins(folder: Path, table: Table, paths: Iterable[Place]) -> str:
     """Writes one entry per row of the unit table beside it, keeping only the paths in use. Returns their digest."""
     used, renumbered = np.unique(table["file"], return_inverse=True)
     table = table.copy()
@@ -55,8 +59,19 @@ class Origins:
         return table
 
     @cached_property
-    def paths(self) -> list[str]:
+    def places(self) -> list[Place]:
         return list(read_lines(self._artifact.checked(f"{self._prefix}paths.jsonl")))
+
+    @cached_property
+    def paths(self) -> list[str]:
+        return [place if isinstance(place, str) else str(place[0]) for place in self.places]
+
+    @cached_property
+    def labels(self) -> list[str | None]:
+        return [label_of(place) if isinstance(place, str) else place[1] for place in self.places]
+
+    def label(self, unit: int) -> str | None:
+        return self.labels[int(self.table["file"][unit])]
 
     def path(self, unit: int) -> str:
         return self.paths[int(self.table["file"][unit])]

@@ -3,6 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -126,6 +127,17 @@ class Collection(Generic[Payload]):
     def available(self) -> Table:
         """Every unit that needs no computing, with `segment` pointing into this collection's own list."""
         return _joined(list(self._segments.values()))
+
+    def segments(self) -> list[Segment]:
+        """Those that are stored, the new ones included."""
+        self.sink.flush()
+        self._adopt_finished()
+        return list(self._segments.values())
+
+    def read(self, ids: units.Ids) -> Iterator[Payload]:
+        segments, stored = self.segments(), self.available()
+        for entry in stored[units.find(stored["id"], ids)]:
+            yield self._form.read(segments[entry["segment"]].paths, int(entry["offset"]), int(entry["count"]))
 
     def lacks(self, wanted: Table) -> NDArray[np.bool_]:
         """Which of the wanted units must be computed. A count of 0 accepts a unit of any size."""

@@ -24,6 +24,11 @@ def unit_id(content: bytes | memoryview) -> bytes:
     return xxhash.xxh3_128_digest(content)
 
 
+def text_id(content: bytes) -> bytes:
+    """Texts that differ only in whitespace get one second half, and so one side of the split."""
+    return unit_id(content)[:8] + unit_id("".join(content.decode().split()).encode())[8:]
+
+
 def whole_id(stored: bytes) -> bytes:
     """NumPy drops a byte string's trailing zeros; this puts them back."""
     return bytes(stored).ljust(16, b"\0")
@@ -45,6 +50,11 @@ def draws(ids: Ids) -> NDArray[np.float64]:
     """Each unit's fixed number in [0, 1). Units under `val_fraction` are held out."""
     halves = np.ascontiguousarray(ids, ID).view(">u8").reshape(-1, 2)
     return np.asarray(halves[:, 1] >> np.uint64(11), np.float64) / 2.0**53
+
+
+def draw(unit: bytes) -> float:
+    """As `draws`, for one."""
+    return (int.from_bytes(unit[8:]) >> 11) / 2.0**53
 
 
 def assign_splits(table: Table, val_fraction: float, where: str) -> list[str]:

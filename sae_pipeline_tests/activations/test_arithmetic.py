@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sae_pipeline.activations.harvest.caps import capped_counts
 from sae_pipeline.activations.storage.moments import Moments
 from sae_pipeline.activations.storage.rows import to_storage
 from sae_pipeline.activations.storage.stats import Stats
+from sae_pipeline.datasets.caps import capped_counts
 from sae_pipeline.store import units
 
 UNITS = st.lists(st.tuples(st.integers(0, 1), st.integers(0, 40)), min_size=1, max_size=20)

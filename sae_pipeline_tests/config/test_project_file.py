@@ -64,7 +64,7 @@ def test_reads_the_file_as_people_save_it(load, tmp_path, saved):
         ("tokenizer:", "tokeniser:", r"datasets.books.tokeniser: unknown key. Did you mean 'tokenizer'"),
         ("kind:", "knd:", r"datasets.books.knd: unknown key. Did you mean 'kind'"),
         ("kind: text", "kind: txt", r"datasets.books.kind: .*Did you mean 'text'"),
-        ("    tokenizer: some/tokenizer\n", "", r"datasets.books.tokenizer: this key is required"),
+        ("kind: text", "kind: text\n    max_tokens: 9", r"datasets.books: `max_tokens` must be at least"),
         ("kind: text", "kind: text\n    encoding: klingon", r"datasets.books.encoding: 'klingon' is not"),
         ("kind: text", "kind: text\n    val_fraction: 5", r"datasets.books.val_fraction: .*less than 1"),
         ("    kind: text\n", "", r"datasets.books.kind: this key is required"),

@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 from collections import Counter
@@ -13,14 +14,8 @@ from sae_pipeline.pipeline.runner import materialize
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.stages import pipeline_of
 from sae_pipeline_tests import tiny
-from sae_pipeline_tests.datasets.contents import contents, plain
+from sae_pipeline_tests.datasets.contents import built, contents, plain
 from sae_pipeline_tests.workbench import Workbench
-
-
-def built(bench, name="text", **changes):
-    bench.settings["datasets"][name] |= changes
-    bench.build(until="datasets")
-    return contents(bench.store / "datasets" / name)
 
 
 def raw_files(bench, name):
@@ -123,7 +118,7 @@ def test_what_is_under_val_path_is_validation_only(text_bench):
 
 
 def test_a_failed_build_keeps_the_last_version_and_its_finished_segments(text_bench, monkeypatch):
-    text_bench.settings["segment_mb"] = 0.001
+    text_bench.settings["segment_mb"] = 0.0005
     before = built(text_bench)
     tiny.write_texts(text_bench.root / "text", range(100, 135), size=300)
     make, batches = TextDecoder.make, []
@@ -135,6 +130,7 @@ def test_a_failed_build_keeps_the_last_version_and_its_finished_segments(text_be
         return make(self, passages)
 
     monkeypatch.setattr(TextDecoder, "make", interrupted_once)
+    monkeypatch.setattr(TextDecoder, "batch_pieces", 32)
     with pytest.raises(KeyboardInterrupt):
         text_bench.build(until="datasets", runtime=Runtime(workers=1))
     assert contents(text_bench.store / "datasets/text") == before
@@ -206,11 +202,10 @@ def test_up_to_a_tenth_of_the_files_may_be_bad(either):
 
 def test_a_file_that_goes_bad_halfway_leaves_nothing_behind(text_bench):
     before = built(text_bench)
-    (text_bench.root / "text/half.jsonl").write_text(json.dumps({"text": "Good so far."}) + '\n{"text": "cut')
+    lines = "".join(json.dumps({"text": f"Good so far, {number}."}) + "\n" for number in range(9))
+    (text_bench.root / "text/half.jsonl.gz").write_bytes(gzip.compress((lines + "\n" * 200_000).encode())[:-9])
     assert built(text_bench) == before
-    assert text_bench.manifest("datasets/text")["skipped"] == [
-        {"path": "half.jsonl", "reason": "line 2 is not valid JSON"}
-    ]
+    assert [file["path"] for file in text_bench.manifest("datasets/text")["skipped"]] == ["half.jsonl.gz"]
 
 
 def test_only_empty_files_is_an_error(text_bench):

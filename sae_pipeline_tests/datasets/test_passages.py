@@ -23,16 +23,18 @@ def test_passages_are_the_text_however_it_is_read(parts, block):
 
 def test_sizes():
     assert len(list(cut_passages([tiny.prose(0, 20_000)[:8191]], 8192))) == 1
-    sizes = [len(passage) for passage in cut_passages([tiny.prose(0, 100_000)], 512)]
+    sizes = [len(b"".join(passage.split())) for passage in cut_passages([tiny.prose(0, 100_000)], 512)]
     assert np.mean(sizes) == pytest.approx(1024, rel=0.15)
 
 
-@pytest.mark.parametrize("line_end", ["\n", " "])
+@pytest.mark.parametrize("line_end", ["\n", " ", "。", ""])
 def test_an_edit_changes_few_passages(line_end):
     text = tiny.prose(1, 200_000).replace("\n", line_end)
+    if not line_end.isspace():
+        text = text.translate({code: 0x4E00 + code for code in range(128)})
     before = set(cut_passages([text], 512))
     places = np.random.default_rng(0).integers(0, len(text), 8)
-    changed = [len(set(cut_passages([f"{text[:at]}A new line.{line_end}{text[at:]}"], 512)) - before) for at in places]
+    changed = [len(set(cut_passages([f"{text[:at]}新的一行{line_end}{text[at:]}"], 512)) - before) for at in places]
     assert len(before) > 50
     assert max(changed) <= 4
 
@@ -40,7 +42,14 @@ def test_an_edit_changes_few_passages(line_end):
 @seeded
 @given(st.integers(0, 200), st.integers(3, 40), st.sampled_from([[], [-2]]))
 def test_every_token_is_in_exactly_one_window(length, context, suffix):
-    windows = [window.tolist() for window in Template([-1], suffix, [], 0).windows(range(length), context)]
+    template = Template([-1], suffix, [], 0)
+    windows = [window.tolist() for window in template.windows(np.arange(length), context - template.size)]
     assert [token for window in windows for token in window if token >= 0] == list(range(length))
     assert all(window[0] == -1 and window[len(window) - len(suffix) :] == suffix for window in windows)
     assert all(len(window) == context for window in windows[:-1])
+
+
+def test_trailing_whitespace_moves_no_cut():
+    text = tiny.prose(2, 100_000)
+    plain, padded = (list(cut_passages([each], 512)) for each in (text, text.replace("\n", " \t \n") + "\n\n"))
+    assert [passage.split() for passage in plain] == [passage.split() for passage in padded]

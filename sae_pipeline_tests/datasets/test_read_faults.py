@@ -43,7 +43,7 @@ def assert_read_on_the_next_build(bench, name, file):
 
 @pytest.mark.parametrize("file", ["one.txt", "one.jsonl", "one.parquet"])
 def test_text_is_read_again_after_a_passing_error(text_bench, monkeypatch, file):
-    path, text = text_bench.root / "text" / file, tiny.prose(50)
+    path, text = text_bench.root / "text" / file, tiny.prose(50, 200)
     if file.endswith("parquet"):
         parquet.write_table(pyarrow.table({"text": [text]}), path)
         real = parquet.ParquetFile

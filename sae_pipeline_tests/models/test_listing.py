@@ -11,7 +11,10 @@ def widths(*arguments):
 
 
 def test_a_language_model_lists_what_its_pass_calls(gpt2):
-    found = widths(gpt2)
+    folded, found = widths(gpt2), widths(gpt2, "--all")
+    assert {name.replace("*", "1") for name in folded} == {
+        name for name in found if name.count(".0") + name.count(".2") == 0
+    }
     assert (found["transformer.h.2"], found["transformer.h.0.mlp.c_fc"]) == (32, 128)
     assert "transformer.h" not in found
 
@@ -19,7 +22,7 @@ def test_a_language_model_lists_what_its_pass_calls(gpt2):
 @pytest.mark.parametrize(
     ("save", "wanted"),
     [
-        (zoo.save_clip, {"text_model.encoder.layers.0": 32, "visual_projection": 16}),
+        (zoo.save_clip, {"text_model.encoder.layers.*": 32, "visual_projection": 16}),
         (zoo.save_resnet, {"encoder.stages.0": 8, "encoder.stages.1": 16}),
         (zoo.save_text_to_image, {"unet.mid_block.attentions.0": 16}),
     ],

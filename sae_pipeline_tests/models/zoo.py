@@ -154,3 +154,71 @@ def save_sdxl(folder):
         "text_encoder_2": transformers.CLIPTextModelWithProjection(config).eval(),
     }
     return _save_pipeline(StableDiffusionXLPipeline(**parts), folder)
+
+
+def _language(size):
+    return _SHAPE | {"vocab_size": size, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 64}
+
+
+def save_language_model(folder, family):
+    """With norms that are not at their initial values."""
+    text = _language(len(tiny.save_tokenizer(folder)))
+    linear = {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    }
+    qwen = text | linear | {"layer_types": ["linear_attention", "full_attention"]}
+    qwen_vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    gemma = text | {
+        "vocab_size_per_layer_input": text["vocab_size"],
+        "hidden_size_per_layer_input": 8,
+        "global_head_dim": 16,
+    }
+    name, config = {
+        "gemma3": ("Gemma3", {"text_config": text, "vision_config": _VISION, "mm_tokens_per_image": 4}),
+        "gemma4": ("Gemma4", {"text_config": gemma}),
+        "mistral3": ("Mistral3", {"text_config": text, "vision_config": _VISION, "tie_word_embeddings": False}),
+        "qwen3_5": ("Qwen3_5", {"text_config": qwen, "vision_config": qwen_vision, "tie_word_embeddings": False}),
+        "llava": ("Llava", {"text_config": text, "vision_config": _VISION}),
+    }[family]
+    model = getattr(transformers, f"{name}ForConditionalGeneration")(
+        transformers.AutoConfig.for_model(family, **config)
+    )
+    model.get_decoder().norm.weight.data.uniform_(0.2, 2)
+    return _save(model, folder)
+
+
+def save_siglip(folder):
+    """Its 30 pixels are no multiple of its patches' 7, as with so400m."""
+    text = _clip_text(framing_tokenizer(folder))
+    config = transformers.SiglipConfig(text_config=text, vision_config=_VISION | {"image_size": 30, "patch_size": 7})
+    return _save(transformers.SiglipModel(config), folder)
+
+
+def save_joint_transformer(folder, family):
+    """Flux or SD3, with 16 tokens of image."""
+    import diffusers
+
+    parts = _latent_parts(folder, cross_attention_dim=32)
+    clip = transformers.CLIPTextConfig(projection_dim=16, **_clip_text(parts["tokenizer"]))
+    shape = {"num_layers": 2, "attention_head_dim": 8, "num_attention_heads": 2, "pooled_projection_dim": 32}
+    shared = {"vae": parts["vae"], "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)}
+    shared |= {"tokenizer": parts["tokenizer"], "tokenizer_2": parts["tokenizer"]}
+    if family == "sd3":
+        shape |= {"sample_size": 8, "in_channels": 4, "out_channels": 4, "caption_projection_dim": 16}
+        encoders = {
+            name: transformers.CLIPTextModelWithProjection(clip).eval() for name in ("text_encoder", "text_encoder_2")
+        }
+        denoiser = diffusers.SD3Transformer2DModel(joint_attention_dim=64, **shape).eval()
+        pipeline = diffusers.StableDiffusion3Pipeline(
+            denoiser, text_encoder_3=None, tokenizer_3=None, **encoders, **shared
+        )
+    else:
+        shape |= {"in_channels": 16, "num_single_layers": 1, "axes_dims_rope": (2, 2, 4)}
+        t5 = transformers.T5Config(vocab_size=clip.vocab_size, d_model=16, d_ff=16, d_kv=4, num_layers=1)
+        encoders = {"text_encoder": parts["text_encoder"], "text_encoder_2": transformers.T5EncoderModel(t5).eval()}
+        denoiser = diffusers.FluxTransformer2DModel(joint_attention_dim=16, **shape).eval()
+        pipeline = diffusers.FluxPipeline(transformer=denoiser, **encoders, **shared)
+    return _save_pipeline(pipeline, folder)

@@ -10,8 +10,11 @@ from safetensors.torch import load_file
 
 from sae_pipeline import load_sae
 from sae_pipeline.pipeline.maintenance import verify
+from sae_pipeline.pipeline.plan import make_plan
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.training.sparsity import SparsityController
+from sae_pipeline_tests import tiny
+from sae_pipeline_tests.datasets.contents import built, contents
 from sae_pipeline_tests.releases.freezing import readings
 
 
@@ -37,3 +40,15 @@ def test_nothing_is_built_again_and_an_interrupted_training_resumes(released):
 
 def test_the_sparsity_controller_saves_its_state_under_the_released_names(released):
     assert set(SparsityController(load_sae(released.store / "saes/text"), "cpu").state()) == {"coefficient", "steering"}
+
+
+def test_new_data_follows_the_rules_that_a_dataset_was_built_by(released):
+    notices = make_plan(released.pipeline()).notices
+    assert any(notice.startswith("datasets/text was built by an earlier release") for notice in notices)
+    before = contents(released.store / "datasets/text")
+    tiny.write_texts(released.root / "text", [50], size=200)
+    after = built(released)
+    assert {split: [pair for pair in pairs if pair[0] != "text050.txt"] for split, pairs in after.items()} == before
+    assert released.manifest("datasets/text")["work"]["reused"] == len(before["train"] + before["val"])
+    released.build("datasets", Runtime(force=True))
+    assert released.manifest("datasets/text")["inputs"]["rules"] == "2"

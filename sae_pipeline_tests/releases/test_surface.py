@@ -82,11 +82,7 @@ def surface():
     for module in (activations, datasets, project, saes):
         for name, section in vars(module).items():
             if inspect.isclass(section) and issubclass(section, Section) and section.__module__ == module.__name__:
-                yield from (f"key {name}: {key}" for key in section.model_fields if key not in _inherited(section))
-
-
-def _inherited(section):
-    return section.__base__.model_fields
+                yield from (f"key {name}: {key}" for key in section.model_fields)
 
 
 def test_no_released_name_argument_flag_key_or_asset_is_gone():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sae_pipeline.activations.harvest.plan import SitePlan, model_spec, plan_sites
+from sae_pipeline.activations.harvest.plan import SitePlan, model_spec, plan_sites, shortfall
 from sae_pipeline.activations.harvest.run import MissingRows, harvest_units
 from sae_pipeline.activations.storage.formats import NpyFormat, TarFormat
 from sae_pipeline.activations.storage.memmaps import finish_memmap
@@ -67,12 +67,13 @@ def harvest(
     with ExitStack() as stack:
         models = _Models(spec, runtime, stack)
         plans = plan_sites(batcher, store, manifest.inputs["stage"], models.load, runtime, _earlier_tables(draft))
+        manifest.warnings += shortfall(batcher, plans)
         collections: dict[str, Collection[Rows]] = {}
         memmaps: dict[str, Draft] = {}
         for name, plan in sorted(plans.items()):
             origins = batcher.dataset.origins
             folder = draft.folder / name if config.keep_shards else draft.work / "origins" / name
-            placed = write_origins(folder, origins.table[plan.numbers], origins.paths)
+            placed = write_origins(folder, origins.table[plan.numbers], origins.places)
             manifest.parts[name] = fingerprint(plan.producer, units.content_digest(plan.wanted), placed, config.dataset)
             if config.keep_shards:
                 collections[name] = Collection(draft, name, plan.producer, TarFormat())

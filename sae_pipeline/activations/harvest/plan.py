@@ -9,20 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from sae_pipeline.activations.harvest.caps import capped_counts
 from sae_pipeline.config.activations import HarvestedSet
+from sae_pipeline.datasets.caps import ORDER_FILE, capped_counts, pool
 from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.errors import ConfigError, DataError
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.hooks import capture
-from sae_pipeline.models.loading import native_resolution
+from sae_pipeline.models.loading import native_resolution, with_model_needs
 from sae_pipeline.models.positions import Layout, row_counts
 from sae_pipeline.models.precision import choose_precision
 from sae_pipeline.models.provenance import Provenance
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.store import units
 from sae_pipeline.store.digests import fingerprint
+from sae_pipeline.store.manifest import RULES
 from sae_pipeline.store.store import Store
 from sae_pipeline.store.units import Table
 
@@ -45,7 +46,7 @@ def model_spec(
     text = {key: dataset.artifact.details[key] for key in _TEXT_FACTS} if dataset.modality.has_tokens else {}
     if text:
         text["tokenizer_identity"] = dataset.artifact.manifest.inputs["tokenizer"]
-    spec = ModelSpec(config, identity, root, f"activations.{name}", dataset.kind, text)
+    spec = with_model_needs(ModelSpec(config, identity, root, f"activations.{name}", dataset.kind, text))
     if not dataset.modality.has_pictures:
         return spec
     listed = dataset.artifact.manifest.config["resolutions"]
@@ -54,7 +55,11 @@ def model_spec(
             f"{spec.where}.resolution: datasets.{config.dataset} has {listed}, not {config.resolution}. "
             "Add it to `resolutions`."
         )
-    size = config.resolution or store.pin(["resolution", identity], lambda: native_resolution(spec))
+    size = config.resolution or store.pinned(["resolution", identity])
+    if size is None:
+        is_sure = not (config.is_pretrained and spec.pretrained.is_cut_off())
+        native = native_resolution(spec)
+        size = store.pin(["resolution", identity], lambda: native) if is_sure else native
     return dataclasses.replace(spec, resolution=size if size in listed else listed[0])
 
 
@@ -70,8 +75,9 @@ def plan_sites(
     spec, config, dataset = batcher.spec, batcher.spec.config, batcher.dataset
     policy = {key: value for key, value in config.settings().items() if key not in _NOT_PER_ROW}
     items_producer = dataset.artifact.manifest.parts[str(spec.resolution or "items")]
+    padding = [spec.text["pad_to"]] if "pad_to" in spec.text else []
     bases = {
-        name: fingerprint(stage, spec.identity, items_producer, policy, site.settings())
+        name: fingerprint(stage, spec.identity, items_producer, policy, site.settings(), *padding)
         for name, site in config.sites.items()
     }
     precisions = _precisions(batcher, store, bases, load, runtime)
@@ -138,8 +144,7 @@ def _counts(batcher: InputBatcher, layout: Layout, earlier: Table | None) -> np.
     if layout.positions:
         counts = table["count"] * int(row_counts(spec, layout, Items(None, [0])))
     elif earlier is not None:
-        # The last unit of each split may have been cut short.
-        whole = np.concatenate([earlier[earlier["split"] == split][:-1] for split in (units.TRAIN, units.VAL)])
+        whole = earlier[earlier["split"] == units.TRAIN][:-1]  # the others may have been cut short
         place = units.find(table["id"], whole["id"])
         counts[place[place >= 0]] = whole["count"][place >= 0]
 
@@ -148,5 +153,44 @@ def _counts(batcher: InputBatcher, layout: Layout, earlier: Table | None) -> np.
             counts[unit] = row_counts(spec, layout, Items.of(spec, *batcher.load([unit]))).sum()
         return int(counts[unit])
 
-    share = batcher.dataset.artifact.details["val_share"]
-    return capped_counts(table, rows_in, spec.config.max_rows, spec.config.max_val_rows, share)
+    config, manifest = spec.config, batcher.dataset.artifact.manifest
+    share, inside, item_rows = manifest.details["val_share"], _pool(batcher), None
+    if RULES in manifest.inputs:
+        item_rows = 1 if config.positions in ("class", "pooled") else layout.positions or spec.text["context"] - 1
+        item_rows = min(item_rows, config.sample_positions or item_rows) * layout.timesteps
+    if len(inside) < len(table) and manifest.details.get("split_by_file"):
+        share = float(table["split"][inside].mean())
+    taken = np.zeros(len(table), np.int64)
+    taken[inside] = capped_counts(
+        table[inside], lambda unit: rows_in(inside[unit]), config.max_rows, config.max_val_rows, share, item_rows
+    )
+    return taken
+
+
+def _tokens_needed(batcher: InputBatcher) -> int | None:
+    manifest = batcher.dataset.artifact.manifest
+    if ORDER_FILE not in manifest.files:
+        return None
+    return batcher.spec.config.tokens_needed(manifest.details["context"])
+
+
+def _pool(batcher: InputBatcher) -> np.ndarray:
+    """The units that a dataset would hold if only this set read it, so that other sets do not change its rows."""
+    dataset, needed = batcher.dataset, _tokens_needed(batcher)
+    if needed is None:
+        return np.arange(len(dataset.table))
+    order, share = np.load(dataset.artifact.checked(ORDER_FILE)), dataset.artifact.details["share_of_cap"]
+    return np.flatnonzero(pool(dataset.table["split"], order, needed, share))
+
+
+def shortfall(batcher: InputBatcher, plans: dict[str, SitePlan]) -> list[str]:
+    """Warnings for sites that got fewer rows than `max_rows` from a corpus that has more."""
+    config, needed = batcher.spec.config, _tokens_needed(batcher)
+    if not needed or not config.max_rows or batcher.dataset.artifact.details["tokens"] < needed:
+        return []
+    return [
+        f"{name} has {rows:,} rows, fewer than `max_rows`: few of the {needed:,} tokens that were read become rows. "
+        f"Set datasets.{config.dataset}.max_tokens to read more."
+        for name, plan in plans.items()
+        if (rows := int(plan.wanted["count"].sum())) < config.max_rows
+    ]

@@ -22,14 +22,33 @@ from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import fingerprint, stamp
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.listing import read_listing
+from sae_pipeline.store.manifest import RULES
 from sae_pipeline.store.origins import ORIGIN, write_origins
 from sae_pipeline.store.segments import Collection
 
 
-def block_items(items: int, positions: int) -> int:
-    """Items per unit: a power of two, so that appending rows seldom moves the blocks, and with them the split."""
-    most = min(max(items // 256, 1), max(1024 // positions, 1))
-    return 1 << (most.bit_length() - 1)
+def block_starts(items: int, positions: int, first_rules: bool) -> NDArray[np.int64]:
+    """Each unit's first item, followed by the number of items.
+
+    Blocks grow with their place in the array, so that a small one has many and appending rows moves none.
+    """
+
+    def size(place: int) -> int:
+        return 1 << (min(max(place // (256 if first_rules else 64), 1), max(1024 // positions, 1)).bit_length() - 1)
+
+    starts = [0]
+    while starts[-1] < items:
+        starts.append(min(starts[-1] + size(items if first_rules else starts[-1]), items))
+    return np.array(starts)
+
+
+def _split_by_place(ids: list[bytes]) -> list[bytes]:
+    """The last block changes when rows are appended, so the side is drawn from a block's number, not its content.
+
+    Copies follow the first, so that all fall on one side.
+    """
+    halves: dict[bytes, bytes] = {}
+    return [unit[:8] + halves.setdefault(unit, units.unit_id(b"%d" % at)[8:]) for at, unit in enumerate(ids)]
 
 
 def import_array(draft: Draft, config: ArraySet, site: str, root: Path, files: Artifact, runtime: Runtime) -> None:
@@ -38,21 +57,26 @@ def import_array(draft: Draft, config: ArraySet, site: str, root: Path, files: A
     file = find_array(path, config.arrays[site].tensor)
     seen = stamp(path.stat())
     items, positions, width = file.shape[0], math.prod(file.shape[1:-1]), file.shape[-1]
-    step, array = block_items(items, positions), file.map()
-    firsts = np.arange(0, items, step)
+    first_rules, array = RULES not in manifest.inputs, file.map()
+    starts = block_starts(items, positions, first_rules)
+    firsts, lengths = starts[:-1], np.diff(starts)
+
+    def block_of(unit: int) -> NDArray[Any]:
+        return _block(file, array, firsts[unit], lengths[unit])
+
     progress = Progress(runtime.log, f"Importing {path.name}", 2 * len(firsts), "blocks")
 
-    blocks = (_finite(_block(file, array, first, step), file, first * positions) for first in progress.track(firsts))
+    blocks = (_finite(block_of(unit), file, firsts[unit] * positions) for unit in progress.track(range(len(firsts))))
     ids = [units.unit_id(block.data) for block in blocks]
-    table = units.new_table(units.number_repeats(np.array(ids, units.ID)))
-    table["count"], table["offset"] = np.minimum(step, items - firsts) * positions, firsts * positions
+    table = units.new_table(units.number_repeats(np.array(ids if first_rules else _split_by_place(ids), units.ID)))
+    table["count"], table["offset"] = lengths * positions, firsts * positions
     manifest.warnings += units.assign_splits(table, config.val_fraction, str(path))
     producer = fingerprint(manifest.inputs["stage"], file.dtype, file.shape[1:], config.normalized)
 
     train, computed = None, items * positions
     if file.maps_in_place:
-        training = progress.track(firsts[table["split"] == units.TRAIN])
-        train = Moments.merge(Moments.of(_block(file, array, first, step)) for first in training)
+        training = progress.track(np.flatnonzero(table["split"] == units.TRAIN))
+        train = Moments.merge(Moments.of(block_of(unit)) for unit in training)
         durable.write_array(draft.folder / "units.npy", table)
         manifest.external = {"path": config.arrays[site].path, "digest": listed.digest, "stamp": seen}
         manifest.external |= {"offset": file.offset, "rows": computed, "positions": positions}
@@ -60,7 +84,7 @@ def import_array(draft: Draft, config: ArraySet, site: str, root: Path, files: A
         collection = Collection(draft, "", producer, NpyFormat())
         lacking = np.flatnonzero(collection.lacks(table))
         for unit in progress.track(lacking):
-            block = _block(file, array, firsts[unit], step)
+            block = block_of(unit)
             item, position = np.divmod(np.arange(len(block)), positions)
             where = np.stack([item, position, np.full_like(item, -1)], 1).astype(np.int32)
             collection.sink.add(table["id"][unit], int(table["split"][unit]), Rows(block, where))

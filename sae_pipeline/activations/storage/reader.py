@@ -24,7 +24,7 @@ from sae_pipeline.models.provenance import IMPORTED
 from sae_pipeline.store import units
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import digest_file, stamp
-from sae_pipeline.store.origins import Origin, Origins, label_of
+from sae_pipeline.store.origins import Origin, Origins
 from sae_pipeline.store.segments import load_table
 from sae_pipeline.store.store import project_root_of
 
@@ -75,7 +75,7 @@ class Activations:
         (unit,), ((item, position, timestep),) = self.places(self._indexes([operator.index(index)]))
         number = int(self._units[unit])
         path, first_item = self._origins.path(number), int(self._origins.table["item"][number])
-        label = label_of(path) if self._artifact.details["source"]["kind"] != IMPORTED else None
+        label = self._origins.label(number) if self._artifact.details["source"]["kind"] != IMPORTED else None
         return Origin(path, first_item + int(item), int(position), None if timestep < 0 else int(timestep), label)
 
     def _indexes(self, index: Any) -> NDArray[np.int64]:

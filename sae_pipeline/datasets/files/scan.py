@@ -15,6 +15,8 @@ from typing import Any
 import xxhash
 
 from sae_pipeline.config.raw_files import RawFiles
+from sae_pipeline.datasets.files.remote import Remote
+from sae_pipeline.datasets.files.selection import Selection
 from sae_pipeline.datasets.files.walk import Found, Walk
 from sae_pipeline.runtime import Progress
 from sae_pipeline.store import durable
@@ -38,16 +40,37 @@ class Scan:
     newest_ns: int = 0
     fault: str = ""
     """A file that the machine failed to read just now, and how."""
+    notices: list[str] = field(default_factory=list)
+    """About files that are passed over."""
+    commits: dict[str, str] = field(default_factory=dict)
+    """Of the roots that are on the hub."""
 
 
 class Scanner:
-    def __init__(self, store: Store, cache_name: str, files: RawFiles) -> None:
+    def __init__(self, store: Store, cache_name: str, files: RawFiles, *, read_only: bool = False) -> None:
         self._store, self._name, self.files = store, cache_name, files
+        self.remotes = {
+            label: Remote(url, f"{files.where}.{label}", store, read_only=read_only)
+            for label, url in files.urls.items()
+        }
+        self._selections = {label: Selection(files, label) for label in (*files.roots, *files.urls)}
         self._cache = store.cache(f"{cache_name}.v1.jsonl")
 
     def survey(self, read_at_most: int = 0) -> Scan:
         """Looks without writing. It hashes changed files up to a number of bytes, and then gives up on `digest`."""
-        scan, walk, content, complete = Scan(), Walk(self.files), xxhash.xxh3_128(), True
+        modes = [selection.mode for selection in self._selections.values()]
+        scan = self._survey(read_at_most)
+        if modes != [selection.settled().mode for selection in self._selections.values()]:
+            self._selections = {label: selection.settled() for label, selection in self._selections.items()}
+            scan = self._survey(read_at_most)
+        return scan
+
+    def _walk(self) -> Walk:
+        self._selections = {label: Selection(self.files, label, *each.mode) for label, each in self._selections.items()}
+        return Walk(self.files, self.remotes, self._selections)
+
+    def _survey(self, read_at_most: int) -> Scan:
+        scan, walk, content, complete = Scan(), self._walk(), xxhash.xxh3_128(), True
         for found, digest in self._merge(walk):
             scan.files += 1
             scan.roots.add(found.root)
@@ -60,6 +83,12 @@ class Scanner:
             content.update(_line(found.root, found.path, digest))
         scan.digest = content.hexdigest() if complete else None
         scan.ignored, scan.newest_ns = walk.ignored, walk.newest_ns
+        scan.notices = [notice for selection in self._selections.values() for notice in selection.notices()]
+        scan.notices += [
+            f"{url} is listed with no hash and no time, so only a change of its size is noticed."
+            for url in walk.unversioned[:1]
+        ]
+        scan.commits = {label: remote.commit for label, remote in self.remotes.items() if remote.commit}
         return scan
 
     def refresh(self, log: logging.Logger, *, force: bool = False) -> Scan:
@@ -82,8 +111,12 @@ class Scanner:
         """The files as the last `refresh` saw them."""
         return (ListedFile(root, path, size, digest, error) for root, path, _, size, digest, error in self._cached())
 
+    def stamps(self, smallest: int) -> dict[str, list[int]]:
+        """By digest, the stamps that large files had when they were hashed."""
+        return {digest: seen for _, _, seen, size, digest, _ in self._cached() if seen and size >= smallest}
+
     def _hashed(self, progress: Progress, scan: Scan) -> Iterator[list[Any]]:
-        for found, digest in self._merge(Walk(self.files)):
+        for found, digest in self._merge(self._walk()):
             error, trusted = found.error, True
             if digest is None:
                 digest, error, trusted = _read(found, scan)
@@ -98,7 +131,7 @@ class Scanner:
             while record is not None and record[:2] < name:
                 record = next(cached, None)
             known = record is not None and record[:2] == name and record[2] == found.stamp
-            yield found, record[4] if record is not None and known else None
+            yield found, found.digest or (record[4] if record is not None and known else None)
 
     def _cached(self) -> Iterator[list[Any]]:
         try:

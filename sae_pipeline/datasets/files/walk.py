@@ -1,17 +1,17 @@
-"""A recursive, sorted walk of raw folders that follows links and passes over litter."""
+"""A recursive, sorted walk of raw folders, local or remote, that follows links and passes over litter."""
 
 import errno
 import os
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from sae_pipeline.config.raw_files import RawFiles
+from sae_pipeline.datasets.files.remote import Remote
+from sae_pipeline.datasets.files.selection import Selection, is_litter
 from sae_pipeline.errors import DataError
 from sae_pipeline.store.digests import stamp
-
-_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
-_LITTER.add("system volume information")
 
 
 class Found(NamedTuple):
@@ -20,18 +20,26 @@ class Found(NamedTuple):
     location: str
     stamp: list[int]
     error: str
+    digest: str | None = None
+    """Of a remote file, from its listing."""
 
 
 class Walk:
-    def __init__(self, files: RawFiles) -> None:
-        self.files = files
+    def __init__(self, files: RawFiles, remotes: dict[str, Remote], selections: dict[str, Selection]) -> None:
+        self.files, self._remotes, self._selections = files, remotes, selections
+        self.unversioned: list[str] = []
+        """Remote files whose listing gives no hash and no time."""
         self.ignored = 0
         """Files of other kinds."""
         self.newest_ns = 0
         """The last change to any listed file or folder."""
 
     def __iter__(self) -> Iterator[Found]:
-        for label, root in sorted(self.files.roots.items()):
+        for label in sorted(self._selections):
+            if label in self._remotes:
+                yield from self._remote(label, "")
+                continue
+            root = self.files.roots[label]
             try:
                 status = root.stat()
             except OSError as error:
@@ -49,17 +57,41 @@ class Walk:
             else:
                 raise DataError(f"{self.files.where}: {root} is a pipe or a device. Name a folder or a file.")
 
+    def _remote(self, label: str, folder: str) -> Iterator[Found]:
+        remote, selection = self._remotes[label], self._selections[label]
+        for entry in remote.entries(folder):
+            if is_litter(entry.path.removeprefix(folder).rstrip("/")):
+                continue
+            if entry.path.endswith("/"):
+                yield from self._remote(label, entry.path) if selection.enters(entry.path) else ()
+                continue
+            if (taken := not entry.path or selection.takes(entry.path)) is not None:
+                selection.count(entry.path, entry.size, taken)
+            if taken:
+                self.newest_ns = max(self.newest_ns, entry.changed_ns)
+                self.unversioned += [] if entry.has_version else [remote.shown(entry.path)]
+                yield Found(label, entry.path or remote.name, "", [entry.size, 0, 0], "", entry.digest)
+            else:
+                self.ignored += 1
+
     def _folder(self, label: str, folder: str, prefix: str, ancestors: set[tuple[int, int]]) -> Iterator[Found]:
         try:
             with os.scandir(folder) as entries:
                 # The slash makes this the order of whole paths.
-                names = sorted(entry.name + "/" * _is_folder(entry) for entry in entries if not _is_litter(entry.name))
+                names = sorted(entry.name + "/" * _is_folder(entry) for entry in entries if not is_litter(entry.name))
         except OSError as error:
             raise self._unlistable(folder, error) from None
+        selection = self._selections[label]
         for name in names:
             location = f"{folder}/{name.rstrip('/')}"
-            if not name.endswith("/") and not self.files.accepts(name):
+            if name.endswith("/"):
+                if not selection.enters(prefix + name):
+                    continue
+            elif not (taken := selection.takes(prefix + name)):
                 self.ignored += 1
+                if taken is False and self.files.formats:
+                    with suppress(OSError):
+                        selection.count(name, os.stat(location).st_size, False)
                 continue
             try:
                 status = os.stat(location)
@@ -73,6 +105,7 @@ class Walk:
                 continue
             self.newest_ns = max(self.newest_ns, status.st_ctime_ns)
             if stat.S_ISREG(status.st_mode):
+                selection.count(name, status.st_size, True)
                 yield Found(label, prefix + name, location, stamp(status), "")
             elif name.endswith("/") and (identity := (status.st_dev, status.st_ino)) not in ancestors:
                 yield from self._folder(label, location, prefix + name, ancestors | {identity})
@@ -89,7 +122,3 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return entry.is_dir()
     except OSError as error:  # a link that cannot be followed: one with no suffix most likely leads to a folder
         return error.errno != errno.ELOOP and "." not in entry.name
-
-
-def _is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in _LITTER

@@ -1,9 +1,9 @@
 """Any image file to an upright 8-bit RGB picture."""
 
-import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
@@ -11,7 +11,7 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from sae_pipeline.datasets.decoder import BadFileError, bad_file
 
 MAX_PIXELS = 250_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
 _SAMPLE_FORMAT = 339
 
 
@@ -30,14 +30,14 @@ def pillow_settings() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
-def decode(stream: io.BufferedIOBase) -> Image.Image:
+def decode(stream: BinaryIO) -> Image.Image:
     try:
-        image = Image.open(stream, formats=_FORMATS)  # type: ignore[arg-type]
+        image = Image.open(stream, formats=_FORMATS)
         _rescale_transparent_colour(image)
         image.load()
         return to_rgb(image)
     except UnidentifiedImageError:
-        raise BadFileError("it is not a JPEG, PNG, WebP, BMP, TIFF or GIF image") from None
+        raise BadFileError("it is not a JPEG, PNG, WebP, BMP, TIFF, GIF or AVIF image") from None
     except Image.DecompressionBombError:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
         raise BadFileError(f"it is over the limit of {limit} megapixels; shrink it") from None

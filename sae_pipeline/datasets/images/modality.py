@@ -28,7 +28,7 @@ class Images(Modality):
     has_pictures = True
     input_dimensions = 3
 
-    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
+    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int, first_rules: bool) -> Decoder:
         return ImageDecoder(config, workers)
 
     def parse(self, stored: NDArray[np.uint8], sizes: list[int]) -> Item:
@@ -49,9 +49,7 @@ class Images(Modality):
         images = int(np.clip(8 * 224**2 // (spec.resolution or 224) ** 2, 1, 32)) * (8 if on_gpu else 1)
         return max(1, images // len(spec.config.timesteps or [0]))
 
-    def from_user(
-        self, inputs: list[Any], spec: InputSpec, resize: str, tokenize: Callable[[str], Tensor]
-    ) -> list[Item]:
+    def from_user(self, inputs: list[Any], spec: InputSpec, resize: str, tokenizer: Callable[[], Any]) -> list[Item]:
         return [{spec.resolution: square(_picture(each), spec.resolution or 0, resize)} for each in inputs]
 
     def made_up_item(self, spec: InputSpec) -> Item:

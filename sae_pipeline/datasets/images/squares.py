@@ -1,18 +1,22 @@
 """Image files to uint8 tensors at each resolution."""
 
+import io
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from sae_pipeline.config.datasets import ImageDataset
+from sae_pipeline.config.suffixes import RECORDS
 from sae_pipeline.datasets.chunks import Item
-from sae_pipeline.datasets.decoder import BadFileError, Decoder, Piece, bad_file
+from sae_pipeline.datasets.decoder import BadFileError, Decoder, Notes, Piece, bad_file
+from sae_pipeline.datasets.files.raw_file import RawFile
+from sae_pipeline.datasets.images.archives import Packed, packed_pictures
 from sae_pipeline.datasets.images.decoding import decode, pillow_settings
-from sae_pipeline.store.listing import ListedFile
+from sae_pipeline.datasets.records.streams import opened
+from sae_pipeline.store.units import unit_id
 
 _WIDEST = 16
 
@@ -33,25 +37,36 @@ class ImageDecoder(Decoder):
         self._sizes = sorted(set(config.resolutions))
         self.batch_pieces = workers * (32 if self._sizes[-1] <= 512 else 2)
 
-    def pieces(self, file: ListedFile, path: Path, warnings: list[str]) -> Iterator[Piece]:
-        yield Piece(bytes.fromhex(file.digest), (file, path), file.size)
+    def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
+        if file.form in RECORDS:
+            for picture in packed_pictures(file, self._config, notes):
+                yield Piece(unit_id(picture.content), picture, len(picture.content), label=picture.label)
+        elif not file.compression and (unit := file.content_hash()):
+            yield Piece(unit, file, file.listed.size)
+        else:
+            with opened(file) as stream:
+                content = stream.read()
+            yield Piece(unit_id(content), Packed("", content, None), len(content))
 
-    def make(self, contents: list[tuple[ListedFile, Path]]) -> list[list[Item] | BadFileError]:
+    def make(self, contents: list[RawFile | Packed]) -> list[list[Item] | BadFileError]:
         import torchvision.transforms.v2  # noqa: F401  (its import is not safe from several threads at once)
 
         with pillow_settings(), ThreadPoolExecutor(self._workers) as pool:
             return list(pool.map(self._make_one, contents))
 
-    def _make_one(self, content: tuple[ListedFile, Path]) -> list[Item] | BadFileError:
-        file, path = content
+    def _make_one(self, source: RawFile | Packed) -> list[Item] | BadFileError:
         try:
-            try:
-                with path.open("rb") as stream:
-                    image = decode(stream)
-            finally:
-                file.confirm(path)
+            image = decode(io.BytesIO(source.content)) if isinstance(source, Packed) else _decode_file(source)
         except BadFileError as error:
-            return error
+            return BadFileError(f"in {source.where}, {error}") if isinstance(source, Packed) and source.where else error
         except OSError as error:
             return bad_file(error)
         return [{size: square(image, size, self._config.resize) for size in self._sizes}]
+
+
+def _decode_file(file: RawFile) -> Image.Image:
+    try:
+        with file.open() as stream:
+            return decode(stream)
+    finally:
+        file.confirm()

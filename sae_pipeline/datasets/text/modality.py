@@ -13,16 +13,16 @@ from sae_pipeline.datasets.decoder import Decoder
 from sae_pipeline.datasets.modality import InputSpec, Modality
 from sae_pipeline.datasets.text.windows import TextDecoder
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.pretrained import Pretrained
+from sae_pipeline.pretrained import Pretrained, Template
 
 
 class Text(Modality):
-    has_tokens = True
+    has_tokens = is_running_text = True
     precision_items = batches_per_group = 8
 
-    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
+    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int, first_rules: bool) -> Decoder:
         assert tokenizer is not None
-        return TextDecoder(config, tokenizer, workers)
+        return TextDecoder(config, tokenizer, workers, first_rules)
 
     def parse(self, stored: NDArray[np.uint8], sizes: list[int]) -> Item:
         return stored[4:].view("<i4")
@@ -33,10 +33,13 @@ class Text(Modality):
     def length(self, item: Item) -> int:
         return len(item)
 
+    def sizes(self, stored_bytes: NDArray[np.int64]) -> NDArray[np.int64]:
+        return stored_bytes // 4 - 1
+
     def collate(self, spec: InputSpec, items: Sequence[Item]) -> tuple[Tensor, Tensor]:
         lengths = [len(item) for item in items]
         width = spec.text["context"] if "padding" in spec.config.keep else max(lengths)
-        ids = np.full((len(items), width), spec.text["pad_id"], np.int64)
+        ids = np.full((len(items), max(width, spec.text.get("pad_to", 0))), spec.text["pad_id"], np.int64)
         for row, item in zip(ids, items, strict=True):
             row[: len(item)] = item
         return torch.from_numpy(ids), torch.tensor(lengths)
@@ -44,11 +47,15 @@ class Text(Modality):
     def batch_size(self, spec: InputSpec, on_gpu: bool) -> int:
         return max(1, (16384 if on_gpu else 2048) // int(spec.text["context"]))
 
-    def from_user(
-        self, inputs: list[Any], spec: InputSpec, resize: str, tokenize: Callable[[str], Tensor]
-    ) -> list[Item]:
+    def from_user(self, inputs: list[Any], spec: InputSpec, resize: str, tokenizer: Callable[[], Any]) -> list[Item]:
         inputs = [inputs] if isinstance(inputs[0], int) else inputs
-        return [tokenize(each)[0].cpu().numpy() if isinstance(each, str) else _ids(each, spec) for each in inputs]
+        return [framed_ids(tokenizer(), each) if isinstance(each, str) else _ids(each, spec) for each in inputs]
+
+
+def framed_ids(tokenizer: Any, text: str) -> NDArray[np.int32]:
+    template = Template.of(tokenizer)
+    ids = template.unframed(np.array(tokenizer(text, add_special_tokens=False)["input_ids"], np.int32))
+    return np.array([*template.prefix, *ids, *template.suffix], np.int32)
 
 
 def _ids(given: Any, spec: InputSpec) -> np.ndarray:

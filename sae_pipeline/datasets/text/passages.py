@@ -8,8 +8,11 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 _LONGEST_OVER_SHORTEST = 8
 _LOOKAHEAD = 64
+_SENTENCE_END = "(?s)(?:。|！|？).".encode()
 
 
 def shortest_passage(context: int) -> int:
@@ -17,22 +20,34 @@ def shortest_passage(context: int) -> int:
     return max(8192, 32 * context)
 
 
-def cut_passages(blocks: Iterable[str], shortest: int) -> Iterator[bytes]:
+def cut_passages(blocks: Iterable[str], shortest: int, first_rules: bool = False) -> Iterator[bytes]:
     """UTF-8 passages that do not depend on how the text is divided into blocks."""
     longest = shortest * _LONGEST_OVER_SHORTEST
     text, start = b"", 0
     for block in blocks:
         text, start = text[start:] + block.encode("utf-8", "ignore"), 0
         while len(text) - start >= longest + _LOOKAHEAD:
-            yield text[start : (start := _next_cut(text, start, shortest, longest))]
+            yield text[start : (start := _next_cut(text, start, shortest, longest, first_rules))]
     while start < len(text):
-        yield text[start : (start := _next_cut(text, start, shortest, longest))]
+        yield text[start : (start := _next_cut(text, start, shortest, longest, first_rules))]
 
 
-def _next_cut(text: bytes, start: int, shortest: int, longest: int) -> int:
+def _earliest_cut(text: bytes, start: int, shortest: int, limit: int) -> int:
+    """Whitespace is not counted, so that copies which differ only in that are cut alike."""
+    end, lacking = start, shortest
+    while lacking and end < limit:
+        part = text[end : end + lacking]
+        end, lacking = end + lacking, lacking - len(part.translate(None, b" \t\n\x0b\x0c"))
+    return min(end, limit)
+
+
+def _next_cut(text: bytes, start: int, shortest: int, longest: int, first_rules: bool) -> int:
+    if len(text) - start <= shortest:
+        return len(text)
     limit = start + longest
-    line_start = max(start, text.rfind(b"\n", start, start + shortest) + 1)
-    while (end := text.find(b"\n", max(line_start, start + shortest), limit)) >= 0:
+    earliest = start + shortest if first_rules else _earliest_cut(text, start, shortest, limit)
+    line_start = max(start, text.rfind(b"\n", start, earliest) + 1)
+    while (end := text.find(b"\n", max(line_start, earliest), limit)) >= 0:
         line = text[line_start:end].rstrip()
         # The chance of a cut is in proportion to the line's length, so the mean gap is `shortest` for any text.
         if zlib.crc32(line) * shortest < len(line) << 32 and text[end : end + _LOOKAHEAD].strip():
@@ -40,9 +55,20 @@ def _next_cut(text: bytes, start: int, shortest: int, longest: int) -> int:
         line_start = end + 1
     if len(text) < limit + _LOOKAHEAD:
         return len(text)
-    for gap in (rb"\S\n", rb"\S\s"):
+    for gap in (rb"\S\n", rb"\S\s") if first_rules else (rb"\S\n", rb"\S\s", _SENTENCE_END):
         if ends := [match.end() - 1 for match in re.compile(gap).finditer(text, start + shortest, limit)]:
             return min(reversed(ends), key=lambda end: zlib.crc32(text[end - 32 : end]))
+    if not first_rules:
+        limit = _least_hash(text, start + shortest, limit)
     while text[limit] & 0xC0 == 0x80:  # inside a character
         limit -= 1
     return limit
+
+
+def _least_hash(text: bytes, first: int, limit: int) -> int:
+    """The place whose 32 bytes before it have the least hash, and the last of several."""
+    words = np.ndarray(limit - first + 24, "<u8", text, first - 32, (1,))
+    hashes = np.zeros(limit - first, np.uint64)
+    for shift in range(0, 32, 8):
+        hashes = (hashes ^ (hashes >> np.uint64(29)) ^ words[shift:][: len(hashes)]) * np.uint64(0x9E3779B97F4A7C15)
+    return limit - 1 - int(hashes[::-1].argmin())

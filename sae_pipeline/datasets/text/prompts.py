@@ -1,29 +1,28 @@
 """Prompts for a diffusion pipeline: one per line of a text file."""
 
-import io
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from sae_pipeline.config.datasets import PromptDataset
 from sae_pipeline.datasets.chunks import Item
-from sae_pipeline.datasets.decoder import BadFileError, Decoder, Piece
+from sae_pipeline.datasets.decoder import BadFileError, Decoder, Notes, Piece
+from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.modality import InputSpec, Modality
+from sae_pipeline.datasets.records.encodings import lines
+from sae_pipeline.datasets.records.streams import TOO_LONG
 from sae_pipeline.datasets.text.documents import documents
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.pretrained import Pretrained
-from sae_pipeline.store.listing import ListedFile
 from sae_pipeline.store.units import unit_id
 
 
 class Prompts(Modality):
     probe_items = 1
 
-    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
+    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int, first_rules: bool) -> Decoder:
         return PromptDecoder(config)
 
     def parse(self, stored: NDArray[np.uint8], sizes: list[int]) -> Item:
@@ -38,9 +37,7 @@ class Prompts(Modality):
     def batch_size(self, spec: InputSpec, on_gpu: bool) -> int:
         return 4
 
-    def from_user(
-        self, inputs: list[Any], spec: InputSpec, resize: str, tokenize: Callable[[str], Tensor]
-    ) -> list[Item]:
+    def from_user(self, inputs: list[Any], spec: InputSpec, resize: str, tokenizer: Callable[[], Any]) -> list[Item]:
         if not all(isinstance(each, str) for each in inputs):
             raise ConfigError("This SAE was trained on prompts. Give a string, or a list of strings.")
         return [np.frombuffer(prompt.encode(), np.uint8) for prompt in inputs]
@@ -55,19 +52,13 @@ class PromptDecoder(Decoder):
     def __init__(self, config: PromptDataset) -> None:
         self._config = config
 
-    def pieces(self, file: ListedFile, path: Path, warnings: list[str]) -> Iterator[Piece]:
-        for document in documents(path, self._config.encoding, "text", warnings):
-            rest = ""
-            for block in document:
-                whole_lines, _, rest = (rest + block).rpartition("\n")
-                yield from _prompts(whole_lines)
-            yield from _prompts(rest)
+    def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
+        for document in documents(file, self._config.encoding, "text", notes, lambda: 0):
+            for number, line in enumerate(lines(document), 1):
+                if isinstance(line, int):
+                    raise BadFileError(f"line {number} {TOO_LONG}")
+                if prompt := line.strip().encode():
+                    yield Piece(unit_id(prompt), prompt, len(prompt))
 
     def make(self, contents: list[bytes]) -> list[list[Item] | BadFileError]:
         return [[np.frombuffer(content, np.uint8).copy()] for content in contents]
-
-
-def _prompts(text: str) -> Iterator[Piece]:
-    for line in io.StringIO(text):
-        if prompt := line.strip().encode():
-            yield Piece(unit_id(prompt), prompt, len(prompt))

@@ -1,63 +1,63 @@
 """Text to windows of tokens."""
 
-import os
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from sae_pipeline.config.datasets import TextDataset
 from sae_pipeline.datasets.chunks import Item
-from sae_pipeline.datasets.decoder import BadFileError, Decoder, Piece
+from sae_pipeline.datasets.decoder import BadFileError, Notes, Piece
+from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.text.documents import documents
 from sae_pipeline.datasets.text.passages import cut_passages, shortest_passage
+from sae_pipeline.datasets.text.tokenizing import TokenDecoder
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.pretrained import Pretrained, Template, vocabulary_digest
-from sae_pipeline.store.listing import ListedFile
-from sae_pipeline.store.units import unit_id
+from sae_pipeline.pretrained import Pretrained
+from sae_pipeline.store.units import text_id, unit_id
+
+_WINDOWS_PER_PASSAGE = 32
+"""For documents that come as token ids."""
 
 
-class TextDecoder(Decoder):
-    def __init__(self, config: TextDataset, tokenizer: Pretrained, workers: int) -> None:
-        os.environ.setdefault("RAYON_NUM_THREADS", str(workers))
-        self._config, self._pretrained = config, tokenizer
-        self.batch_pieces = 32 * workers
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return self._pretrained.tokenizer()
+class TextDecoder(TokenDecoder):
+    def __init__(self, config: TextDataset, tokenizer: Pretrained, workers: int, first_rules: bool) -> None:
+        super().__init__(config.context, tokenizer, workers, first_rules)
+        self._config = config
 
     @cached_property
-    def _template(self) -> Template:
-        template = Template.of(self._tokenizer)
-        if template.size >= self._config.context:
-            raise ConfigError(
-                f"{self._pretrained.where} adds {template.size} special tokens to a window. Raise `context`."
-            )
-        return template
+    def _room(self) -> int:
+        if (size := self._template.size) >= self._context:
+            raise ConfigError(f"{self._pretrained.where} adds {size} special tokens to a window. Raise `context`.")
+        return self._context - size
 
-    def pieces(self, file: ListedFile, path: Path, warnings: list[str]) -> Iterator[Piece]:
-        shortest = shortest_passage(self._config.context)
-        for document in documents(path, self._config.encoding, self._config.text_field, warnings):
-            passages = (passage for passage in cut_passages(document, shortest) if not passage.isspace())
+    @cached_property
+    def _vocabulary_size(self) -> int:
+        return len(self._tokenizer)
+
+    def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
+        config, shortest = self._config, shortest_passage(self._context)
+        identify = unit_id if self._first_rules else text_id
+        for document in documents(file, config.encoding, config.text_field, notes, lambda: self._vocabulary_size):
+            if isinstance(document, np.ndarray):
+                ids, step = self._template.unframed(document), _WINDOWS_PER_PASSAGE * self._room
+                for start in range(0, len(ids), step):
+                    part = ids[start : start + step]
+                    yield Piece(unit_id(b"\xff" + part.tobytes()), part, part.nbytes, start == 0)  # no text has \xff
+                continue
+            passages = (each for each in cut_passages(document, shortest, self._first_rules) if not each.isspace())
             for number, passage in enumerate(passages):
-                yield Piece(unit_id(passage), passage, len(passage), number == 0)
+                yield Piece(identify(passage), passage, len(passage), number == 0)
 
-    def make(self, contents: list[bytes]) -> list[list[Item] | BadFileError]:
-        texts = [content.decode() for content in contents]
-        encoded = self._tokenizer(
-            texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
-        )
-        return [self._template.windows(ids, self._config.context) for ids in encoded["input_ids"]]
+    def make(self, contents: list[Any]) -> list[list[Item] | BadFileError]:
+        encoded = iter(self._encode([content.decode() for content in contents if isinstance(content, bytes)]))
+        passages = (next(encoded) if isinstance(content, bytes) else content for content in contents)
+        return [self._template.windows(ids, self._room) for ids in passages]
 
-    def details(self) -> dict[str, Any]:
-        tokenizer = self._tokenizer
-        return {
-            "context": self._config.context,
-            "prefix": self._template.prefix,
-            "suffix": self._template.suffix,
-            "special_ids": self._template.special_ids,
-            "pad_id": self._template.pad_id,
-            "vocabulary_size": len(tokenizer),
-            "vocabulary": vocabulary_digest(tokenizer),
-        }
+    def _encode(self, texts: list[str]) -> Iterator[Any]:
+        template, tokenizer = self._template, self._tokenizer
+        options = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
+        for ids in tokenizer(texts, add_special_tokens=False, **options)["input_ids"] if texts else ():
+            ids = np.array(ids, np.int32)
+            yield ids if self._first_rules else template.unframed(ids)

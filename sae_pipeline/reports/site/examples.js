@@ -8,14 +8,17 @@ async function loadExample(summary, [id, peak, positions, shades]) {
 function shadedText(example, largest, before, after) {
   const {tokens, shades, focus} = example, pooled = focus < 0;
   const start = pooled ? 0 : Math.max(0, focus - before), end = Math.min(tokens.length, pooled ? before + after : focus + after + 1);
-  const spans = [];
+  const spans = [], turns = example.roles || [];
+  const roleAt = at => (turns.findLast(([first]) => first <= at) || [0, turns.length ? "template" : ""])[1];
+  let role = "";
   let shade = 0, peak = false;
   // A token with no text is the start of a character, which the next one finishes.
   for (let at = start; at < end || (at < tokens.length && !tokens[at - 1]); at++) {
     shade = Math.max(shade, shades.get(at) || 0);
     peak ||= at === focus;
     if (!tokens[at]) continue;
-    const span = el("span", peak ? "peak" : "", visible(tokens[at]));
+    if (role !== (role = roleAt(at)) && role !== "template") spans.push(el("span", `role ${role}`, role));
+    const span = el("span", `${peak ? "peak" : ""} ${role === "template" ? role : ""}`.trim(), visible(tokens[at]));
     if (shade) {
       span.style.background = `rgba(255, 136, 40, ${0.1 + 0.75 * shade / 100})`;
       span.title = short(largest * shade / 100);

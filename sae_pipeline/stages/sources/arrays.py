@@ -6,6 +6,7 @@ from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.stage import Build, Node
 from sae_pipeline.stages.memmaps import MemmapNode, memmap_nodes
 from sae_pipeline.store.digests import fingerprint
+from sae_pipeline.store.manifest import RULES, Manifest
 
 
 @memmap_nodes.register
@@ -22,7 +23,11 @@ class ImportedArray(MemmapNode):
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
         """The manifest records the path, since the file may be mapped where it lies."""
-        return {"location": fingerprint(self._config.arrays[self.site].path)}
+        location = fingerprint(self._config.arrays[self.site].path)
+        return {"location": location} | identities.rules(self.key, self.settings)
+
+    def upgrade_note(self, current: Manifest) -> str | None:
+        return None if RULES in current.inputs else "give it a split that appended rows never move, and retrain on that"
 
     def build(self, build: Build) -> None:
         from sae_pipeline.activations.imports.arrays import import_array

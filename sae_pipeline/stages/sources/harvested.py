@@ -7,6 +7,7 @@ from sae_pipeline.config.activations import PIXELS, HarvestedSet
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.config.project import Project
+from sae_pipeline.errors import ConfigError
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.stage import Build, Estimate, Node
 from sae_pipeline.pretrained import Pretrained
@@ -86,7 +87,10 @@ class Harvest(Node):
             return {}
         folder = resolve_path(identities.root, config.model)
         model = Pretrained(str(folder) if folder.is_dir() else config.model, config.revision, self.where)
-        stated = model.read_json("config.json") or {}
+        try:
+            stated = model.read_json("config.json") or {}
+        except ConfigError:  # the build will say why
+            return {}
         stated = stated.get("vision_config" if size else "text_config", stated)
         width = next((stated[key] for key in ("hidden_size", "n_embd", "d_model", "dim") if key in stated), None)
         patch = stated.get("patch_size")

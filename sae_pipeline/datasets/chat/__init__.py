@@ -1,0 +1,1 @@
+"""Conversations to tokens, each with the role of its turn."""

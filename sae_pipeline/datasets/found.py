@@ -1,0 +1,78 @@
+"""The units that reading found: their origins, their order, and which of them a cap keeps."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sae_pipeline.datasets.caps import ORDER, capped_counts
+from sae_pipeline.datasets.ingest import Ingest
+from sae_pipeline.datasets.readings import OCCURRENCE, Reading, write_readings
+from sae_pipeline.datasets.rounds import ranks
+from sae_pipeline.store import units
+from sae_pipeline.store.draft import Draft
+from sae_pipeline.store.listing import ListedFile
+from sae_pipeline.store.origins import ORIGIN, write_origins
+from sae_pipeline.store.units import Table
+
+
+class FoundUnits:
+    """Each unit once, in hash order, from its first file."""
+
+    def __init__(self, listing: list[ListedFile], readings: list[Reading], ingest: Ingest) -> None:
+        self._listing, self._readings, self._ingest = listing, readings, ingest
+        counts = list(map(len, readings))
+        self.occurrences = np.frombuffer(bytearray().join(reading.occurrences for reading in readings), OCCURRENCE)
+        self._files = np.repeat(np.arange(len(listing)), counts)
+        self._indexes = np.arange(len(self._files)) - units.starts(np.array(counts))[self._files]
+        ids, self._first, self._unit_of = np.unique(self.occurrences["id"], return_index=True, return_inverse=True)
+        self.wanted, self.order = units.new_table(ids), np.zeros(len(ids), ORDER)
+        held_out = np.array(list(map(ingest.splits.is_held_out, listing)))
+        self.wanted["split"] = held_out[self._files[self._first]] | (units.draws(ids) < ingest.splits.fraction)
+        self.order["rank"] = len(self._files)
+        np.minimum.at(self.order["rank"], self._unit_of, ranks(listing, counts))
+        self.order["size"] = [ingest.sizes.get(units.whole_id(unit), 0) for unit in ids]
+
+    def keep(self, kept: NDArray[np.bool_]) -> None:
+        stays = kept[self._unit_of]
+        self.occurrences, self._files, self._indexes = self.occurrences[stays], self._files[stays], self._indexes[stays]
+        self._first, self._unit_of = (
+            (np.cumsum(stays) - 1)[self._first[kept]],
+            (np.cumsum(kept) - 1)[self._unit_of[stays]],
+        )
+        self.wanted, self.order = self.wanted[kept], self.order[kept]
+
+    def cut_to(self, cap: int, item_size: int) -> None:
+        """In whole items. What is left of a unit that is cut is a unit of its own, on the same side of the split."""
+        ingest, in_order = self._ingest, np.argsort(self.order["rank"])
+        share, sizes = ingest.splits.share_of_cap, self.order["size"][in_order]
+        share = share and max(share, item_size / cap)
+        allowed = capped_counts(self.wanted[in_order], sizes.__getitem__, cap, cap, share, item_size)[
+            np.argsort(in_order)
+        ]
+        cut = np.flatnonzero((allowed > 0) & (allowed < self.order["size"]))
+        for unit, items in zip(cut, list(ingest.collection.read(self.wanted["id"][cut])), strict=True):
+            ends = np.cumsum(list(map(ingest.modality.length, items)))
+            items = items[: np.searchsorted(ends, allowed[unit], "right")]
+            allowed[unit] = ends[len(items) - 1] if items else 0
+            whole = units.whole_id(self.wanted["id"][unit])
+            self.wanted["id"][unit] = part = units.unit_id(whole + b"%d" % len(items))[:8] + whole[8:]
+            if items and part not in ingest.sizes:
+                ingest.add(part, int(self.wanted["split"][unit]), items)
+        self.order["size"], self.occurrences["id"] = allowed, self.wanted["id"][self._unit_of]
+        self.keep(allowed > 0)
+        by_id = np.argsort(self.wanted["id"])
+        self.wanted, self.order, self._first = self.wanted[by_id], self.order[by_id], self._first[by_id]
+
+    def write(self, draft: Draft, table: Table) -> None:
+        keys = []
+        for file, index in zip(self._files[self._first].tolist(), self._indexes[self._first].tolist(), strict=True):
+            listed, labels = self._listing[file], self._readings[file].labels
+            keys.append((listed.root, listed.path, (labels[index] or "") if labels else "", file))
+        numbers = {key: number for number, key in enumerate(sorted(set(keys)))}
+        origins = np.zeros(len(table), ORIGIN)
+        origins["file"] = list(map(numbers.get, keys))
+        for split in (units.TRAIN, units.VAL):
+            own = table["split"] == split
+            origins["item"][own] = units.starts(table["count"][own])[:-1]
+        places = (self._ingest.splits.place(self._listing[file], label or None) for _, _, label, file in numbers)
+        write_origins(draft.folder, origins, places)
+        write_readings(draft.folder, self._readings, self.occurrences)

@@ -1,0 +1,109 @@
+"""Pictures and their labels, from webdataset tars and from tables."""
+
+import itertools
+import json
+import tarfile
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from sae_pipeline.config.datasets import ImageDataset
+from sae_pipeline.config.suffixes import PICTURES, TAR
+from sae_pipeline.datasets.decoder import BadFileError, Notes
+from sae_pipeline.datasets.files.raw_file import RawFile
+from sae_pipeline.datasets.files.selection import is_litter
+from sae_pipeline.datasets.images.layout import SPLIT_FOLDERS
+from sae_pipeline.datasets.records.record import Fields
+from sae_pipeline.datasets.records.streams import MAX_RECORD_BYTES, TOO_LONG, opened
+from sae_pipeline.datasets.records.tables import table_records
+
+_IMAGE_FIELDS = ("image", "img", "jpg", "png", "webp")
+_LABEL_FIELDS = ("label", "labels", "cls", "fine_label")
+_LABEL_MEMBERS = ("cls", "cls.txt", "class", "label")
+_MOST_MEMBERS = 16
+"""Of one sample. More with one key are pictures that only have a dot in their names."""
+
+
+class Packed(NamedTuple):
+    where: str
+    content: bytes
+    label: str | None
+
+
+def packed_pictures(file: RawFile, config: ImageDataset, notes: Notes) -> Iterator[Packed]:
+    labels = (config.label_field,) if config.label_field else _LABEL_FIELDS
+    if file.form == TAR:
+        found = _from_tar(file, labels, notes)
+    else:
+        fields = Fields("image_field", (config.image_field,) if config.image_field else _IMAGE_FIELDS, labels)
+        found = _from_table(file, fields, notes, needs_label=bool(config.label_field))
+    for picture in found:
+        notes.accept(len(picture.content))
+        yield picture
+
+
+def _label(fields: Any, names: tuple[str, ...]) -> str | None:
+    value = next((fields[name] for name in names if name in fields), None) if isinstance(fields, dict) else None
+    return str(value) if isinstance(value, str | int) and value != -1 else None
+
+
+def _from_table(file: RawFile, fields: Fields, notes: Notes, needs_label: bool) -> Iterator[Packed]:
+    for record in table_records(file, fields, notes):
+        if needs_label and fields.extra[0] not in record.fields:
+            raise BadFileError(f"it has no column {fields.extra[0]!r}; correct `label_field`")
+        value = record.fields[record.field]
+        if isinstance(content := value.get("bytes") if isinstance(value, dict) else value, bytes):
+            yield Packed(record.where, content, _label(record.fields, fields.extra))
+        else:
+            notes.reject(f"in {record.where}, {record.field!r} holds no picture's bytes", record.size)
+
+
+class _Header(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        """By itself `tarfile` takes a cut or damaged header for the end."""
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
+                raise
+            raise BadFileError(f"it is cut short or damaged ({error}); copy it again") from None
+
+
+def _members(file: RawFile, notes: Notes) -> Iterator[tuple[str, str, bytes]]:
+    """The key, the rest of the name and the content of each picture and label."""
+    with (
+        opened(file, "it is not a whole tar") as stream,
+        tarfile.open(mode="r|", fileobj=stream, tarinfo=_Header) as tar,
+    ):
+        while member := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]  # it would keep every header
+            folder, slash, name = member.name.removeprefix("./").rpartition("/")
+            stem, _, rest = name.partition(".")
+            is_wanted = name.lower().endswith(PICTURES) or rest.lower() in (*_LABEL_MEMBERS, "json")
+            if not member.isfile() or not is_wanted or any(map(is_litter, (*folder.split("/"), name))):
+                continue
+            if member.size > MAX_RECORD_BYTES:
+                notes.reject(f"{member.name} {TOO_LONG}", member.size)
+            elif content := tar.extractfile(member):
+                yield folder + slash + stem, rest, content.read()
+
+
+def _from_tar(file: RawFile, labels: tuple[str, ...], notes: Notes) -> Iterator[Packed]:
+    for key, members in itertools.groupby(_members(file, notes), lambda member: member[0]):
+        while sample := {rest: content for _, rest, content in itertools.islice(members, _MOST_MEMBERS)}:
+            pictures = [rest for rest in sample if f".{rest.lower()}".endswith(PICTURES)]
+            label = _sample_label(key, sample, labels)
+            for rest in [each for each in pictures if "." not in each] or pictures:  # not `mask.png` beside `jpg`
+                yield Packed(f"{key}.{rest}", sample[rest], label)
+    if not notes.records:
+        raise BadFileError(notes.reason or "it holds no pictures")
+
+
+def _sample_label(key: str, sample: dict[str, bytes], labels: tuple[str, ...]) -> str | None:
+    try:
+        stated = _label(json.loads(sample["json"]), labels) if "json" in sample else None
+    except ValueError:
+        stated = None
+    own = next((sample[rest].decode("utf-8", "replace").strip() for rest in _LABEL_MEMBERS if rest in sample), None)
+    folder = key.rpartition("/")[0].rpartition("/")[2]
+    return stated or own or (folder if folder and folder.lower() not in SPLIT_FOLDERS else None)

@@ -1,0 +1,65 @@
+"""JSON Lines, JSON arrays, and objects that are printed over several lines."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import ijson
+
+from sae_pipeline.datasets.decoder import BadFileError, Notes
+from sae_pipeline.datasets.records.encodings import has_broken_bytes, lines
+from sae_pipeline.datasets.records.record import Fields, Record
+from sae_pipeline.datasets.records.streams import MAX_RECORD_BYTES, TOO_LONG
+from sae_pipeline.errors import first_line
+
+_PARSER = json.JSONDecoder(strict=False)
+_Value = tuple[str, int, Any]
+
+
+def json_records(blocks: Iterator[str], fields: Fields, notes: Notes) -> Iterator[Record]:
+    start = next((block for block in blocks if block.strip()), "")
+    blocks, opening = itertools.chain([start], blocks), start.lstrip()
+    if opening.startswith("["):
+        values = _nested(blocks, "item")
+    else:
+        values = _nested(blocks, "") if opening.partition("\n")[0].strip() == "{" else _one_per_line(blocks, notes)
+    for where, size, value in values:
+        if not isinstance(value, dict) or not value:
+            notes.reject(f"{where} is not an object with the field {fields.wanted[0]!r}", size)
+        elif field := fields.pick(value):
+            yield Record(where, size, value, field)
+        else:
+            notes.reject(f"{where} {fields.lack('field', value)}", size)
+
+
+def _one_per_line(blocks: Iterator[str], notes: Notes) -> Iterator[_Value]:
+    for number, line in enumerate(lines(blocks), 1):
+        if isinstance(line, int):
+            notes.reject(f"line {number} {TOO_LONG}", line)
+        elif has_broken_bytes(line):
+            notes.reject(f"line {number} has broken bytes", len(line))
+        elif line and not line.isspace():
+            try:
+                value = _PARSER.decode(line)
+            except (ValueError, RecursionError):
+                notes.reject(f"line {number} is not valid JSON", len(line))
+            else:
+                yield f"line {number}", len(line), value
+
+
+def _nested(blocks: Iterator[str], prefix: str) -> Iterator[_Value]:
+    """After an error no later record can be found, so the file is bad."""
+    values = ijson.sendable_list()
+    parser, number, size = ijson.items_coro(values, prefix, multiple_values=True), 0, 0
+    try:
+        for block in itertools.chain(filter(None, blocks), [""]):
+            parser.send(block.encode()) if block else parser.close()
+            if (size := size + len(block)) > MAX_RECORD_BYTES:
+                raise BadFileError(f"record {number + 1} {TOO_LONG}")
+            for value in values:
+                yield f"record {(number := number + 1)}", size // len(values), value
+            size = 0 if values else size
+            values.clear()
+    except (ijson.JSONError, UnicodeError) as error:
+        raise BadFileError(f"it is not valid JSON after record {number + len(values)} ({first_line(error)})") from None

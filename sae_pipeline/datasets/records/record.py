@@ -1,0 +1,31 @@
+"""One row of a table, or one JSON object."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from sae_pipeline.errors import suggest
+
+
+class Record(NamedTuple):
+    where: str
+    """Such as `line 3`."""
+    size: int
+    fields: Mapping[str, Any]
+    field: str
+    """Which of them is the wanted one."""
+
+
+class Fields(NamedTuple):
+    """What to read of each record."""
+
+    key: str
+    """The project file's key that names it."""
+    wanted: tuple[str, ...]
+    """The first of these that a record has."""
+    extra: tuple[str, ...] = ()
+
+    def pick(self, names: Collection[str]) -> str | None:
+        return next((name for name in self.wanted if name in names), None)
+
+    def lack(self, noun: str, names: Collection[str]) -> str:
+        return f"has no {noun} {self.wanted[0]!r}; set `{self.key}`. {suggest(self.wanted[0], names)}"

@@ -1,0 +1,36 @@
+"""What the decoders of text and of chat share."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+from sae_pipeline.datasets.decoder import Decoder
+from sae_pipeline.pretrained import Pretrained, Template, vocabulary_digest
+
+
+class TokenDecoder(Decoder):
+    batch_pieces = 4096
+
+    def __init__(self, context: int, tokenizer: Pretrained, workers: int, first_rules: bool) -> None:
+        os.environ.setdefault("RAYON_NUM_THREADS", str(workers))
+        self._context, self._pretrained, self._first_rules = context, tokenizer, first_rules
+        self.batch_bytes = workers << 19
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return self._pretrained.tokenizer()
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template.of(self._tokenizer, added_are_special=not self._first_rules)
+
+    def details(self) -> dict[str, Any]:
+        return {
+            "context": self._context,
+            "prefix": self._template.prefix,
+            "suffix": self._template.suffix,
+            "special_ids": self._template.special_ids,
+            "pad_id": self._template.pad_id,
+            "vocabulary_size": len(self._tokenizer),
+            "vocabulary": vocabulary_digest(self._tokenizer),
+        }

@@ -1,0 +1,101 @@
+"""A web server and a hub on loopback, over a folder."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+_PAGE = 2
+
+
+class Server(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
+        self.requests, self.sent = [], 0
+        self.ranges = True
+        self.failure = lambda method, path: None
+        """Gives a status to answer with instead, or `cut` to end the answer early."""
+        self.commit = "a" * 40
+        """The hub's main branch. Each commit is a subfolder."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        server, parts = self.server, urlsplit(self.path)
+        path, query = unquote(parts.path), parse_qs(parts.query)
+        server.requests.append((self.command, path))
+        self._failure = server.failure(self.command, self.path)
+        if isinstance(self._failure, int):
+            return self._send(self._failure)
+        if found := re.fullmatch(r"/api/\w+/lab/\w+(?:/revision/(\w+))?", path):
+            return self._json({"id": "lab/data", "sha": self._commit(found[1]), "siblings": []})
+        if found := re.fullmatch(r"/api/\w+/lab/\w+/tree/(\w+)/?(.*)", path):
+            return self._tree(server.folder / self._commit(found[1]), found[2], int(query.get("page", [0])[0]))
+        if found := re.fullmatch(r"(?:/datasets)?/lab/\w+/resolve/(\w+)/(.*)", path):
+            commit = self._commit(found[1])
+            return self._file(server.folder / commit / found[2], {"X-Repo-Commit": commit})
+        if (folder := server.folder / path.lstrip("/")).is_dir():
+            names = ["../", "?C=N", *(each.name + "/" * each.is_dir() for each in folder.iterdir())]
+            page = "".join(f'<a href="{name}">{name}</a>' for name in names)
+            return self._send(200, page.encode(), {"Content-Type": "text/html"})
+        return self._file(folder, {})
+
+    do_HEAD = do_GET
+
+    def _commit(self, revision):
+        return self.server.commit if revision in (None, "main") else revision
+
+    def _tree(self, root, inner, page):
+        if not (root / inner).is_dir():
+            return self._send(404, headers={"X-Error-Code": "EntryNotFound"})
+        entries = [
+            {"type": "file" if each.is_file() else "directory", "path": str(each.relative_to(root))}
+            | {"size": each.stat().st_size, "oid": _hash(each) if each.is_file() else "0"}
+            for each in sorted((root / inner).iterdir())
+        ]
+        following = f'<{self.server.url}{urlsplit(self.path).path}?page={page + _PAGE}>; rel="next"'
+        return self._json(entries[page : page + _PAGE], {"Link": following} if page + _PAGE < len(entries) else {})
+
+    def _file(self, path, headers):
+        if not path.is_file():
+            return self._send(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+        body, headers = path.read_bytes(), headers | {"ETag": f'"{_hash(path)}"'}
+        if not self.server.ranges or not (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            return self._send(200, body, headers)
+        first, part = int(asked[1]), body[int(asked[1]) : int(asked[2]) + 1]
+        return self._send(206, part, headers | {"Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(body)}"})
+
+    def _json(self, value, headers=()):
+        self._send(200, json.dumps(value).encode(), {"Content-Type": "application/json", **dict(headers)})
+
+    def _send(self, status, body=b"", headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.server.sent += len(body)
+            self.wfile.write(body[: len(body) // 2] if self._failure == "cut" else body)
+
+
+def _hash(path):
+    return hashlib.sha1(path.read_bytes()).hexdigest()
+
+
+@contextmanager
+def served(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    with Server(folder) as server:
+        server.handle_error = lambda *arguments: None  # a client may hang up
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
