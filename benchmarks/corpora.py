@@ -99,9 +99,7 @@ def caps(work: Path, text: Path) -> None:
             write_text(work / f"{files}/{number}.jsonl", source, size / files)
         found = text_build(work / str(files), max_tokens=1_000_000)
         seconds.append(found["datasets"])
-        print(
-            f"A million tokens of {size / 1e6:,.0f} MB: {found['datasets']:.2f} s, after {found['files']:.1f} s of hashing"
-        )
+        print(f"A million tokens of {size / 1e6:,.0f} MB: {found['datasets']:.2f} s; hashing {found['files']:.1f} s")
     print(f"Ratio: {seconds[1] / seconds[0]:.2f}")
 
 

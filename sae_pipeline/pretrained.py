@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from logging import getLogger
 from pathlib import Path
 from typing import Any, Self
 
@@ -114,12 +113,9 @@ def quiet_transformers() -> Iterator[None]:
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    placing = getLogger("accelerate.big_modeling")
-    was_disabled, placing.disabled = placing.disabled, True
     try:
         yield
     finally:
-        placing.disabled = was_disabled
         logging.set_verbosity(level)
         if bars:
             logging.enable_progress_bar()

@@ -185,7 +185,7 @@ def run_checked(adapter: ModelAdapter, items: Items) -> Tensor:
         raise
     except torch.OutOfMemoryError as error:
         raise ConfigError(f"{spec.where}: out of device memory. Lower `batch_size`, or set `device_map`.") from error
-    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, AssertionError) as error:
         size, key = (f" at resolution {spec.resolution}", "resolution") if spec.resolution else ("", "dataset")
         raise ConfigError(
             f"{spec.where}: {spec.config.model} cannot run on {spec.kind}{size}: {first_line(error)}. "

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
 from sae_pipeline.models.families import language_model_class, transformers_config
@@ -22,14 +21,7 @@ def unembedding(pretrained: Pretrained, width: int, vocabulary: int) -> Tensor |
     empty = from_config(loader, config)
     if (head := empty.get_output_embeddings()) is None or head.weight.shape[1] != width:
         return None
-    is_tied = getattr(config, "tie_word_embeddings", False) or getattr(
-        config.get_text_config(), "tie_word_embeddings", 0
-    )
-    needed = (head, _final_norm(empty), empty.get_input_embeddings() if is_tied else None)
-    placement = {name: "cpu" for name, module in empty.named_modules() if any(module is each for each in needed)}
-    options = {"dtype": "auto", "use_kernels": False, "trust_remote_code": False}
-    model = pretrained.load(loader, device_map=placement | {"": "meta"}, **options)
-    remove_hook_from_module(model, recurse=True)  # they would run each module on the meta device
+    model = pretrained.load(_only_its_ends(type(empty)), config=empty.config, dtype="auto", use_kernels=False)
     matrix: Tensor = model.get_output_embeddings().weight[:vocabulary].to(torch.float32, copy=True)
     if (norm := _final_norm(model)) is not None:
         gain, centres = _probe(norm.float(), width)
@@ -37,6 +29,20 @@ def unembedding(pretrained: Pretrained, width: int, vocabulary: int) -> Tensor |
         if centres:
             matrix -= matrix.mean(1, keepdim=True)
     return matrix.sub_(matrix.mean(0))
+
+
+def _only_its_ends(whole: Any) -> Any:
+    """The same class without its layers. transformers then finds the other weights under whatever names they have."""
+
+    def __init__(self: Any, *arguments: Any, **options: Any) -> None:
+        whole.__init__(self, *arguments, **options)
+        for module in list(self.modules()):
+            if isinstance(module, nn.ModuleList):
+                del module[:]
+        present = dict(self.named_parameters(remove_duplicate=False))
+        self.all_tied_weights_keys = {key: to for key, to in self.all_tied_weights_keys.items() if key in present}
+
+    return type(whole.__name__, (whole,), {"__init__": __init__, "__module__": whole.__module__})
 
 
 def _final_norm(model: Any) -> nn.Module | None:

@@ -4,8 +4,7 @@ store: artifacts # everything that is built goes here
 datasets:
   text:
     kind: text
-    path: data/text # .txt, .md, .jsonl, .jsonl.gz and .parquet files, in any subfolders
-    tokenizer: distilbert/distilgpt2 # the model's own
+    path: data/text # a folder, a glob or a URL: plain text, JSON, CSV, Parquet or Arrow
     context: 128 # tokens per window
     val_fraction: 0.05 # the share held out
   # images:

@@ -274,3 +274,11 @@ def test_a_file_that_changes_after_it_was_listed_is_not_filed_under_the_old_hash
     with pytest.raises(DataError, match=f"{first.name} changed after it was listed"):
         materialize(pipeline_of(project), f"datasets/{name}", Runtime())
     assert not (bench.store / "datasets" / name).exists()
+
+
+def test_a_tokenizer_that_was_saved_with_truncation_and_padding_applies_neither(text_bench):
+    before, own = built(text_bench), tiny.save_tokenizer(text_bench.root / "cutting")
+    own.backend_tokenizer.enable_truncation(8)
+    own.backend_tokenizer.enable_padding(length=9999)
+    own.backend_tokenizer.save(str(text_bench.root / "cutting/tokenizer.json"))
+    assert built(text_bench, tokenizer="cutting") == before

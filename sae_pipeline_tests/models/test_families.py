@@ -31,7 +31,7 @@ def test_multimodal_language_models(bench, study, reported, family):
     assert widths(bench.root / "lm")["model.language_model.layers.*"] == 32
     assert_promotes_as_the_model_does(bench.root / "lm", model, model.get_decoder().norm)
     with load_sae(bench.store / "saes/s").attach(model) as attached:
-        assert attached.codes("kalo mine")[0].any(1).tolist() == [False, True, True]
+        assert attached.codes([0, 5, 6])[0].any(1).tolist() == [False, True, True]
 
 
 def assert_promotes_as_the_model_does(folder, model, norm):
@@ -41,7 +41,7 @@ def assert_promotes_as_the_model_does(folder, model, norm):
     assert torch.cosine_similarity(ours, logits - logits.mean(1, keepdim=True)).min() > 0.9999
 
 
-def test_a_layer_norm_is_folded_in_and_no_other_weight_is_loaded(tmp_path, gpt2, monkeypatch):
+def test_a_layer_norm_is_folded_in_and_no_layer_is_loaded(tmp_path, gpt2, monkeypatch):
     model, loaded, load = transformers.AutoModelForCausalLM.from_pretrained(gpt2), [], Pretrained.load
     for parameter in model.transformer.ln_f.parameters():
         parameter.data.uniform_(0.2, 2)
@@ -50,8 +50,7 @@ def test_a_layer_norm_is_folded_in_and_no_other_weight_is_loaded(tmp_path, gpt2,
         Pretrained, "load", lambda *args, **options: loaded.append(load(*args, **options)) or loaded[-1]
     )
     assert_promotes_as_the_model_does(tmp_path, model, model.transformer.ln_f)
-    real = {name.split(".")[1] for name, parameter in loaded[-1].named_parameters() if not parameter.is_meta}
-    assert real == {"wte", "ln_f"}
+    assert {name.split(".")[1] for name, _ in loaded[-1].named_parameters()} == {"wte", "wpe", "ln_f"}
 
 
 def test_attach_loads_a_model_in_its_own_type(bench, study):

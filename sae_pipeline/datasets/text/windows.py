@@ -57,7 +57,11 @@ class TextDecoder(TokenDecoder):
 
     def _encode(self, texts: list[str]) -> Iterator[Any]:
         template, tokenizer = self._template, self._tokenizer
-        options = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
-        for ids in tokenizer(texts, add_special_tokens=False, **options)["input_ids"] if texts else ():
-            ids = np.array(ids, np.int32)
+        if tokenizer.is_fast:  # it works out no offsets. Making the template has turned truncation and padding off.
+            encoded = [
+                each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+            ]
+        else:
+            encoded = [tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"] for text in texts]
+        for ids in (np.array(each, np.int32) for each in encoded):
             yield ids if self._first_rules else template.unframed(ids)
