@@ -34,7 +34,7 @@ from tqdm import tqdm
 from sae_pipeline import open_activations, open_dataset
 from sae_pipeline.config.project import Project
 from sae_pipeline.pipeline.maintenance import verify
-from sae_pipeline.pipeline.runner import materialize
+from sae_pipeline.pipeline.runner import run_step
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.stages import pipeline_of
 from sae_pipeline.store.store import Store
@@ -56,11 +56,19 @@ def write_project(root: Path) -> Project:
     tiny.write_texts(root / "text", range(10), size=600)
     harvest = {"dataset": "text", "model": model, "precision": "float32", "sites": {"resid": "transformer.h.1"}}
     sae = {"data": "lm/resid", "latents": 32, "k": 4, "rows": 4096, "batch_size": 128, "checkpoint_every": 4}
+    sae |= {"eval_items": 2, "report_rows": 256}
+    stream = {
+        "cache": False,
+        "sample_rows": 256,
+        "round_rows": 512,
+        "layers": "0-1",
+        "sites": {"resid": "transformer.h.*"},
+    }
     bench.settings = {
         "segment_mb": 0.002,
         "datasets": {"text": {"kind": "text", "path": "text", "tokenizer": model, "context": 32, "val_fraction": 0.25}},
-        "activations": {"lm": harvest},
-        "saes": {"s": sae | {"eval_items": 2, "report_rows": 256}},
+        "activations": {"lm": harvest, "streamed": harvest | stream},
+        "saes": {"s": sae, "each": sae | {"data": "streamed/resid"}},
     }
     return bench.write()
 
@@ -73,13 +81,13 @@ def change_data(root: Path) -> None:
 
 def build(project: Project, starting: Callable[[str], Any] = lambda key: None) -> None:
     pipeline = pipeline_of(project)
-    for key in pipeline.graph:
+    for key, nodes in pipeline.steps.items():
         starting(key)
-        materialize(pipeline, key, Runtime(workers=2))
+        run_step(pipeline, [node.key for node in nodes], Runtime(workers=2))
 
 
 def forked_build(project: Project, kill_in: str | None = None, delay: float = 0) -> dict[str, float]:
-    """When each asset's build started, and under "" when the last ended. A kill comes `delay` after one's start."""
+    """When each step's build started, and under "" when the last ended. A kill comes `delay` after one's start."""
     require(threading.active_count() == 1, f"forking is not safe beside {threading.enumerate()}")
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
@@ -117,6 +125,8 @@ def fingerprints(project: Project) -> dict[str, str | None]:
 def contents(project: Project) -> dict[str, Any]:
     store = project.store_path
     found: dict[str, Any] = load_file(store / "saes/s/sae_weights.safetensors")
+    for layer in (0, 1):
+        found[f"streamed {layer}"] = load_file(store / f"saes/each__layer{layer}/sae_weights.safetensors")["W_enc"]
     for split in ("train", "val"):
         windows = open_dataset(store / "datasets/text", split)
         found[f"{split} tokens"] = np.concatenate([windows[number] for number in range(len(windows))])
@@ -157,7 +167,7 @@ def run(root: Path, kills: int, seed: int) -> dict[str, Any]:
         seconds[start] = dict(zip(times, np.diff(list(times.values())), strict=False))
     new, clean = fingerprints(project), contents(project)
 
-    chance, keys, hits, tally = random.Random(seed), list(new), Counter[str](), Counter[str]()
+    chance, keys, hits, tally = random.Random(seed), list(pipeline_of(project).steps), Counter[str](), Counter[str]()
     while hits.total() < kills:
         key, start = min(keys, key=lambda key: hits[key]), chance.choice([saved, None])
         reset(store, start)
@@ -183,12 +193,15 @@ def run(root: Path, kills: int, seed: int) -> dict[str, Any]:
             result = contents(project)
             for name, values in clean.items():
                 require(np.allclose(result[name], values, rtol=1e-3, atol=1e-3), f"{name} is not as in a clean build")
+                require(start or np.array_equal(result[name], values), f"{name} has other bytes than in a clean build")
         except FaultError as error:
             raise FaultError(f"Kill {hits.total()}, {delay:.3f} s into {key}: {error}") from None
         tally["during an update"] += start is not None
         tally["bit-identical to the clean build"] += all(np.array_equal(result[name], clean[name]) for name in clean)
         tally["finished segments reused"] += len(segments)
         tally["trainings resumed"] += Store(store).require("saes/s").details["training"]["resumed_from_step"] > 0
+        streamed = Store(store).require("saes/each__layer1").details["training"]
+        tally["streamed trainings resumed"] += streamed["resumed_from_step"] > 0
     return {"kills": hits.total(), "by asset": {key: hits[key] for key in keys}, **tally}
 
 

@@ -16,7 +16,9 @@ from sae_pipeline.kernels.deferred import working_copy
 from sae_pipeline.pipeline.runner import materialize
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.stages import pipeline_of
-from sae_pipeline.training.loop import FINAL, Job, prepare, train
+from sae_pipeline.training.checkpoints import FINAL
+from sae_pipeline.training.job import Job
+from sae_pipeline.training.loop import prepare, train
 from sae_pipeline.training.ranks import Ranks
 
 

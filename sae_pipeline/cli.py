@@ -29,6 +29,46 @@ Split = StrEnum("Split", ["all", "train", "val"])
 Kind = StrEnum("Kind", ["text", "images"])
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"sae-pipeline {version('sae-pipeline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    data: Annotated[str, typer.Argument(help="Text, chat or images: a folder, a file, a glob or a URL.")],
+    layers: Annotated[str | None, typer.Option(help="Such as 6,12 or 0-25 or all. Default: the middle one.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The project's folder. Default: ./sae-MODEL.")] = None,
+    max_tokens: Annotated[float | None, typer.Option(min=1, help="Read only this many, such as 5e8.")] = None,
+    max_items: Annotated[float | None, typer.Option(min=2, help="Read only this many images or prompts.")] = None,
+    context: Annotated[int | None, typer.Option(min=2, help="Tokens per window.")] = None,
+    latents: Annotated[int | None, typer.Option(min=1, help="Default: 8 times the model's width.")] = None,
+    k: Annotated[int | None, typer.Option(min=1, help="Active latents per row. Default: 32.")] = None,
+    cache: Annotated[bool | None, typer.Option(help="Store the activations. Default: if they are small.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Train SAEs on a model's residual stream. Run it again to resume."""
+    from sae_pipeline.quickstart import Request, write_project
+
+    request = Request(model, data, layers, max_tokens, max_items, context, latents, k, cache)
+    project = current_project(write_project(request, out or request.default_folder(), device, print))
+    if _print_plan(project, device, shorten=True):
+        _build(project, "*", device, 0, False)
+    else:
+        _print_results(project, {key: project.store_path / key for key in pipeline_of(project).graph})
+
+
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write a commented project for your own folders."""
@@ -65,10 +105,11 @@ def _build(project: Project, select: str, device: str, workers: int, force: bool
     from sae_pipeline.orchestration.assembly import home_instance, run_in_process
 
     instance = home_instance()  # so that the UI shows this run
-    built, store = (
-        run_in_process(pipeline_of(project), select, device, workers, force, instance),
-        Store(project.store_path),
-    )
+    _print_results(project, run_in_process(pipeline_of(project), select, device, workers, force, instance))
+
+
+def _print_results(project: Project, built: dict[str, Path]) -> None:
+    store = Store(project.store_path)
     for name in (name for name in project.saes if f"saes/{name}" in built):
         judged = store.require(f"evals/{name}" if f"evals/{name}" in built else f"saes/{name}")
         fvu, pca, l0 = (judged.details["metrics"][key] for key in ("fvu", "pca_fvu", "l0"))
@@ -78,33 +119,45 @@ def _build(project: Project, select: str, device: str, workers: int, force: bool
         if report := built.get(f"reports/{name}"):
             print(f"  report:     {report / 'index.html'}")
     for name in (name for name in project.sweeps if f"reports/{name}" in built):
-        print(f"\n{name}: the sweep is compared in {built[f'reports/{name}'] / 'index.html'}")
+        print(f"\n{name}: all are compared in {built[f'reports/{name}'] / 'index.html'}")
 
 
 @app.command()
-def plan(project: ProjectFile = None) -> None:
-    """Print what would be rebuilt and why, with estimates of rows and disk."""
-    from sae_pipeline.pipeline.plan import make_plan
-
+def plan(
+    project: ProjectFile = None,
+    measure: Annotated[bool, typer.Option("--measure", help="Also run a few steps, to give the time.")] = False,
+    device: Device = "auto",
+) -> None:
+    """Print what would be rebuilt and why, with estimates of tokens, disk and device memory."""
     loaded = current_project(project)
     prepare(loaded)
-    found = make_plan(pipeline_of(loaded))
-    estimates = found.estimates()
-    for key, reason in found.reasons.items():
-        rows, size, _ = estimates[key]
-        amounts = ", ".join(filter(None, [f"{rows:,} rows" if rows else "", format_bytes(size) if size else ""]))
-        print(f"{key:<{max(map(len, found.reasons))}}  {reason}{amounts and f' (about {amounts})'}")
-    for notice in found.notices:
-        print(notice)
-    for key, failure in found.failing.items():
-        print(f"{key} fails a check, so nothing after it is built: {failure}")
+    _print_plan(loaded, device, measure)
+
+
+def _print_plan(project: Project, device: str, measure: bool = False, shorten: bool = False) -> bool:
+    """Returns whether there is anything to do."""
+    from sae_pipeline.pipeline.plan import make_plan
+    from sae_pipeline.pipeline.printout import plan_lines
+
+    found = make_plan(pipeline_of(project))
+    for line in plan_lines(found, found.estimates(device, measure=measure), shorten=shorten):
+        print(line, flush=True)
     if found.errors:
-        raise PipelineError("\n".join(found.errors.values()))
-    if not found.reasons:
-        return print("Nothing needs building." if found.failing else "Everything is up to date.")
-    disk = next(folder for folder in (loaded.store_path, *loaded.store_path.parents) if folder.exists())
-    total, free = sum(estimates[key].size or 0 for key in found.reasons), shutil.disk_usage(disk).free
-    print(f"\n{len(found.reasons)} to build: about {format_bytes(total)} before reuse, with {format_bytes(free)} free.")
+        raise PipelineError("\n".join(list(dict.fromkeys(found.errors.values()))[:10]))
+    return bool(found.reasons or found.failing)
+
+
+@app.command()
+def submit(
+    project: ProjectFile = None,
+    select: Annotated[str, typer.Option(help="Dagster's syntax, such as '*saes/NAME'.")] = "*",
+    device: Device = "auto",
+) -> None:
+    """Run `build` as a Slurm job, which writes checkpoints and requeues when it is pre-empted or runs out of time."""
+    from sae_pipeline import slurm
+
+    job = slurm.submit(current_project(project), select, device)
+    print(f"Submitted job {job.job_id}. Its log will be {job.paths.stdout}")
 
 
 @app.command()
@@ -232,8 +285,8 @@ def join(
     """Add this machine's devices to an SAE that trains on several machines."""
     from sae_pipeline.pipeline.devices import lease
     from sae_pipeline.store.durable import read_json
+    from sae_pipeline.training.job import Job
     from sae_pipeline.training.launch import JOB, run_ranks
-    from sae_pipeline.training.loop import Job
 
     loaded, runtime = current_project(project), Runtime()
     if name not in loaded.saes:

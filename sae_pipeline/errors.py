@@ -24,6 +24,10 @@ class DeviceError(PipelineError):
     """The requested device is not there."""
 
 
+class DeviceMemoryError(ConfigError):
+    """The settings need more memory than the device has."""
+
+
 class TrainingError(PipelineError):
     """Training could not finish."""
 

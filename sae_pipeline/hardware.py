@@ -1,8 +1,11 @@
 """What the device at hand is good at."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import torch
+
+from sae_pipeline.runtime import host_memory
 
 
 @cache
@@ -14,3 +17,15 @@ def has_native_bfloat16(device: str) -> bool:
     if kind != "cpu" or not torch.backends.mkldnn.is_available():
         return False
     return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_tile")))
+
+
+def device_memory(device: str) -> int:
+    """What a step that has leased the device can count on."""
+    if device.startswith("cuda"):
+        return int(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
+    return host_memory()
+
+
+def on_device(device: str) -> AbstractContextManager[object]:
+    """Each thread has its own current GPU. Triton launches there, and pinning memory would open a context on GPU 0."""
+    return torch.cuda.device(device) if device.startswith("cuda") else nullcontext()

@@ -58,7 +58,9 @@ class Identities:
                 raise DataError(f"{name} changed after its step began. Once it has settled, materialize '*' again.")
 
     def _remembered(self, name: str, look: Callable[["Identities"], str]) -> str:
-        self._answers.append((name, identity := look(self), look))
+        known = (identity for asked, identity, _ in self._answers if asked == name and not self.read_only)
+        if (identity := next(known, None)) is None:
+            self._answers.append((name, identity := look(self), look))
         return identity
 
     def rules(self, key: str, settings: dict[str, Any], decisive: Iterable[str] = ()) -> dict[str, str]:
@@ -145,3 +147,8 @@ def _resolve_commit(name: str, revision: str | None, folder: Path, where: str) -
         f"{where}: {name!r} is no folder ({folder}), and the hub did not give it: {problems[0]}. "
         "Check the name, the revision and the network, and log in if the model is gated."
     )
+
+
+def loadable(identity: str, name: str, revision: str | None, folder: Path) -> str:
+    """For a look at a hub model that no build has pinned yet."""
+    return f"{name}@{revision or ''}" if identity == UNKNOWN and not folder.is_dir() else identity

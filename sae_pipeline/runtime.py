@@ -1,21 +1,42 @@
 """What a stage needs from whoever runs it. Nothing here can change a stage's result."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 Lease = Callable[[int], AbstractContextManager[list[str]]]
 """Holds that many devices, or all for 0, and gives their torch names."""
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def _cgroup_limits(name: str) -> Iterator[list[int]]:
+    """That file's numbers in this process's control group and in each above it, where they set a limit."""
+    with suppress(OSError):
+        own = Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
+        for folder in {Path(own), *Path(own).parents}:
+            with suppress(OSError, ValueError):
+                yield list(map(int, (_CGROUP / folder / name).read_text().split()))
 
 
 def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Within a container's CPU quota, which the affinity does not show."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    older = zip(_cgroup_limits("cpu/cpu.cfs_quota_us"), _cgroup_limits("cpu/cpu.cfs_period_us"), strict=False)
+    quotas = [*_cgroup_limits("cpu.max"), *(quota + period for quota, period in older)]
+    return min([cores, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+
+
+def host_memory() -> int:
+    """Within a container's or a Slurm job's limit."""
+    limits = [*_cgroup_limits("memory.max"), *_cgroup_limits("memory/memory.limit_in_bytes")]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit for (limit,) in limits)])
 
 
 @dataclass(frozen=True)
@@ -27,6 +48,11 @@ class Runtime:
     lease: Lease = lambda count: nullcontext(["cpu"] * max(count, 1))
     observe: Callable[[Mapping[str, float]], None] = lambda values: None
     """Receives training metrics while a run lasts."""
+    observe_asset: Callable[[str, Mapping[str, float]], None] | None = None
+    """The same by asset key, for a step that trains several."""
+
+    def about(self, key: str) -> "Runtime":
+        return replace(self, observe=partial(self.observe_asset, key)) if self.observe_asset else self
 
 
 class Progress:

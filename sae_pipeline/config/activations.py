@@ -22,6 +22,7 @@ from sae_pipeline.config.fields import (
     Whole,
     refuse_unknown_keys,
 )
+from sae_pipeline.config.layers import parse_layers
 from sae_pipeline.config.paths import labelled_paths, resolve_path
 from sae_pipeline.config.raw_files import RawFiles
 from sae_pipeline.errors import ConfigError, suggest
@@ -32,6 +33,8 @@ Precision = Literal["auto", "float32", "bfloat16"]
 Role = Literal["template", "system", "user", "assistant", "tool"]
 ROLES: tuple[str, ...] = get_args(Role)
 """A token's role is stored as its place here. `template` is what the chat template puts around the turns."""
+STREAM_ROWS = 65_536
+"""The default size of a streamed set's holdout, sample and round."""
 _FEWEST_TOKENS_READ = 1 << 16
 
 
@@ -67,10 +70,33 @@ class SetSection(Section):
     def check_references(self, where: str, datasets: Mapping[str, Dataset]) -> None:
         pass
 
+    @property
+    def is_streamed(self) -> bool:
+        return False
+
+    def families(self) -> dict[str, dict[int, str]]:
+        """For each site with a `*`, its name at each layer."""
+        return {}
+
+    def expanded(self, where: str) -> Self:
+        """With one site for each layer."""
+        return self
+
 
 class HarvestedSet(SetSection):
     OUTSIDE_RESULT = frozenset(
-        {"dataset", "model", "revision", "weights", "batch_size", "device_map", "max_memory", "devices"}
+        {
+            "dataset",
+            "model",
+            "revision",
+            "weights",
+            "batch_size",
+            "device_map",
+            "max_memory",
+            "devices",
+            "layers",
+            "cache",
+        }
     )
 
     dataset: Name
@@ -79,6 +105,14 @@ class HarvestedSet(SetSection):
     """A hub name, a folder, `module:factory` for your own model, or `pixels`."""
     sites: Annotated[dict[Name, Site], Field(min_length=1)]
     """Where rows are taken. All sites are captured in one pass."""
+    layers: Annotated[list[int], BeforeValidator(parse_layers)] | None = None
+    """Such as `0-25` or `[6, 12]`. A site with `*` in its module becomes `<site>_<layer>` for each."""
+    cache: bool = True
+    """False runs the model during training, and stores only the holdout and a sample."""
+    sample_rows: Count | None = None
+    """With `cache: false`: the training rows stored for statistics, initial weights and reports. 65,536 when unset."""
+    round_rows: Count | None = None
+    """With `cache: false`: about how many rows are computed and shuffled at a time. 65,536 when unset."""
     revision: Text | None = None
     """The model's hub revision."""
     weights: Text | None = None
@@ -126,7 +160,7 @@ class HarvestedSet(SetSection):
     max_memory: dict[int | str, int | str] | None = None
     """Memory limits per device for `device_map`."""
     devices: Count = 1
-    """Harvest on this many devices at once."""
+    """Use this many devices at once. With `device_map`, how many the model is spread over."""
     keep_shards: bool = True
     """False writes rows straight to the memmaps, which halves the disk use."""
 
@@ -137,8 +171,21 @@ class HarvestedSet(SetSection):
             return {**data, "sites": {"patches": "patches"}}
         return data
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_stream_stores_little(cls, data: Any) -> Any:
+        is_streamed = isinstance(data, dict) and data.get("cache") is False
+        return {"max_val_rows": STREAM_ROWS, "keep_shards": False, **data} if is_streamed else data
+
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
+        starred = [name for name, site in self.sites.items() if "*" in site.module]
+        if starred and not self.layers:
+            raise ValueError(f"the site {starred[0]} has a `*`; add `layers`, such as 0-11 or [6, 12]")
+        if self.layers and not starred:
+            raise ValueError("`layers` fills the `*` of a site such as `model.layers.*`, and no site has one")
+        if self.cache and (self.sample_rows or self.round_rows):
+            raise ValueError("`sample_rows` and `round_rows` need `cache: false`")
         if (self.weights or self.model_args) and not user_code.is_reference(self.model):
             raise ValueError("`weights` and `model_args` need `model: module:factory`")
         if self.patch_size and self.model != PIXELS:
@@ -147,8 +194,6 @@ class HarvestedSet(SetSection):
             raise ValueError(f"`positions: {self.positions}` gives one row per item; remove `sample_positions`")
         if self.roles and self.positions == "class":
             raise ValueError("`positions: class` gives one row per conversation; remove `roles`")
-        if self.device_map and self.devices > 1:
-            raise ValueError("`device_map` spreads one model over the devices; remove `devices`")
         if self.steps and max(self.steps) >= (self.inference_steps or 20):
             raise ValueError(f"`steps` count from 0, so they must be below {self.inference_steps or 20}")
         return self
@@ -158,6 +203,34 @@ class HarvestedSet(SetSection):
         """`max_memory` as accelerate wants it, with GPUs as integers."""
         limits = (self.max_memory or {}).items()
         return {int(device) if str(device).isdigit() else device: size for device, size in limits} or None
+
+    @property
+    def leased_devices(self) -> int:
+        """0 for all, which is what a `device_map` takes that names none."""
+        if not self.device_map or self.devices > 1:
+            return self.devices
+        named = self.device_map.values() if isinstance(self.device_map, dict) else (self.max_memory or ())
+        return len({str(each).removeprefix("cuda:") for each in named} - {"cpu", "disk", "mps"})
+
+    @property
+    def is_streamed(self) -> bool:
+        return not self.cache
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | ({} if self.cache else {"cache": False})
+
+    def families(self) -> dict[str, dict[int, str]]:
+        layers = self.layers or ()
+        return {name: {at: f"{name}_{at}" for at in layers} for name, site in self.sites.items() if "*" in site.module}
+
+    def expanded(self, where: str) -> Self:
+        families, sites = self.families(), {}
+        for name, site in self.sites.items():
+            for layer, own in families.get(name, {0: name}).items():
+                if own in sites:
+                    raise ConfigError(f"{where}.sites.{own}: a layer of another site has this name too. Rename one.")
+                sites[own] = site.model_copy(update={"module": site.module.replace("*", str(layer))})
+        return self.model_copy(update={"sites": sites, "layers": None})
 
     @property
     def is_pretrained(self) -> bool:

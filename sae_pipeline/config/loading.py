@@ -12,6 +12,7 @@ from sae_pipeline.config.activations import TaggedSet
 from sae_pipeline.config.datasets import TaggedDataset, TokenDataset
 from sae_pipeline.config.fields import Name, Section
 from sae_pipeline.config.globs import glob_enters
+from sae_pipeline.config.layers import Families, data_by_layer
 from sae_pipeline.config.project import General, Project
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.config.sweeps import expand_sweep
@@ -84,28 +85,44 @@ def _parse(document: Any, file: Path) -> Project:
             key: value for key, value in document.items() if value is not None or key not in General.model_fields
         }
     general = parse_section(General, document, "")
+    datasets = _parse_tagged(TaggedDataset, general.datasets, "datasets")
+    sets = _parse_tagged(TaggedSet, general.activations, "activations")
+    families = {
+        f"{name}/{site}": {layer: f"{name}/{own}" for layer, own in layers.items()}
+        for name, config in sets.items()
+        for site, layers in config.families().items()
+    }
     saes: dict[str, SaeConfig] = {}
     sweeps = {}
     for name, data in general.saes.items():
-        variants: dict[str, dict[str, Any]] = {name: {}}
-        if isinstance(data, dict) and "sweep" in data:
-            variants = sweeps[name] = expand_sweep(name, data["sweep"])
-            data = {key: value for key, value in data.items() if key != "sweep"}
+        variants = _variants(name, data, families)
         if len(saes) + len(variants) > MAX_SAES:
             raise ConfigError(f"saes.{name}: this passes the limit of {MAX_SAES:,} SAEs. Split the project.")
-        for variant, values in variants.items():
+        if name not in variants:
+            sweeps[name] = {variant: values for variant, (values, _) in variants.items()}
+        for variant, (_, merged) in variants.items():
             if variant in saes:
                 raise ConfigError(f"saes.{variant}: an SAE and a sweep's variant share this name. Rename one.")
-            merged = {**data, **values} if isinstance(data, dict) else data
             saes[variant] = parse_section(SaeConfig, merged, f"saes.{variant}")
-    return Project(
-        file=file,
-        general=general,
-        datasets=_parse_tagged(TaggedDataset, general.datasets, "datasets"),
-        activations=_parse_tagged(TaggedSet, general.activations, "activations"),
-        saes=saes,
-        sweeps=sweeps,
-    )
+    expanded = {name: config.expanded(f"activations.{name}") for name, config in sets.items()}
+    return Project(file=file, general=general, datasets=datasets, activations=expanded, saes=saes, sweeps=sweeps)
+
+
+def _variants(name: str, data: Any, families: Families) -> dict[str, tuple[dict[str, Any], Any]]:
+    """By name: the values that set each apart, and all its keys."""
+    if not isinstance(data, dict):
+        return {name: ({}, data)}
+    shared, found = {key: value for key, value in data.items() if key != "sweep"}, {}
+    for variant, values in (expand_sweep(name, data["sweep"]) if "sweep" in data else {name: {}}).items():
+        merged = shared | values
+        layers = data_by_layer(merged.get("data"), families, f"saes.{name}")
+        for layer, own in layers.items():
+            found[f"{name}__layer{layer}{variant.removeprefix(name)}"] = (
+                {"layer": layer} | values,
+                merged | {"data": own},
+            )
+        found |= {} if layers else {variant: (values, merged)}
+    return found
 
 
 def _check_names(project: Project) -> None:
@@ -142,6 +159,8 @@ def _check_references(project: Project) -> None:
         for source in sae.sources:
             if source not in sites:
                 raise ConfigError(f"saes.{name}.data: there is no site {source!r}. {suggest(source, sites)}")
+        if sae.cluster.nodes > 1 and project.streamed_sets(name):
+            raise ConfigError(f"saes.{name}.cluster: streamed rows train on one machine. Remove it, or cache the rows.")
 
 
 def _check_store_location(project: Project) -> None:

@@ -46,6 +46,10 @@ class Compute(Section):
     """`local`, or `celery` to run steps on workers that share the store."""
     max_concurrent: Count | None = None
     """Local steps that run at once."""
+    device_memory_gb: Positive | None = None
+    """What one device has for training, in place of what it reports."""
+    slurm: dict[str, JsonValue] = {}
+    """For `sae-pipeline submit`: submitit's Slurm settings, such as `partition`, `time` and `gpus_per_node`."""
     celery: dict[str, JsonValue] = {}
     """dagster-celery's executor config, such as `broker` and `backend`."""
     gpu_queue: Text = "gpu"
@@ -91,6 +95,11 @@ class Project:
     def segment_bytes(self) -> int:
         return int(self.general.segment_mb * 1e6)
 
+    @property
+    def device_memory(self) -> int | None:
+        stated = self.general.compute.device_memory_gb
+        return None if stated is None else round(stated * 1e9)
+
     def path(self, text: str) -> Path:
         return resolve_path(self.root, text)
 
@@ -98,6 +107,11 @@ class Project:
         """The sets that run a dataset through a model."""
         sets = self.activations.values()
         return [each for each in sets if isinstance(each, HarvestedSet) and each.dataset == dataset]
+
+    def streamed_sets(self, sae: str) -> dict[str, HarvestedSet]:
+        """Those whose model runs while the SAE trains."""
+        sets = {name: self.activations[name] for name in (each.partition("/")[0] for each in self.saes[sae].sources)}
+        return {name: each for name, each in sets.items() if isinstance(each, HarvestedSet) and each.is_streamed}
 
     def raw_files(self) -> dict[str, RawFiles]:
         """By the name of the dataset or the imported set."""

@@ -1,5 +1,6 @@
 """The `saes` section."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
@@ -10,6 +11,9 @@ from sae_pipeline.config.architectures import built_in_settings
 from sae_pipeline.config.fields import Count, NonNegative, Number, Positive, Section, Share, Text, Whole
 from sae_pipeline.errors import suggest
 
+CHECKPOINT_SECONDS = 300
+_LEAST_ROWS = 1 << 20
+_MOST_DEFAULT_EPOCHS = 8
 ARCHITECTURES = built_in_settings()
 _SETTINGS: Any = ARCHITECTURES.values()
 _OWN_KEYS = {"options", *(key for settings in _SETTINGS for key in settings.model_fields)}
@@ -107,11 +111,13 @@ class SaeConfig(Training):
     keep_checkpoints: Whole = 3
     """How many intermediate checkpoints, and how many earlier trainings, are kept."""
     devices: Count = 1
-    """Train data-parallel on this many devices per machine."""
+    """Train data-parallel on this many devices per machine. SAEs on streamed rows are spread over them instead."""
     cluster: Cluster = Cluster()
     """Settings for several machines."""
     tensorboard: bool = False
     """Also write TensorBoard events."""
+    wandb: Text | None = None
+    """Also log to this Weights & Biases `project` or `entity/project`."""
     auto_retrain: bool = True
     """False keeps the schedule and the sensor away from this SAE."""
     eval_rows: Count = 65_536
@@ -158,3 +164,15 @@ class SaeConfig(Training):
 
     def settings(self) -> dict[str, Any]:
         return self.model_dump(mode="json", include={"data", *Training.model_fields}, exclude_none=True)
+
+
+def default_rows(config: Training, rows_per_epoch: float) -> int:
+    """One epoch, or up to eight for little data."""
+    if config.rows or config.epochs:
+        return config.rows or math.ceil((config.epochs or 1) * rows_per_epoch)
+    return math.ceil(max(rows_per_epoch, min(_MOST_DEFAULT_EPOCHS * rows_per_epoch, _LEAST_ROWS)))
+
+
+def default_batch_size(rows: int) -> int:
+    """1,024, or less where that would leave under 256 steps."""
+    return min(1024, max(32, 1 << (max(rows // 256, 1).bit_length() - 1)))

@@ -38,11 +38,13 @@ def capped_counts(
     max_val_rows: int,
     val_share: float,
     item_rows: int | None = None,
+    sample_rows: int | None = None,
 ) -> NDArray[np.int64]:
     """The rows to take from each unit. Each split takes its units in order, and the last may be cut short.
 
     The holdout gets its share of `max_rows`, and either split takes what the other cannot use. With `item_rows`, a
     holdout is spread over many units, in items of that many rows: fewer would favour an item's first positions.
+    With `sample_rows`, the training split is only such a sample.
     """
 
     def take(split: int, cap: float) -> NDArray[np.int64]:
@@ -50,6 +52,9 @@ def capped_counts(
         turns = [(own, math.inf)]
         if split == VAL and item_rows:
             turns.insert(0, (own[:_SPREAD], math.ceil(cap / _SPREAD / item_rows) * item_rows))
+        elif sample_rows and item_rows:
+            cap = min(cap, sample_rows)
+            turns.insert(0, (own, math.ceil(cap / max(len(own), 1) / item_rows) * item_rows))
         for numbers, most in turns:
             for unit in numbers:
                 if cap <= 0:
@@ -63,4 +68,6 @@ def capped_counts(
         return take(TRAIN, math.inf) + take(VAL, max_val_rows)
     reserved = take(VAL, min(math.ceil(max_rows * val_share), max_rows - 1, max_val_rows))
     train = take(TRAIN, max_rows - reserved.sum())
+    if sample_rows and train.sum() == sample_rows:
+        return train + reserved
     return train + take(VAL, min(max_rows - train.sum(), max_val_rows))

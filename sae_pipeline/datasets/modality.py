@@ -85,7 +85,7 @@ class Modality(ABC):
         return {}, []
 
     def made_up_item(self, spec: InputSpec) -> Item:
-        return np.arange(8, dtype=np.uint8)
+        return np.arange(spec.text.get("context", 8)).astype(np.uint8) % 100
 
     def shown(self, item: Item, spec: InputSpec) -> dict[str, Any]:
         """What a report shows of an item, beside its tokens."""

@@ -17,7 +17,7 @@ from sae_pipeline.models.hooks import Edit, edit_signal, intercept, run_checked
 from sae_pipeline.models.positions import Layout, eligible
 from sae_pipeline.runtime import Progress, Runtime
 
-_LOGITS_PER_BATCH = 1 << 25
+_LOGITS_PER_BATCH, _LOGITS_AT_ONCE = 1 << 25, 1 << 21
 
 
 @contextmanager
@@ -49,12 +49,13 @@ def splice_metrics(
     size = int(np.clip(_LOGITS_PER_BATCH // logits, 1, batcher.batch_size(adapter.device)))
     progress = Progress(runtime.log, "Splicing into the model", len(picks), "items")
     for _, batch in batcher.batches(adapter, [items[at] for at in picks], [seeds[at] for at in picks], size):
-        outputs = {"clean": run_checked(adapter, batch).float()}
+        compare = _token_sums if adapter.predicts_tokens else _output_sums
+        clean = run_checked(adapter, batch)
         for name, edit in (("spliced", reconstruct), ("ablated", lambda x: mean.to(x.device).expand_as(x))):
             with spliced(adapter, trace.provenance.site, trace.provenance.layout, batch, edit):
-                outputs[name] = run_checked(adapter, batch).float()
-        for key, value in (_token_sums if adapter.predicts_tokens else _output_sums)(outputs, batch).items():
-            sums[key] += float(value)
+                for key, value in compare(clean, name, run_checked(adapter, batch), batch).items():
+                    sums[key] += value
+        del clean
         progress.advance(len(batch))
     if not adapter.predicts_tokens:
         change = {name: (sums[name] / max(sums["clean"], 1e-300)) ** 0.5 for name in ("spliced", "ablated")}
@@ -68,17 +69,25 @@ def ce_recovered(means: dict[str, float]) -> float | None:
     return (means["ce_ablated"] - means["ce_spliced"]) / gap if gap else None
 
 
-def _token_sums(logits: dict[str, Tensor], batch: Items) -> dict[str, Tensor]:
-    device = logits["clean"].device
-    real, following = batch.attention_mask[:, 1:].to(device), batch.inputs[:, 1:].to(device)
-    log_probs = {name: each[:, :-1][real].log_softmax(-1) for name, each in logits.items()}
-    sums = {f"ce_{name}": -each.gather(1, following[real][:, None]).sum() for name, each in log_probs.items()}
-    kl = (log_probs["clean"].exp() * (log_probs["clean"] - log_probs["spliced"])).sum()
-    return sums | {"kl": kl, "tokens": real.sum()}
+def _token_sums(clean: Tensor, name: str, edited: Tensor, batch: Items) -> dict[str, float]:
+    """A few positions at a time, so that the two tensors of logits are all that is large."""
+    sums = defaultdict[str, float](float)
+    places = batch.attention_mask[:, 1:].nonzero().to(clean.device)
+    for part in places.split(max(_LOGITS_AT_ONCE // clean.shape[-1], 1)):
+        item, position = part.T
+        following = batch.inputs.to(clean.device)[item, position + 1, None]
+        log_probs = edited[item, position].float().log_softmax(-1)
+        sums[f"ce_{name}"] -= float(log_probs.gather(1, following).sum())
+        if name == "spliced":
+            truth = clean[item, position].float().log_softmax(-1)
+            sums["ce_clean"] -= float(truth.gather(1, following).sum())
+            sums["kl"] += float((truth.exp() * (truth - log_probs)).sum())
+            sums["tokens"] += len(part)
+    return dict.fromkeys(("ce_clean", f"ce_{name}", "kl", "tokens"), 0.0) | sums
 
 
-def _output_sums(outputs: dict[str, Tensor], batch: Items) -> dict[str, Tensor]:
-    if batch.lengths is not None and outputs["clean"].ndim == 3:
-        outputs = {name: each[batch.attention_mask.to(each.device)] for name, each in outputs.items()}
-    clean = outputs.pop("clean")
-    return {"clean": clean.square().sum()} | {name: (each - clean).square().sum() for name, each in outputs.items()}
+def _output_sums(clean: Tensor, name: str, edited: Tensor, batch: Items) -> dict[str, float]:
+    if batch.lengths is not None and clean.ndim == 3:
+        clean, edited = (each[batch.attention_mask.to(each.device)] for each in (clean, edited))
+    size = {"clean": float(clean.float().square().sum())} if name == "spliced" else {}
+    return size | {name: float((edited.float() - clean.float()).square().sum())}

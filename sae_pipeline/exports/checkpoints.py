@@ -5,8 +5,9 @@ from pathlib import Path
 
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.sae.base import Sae
-from sae_pipeline.sae.checkpoint import CONFIG, save_sae, write_tensors
+from sae_pipeline.sae.checkpoint import CONFIG, save_sae
 from sae_pipeline.sae.foreign import SPARSIFY_WEIGHTS, sparsify_form
+from sae_pipeline.sae.tensor_files import write_tensors
 
 
 def export_checkpoint(sae: Sae, folder: Path, library: str) -> None:

@@ -2,7 +2,7 @@
 
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,7 @@ from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.datasets.modalities import MODALITIES
 from sae_pipeline.datasets.modality import Modality
 from sae_pipeline.errors import ConfigError, suggest
+from sae_pipeline.hardware import device_memory
 from sae_pipeline.pretrained import Pretrained
 
 
@@ -31,6 +32,8 @@ class ModelSpec:
     text: dict[str, Any]
     """A text dataset's context, special tokens and vocabulary."""
     resolution: int | None = None
+    leased: tuple[str, ...] = ()
+    """The devices that a `device_map` may use."""
     weightless: bool = False
     """Zeros stand in for a pretrained model's weights, which is enough to find shapes."""
 
@@ -42,6 +45,31 @@ class ModelSpec:
     def pretrained(self) -> Pretrained:
         name = self.config.model
         return Pretrained.of(name, self.identity, resolve_path(self.root, name), f"{self.where}.model")
+
+    def placement(self) -> dict[str, Any]:
+        """`device_map` and `max_memory`, with the leased GPUs, in order, in place of those that they name."""
+        device_map, limits = self.config.device_map, self.config.memory_limits
+        if not self.leased:
+            return {"device_map": device_map, "max_memory": limits}
+        gpus = [int(name.removeprefix("cuda:")) for name in self.leased if name.startswith("cuda:")]
+
+        def moved(named: Iterable[Any]) -> dict[Any, Any]:
+            numbers = {each: int(text) for each in named if (text := str(each).removeprefix("cuda:")).isdigit()}
+            places = dict(zip(sorted(set(numbers.values())), gpus, strict=False))
+            return {each: places.get(number, "cpu") for each, number in numbers.items()}
+
+        if isinstance(device_map, dict):
+            places = moved(device_map.values())
+            return {
+                "device_map": {name: places.get(each, each) for name, each in device_map.items()},
+                "max_memory": None,
+            }
+        if limits:
+            places = moved(limits)
+            limits = {places.get(each, each): size for each, size in limits.items() if places.get(each) != "cpu"}
+        else:
+            limits = {**{number: device_memory(f"cuda:{number}") for number in gpus}, "cpu": device_memory("cpu")}
+        return {"device_map": device_map, "max_memory": limits}
 
     def pretrained_tokenizer(self) -> Pretrained:
         name = self.text["tokenizer"]
@@ -105,6 +133,9 @@ class ModelAdapter(ABC):
     def signal_mask(self, allowed: Tensor, batch: int) -> Tensor:
         """From the positions allowed in each item, those of a site's signal, which has `batch` entries."""
         return allowed.repeat_interleave(len(self.timesteps), 0)
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.module.parameters())
 
     def patch_size(self) -> int | None:
         return None

@@ -1,18 +1,26 @@
 """A dataset's units as batches for a model."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from logging import Logger
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from sae_pipeline.config.activations import Site
 from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.errors import DeviceMemoryError
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
+from sae_pipeline.models.hooks import capture
 from sae_pipeline.store.units import whole_id
 
 
 class InputBatcher:
     def __init__(self, spec: ModelSpec, dataset: DatasetUnits) -> None:
         self.spec, self.dataset = spec, dataset
+        self._largest_batch = sys.maxsize
+        """That has not run out of memory."""
 
     def load(self, units: Sequence[int]) -> tuple[list[Any], list[int]]:
         """The items of these units in order, and the seed of each."""
@@ -21,9 +29,16 @@ class InputBatcher:
         for unit in units:
             own = self.dataset.items(unit)
             items += own
-            seed = int.from_bytes(whole_id(self.dataset.table["id"][unit])[:8])
-            seeds += range(seed, seed + len(own))
+            seeds += range(self._seed(unit), self._seed(unit) + len(own))
         return items, seeds
+
+    def load_items(self, units: Sequence[int], places: Sequence[int]) -> tuple[list[Any], list[int]]:
+        """One item from each of these units."""
+        pairs = list(zip(units, places, strict=True))
+        return [self.dataset.items(*pair, 1)[0] for pair in pairs], [self._seed(unit) + at for unit, at in pairs]
+
+    def _seed(self, unit: int) -> int:
+        return int.from_bytes(whole_id(self.dataset.table["id"][unit])[:8])
 
     def first(self, count: int) -> Items:
         """A sample to probe the model with. Its windows are of one length, which any model accepts."""
@@ -47,3 +62,31 @@ class InputBatcher:
             for start in range(0, len(group), size):
                 places = group[start : start + size].tolist()
                 yield places, Items.of(self.spec, [items[at] for at in places], [seeds[at] for at in places])
+
+    def captured(
+        self,
+        adapter: ModelAdapter,
+        sites: Mapping[str, Site],
+        items: list[Any],
+        seeds: list[int],
+        log: Logger,
+        is_mine: Callable[[int], bool] = lambda number: True,
+    ) -> Iterator[tuple[list[int], Items, dict[str, Tensor]]]:
+        """`batches`, each with its signals. Once the device has run out of memory, they are run in halves."""
+        for number, (places, batch) in enumerate(self.batches(adapter, items, seeds)):
+            while places and is_mine(number):
+                part = places[: self._largest_batch]
+                if batch.seeds != [seeds[at] for at in part]:
+                    batch = Items.of(self.spec, [items[at] for at in part], [seeds[at] for at in part])
+                try:
+                    signals = capture(adapter, sites, batch)
+                except DeviceMemoryError:
+                    if len(part) == 1:
+                        raise
+                    self._largest_batch = (len(part) + 1) // 2
+                    log.warning(
+                        f"{self.spec.where}: out of device memory, so `batch_size` is now {self._largest_batch}"
+                    )
+                    continue
+                yield part, batch, signals
+                places = places[len(part) :]

@@ -63,9 +63,9 @@ class UserModel(ModelAdapter):
     def _dispatch(self) -> None:
         from accelerate import dispatch_model, infer_auto_device_map
 
-        placement = self.spec.config.device_map
+        placement, limits = self.spec.placement().values()
         if isinstance(placement, str):
-            placement = infer_auto_device_map(self.module, max_memory=self.spec.config.memory_limits)
+            placement = infer_auto_device_map(self.module, max_memory=limits)
         self.module = dispatch_model(self.module, placement, offload_dir=self.offload_folder())
 
     def run(self, items: Items) -> Tensor:

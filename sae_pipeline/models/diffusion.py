@@ -57,8 +57,9 @@ class _Diffusion(ModelAdapter):
         }
         if self.spec.weightless:
             return pretrained.load(diffusers.DiffusionPipeline, **absent, **self._weightless_parts(diffusers))
-        strategy = "balanced" if config.device_map == "auto" else config.device_map  # pipelines have no `auto`
-        placement = {"device_map": strategy, "max_memory": config.memory_limits} if config.device_map else {}
+        placement = self.spec.placement() if config.device_map else {}
+        if config.device_map == "auto":  # pipelines have no such strategy
+            placement["device_map"] = "balanced"
         return pretrained.load(diffusers.DiffusionPipeline, dtype=self.dtype, **absent, **placement)
 
     def _weightless_parts(self, diffusers: Any) -> dict[str, Any]:

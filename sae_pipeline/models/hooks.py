@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sae_pipeline.config.activations import Site
 from sae_pipeline.datasets.modality import Modality
-from sae_pipeline.errors import ConfigError, PipelineError, first_line
+from sae_pipeline.errors import ConfigError, DeviceMemoryError, PipelineError, first_line
 from sae_pipeline.models.adapter import Items, ModelAdapter
 from sae_pipeline.models.positions import pool
 
@@ -184,7 +184,10 @@ def run_checked(adapter: ModelAdapter, items: Items) -> Tensor:
     except PipelineError:
         raise
     except torch.OutOfMemoryError as error:
-        raise ConfigError(f"{spec.where}: out of device memory. Lower `batch_size`, or set `device_map`.") from error
+        fix = "Lower `batch_size`" if len(items) > 1 else "Lower the dataset's `context` or the resolution"
+        raise DeviceMemoryError(
+            f"{spec.where}: out of device memory. {fix}, or set `precision: bfloat16` or `device_map: auto`."
+        ) from error
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, AssertionError) as error:
         size, key = (f" at resolution {spec.resolution}", "resolution") if spec.resolution else ("", "dataset")
         raise ConfigError(

@@ -12,8 +12,9 @@ from sae_pipeline.config.activations import PIXELS, Site
 from sae_pipeline.datasets.modalities import MODALITIES
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import Items, ModelSpec
-from sae_pipeline.models.hooks import channel_axis, output_tensor, run_checked
+from sae_pipeline.models.hooks import capture, channel_axis, output_tensor, run_checked
 from sae_pipeline.models.loading import is_diffusion, load_adapter, native_resolution, with_model_needs
+from sae_pipeline.models.positions import Layout
 
 _TEXT_KEYS = {"vocab_size", "text_config"}
 
@@ -74,7 +75,7 @@ def _likely_kinds(spec: ModelSpec) -> list[str]:
     if is_diffusion(spec):
         return ["images", "prompts"]  # some schedulers cannot noise an image
     config = spec.pretrained.read_json("config.json") or {}
-    return ["text", "images"] if "vision_config" in config else ["text" if _TEXT_KEYS & set(config) else "images"]
+    return ["text", "images"] if config.get("vision_config") else ["text" if _TEXT_KEYS & set(config) else "images"]
 
 
 @torch.no_grad()
@@ -94,3 +95,20 @@ def _trace(spec: ModelSpec) -> dict[str, Hookable]:
             hooks.enter_context(module.register_forward_hook(partial(note, name), with_kwargs=True))
         run_checked(adapter, Items.of(spec, [item], [0]))
     return {name: found[name] for name in modules if name in found}
+
+
+def site_layouts(spec: ModelSpec) -> tuple[dict[str, Layout], int]:
+    """Of the set's own sites, and the model's number of parameters. No pretrained weights are loaded."""
+    config = spec.config
+    moments = len(config.steps or ()) or config.inference_steps or 20
+    short = config.model_copy(update={"inference_steps": 1, "steps": None})
+    text = {"context": 8, "pad_id": 0} if spec.modality.has_tokens else {}
+    spec = with_model_needs(dataclasses.replace(spec, config=short, text=text, weightless=True))
+    adapter, count = load_adapter(spec, "cpu"), 1 if spec.config.is_pretrained else spec.modality.probe_items
+    items = Items.of(spec, [spec.modality.made_up_item(spec)] * count, list(range(count)))
+    found = {
+        name: Layout.of(adapter, name, each, items) for name, each in capture(adapter, spec.config.sites, items).items()
+    }
+    if spec.kind == "prompts":
+        found = {name: dataclasses.replace(layout, timesteps=moments) for name, layout in found.items()}
+    return found, adapter.parameter_count()

@@ -81,7 +81,7 @@ def native_resolution(spec: ModelSpec) -> int:
     read = spec.pretrained.read_json
     processor, config = image_settings(spec.pretrained), read("config.json") or {}
     crop = None if processor.get("do_center_crop") is False else processor.get("crop_size")
-    sizes = [crop, processor.get("size"), config.get("vision_config", config).get("image_size")]
+    sizes = [crop, processor.get("size"), (config.get("vision_config") or config).get("image_size")]
     if is_diffusion(spec):
         denoiser, vae = read("unet/config.json") or config, read("vae/config.json") or {"block_out_channels": [0]}
         side = denoiser.get("sample_size")

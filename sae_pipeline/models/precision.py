@@ -22,7 +22,7 @@ def choose_precision(
 ) -> str:
     """Speed is judged from the hardware and the model's size, not timed, so that one machine always chooses alike."""
     adapter = load("float32")
-    size = sum(parameter.numel() for parameter in adapter.module.parameters())
+    size = adapter.parameter_count()
     if size < _FEWEST_PARAMETERS or not has_native_bfloat16(adapter.device):
         log.info("Using float32: bfloat16 is no faster for this model on this device")
         return "float32"

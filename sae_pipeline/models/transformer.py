@@ -47,7 +47,7 @@ class _Transformer(ModelAdapter):
         options: dict[str, Any] = {"dtype": "auto" if self.keeps_own_dtype else self.dtype, "output_loading_info": True}
         options |= {"trust_remote_code": False, "use_kernels": False}  # no code from the hub
         if spec.config.device_map:
-            options |= {"device_map": spec.config.device_map, "max_memory": spec.config.memory_limits}
+            options |= spec.placement()
             options["offload_folder"] = self.offload_folder()
         self.module, report = spec.pretrained.load(loader, **options)
         self.dtype = self.module.dtype if self.keeps_own_dtype else self.dtype

@@ -20,6 +20,7 @@ from sae_pipeline.orchestration.execution import StepFailure
 from sae_pipeline.orchestration.resources import GPU, OPTIONS, BuildOptions, GpuResource
 from sae_pipeline.pipeline.devices import check_device_name
 from sae_pipeline.pipeline.graph import Pipeline
+from sae_pipeline.pipeline.runner import SomeFailed
 from sae_pipeline.runtime import available_cores
 
 JOB = "sae_pipeline"
@@ -121,15 +122,25 @@ def run_in_process(
         loggers={"plain": plain_logger},
     )
     try:
-        job = definitions.resolve_job_def(JOB)
-        job.execute_in_process({"loggers": {"plain": {}}}, instance, asset_selection=list(keys))
-    except StepFailure as failure:
-        raise failure.error from failure.error.__cause__
+        _execute(definitions.resolve_job_def(JOB), pipeline, keys, instance)
     except dg.DagsterExecutionInterruptedError:
         raise KeyboardInterrupt from None
     except dg.DagsterError as error:
         raise PipelineError(first_line(error)) from error
     return {key: project.store_path / key for key in graph if dg.AssetKey(key.split("/")) in keys}
+
+
+def _execute(
+    job: dg.JobDefinition, pipeline: Pipeline, keys: set[dg.AssetKey], instance: dg.DagsterInstance | None
+) -> None:
+    try:
+        job.execute_in_process({"loggers": {"plain": {}}}, instance, asset_selection=list(keys))
+    except StepFailure as failure:
+        if isinstance(error := failure.error, SomeFailed):  # Dagster runs nothing after a failed step
+            later = pipeline.descendants(error.outcomes) - pipeline.descendants(error.failed) - set(error.outcomes)
+            if rest := {key for key in keys if key.to_user_string() in later}:
+                _execute(job, pipeline, rest, instance)
+        raise error from error.__cause__
 
 
 def _selected(select: str, definitions: list[dg.AssetsDefinition], known: list[str]) -> set[dg.AssetKey]:

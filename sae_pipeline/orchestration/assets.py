@@ -29,7 +29,7 @@ class Assets:
         lead, compute = nodes[0], self.pipeline.project.general.compute
         runs: dict[str, Any] = {"required_resource_keys": {GPU, OPTIONS} if lead.devices else {OPTIONS}}
         runs["pool"] = compute.gpu_pool if lead.devices else None
-        if lead.op:
+        if lead.op and len(nodes) == 1:
             return self._graph_asset(lead, lead.op, runs)
         outputs = {
             node.key: self.key(node.key).to_python_identifier() if len(nodes) > 1 else "result" for node in nodes
@@ -47,7 +47,7 @@ class Assets:
             internal_asset_deps=edges,
             check_specs=[spec for node in nodes for spec in self._check_specs(node)],
             can_subset=len(nodes) > 1,
-            op_tags=self._tags(lead.devices),
+            op_tags=self._tags(max(node.devices for node in nodes)),
             **runs,
         )(self._body(outputs))
 

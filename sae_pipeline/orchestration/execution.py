@@ -14,7 +14,7 @@ from sae_pipeline.orchestration.resources import GPU, OPTIONS
 from sae_pipeline.orchestration.stopping import ending_with_run
 from sae_pipeline.pipeline.checks import blockage
 from sae_pipeline.pipeline.graph import Pipeline
-from sae_pipeline.pipeline.runner import Outcome, run_step
+from sae_pipeline.pipeline.runner import Outcome, SomeFailed, run_step
 from sae_pipeline.pipeline.stage import Node
 from sae_pipeline.runtime import Runtime, available_cores, format_duration
 from sae_pipeline.store.manifest import Manifest
@@ -38,14 +38,17 @@ class StepRun:
     def events(self, outputs: Mapping[str, str], *, reload: bool) -> Iterator[Any]:
         """`outputs` has the name of each asset's output."""
         keys = [key for key in outputs if len(outputs) == 1 or self.asset_key(key) in self.context.selected_asset_keys]
+        partly: SomeFailed | None = None
         try:
             demo.prepare(self.defined.project)
             pipeline = self.defined.reloaded() if reload else self.defined
             outcomes = self._run(pipeline, keys)
+        except SomeFailed as error:
+            partly, outcomes = error, error.outcomes
         except PipelineError as error:
             raise StepFailure(error) from None
         failures = []
-        for key in keys:
+        for key in (key for key in keys if key in outcomes):
             node, outcome, manifest = pipeline.graph[key], outcomes[key], outcomes[key].artifact.manifest
             self._log(outcome)
             shown = asset_metadata(node, pipeline.store.path(key), outcome)
@@ -55,6 +58,8 @@ class StepRun:
             yield from self._check_results(node, manifest)
             if failure := blockage(node.checks(), manifest):
                 failures.append(f"{node.where}: {failure}")
+        if partly:
+            raise StepFailure(partly)
         if failures:  # Dagster's own error would name the checks and not the figures
             raise StepFailure(CheckError(" ".join(failures)))
 
@@ -69,6 +74,7 @@ class StepRun:
             force=options.force,
             lease=lambda count: self._lease(pipeline, count),
             observe=lambda point: self._observe(pipeline.graph[keys[0]], point),
+            observe_asset=lambda key, point: self._observe(pipeline.graph[key], point),
         )
         outcomes: dict[str, Outcome] = {}
         with ending_with_run(context):

@@ -12,6 +12,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from sae_pipeline.errors import DeviceError
+from sae_pipeline.runtime import available_cores
+
+_NVIDIA_DEVICES = Path("/dev")
 
 
 def check_device_name(device: str) -> None:
@@ -40,12 +43,36 @@ def candidates(device: str) -> dict[str, str]:
     return found or {fallback: fallback}
 
 
+def unusable_gpu() -> str | None:
+    """For when torch sees no GPU: the fix, if the machine has one that was not hidden on purpose."""
+    import torch
+
+    if not any(_NVIDIA_DEVICES.glob("nvidia[0-9]*")) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    built = f"needs a driver for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+    return (
+        f"This machine has an NVIDIA GPU that torch cannot use, so the far slower CPU is taken. torch "
+        f"{torch.__version__} {built}. Update the driver, or install a torch for the CUDA version that `nvidia-smi` "
+        "shows. Choose the device `cpu` to end this warning."
+    )
+
+
+def _fit_threads_to_quota() -> None:
+    import torch
+
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > available_cores():
+        torch.set_num_threads(available_cores())
+
+
 @contextmanager
 def lease(device: str, count: int, store: Path, log: logging.Logger) -> Iterator[list[str]]:
     """Waits for `count` devices, or all for 0. The CPU counts as any number, and is leased per store:
     two steps that each spread over all cores are far slower than one after the other."""
     locks = candidates(device)
     on_cpu = "cpu" in locks
+    if on_cpu and device == "auto" and (problem := unusable_gpu()):
+        log.warning(problem)
+    _fit_threads_to_quota()
     if not on_cpu and count > len(locks):
         raise DeviceError(f"`devices: {count}` needs that many GPUs, and {device} gives {len(locks)}. Lower it.")
     folder = store / ".locks" / "devices" / socket.gethostname() if on_cpu else _shared_folder()

@@ -1,14 +1,16 @@
 """The one planner behind `sae-pipeline plan`, the schedule and the sensor. It writes nothing."""
 
+import functools
 from collections.abc import Container
 from dataclasses import dataclass, field
 
 from sae_pipeline.errors import PipelineError
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.checks import blockage
+from sae_pipeline.pipeline.devices import candidates
 from sae_pipeline.pipeline.freshness import NOT_BUILT, RETRY, wanted_manifest, why_stale
 from sae_pipeline.pipeline.graph import Pipeline
-from sae_pipeline.pipeline.stage import Estimate, Node
+from sae_pipeline.pipeline.stage import Estimate, Estimating, Node
 
 LOST_LINK = "its link is lost, and will be restored"
 
@@ -29,14 +31,20 @@ class Plan:
     newest_ns: dict[str, int] = field(default_factory=dict)
     """The last change to the project file, or to the outside files of each asset and its ancestors."""
 
-    def estimates(self) -> dict[str, Estimate]:
+    def estimates(self, device: str = "cpu", *, measure: bool = False) -> dict[str, Estimate]:
+        """Whatever turns out to be impossible goes into `errors`."""
         found: dict[str, Estimate] = {}
+        chosen = functools.cache(lambda: next(iter(candidates(device))))
+        asked = Estimating(self.identities, found, self.reasons, chosen, measure, {})
         for key, node in self.pipeline.graph.items():
-            if key not in self.reasons and (current := self.pipeline.store.current(key)):
-                manifest = current.manifest
-                found[key] = Estimate(sum(manifest.counts.values()), manifest.size, manifest.details.get("width"))
-            else:
-                found[key] = Estimate() if self.reasons.get(key) == LOST_LINK else node.estimate(self.identities, found)
+            found[key] = Estimate()
+            if self.reasons.get(key, LOST_LINK) == LOST_LINK and (current := self.pipeline.store.current(key)):
+                found[key] = node.describe(current.manifest)
+            elif key not in self.errors:
+                try:
+                    found[key] = node.estimate(asked)
+                except PipelineError as error:
+                    self.errors[key] = str(error)
         return found
 
 

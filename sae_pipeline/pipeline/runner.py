@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from sae_pipeline.errors import CheckError, PipelineError, StoreError
@@ -26,6 +26,15 @@ class Outcome:
     artifact: Artifact
     reason: str | None
     """Why it was built, or None if it was up to date."""
+
+
+class SomeFailed(PipelineError):
+    """The step's other assets are published."""
+
+    def __init__(self, errors: dict[str, PipelineError], outcomes: dict[str, Outcome]) -> None:
+        others = f"\nThe step's other assets ({len(outcomes)}) are built." if outcomes else ""
+        super().__init__("\n".join(map(str, errors.values())) + others)
+        self.failed, self.outcomes = list(errors), outcomes
 
 
 def materialize(pipeline: Pipeline, key: str, runtime: Runtime) -> Outcome:
@@ -73,20 +82,36 @@ class _Step:
         self._drafts: dict[str, Draft] = {}
         self._wanted: dict[str, Manifest] = {}
         self._reasons: dict[str, str | None] = {}
+        self._published: set[str] = set()
+        self._errors: dict[str, PipelineError] = {}
+        self.stale: list[Node] = []
 
     def run(self) -> dict[str, Outcome]:
+        allow_open_files(2 * sum(len(node.parents) + 2 for node in self._nodes.values()))
         for key in sorted(self._nodes):
             self._stack.enter_context(self._store.lock(key, self.runtime.log))
             if self._store.restore_link(key):
                 self.runtime.log.info(f"Restored the link {self._store.path(key)} from its newest version")
-        allow_open_files(2 * sum(len(node.parents) + 1 for node in self._nodes.values()))
+        are_apart = all(self._nodes.keys().isdisjoint(node.parents) for node in self._nodes.values())
         for node in self._nodes.values():
-            self._check_parents(node)
-            if not any(map(self._reasons.get, node.parents)):  # or else it is judged when its draft is opened
-                self._judge(node)
+            with self.alone(node.key) if are_apart else nullcontext():
+                self._check_parents(node)
+                if not any(map(self._reasons.get, node.parents)):  # or else it is judged when its draft is opened
+                    self._judge(node)
         if stale := {key: reason for key, reason in self._reasons.items() if reason}:
             self._build(stale)
-        return {key: Outcome(self._store.require(key), self._reasons[key]) for key in self._nodes}
+        sound = [key for key in self._nodes if key not in self._errors]
+        outcomes = {key: Outcome(self._store.require(key), self._reasons[key]) for key in sound}
+        if self._errors:
+            raise SomeFailed(self._errors, outcomes) if len(self._nodes) > 1 else next(iter(self._errors.values()))
+        return outcomes
+
+    @contextmanager
+    def alone(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except PipelineError as error:
+            self._errors[key] = error
 
     def parent(self, key: str) -> Artifact:
         if key not in self._parents:
@@ -135,14 +160,16 @@ class _Step:
                 )
             check_parents_agree(self._nodes[key], self._pipeline.graph, self._parent_manifests(self._nodes[key]))
             self.runtime.log.info(f"Building {key}: {reason}")
+        self.stale = [self._nodes[key] for key in stale]
         with torch_defaults():
             self._lead.build(self)
-        for key, node in self._nodes.items():
-            if self._reasons[key]:
-                self._publish(node)
+        for key in self._nodes:
+            if key not in self._errors and key not in self._published and self._reasons[key]:
+                self.publish(key)
 
-    def _publish(self, node: Node) -> None:
-        draft = self._drafts[node.key]
+    def publish(self, key: str) -> None:
+        node, draft = self._nodes[key], self._drafts[key]
+        self._published.add(key)
         draft.publish(node.earlier_versions).close()
         for version in draft.dropped if node.stage.irreplaceable else ():
             self.runtime.log.warning(

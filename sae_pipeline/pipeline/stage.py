@@ -1,7 +1,8 @@
 """What a kind of asset must tell the pipeline. `docs/architecture.md` has an example."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
@@ -39,6 +40,15 @@ class Build(Protocol):
     runtime: Runtime
     identities: Identities
 
+    stale: list["Node"]
+    """The step's assets that were asked for and must be built."""
+
+    def alone(self, key: str) -> AbstractContextManager[None]:
+        """For an asset that no other of the step depends on: an error within fails only that one."""
+
+    def publish(self, key: str) -> None:
+        """Ahead of the step's other assets."""
+
     def draft(self, key: str) -> Draft:
         """Of any asset of the step. An asset's draft is opened after its parent's is filled in."""
 
@@ -52,6 +62,25 @@ class Estimate(NamedTuple):
     rows: int | None = None
     size: int | None = None
     width: int | None = None
+    tokens: int | None = None
+    memory: int | None = None
+    """On each of its devices."""
+    seconds: float | None = None
+    facts: Mapping[str, Any] = MappingProxyType({})
+    """For the estimates of its descendants."""
+
+
+class Estimating(NamedTuple):
+    identities: Identities
+    earlier: Mapping[str, Estimate]
+    """Those of the assets before it."""
+    stale: Container[str]
+    device: Callable[[], str]
+    """The one that a build would use. Asking imports torch."""
+    measures: bool
+    """Run a little of the work, to give its time."""
+    timings: dict[Any, Any]
+    """Measurements that several assets share."""
 
 
 class Node(ABC):
@@ -67,6 +96,8 @@ class Node(ABC):
     """How many are kept, for readers that take no lock, such as stock litdata."""
     manual_because: str | None = None
     """Why the schedule and the sensor leave it alone."""
+    less_disk = "free some space, or set `store`"
+    """How to make it fit."""
     op: tuple[str, str] | None = None
     """A name and a description, to show the step in Dagster as an op inside a graph."""
     facts: tuple[str, ...] = ()
@@ -116,9 +147,14 @@ class Node(ABC):
     def checks(self) -> list[Check]:
         return [NOT_EMPTY]
 
-    def estimate(self, identities: Identities, earlier: Mapping[str, Estimate]) -> Estimate:
-        """Without loading a model. `earlier` has its ancestors' estimates."""
+    def estimate(self, asked: Estimating) -> Estimate:
+        """Of a build. It loads no weights unless it measures, and raises if the build could not succeed."""
         return Estimate()
+
+    def describe(self, current: Manifest) -> Estimate:
+        """The same figures of a version that is up to date."""
+        details = current.details
+        return Estimate(sum(current.counts.values()), current.size, details.get("width"), details.get("tokens"))
 
     def metadata(self, artifact: Artifact) -> dict[str, Any]:
         """What the UI shows first. A `Path` is relative to the asset, and a `.png` is shown as a picture."""

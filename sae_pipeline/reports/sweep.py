@@ -1,4 +1,4 @@
-"""Building a sweep's comparison page."""
+"""Building the page that compares a sweep's variants, or the layers."""
 
 import json
 from collections import defaultdict
@@ -16,6 +16,7 @@ from sae_pipeline.store.draft import Draft
 SAME_FEATURE = 0.7
 """The decoder cosine from which a feature counts as found again."""
 _MOST_SEEDS = 8
+_TITLES = {"fvu": "Held-out FVU", "ce_recovered": "CE recovered", "output_change": "Change in the model's output"}
 
 
 def reappearing_share(first: Tensor, second: Tensor) -> float:
@@ -39,10 +40,13 @@ def build_comparison(
             shares = [reappearing_share(*pair) for pair in permutations(map(decoder, names[:_MOST_SEEDS]), 2)]
             stability[setting or "all"] = sum(shares) / len(shares)
     rows = [{"name": name, "swept": values, **metrics[name]} for name, values in variants.items()]
-    figure = _draw(rows)
+    layers = {values.get("layer") for values in variants.values()}
+    by_layer = None not in layers and len(layers) > 1
+    figure = _draw_layers(rows) if by_layer else _draw(rows)
     figure.savefig(draft.folder / "preview.png")
     durable.write_json(draft.folder / "comparison.json", {"format": 1, "variants": rows, "reappearing": stability})
     values = {"name": draft.key.split("/")[1], "rows": rows, "stability": stability, "cosine": SAME_FEATURE}
+    values["layers"] = len(layers) * by_layer
     pages.write_page(draft.folder, "sweep.html", ["style.css"], chart=pictures.as_svg(figure), **values)
     draft.manifest.details = {"variants": len(rows), "best_fvu": min(row["fvu"] for row in rows)}
 
@@ -52,8 +56,34 @@ def _label(values: dict[str, Any], *without: str) -> str:
     return ", ".join(f"{key} {value}" for key, value in shown.items() if key not in without)
 
 
+def _draw_layers(rows: list[dict[str, Any]]) -> Any:
+    titles = _TITLES | {"dead_fraction": "Share of dead latents"}
+    keys = [key for key in titles if any(key in row for row in rows)]
+    figure, axes = pictures.panels(1, len(keys), 3.8, 3.2)
+    series = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row["swept"]["layer"]):
+        series[_label(row["swept"], "layer") or "SAE"].append(row)
+    for each, key in zip(axes, keys, strict=True):
+        for label, own in series.items():
+            each.plot([row["swept"]["layer"] for row in own], [row.get(key) for row in own], marker="o", label=label)
+        each.set_title(titles[key], loc="left")
+        each.set_xlabel("Layer")
+        each.xaxis.get_major_locator().set_params(integer=True)
+    if len(series) == 1:
+        axes[0].plot(
+            [row["swept"]["layer"] for row in own],
+            [row["pca_fvu"] for row in own],
+            ":.",
+            color=pictures.GREY,
+            label="PCA",
+        )
+    if len(series) <= 12:
+        axes[0].legend(fontsize=8, frameon=False)
+    return figure
+
+
 def _draw(rows: list[dict[str, Any]]) -> Any:
-    titles = {"fvu": "Held-out FVU", "ce_recovered": "CE recovered", "output_change": "Change in the model's output"}
+    titles = _TITLES
     keys = [key for key in titles if any(key in row for row in rows)]
     figure, axes = pictures.panels(1, len(keys), 5, 3.4)
     series = defaultdict(list)

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
-from torch import Tensor
+from safetensors.torch import load_file
 
 from sae_pipeline.config.saes import Training
 from sae_pipeline.errors import DataError, first_line
@@ -14,6 +13,7 @@ from sae_pipeline.models.provenance import provenances
 from sae_pipeline.sae import foreign
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.sae.registry import BUILT_IN, architecture_class
+from sae_pipeline.sae.tensor_files import write_tensors
 
 FORMAT = 1
 CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
@@ -42,11 +42,6 @@ def save_sae(sae: Sae, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder / WEIGHTS, {"W_enc": sae.W_enc, "W_dec": sae.W_dec, "b_dec": sae.b_dec, **tensors})
     (folder / CONFIG).write_text(json.dumps(description, indent=1, sort_keys=True) + "\n")
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    """Through Python, so that a full disk is an `OSError` and the file gets ordinary permissions."""
-    path.write_bytes(save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}))
 
 
 def _saelens_metadata(metadata: dict[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """`datasets/<name>`: tokens, pictures or prompts in litdata chunks."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator
 from itertools import chain
 
 from sae_pipeline.config.datasets import ChatDataset, TokenDataset
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.config.project import Project
 from sae_pipeline.datasets.files.scan import Scanner
-from sae_pipeline.identities import Identities
+from sae_pipeline.identities import Identities, loadable
 from sae_pipeline.pipeline.checks import NOT_EMPTY, Check, Verdict
-from sae_pipeline.pipeline.stage import Build, Estimate, Node, Stage
+from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
 from sae_pipeline.pretrained import Pretrained
 from sae_pipeline.store.manifest import RULES, Manifest
 
@@ -26,6 +27,7 @@ _NEEDED = "the tokens that max_rows needs"
 
 
 class DatasetNode(Node):
+    less_disk = "set `max_tokens` or `max_items`"
     facts = ("files", "tokens", "duplicates", "bad_records", "cut")
 
     def __init__(self, name: str, project: Project) -> None:
@@ -55,10 +57,8 @@ class DatasetNode(Node):
         return next(fitting, self._tokenizers[0])
 
     def _pretrained(self, identities: Identities, named: tuple[str, str | None]) -> Pretrained:
-        where = f"{self.where}.tokenizer"
-        return Pretrained.of(
-            named[0], identities.tokenizer(*named, where), resolve_path(identities.root, named[0]), where
-        )
+        where, folder = f"{self.where}.tokenizer", resolve_path(identities.root, named[0])
+        return Pretrained.of(named[0], loadable(identities.tokenizer(*named, where), *named, folder), folder, where)
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
         inputs = identities.rules(self.key, self.settings, ("kind", "context", "max_tokens", "max_items"))
@@ -79,13 +79,26 @@ class DatasetNode(Node):
     def checks(self) -> list[Check]:
         return [NOT_EMPTY, Check("all_files_read", "No file or record was skipped as unreadable.", _all_read, "warn")]
 
-    def estimate(self, identities: Identities, earlier: Mapping[str, Estimate]) -> Estimate:
+    def estimate(self, asked: Estimating) -> Estimate:
+        config, identities = self._config, asked.identities
         if (scan := identities.scans.get(self.parents[0])) is None:
             return Estimate()
-        if pixels := sum(3 * side**2 for side in self._config.image_sizes()):
-            return Estimate(size=round(pixels * self._config.estimate_items(scan.files, scan.size)))
-        tokens = (self._config.cap or self._most_needed) if self._tokenizers else None
-        return Estimate(size=min(scan.size, 4 * tokens) if tokens else scan.size)
+        context, seconds = config.positions_per_item() or 0, None
+        items = config.estimate_items(scan.files, scan.size)
+        tokens = items * context
+        if asked.measures:
+            from sae_pipeline.datasets.sampling import sample_corpus
+
+            files = config.raw_files(identities.root, self.where)
+            scanner = Scanner(identities.store, self.parents[0], files, read_only=True)
+            tokenizer = self._pretrained(identities, self._tokenizer(identities)) if self._tokenizers else None
+            items, tokens, seconds = sample_corpus(config, scanner, tokenizer)
+        share = min((config.cap or self._most_needed or math.inf) / max(tokens or items, 1), 1)
+        pixels = sum(3 * side**2 for side in config.image_sizes())
+        size = share * (4 * tokens + items * (pixels + 50) if tokens or pixels else scan.size)
+        return Estimate(
+            round(share * items), round(size), tokens=round(share * tokens), seconds=seconds and share * seconds
+        )
 
     def build(self, build: Build) -> None:
         from sae_pipeline.datasets.build import build_dataset

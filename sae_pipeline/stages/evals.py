@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from sae_pipeline.config.project import Project
 from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
-from sae_pipeline.pipeline.stage import Build, Node, Stage
+from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.stages.estimates.saes import estimate_evaluation
 from sae_pipeline.stages.sae_reader import SaeReader
 from sae_pipeline.store.manifest import Manifest
 
@@ -30,6 +31,9 @@ class EvalNode(SaeReader):
     def checks(self) -> list[Check]:
         limits = self.config.model_dump(include=_THRESHOLDS, exclude_none=True)
         return [NOT_EMPTY, FINITE, *(_threshold(key, limit) for key, limit in limits.items())]
+
+    def estimate(self, asked: Estimating) -> Estimate:
+        return estimate_evaluation(self.sae, asked)
 
     def build(self, build: Build) -> None:
         from sae_pipeline.evaluation.build import evaluate

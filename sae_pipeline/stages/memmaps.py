@@ -9,7 +9,7 @@ from sae_pipeline.config.activations import SetSection
 from sae_pipeline.config.project import Project
 from sae_pipeline.errors import StoreError
 from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
-from sae_pipeline.pipeline.stage import Build, Node, Stage
+from sae_pipeline.pipeline.stage import Build, Estimate, Node, Stage
 from sae_pipeline.store.manifest import Manifest
 
 
@@ -48,6 +48,9 @@ class MemmapNode(Node):
 
     def checks(self) -> list[Check]:
         return [NOT_EMPTY, FINITE, Check("rows_differ", "No single row makes up much of the data.", _differ, "warn")]
+
+    def describe(self, current: Manifest) -> Estimate:
+        return super().describe(current)._replace(facts=current.details | {"counts": current.counts})
 
     def imported_folders(self) -> dict[str, Path]:
         """Where the shards' tars lie, if that is outside the store."""

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from sae_pipeline.config.project import Project
-from sae_pipeline.pipeline.stage import Build, Node, Stage
+from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.stages.estimates.saes import estimate_report
 from sae_pipeline.stages.sae_reader import SaeReader
 from sae_pipeline.stages.saes import check_code_unchanged, open_checkpoint
 from sae_pipeline.store import durable
@@ -36,6 +37,9 @@ class ReportNode(SaeReader):
     def metadata(self, artifact: Artifact) -> dict[str, Any]:
         return _SHOWN_FIRST | super().metadata(artifact)
 
+    def estimate(self, asked: Estimating) -> Estimate:
+        return estimate_report(self.sae, asked)
+
     def build(self, build: Build) -> None:
         from sae_pipeline.evaluation.build import METRICS
         from sae_pipeline.reports.build import build_report
@@ -51,7 +55,7 @@ class ReportNode(SaeReader):
 
 
 class ComparisonNode(Node):
-    description = "A page that compares the sweep."
+    description = "A page that compares the layers or the sweep."
     facts = ("variants", "best_fvu")
 
     def __init__(self, name: str, variants: dict[str, dict[str, Any]]) -> None:

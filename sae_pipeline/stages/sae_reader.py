@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.project import Project
 from sae_pipeline.pipeline.stage import Build, Node, Stage
-from sae_pipeline.stages.saes import check_code_unchanged, open_checkpoint
+from sae_pipeline.stages.saes import SaeNode, check_code_unchanged, open_checkpoint
 
 if TYPE_CHECKING:
     from sae_pipeline.evaluation.reconstruction import Source
@@ -15,12 +17,11 @@ if TYPE_CHECKING:
 
 
 class SaeReader(Node):
-    devices = 1
-
     def __init__(
         self, stage: Stage, name: str, settings: dict[str, Any], project: Project, also: Sequence[str] = ()
     ) -> None:
         self.config, self.checkpoint = project.saes[name], f"saes/{name}"
+        self._project = project
         self._sets = {source: project.activations[source.partition("/")[0]] for source in self.config.sources}
         self._datasets = {
             dataset: project.datasets[dataset] for each in self._sets.values() if (dataset := each.dataset_name())
@@ -29,6 +30,13 @@ class SaeReader(Node):
         super().__init__(stage, name, settings, [*fingerprinted, *(f"datasets/{name}" for name in self._datasets)])
         # The memmaps' fingerprints cover the items that they came from, and no others are read.
         self.fingerprinted, self.where = fingerprinted, f"saes.{name}"
+        sets = self._sets.values()
+        self._spans = [each.leased_devices for each in sets if isinstance(each, HarvestedSet) and each.device_map]
+        self.devices = max([1, *self._spans])
+
+    @property
+    def sae(self) -> SaeNode:
+        return SaeNode(self.name, self._project)
 
     @contextmanager
     def opened(self, build: Build) -> "Iterator[tuple[Sae, dict[str, Source], dict[str, TracedRows | None]]]":
@@ -42,6 +50,7 @@ class SaeReader(Node):
         traces = {
             name: trace_rows(memmaps[name], each, datasets, build.identities) for name, each in self._sets.items()
         }
-        spans_devices = any(trace and trace.batcher.spec.config.device_map for trace in traces.values())
-        with build.runtime.lease(0 if spans_devices else self.devices) as (device, *_):
-            yield open_checkpoint(build, self.checkpoint).to(device), open_sources(memmaps, self.config), traces
+        with build.runtime.lease(0 if 0 in self._spans else self.devices) as devices:
+            for trace in filter(None, traces.values()):
+                trace.batcher.spec = replace(trace.batcher.spec, leased=tuple(devices))
+            yield open_checkpoint(build, self.checkpoint).to(devices[0]), open_sources(memmaps, self.config), traces

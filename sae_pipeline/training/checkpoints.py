@@ -6,7 +6,8 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from sae_pipeline.sae.base import Sae
-from sae_pipeline.sae.checkpoint import save_sae, write_tensors
+from sae_pipeline.sae.checkpoint import save_sae
+from sae_pipeline.sae.tensor_files import write_tensors
 from sae_pipeline.store import durable
 from sae_pipeline.store.digests import digest_file
 from sae_pipeline.training.step import Trainer
@@ -51,11 +52,11 @@ def sound_step(checkpoint: Path) -> int | None:
     return note["step"] if note.get("format") == FORMAT and whole else None
 
 
-def resume(trainer: Trainer, folder: Path, log: logging.Logger) -> None:
+def resume(trainer: Trainer, folder: Path, log: logging.Logger, label: str = "") -> None:
     for saved in saved_steps(folder)[-1:]:
         if step := sound_step(saved):
             trainer.restore(load_file(saved / STATE), step)
-            log.info(f"Resuming from the checkpoint at step {step:,} of {trainer.recipe.steps:,}")
+            log.info(f"{label}Resuming from the checkpoint at step {step:,} of {trainer.recipe.steps:,}")
         else:
             log.warning(f"The checkpoint in {saved} is damaged, so training starts again")
             durable.remove(saved.parent)

@@ -1,11 +1,14 @@
 """The metrics file of a run."""
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from sae_pipeline.errors import ConfigError
+from sae_pipeline.errors import ConfigError, first_line
+from sae_pipeline.store.digests import fingerprint
+from sae_pipeline.training.job import Job
 
 METRICS = "metrics.jsonl"
 Point = dict[str, float]
@@ -18,23 +21,56 @@ def read_history(folder: Path) -> list[Point]:
 
 
 @contextmanager
-def history_writer(folder: Path, steps_done: int, tensorboard: bool) -> Iterator[Callable[[Point], None]]:
+def history_writer(job: Job, steps_done: int) -> Iterator[Callable[[Point], None]]:
     """Drops the points past `steps_done`, which an interrupted run wrote after its last checkpoint."""
-    kept = [point for point in read_history(folder) if point["step"] <= steps_done]
+    kept = [point for point in read_history(job.folder) if point["step"] <= steps_done]
     with ExitStack() as stack:
-        board = None
-        if tensorboard:
-            try:
-                from torch.utils.tensorboard import SummaryWriter
-            except ImportError:
-                raise ConfigError("`tensorboard: true` needs the `tensorboard` extra. Install it.") from None
-            board = stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1))
-        file = stack.enter_context((folder / METRICS).open("w", buffering=1))
+        trackers = [stack.enter_context(_tensorboard(job, steps_done))] if job.config.tensorboard else []
+        trackers += [stack.enter_context(_wandb(job))] if job.config.wandb else []
+        file = stack.enter_context((job.folder / METRICS).open("w", buffering=1))
         file.write("".join(json.dumps(point) + "\n" for point in kept))
 
         def write(point: Point) -> None:
             file.write(json.dumps(point) + "\n")
-            for name in point.keys() - {"step"} if board else ():
-                board.add_scalar(name, point[name], point["step"])  # type: ignore[union-attr]
+            for track in trackers:
+                track({name: value for name, value in point.items() if name != "step"}, int(point["step"]))
 
         yield write
+
+
+@contextmanager
+def _tensorboard(job: Job, steps_done: int) -> Iterator[Callable[[Point, int], object]]:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise ConfigError("`tensorboard: true` needs the `tensorboard` extra. Install it.") from None
+    with SummaryWriter(str(job.folder / "tensorboard"), purge_step=steps_done + 1) as board:
+        yield lambda values, step: [board.add_scalar(name, value, step) for name, value in values.items()]
+
+
+@contextmanager
+def _wandb(job: Job) -> Iterator[Callable[[Point, int], object]]:
+    """Its run is known by the SAE's name and fingerprint, so a resumed training goes on in the same one."""
+    try:
+        import wandb
+    except ImportError:
+        raise ConfigError("`wandb` needs the `wandb` extra. Install it.") from None
+    name, (entity, _, project) = job.folder.parent.name, (job.config.wandb or "").rpartition("/")
+    try:
+        run = wandb.init(
+            entity or None,
+            project,
+            dir=os.environ.get("WANDB_DIR") or job.project_root,
+            id=fingerprint(name, job.folder.name),
+            name=name,
+            config=job.config.settings(),
+            resume="allow",
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=True),
+        )
+    except wandb.Error as error:
+        raise ConfigError(f"`wandb`: {first_line(error)}. Run `wandb login`, or set WANDB_MODE=offline.") from None
+    try:
+        yield lambda values, step: run.log(values, step)
+    finally:
+        run.finish()

@@ -8,13 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
+from sae_pipeline.config.saes import Cluster
 from sae_pipeline.errors import TrainingError
 from sae_pipeline.runtime import Runtime, available_cores
 from sae_pipeline.store import durable
 from sae_pipeline.training.history import read_history
 from sae_pipeline.training.interrupts import HeldInterrupts
-from sae_pipeline.training.loop import Job
-from sae_pipeline.training.worker import DEVICES_VARIABLE, ERROR, OWNER_VARIABLE
+from sae_pipeline.training.job import ERROR, Job, Pass
+from sae_pipeline.training.worker import DEVICES_VARIABLE, OWNER_VARIABLE
 
 JOB = "job.json"
 
@@ -31,14 +32,27 @@ def launch(job: Job, devices: list[str], runtime: Runtime) -> None:
         (job.folder / JOB).unlink(missing_ok=True)
 
 
+def launch_pass(shared: Pass, devices: list[str], runtime: Runtime) -> None:
+    watched = {job.folder: runtime.about(key) for key, job in shared.jobs.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        durable.write_json(Path(folder, JOB), shared.model_dump(mode="json"))
+        _torchrun(Path(folder), Cluster(), devices, 0, runtime, watched)
+
+
 def run_ranks(job: Job, devices: list[str], node: int, runtime: Runtime) -> None:
-    cluster = job.config.cluster
+    _torchrun(job.folder, job.config.cluster, devices, node, runtime, {job.folder: runtime})
+
+
+def _torchrun(
+    folder: Path, cluster: Cluster, devices: list[str], node: int, runtime: Runtime, watched: dict[Path, Runtime]
+) -> None:
+    """`folder` has the job's file. `watched` has the folders whose metrics are passed on."""
     host, _, port = cluster.rendezvous.rpartition(":")
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     if cluster.nodes > 1:
         meeting = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={cluster.nodes}", *meeting]
-    command += [f"--nproc-per-node={len(devices)}", "-m", "sae_pipeline.training.worker", str(job.folder / JOB)]
+    command += [f"--nproc-per-node={len(devices)}", "-m", "sae_pipeline.training.worker", str(folder / JOB)]
     environment = os.environ | {DEVICES_VARIABLE: ",".join(devices), OWNER_VARIABLE: str(os.getpid())}
     environment.setdefault("OMP_NUM_THREADS", str(max(available_cores() // len(devices), 1)))
     if cluster.nodes == 1 and sys.platform == "linux":
@@ -52,27 +66,32 @@ def run_ranks(job: Job, devices: list[str], node: int, runtime: Runtime) -> None
             )
         with output.open() as lines, HeldInterrupts() as interrupts:
             try:
-                _relay(process, lines, job.folder, runtime, interrupts)
+                _relay(process, lines, watched, runtime, interrupts)
             finally:
                 process.terminate()  # torchrun passes it on to the ranks, which write a checkpoint
                 process.wait()
                 for line in lines:
                     runtime.log.info(line.rstrip())
         if process.returncode:
-            problem = durable.read_json(job.folder / ERROR)
+            problem = durable.read_json(folder / ERROR)
             raise TrainingError(problem or f"A rank failed. torchrun's output ends with:\n{errors.read_text()[-4000:]}")
 
 
 def _relay(
-    process: "subprocess.Popen[bytes]", lines: TextIO, folder: Path, runtime: Runtime, interrupts: HeldInterrupts
+    process: "subprocess.Popen[bytes]",
+    lines: TextIO,
+    watched: dict[Path, Runtime],
+    runtime: Runtime,
+    interrupts: HeldInterrupts,
 ) -> None:
-    """Passes the first rank's log lines and metrics on until the ranks end, or are to be stopped."""
-    latest = read_history(folder)[-1:]
+    """Passes the ranks' log lines and metrics on until the ranks end, or are to be stopped."""
+    latest = {folder: read_history(folder)[-1:] for folder in watched}
     while process.returncode is None and not interrupts.pending:
         with suppress(subprocess.TimeoutExpired):
             process.wait(timeout=1)
         for line in lines.readlines():
             runtime.log.info(line.rstrip())
-        if (points := read_history(folder)[-1:]) and points != latest:
-            latest = points
-            runtime.observe(points[0])
+        for folder, own in watched.items():
+            if (points := read_history(folder)[-1:]) and points != latest[folder]:
+                latest[folder] = points
+                own.observe(points[0])

@@ -76,7 +76,8 @@ class Normalizer:
     def fold(self, sae: Sae) -> None:
         """Makes `sae` give the same codes for raw rows that it gave for inputs."""
         if self.preconditioner is not None:
-            sae.encoder.copy_(sae.encoder @ self.preconditioner.float())
+            for part in sae.encoder.split(8192):
+                part.copy_(part @ self.preconditioner.float())
         sae.b_enc.add_(sae.encoder @ sae.b_dec)
         sae.encoder.mul_(self.scale)
         sae.W_dec.div_(self.scale)

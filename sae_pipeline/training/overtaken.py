@@ -9,7 +9,7 @@ from sae_pipeline.sae.checkpoint import CONFIG
 from sae_pipeline.store import durable
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.training import checkpoints
-from sae_pipeline.training.loop import Job
+from sae_pipeline.training.job import Job
 
 
 def set_other_runs_aside(draft: Draft, job: Job, log: logging.Logger) -> None:

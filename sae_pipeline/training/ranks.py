@@ -1,10 +1,12 @@
-"""The devices that train one SAE together."""
+"""The processes, one per device, that train together."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
 
+T = TypeVar("T")
 _STEPS_PER_ASKING = 4
 
 
@@ -34,6 +36,12 @@ class Ranks:
         if self.count > 1:
             distributed.broadcast(tensor, 0)
         return tensor
+
+    def gather_objects(self, own: T) -> list[T]:
+        everyone = [own] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(everyone, own)
+        return everyone
 
     def agree_to_stop(self, asked: bool, step: int, device: str) -> bool:
         """All must stop after the same step. Asking waits for the device, so several do it only now and then."""

@@ -7,21 +7,6 @@ from sae_pipeline.config.saes import Training
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.sae.registry import BUILT_IN
 
-_LEAST_ROWS = 1 << 20
-_MOST_DEFAULT_EPOCHS = 8
-
-
-def default_rows(config: Training, rows_per_epoch: float) -> int:
-    """One epoch, or up to eight for little data."""
-    if config.rows or config.epochs:
-        return config.rows or math.ceil((config.epochs or 1) * rows_per_epoch)
-    return math.ceil(max(rows_per_epoch, min(_MOST_DEFAULT_EPOCHS * rows_per_epoch, _LEAST_ROWS)))
-
-
-def default_batch_size(rows: int) -> int:
-    """1,024, or less where that would leave under 256 steps."""
-    return min(1024, max(32, 1 << (max(rows // 256, 1).bit_length() - 1)))
-
 
 @dataclass(frozen=True)
 class Recipe:

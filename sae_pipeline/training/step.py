@@ -52,10 +52,17 @@ class Trainer:
         normalizer = Normalizer.fit(config, stats, sample, recipe.whiten)
         initialize(sae, normalizer, sample)
         sae.to(device)
+        for tensor in sae.state_dict().values():  # machines may round differently, and would never meet again
+            ranks.from_first(tensor)
         self._normalizer, self._calibration_rows = (
             normalizer.on(device, self.dtype),
             sample[-8192:].to(device, copy=True),
         )
+        for shared in (self._normalizer.origin, self._normalizer.start, self._normalizer.preconditioner):
+            if shared is not None:
+                ranks.from_first(shared)
+        self.positions: dict[str, Tensor] = {}
+        """Where it stands in each streamed source."""
         self._optimizer = Optimizer(sae, recipe, self.dtype, normalizer.deviation, ranks)
         self._backend = backend_for(sae.b_dec.device)
         self.kernels = (use_fastest_selection(sae.encoder) if config.precision == "auto" else self._backend).name
@@ -171,7 +178,7 @@ class Trainer:
         own = self._sparsity.state() | {"totals": self._totals}
         own |= {"idle_steps": self.idle_steps, "reviving": self._reviving, "entries": self._peak_codes}
         weights = {f"sae.{name}": tensor for name, tensor in self.sae.state_dict().items()}
-        return weights | self._optimizer.moments() | own
+        return weights | self._optimizer.moments() | own | self.positions
 
     def restore(self, state: dict[str, Tensor], steps_done: int) -> None:
         for name, tensor in self.state().items():

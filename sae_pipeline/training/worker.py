@@ -1,4 +1,4 @@
-"""One rank of a data-parallel run. torchrun starts it as `python -m sae_pipeline.training.worker JOB`."""
+"""One rank of a run on several devices. torchrun starts it as `python -m sae_pipeline.training.worker JOB`."""
 
 import logging
 import os
@@ -8,15 +8,17 @@ import time
 from pathlib import Path
 
 import torch
+from pydantic import TypeAdapter
 from torch import distributed
 
 from sae_pipeline.errors import PipelineError
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.store import durable
-from sae_pipeline.training.loop import Job, train
+from sae_pipeline.training.job import ERROR, Job, Pass
+from sae_pipeline.training.loop import train
 from sae_pipeline.training.ranks import Ranks
+from sae_pipeline.training.shared_pass import run_pass
 
-ERROR = "error.json"
 DEVICES_VARIABLE, OWNER_VARIABLE = "SAE_RANK_DEVICES", "SAE_RANK_OWNER"
 
 
@@ -40,17 +42,22 @@ def _is_alive(process: int) -> bool:
 def main(job_file: str) -> None:
     owners = [os.getppid(), *map(int, os.environ.get(OWNER_VARIABLE, "").split())]
     threading.Thread(target=_leave_with, args=(owners,), daemon=True).start()
-    job, local = Job.model_validate_json(Path(job_file).read_text()), int(os.environ["LOCAL_RANK"])
-    device = os.environ[DEVICES_VARIABLE].split(",")[local]
+    job: Job | Pass = TypeAdapter(Job | Pass).validate_json(Path(job_file).read_text())
+    device = os.environ[DEVICES_VARIABLE].split(",")[int(os.environ["LOCAL_RANK"])]
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
     distributed.init_process_group("nccl" if device.startswith("cuda") else "gloo")
     ranks = Ranks(distributed.get_rank(), distributed.get_world_size())
-    logging.basicConfig(level=logging.ERROR if ranks.number else logging.INFO, format="%(message)s", stream=sys.stdout)
+    is_quiet = ranks.number and isinstance(job, Job)  # it would only repeat the first
+    logging.basicConfig(level=logging.ERROR if is_quiet else logging.INFO, format="%(message)s", stream=sys.stdout)
+    logging.getLogger().handlers[0].addFilter(logging.Filter("sae_pipeline"))
     try:
-        train(job, device, Runtime(), ranks)
+        if isinstance(job, Job):
+            train(job, device, Runtime(), ranks)
+        else:
+            run_pass(job, [device], Runtime(), ranks)
     except PipelineError as error:
-        durable.write_json(job.folder / ERROR, str(error))
+        durable.write_json(Path(job_file).with_name(ERROR), str(error))
         raise SystemExit(1) from None
     distributed.barrier()
     distributed.destroy_process_group()

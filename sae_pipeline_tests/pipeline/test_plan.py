@@ -1,6 +1,14 @@
-import pytest
+import gzip
+import json
 
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from sae_pipeline.datasets import sampling
 from sae_pipeline.identities import Identities
+from sae_pipeline.models import timing
+from sae_pipeline.pipeline import printout
 from sae_pipeline.pipeline.plan import make_plan
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, stamps, with_pixels
@@ -58,7 +66,7 @@ def test_lost_rows_that_were_not_kept_as_shards_are_harvested_again(bench):
 @pytest.mark.parametrize(("fixture", "key"), [("text_bench", "lm/resid"), ("image_bench", "vit/late")])
 def test_estimates_are_near_what_is_then_built(request, fixture, key):
     bench = request.getfixturevalue(fixture)
-    rows, size, _ = make_plan(bench.pipeline()).estimates()[f"memmaps/{key}"]
+    rows, size, *_ = make_plan(bench.pipeline()).estimates()[f"memmaps/{key}"]
     bench.build("memmaps")
     manifest = bench.manifest(f"memmaps/{key}")
     assert 0.5 < rows / sum(manifest["counts"].values()) < 2
@@ -77,3 +85,44 @@ def test_an_edited_chat_template_changes_its_identity_and_leaves_plain_text_alon
     (folder / file).write_text("{{ messages[0] }}")
     assert Identities.under(text_bench.root).chat_template(str(folder), None, "") != before
     assert reasons(text_bench) == {}
+
+
+def test_widths_come_from_the_model_and_a_module_that_it_lacks_is_an_error(text_bench):
+    sites = text_bench.settings["activations"]["lm"]["sites"]
+    sites["wide"] = "transformer.h.0.mlp.c_fc"
+    assert make_plan(text_bench.pipeline()).estimates()["memmaps/lm/wide"].width == 128
+    sites["wide"] = "transformer.h.9"
+    (plan := make_plan(text_bench.pipeline())).estimates()
+    assert "has no module 'transformer.h.9'" in plan.errors["shards/lm"]
+
+
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl.gz", "a.parquet"])
+def test_measuring_gives_the_tokens_and_the_disk_and_writes_nothing(text_bench, monkeypatch, name, cache):
+    texts, path = [tiny.prose(seed, 2000) for seed in range(300)], text_bench.root / name
+    if name == "a.parquet":
+        parquet.write_table(pyarrow.table({"text": texts}), path)
+    else:
+        lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
+        path.write_bytes("".join(texts).encode() if name == "a.txt" else gzip.compress(lines.encode()))
+    monkeypatch.setattr(sampling, "_BYTES_READ", 3000)
+    monkeypatch.setattr(timing, "seconds_each", lambda work, *_: (work(), 0.5)[1])
+    monkeypatch.setattr("sae_pipeline.training.timing.seconds_each", timing.seconds_each)
+    text_bench.settings["datasets"]["text"]["path"] = name
+    text_bench.settings["activations"]["lm"] |= {"cache": cache, "max_val_rows": 9000}
+    estimates = make_plan(text_bench.pipeline()).estimates(measure=True)
+    assert not text_bench.store.exists()
+    assert estimates["saes/s"].seconds > 8192 / 128 * 0.5
+    text_bench.build("memmaps")
+    tokens = text_bench.manifest("datasets/text")["details"]["tokens"]
+    assert estimates["datasets/text"].tokens == pytest.approx(tokens, rel=0.15 if "gz" in name else 0.05)
+    assert estimates["memmaps/lm/resid"].rows == pytest.approx(
+        sum(text_bench.manifest("memmaps/lm/resid")["counts"].values()), rel=0.15
+    )
+
+
+def test_a_build_that_the_disk_cannot_hold_names_the_setting(text_bench, monkeypatch):
+    monkeypatch.setattr(printout, "free_disk", lambda plan: 100_000)
+    plan = make_plan(text_bench.pipeline())
+    assert "Device memory: about" in "".join(printout.plan_lines(plan, plan.estimates()))
+    assert "activations.lm takes the most: set `cache: false`" in "".join(plan.errors.values())

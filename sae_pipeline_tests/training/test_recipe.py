@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from sae_pipeline.config.saes import Training
-from sae_pipeline.training.recipe import Recipe, default_batch_size, default_rows
+from sae_pipeline.config.saes import Training, default_batch_size, default_rows
+from sae_pipeline.training.recipe import Recipe
 
 
 def rates(steps, **settings):

@@ -11,13 +11,19 @@ from torch import Tensor
 from sae_pipeline.activations.batches.prefetch import prefetched
 from sae_pipeline.activations.batches.quotas import Quotas
 from sae_pipeline.activations.batches.row_stream import RowStream
+from sae_pipeline.activations.batches.streamed_rows import StreamedRows
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.errors import ConfigError
+from sae_pipeline.hardware import on_device
 
 _PREFETCH = 2
 _MOST_THREADS = 4
 _SHARE_OF_FREE_DEVICE_MEMORY = 0.5
+
+
+def training_rows(source: Activations) -> int:
+    return source.stream.rows if source.stream else len(source)
 
 
 class Mixture:
@@ -26,6 +32,7 @@ class Mixture:
     def __init__(
         self, sources: dict[str, Activations], quotas: dict[str, int], seed: int, shuffle_rows: int, buffer_rows: int
     ) -> None:
+        """A streamed source comes as its stored sample."""
         names = sorted(sources)
         if len({rows.width for rows in sources.values()}) > 1:
             widths = ", ".join(f"{name} has width {sources[name].width}" for name in names)
@@ -35,14 +42,31 @@ class Mixture:
             name: RowStream(sources[name], [seed, number], shuffle_rows, buffer_rows)
             for number, name in enumerate(names)
         }
+        self.streamed = {
+            name: StreamedRows(stream, [seed, number])
+            for number, name in enumerate(names)
+            if (stream := sources[name].stream)
+        }
         self._seed, self.batch_size, self.width = seed, self._quotas.batch_size, sources[names[0]].width
         self.stats = Stats.mix([sources[name].stats for name in names], [quotas[name] for name in names])
-        self.batches_per_epoch = self._quotas.batches_per_epoch({name: len(rows) for name, rows in sources.items()})
+        self.batches_per_epoch = self._quotas.batches_per_epoch(
+            {name: training_rows(rows) for name, rows in sources.items()}
+        )
 
-    def batch(self, number: int, pinned: bool = False) -> Tensor:
-        first, *others = self._quotas.take(
-            lambda name, quota: self._streams[name].take(number * quota, quota, pinned)
-        ).values()
+    def lacking(self, batches: int) -> list[str]:
+        """The streamed sources that must get another round before so many batches can be taken."""
+        return [name for name, rows in self.streamed.items() if rows.held < batches * self._quotas.rows[name]]
+
+    def batch(self, number: int, pinned: bool = False, device: str | None = None) -> Tensor:
+        """With streamed sources, batches must be taken in order, and for the device that those are on."""
+
+        def part(name: str, quota: int) -> Tensor:
+            if name in self.streamed:
+                return self.streamed[name].take(quota)
+            rows = self._streams[name].take(number * quota, quota, pinned)
+            return rows.to(device) if device else rows
+
+        first, *others = self._quotas.take(part).values()
         return torch.cat([part.float() for part in (first, *others)]) if others else first
 
     def sample(self, count: int) -> Tensor:
@@ -59,6 +83,9 @@ class Mixture:
 
     def iterate(self, first: int, last: int, device: str) -> Generator[Tensor, None, None]:
         """Batches on the device. They stay there if they fit, and else threads gather them ahead."""
+        if self.streamed:
+            yield from (self.batch(number, device=device) for number in range(first, last))
+            return
         on_gpu = device.startswith("cuda")
         rows = sum(len(stream.rows) for stream in self._streams.values())
         worthwhile = on_gpu and (last - first) * self.batch_size >= rows / 2
@@ -72,7 +99,7 @@ class Mixture:
         def fetch(number: int) -> Tensor:
             if copier is None:
                 return self.batch(number)
-            with torch.cuda.stream(copier):
+            with on_device(device), torch.cuda.stream(copier):
                 batch = self.batch(number, pinned=True).pin_memory().to(device, non_blocking=True)
             copier.synchronize()  # holds up only this thread
             return batch

@@ -4,6 +4,7 @@ import functools
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from sae_pipeline.activations.storage.set_counts import count_set
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.errors import StoreError
+from sae_pipeline.footprint import SiteSize
 from sae_pipeline.models.adapter import ModelAdapter, ModelSpec
 from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.loading import load_adapter
@@ -40,14 +42,17 @@ class _Models:
     @functools.cached_property
     def devices(self) -> list[str]:
         config = self._spec.config
-        return self._stack.enter_context(self._runtime.lease(0 if config.device_map else config.devices))
+        return self._stack.enter_context(self._runtime.lease(config.leased_devices))
 
     def load(self, precision: str, slot: int = 0) -> ModelAdapter:
         if slot not in self._loaded or self._loaded[slot][0] != precision:
             self._loaded.pop(slot, None)
             device = self.devices[slot]
             self._runtime.log.info(f"Loading {self._spec.config.model} in {precision} on {device}")
-            self._loaded[slot] = precision, load_adapter(self._spec, device, precision)
+            self._loaded[slot] = (
+                precision,
+                load_adapter(replace(self._spec, leased=tuple(self.devices)), device, precision),
+            )
         return self._loaded[slot][1]
 
 
@@ -58,8 +63,12 @@ def harvest(
     dataset: Artifact,
     runtime: Runtime,
     memmap_draft: Callable[[str], Draft],
+    check_fit: Callable[[dict[str, SiteSize], str], None],
 ) -> None:
-    """With `keep_shards: false` each site's rows go straight into its `memmap_draft`."""
+    """With `keep_shards: false` each site's rows go straight into its `memmap_draft`.
+
+    `check_fit` gets the sites and the device before any row is computed, to refuse what could not be trained.
+    """
     store, manifest = draft.store, draft.manifest
     items = DatasetUnits(dataset)
     spec = model_spec(config, root, store, draft.key.split("/")[1], manifest.inputs["model"], items)
@@ -75,6 +84,8 @@ def harvest(
             folder = draft.folder / name if config.keep_shards else draft.work / "origins" / name
             placed = write_origins(folder, origins.table[plan.numbers], origins.places)
             manifest.parts[name] = fingerprint(plan.producer, units.content_digest(plan.wanted), placed, config.dataset)
+            if plan.stream:
+                manifest.parts[name] = fingerprint(manifest.parts[name], plan.stream.record())
             if config.keep_shards:
                 collections[name] = Collection(draft, name, plan.producer, TarFormat())
                 continue
@@ -85,6 +96,8 @@ def harvest(
         missing = {name: _missing_rows(batcher, plans[name], collection) for name, collection in collections.items()}
         _check_disk(draft, spec, missing)
         computed = {name: int(lack.rows.sum()) for name, lack in missing.items()}
+        if any(computed.values()):
+            check_fit({name: plan.size() for name, plan in plans.items()}, models.devices[0])
         progress = Progress(runtime.log, f"Harvesting {draft.key}", sum(computed.values()), "rows")
         for precision in sorted({plans[name].provenance.precision for name in missing if computed[name]}):
             own = {
@@ -94,13 +107,14 @@ def harvest(
             }
             slots = range(1 if config.device_map else len(models.devices))
             loaders = [functools.partial(models.load, precision, slot) for slot in slots]
-            harvest_units(batcher, own, list(loaders), models.devices[0], progress)
+            harvest_units(batcher, own, list(loaders), models.devices[0], progress, runtime.log)
 
         sites = manifest.details["sites"] = {}
         for name, plan in plans.items():
             table = collections[name].assemble(plan.wanted)
             sites[name] = {"recipe": plan.producer, "width": plan.provenance.layout.width, "dtype": config.dtype}
             sites[name] |= {"counts": units.split_counts(table), "source": plan.provenance.record()}
+            sites[name] |= {"stream": plan.stream.record()} if plan.stream else {}
             if name in memmaps:
                 finish_memmap(memmaps[name], table, sites[name], computed[name])
     count_set(manifest, computed)
@@ -127,7 +141,10 @@ def _check_disk(draft: Draft, spec: ModelSpec, missing: dict[str, MissingRows]) 
     size *= 2 if spec.config.keep_shards else 1
     if size > (free := shutil.disk_usage(draft.folder).free):
         halve = ", set `keep_shards: false`" if spec.config.keep_shards else ""
+        fix = (
+            "Set `cache: false`. Or lower `max_rows`" if spec.config.cache else "Lower `sample_rows` or `max_val_rows`"
+        )
         raise StoreError(
             f"{spec.where} needs {format_bytes(size)} more, and the disk of {draft.store.root} has "
-            f"{format_bytes(free)} free. Lower `max_rows`{halve}, or free some space with `sae-pipeline gc`."
+            f"{format_bytes(free)} free. {fix}{halve}, or free some space with `sae-pipeline gc`."
         )

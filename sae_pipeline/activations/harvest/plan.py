@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from sae_pipeline.config.activations import HarvestedSet
-from sae_pipeline.datasets.caps import ORDER_FILE, capped_counts, pool
+from sae_pipeline.activations.harvest.streaming import Rounds, pool_of
+from sae_pipeline.activations.storage.stream import Stream
+from sae_pipeline.config.activations import STREAM_ROWS, HarvestedSet
+from sae_pipeline.datasets.caps import ORDER_FILE, capped_counts
 from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.errors import ConfigError, DataError
+from sae_pipeline.footprint import SiteSize, item_size, stored_size
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.hooks import capture
@@ -29,6 +32,7 @@ from sae_pipeline.store.units import Table
 
 _TEXT_FACTS = ("context", "prefix", "suffix", "special_ids", "pad_id", "vocabulary", "vocabulary_size", "tokenizer")
 _NOT_PER_ROW = {"sites", "max_rows", "max_val_rows", "keep_shards", "precision", "resolution"}
+_NOT_PER_ROW |= {"cache", "sample_rows", "round_rows"}
 
 
 @dataclass
@@ -38,6 +42,12 @@ class SitePlan:
     numbers: np.ndarray
     """Of its units in the dataset's table."""
     wanted: Table
+    stream: Stream | None
+    """Where `wanted` has only a sample of the training rows."""
+
+    def size(self) -> SiteSize:
+        details = {"width": self.provenance.layout.width, "dtype": self.provenance.policy["dtype"]}
+        return stored_size(details | {"stream": self.stream and self.stream.record()})
 
 
 def model_spec(
@@ -88,12 +98,26 @@ def plan_sites(
         signals = capture(adapter, config.sites, items).items()
         return {name: dataclasses.asdict(Layout.of(adapter, name, signal, items)) for name, signal in signals}
 
+    @functools.cache
+    def counts_of(layout: Layout, earlier: str | None) -> np.ndarray:
+        return _counts(batcher, layout, known.get(earlier or ""))
+
+    @functools.cache
+    def stream_of(layout: Layout, precision: str) -> Stream:
+        held_out = int(counts_of(layout, None)[dataset.table["split"] == units.VAL].sum())
+        weights = store.pin(["parameters", spec.identity], lambda: load(precision).parameter_count())
+        most_rows = config.max_rows and config.max_rows - held_out
+        return Rounds(batcher, _tokens_needed(batcher)).plan(
+            layout, most_rows, 0 if config.device_map else weights * item_size(precision)
+        )
+
     plans = {}
     for name, site in config.sites.items():
         precision = precisions[name]
         layout = Layout(**store.pin(["layout", bases[name]], lambda: probe(precision)[name]))  # noqa: B023
         producer = fingerprint(bases[name], precision)
-        counts = _counts(batcher, layout, known.get(producer))
+        outline = dataclasses.replace(layout, width=0)  # sites that differ only in width share their counts
+        counts = counts_of(outline, producer if producer in known and config.cache else None)
         numbers = np.flatnonzero(counts)
         wanted = dataset.table[numbers]
         wanted["count"] = counts[numbers]
@@ -115,7 +139,9 @@ def plan_sites(
             resolution=spec.resolution,
             resize=dataset.artifact.manifest.config.get("resize"),
         )
-        plans[name] = SitePlan(provenance, producer, numbers, wanted)
+        plans[name] = SitePlan(
+            provenance, producer, numbers, wanted, None if config.cache else stream_of(outline, precision)
+        )
     return plans
 
 
@@ -154,15 +180,21 @@ def _counts(batcher: InputBatcher, layout: Layout, earlier: Table | None) -> np.
         return int(counts[unit])
 
     config, manifest = spec.config, batcher.dataset.artifact.manifest
-    share, inside, item_rows = manifest.details["val_share"], _pool(batcher), None
-    if RULES in manifest.inputs:
+    share, inside, item_rows = manifest.details["val_share"], pool_of(batcher.dataset, _tokens_needed(batcher)), None
+    if RULES in manifest.inputs or config.is_streamed:
         item_rows = 1 if config.positions in ("class", "pooled") else layout.positions or spec.text["context"] - 1
         item_rows = min(item_rows, config.sample_positions or item_rows) * layout.timesteps
     if len(inside) < len(table) and manifest.details.get("split_by_file"):
         share = float(table["split"][inside].mean())
-    taken = np.zeros(len(table), np.int64)
+    taken, sample = np.zeros(len(table), np.int64), None if config.cache else config.sample_rows or STREAM_ROWS
     taken[inside] = capped_counts(
-        table[inside], lambda unit: rows_in(inside[unit]), config.max_rows, config.max_val_rows, share, item_rows
+        table[inside],
+        lambda unit: rows_in(inside[unit]),
+        config.max_rows,
+        config.max_val_rows,
+        share,
+        item_rows,
+        sample,
     )
     return taken
 
@@ -174,15 +206,6 @@ def _tokens_needed(batcher: InputBatcher) -> int | None:
     return batcher.spec.config.tokens_needed(manifest.details["context"])
 
 
-def _pool(batcher: InputBatcher) -> np.ndarray:
-    """The units that a dataset would hold if only this set read it, so that other sets do not change its rows."""
-    dataset, needed = batcher.dataset, _tokens_needed(batcher)
-    if needed is None:
-        return np.arange(len(dataset.table))
-    order, share = np.load(dataset.artifact.checked(ORDER_FILE)), dataset.artifact.details["share_of_cap"]
-    return np.flatnonzero(pool(dataset.table["split"], order, needed, share))
-
-
 def shortfall(batcher: InputBatcher, plans: dict[str, SitePlan]) -> list[str]:
     """Warnings for sites that got fewer rows than `max_rows` from a corpus that has more."""
     config, needed = batcher.spec.config, _tokens_needed(batcher)
@@ -192,5 +215,10 @@ def shortfall(batcher: InputBatcher, plans: dict[str, SitePlan]) -> list[str]:
         f"{name} has {rows:,} rows, fewer than `max_rows`: few of the {needed:,} tokens that were read become rows. "
         f"Set datasets.{config.dataset}.max_tokens to read more."
         for name, plan in plans.items()
-        if (rows := int(plan.wanted["count"].sum())) < config.max_rows
+        if (rows := _rows_in_all(plan)) < config.max_rows
     ]
+
+
+def _rows_in_all(plan: SitePlan) -> int:
+    counts = units.split_counts(plan.wanted)
+    return counts["val"] + (plan.stream.rows if plan.stream else counts["train"])

@@ -4,15 +4,16 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from logging import Logger
 from typing import Any
 
 import numpy as np
 
 from sae_pipeline.activations.harvest.plan import SitePlan
 from sae_pipeline.activations.storage.rows import Rows, to_storage
+from sae_pipeline.hardware import on_device
 from sae_pipeline.models.adapter import Items, ModelAdapter
 from sae_pipeline.models.batcher import InputBatcher
-from sae_pipeline.models.hooks import capture
 from sae_pipeline.models.positions import row_counts, select_rows
 from sae_pipeline.runtime import Progress
 from sae_pipeline.store import units
@@ -36,6 +37,7 @@ def harvest_units(
     loaders: list[Callable[[], ModelAdapter]],
     device: str,
     progress: Progress,
+    log: Logger,
 ) -> None:
     """One thread per loader takes groups of units in turn, and writes segments of its own."""
     groups = _groups(batcher, np.flatnonzero(sum(lack.rows for lack in missing.values())), device)
@@ -51,12 +53,13 @@ def harvest_units(
     def work(load: Callable[[], ModelAdapter]) -> None:
         adapter = load()
         sinks = {name: lack.sink.another() for name, lack in missing.items()}
-        with ThreadPoolExecutor(1) as writer:  # the model runs on while the last group goes to the disk
+        # The model runs on while the last group goes to the disk.
+        with on_device(adapter.device), ThreadPoolExecutor(1) as writer:
             writing = writer.submit(write, {}, sinks)
             while not stop.is_set():
                 with turn:
                     group = next(groups, None)
-                computed = {} if group is None else _compute(batcher, adapter, missing, group)
+                computed = {} if group is None else _compute(batcher, adapter, missing, group, log)
                 writing.result()
                 if group is None:
                     for sink in sinks.values():
@@ -94,15 +97,15 @@ def _wanted_items(batcher: InputBatcher, missing: dict[str, MissingRows], unit: 
 
 
 def _compute(
-    batcher: InputBatcher, adapter: ModelAdapter, missing: dict[str, MissingRows], group: list[int]
+    batcher: InputBatcher, adapter: ModelAdapter, missing: dict[str, MissingRows], group: list[int], log: Logger
 ) -> _Computed:
     missing = {name: lack for name, lack in missing.items() if lack.rows[group].any()}
     sites = {name: lack.plan.provenance.site for name, lack in missing.items()}
     by_unit = [_wanted_items(batcher, missing, unit) for unit in group]
     items, seeds = ([each for part in parts for each in part] for parts in zip(*by_unit, strict=True))
     by_item: dict[str, dict[int, Rows]] = {name: {} for name in missing}
-    for places, batch in batcher.batches(adapter, items, seeds):
-        for name, signal in capture(adapter, sites, batch).items():
+    for places, batch, signals in batcher.captured(adapter, sites, items, seeds, log):
+        for name, signal in signals.items():
             rows, where = select_rows(adapter, missing[name].plan.provenance.layout, signal, batch)
             values = to_storage(rows, batcher.spec.config.dtype, f"{batcher.spec.where}.sites.{name}")
             bounds = np.searchsorted(where[:, 0].numpy(), np.arange(len(places) + 1))

@@ -54,6 +54,10 @@ def finish_memmap(
         manifest.warnings.append(f"{found}. They skew the statistics, the sparsity and every metric. Remove them.")
     for split, name in enumerate(units.SPLITS):
         manifest.parts[name] = fingerprint(facts["recipe"], units.content_digest(table[table["split"] == split]))
+    if stream := facts.get("stream"):
+        manifest.details["stream"] = stream
+        decisive = {key: value for key, value in stream.items() if key not in ("model_bytes", "needed")}
+        manifest.parts["train"] = fingerprint(manifest.parts["train"], decisive)
 
 
 def _sample(draft: Draft, mapped: NDArray[Any] | None) -> NDArray[np.float32]:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from sae_pipeline.activations.storage.rows import STORED_AS, read_npy_header, to_tensor
 from sae_pipeline.activations.storage.stats import Stats
+from sae_pipeline.activations.storage.stream import Stream
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.errors import StoreError
 from sae_pipeline.models.provenance import IMPORTED
@@ -45,6 +46,8 @@ class Activations:
         self._starts = units.starts(self._table["count"])
         self._segments, self._shifts = self._table["segment"].copy(), self._table["offset"] - self._starts[:-1]
         self._origins = Origins(artifact)
+        self.stream = Stream.read(artifact.details.get("stream"), artifact.folder)
+        """Set where the stored training rows are only a sample."""
         self._external = _external_file(artifact) if artifact.manifest.external else None
         self._external_stamp = artifact.manifest.external.get("stamp")
         self._maps: OrderedDict[tuple[int, str], NDArray[Any]] = OrderedDict()

@@ -37,6 +37,13 @@ def to_storage(values: "Tensor", dtype: str, where_from: str) -> NDArray[Any]:
     return (cast.view(torch.uint16) if dtype == "bfloat16" else cast).cpu().numpy()
 
 
+def check_finite(rows: "Tensor", where_from: str) -> None:
+    """For rows that already have their stored type."""
+    if rows.numel() and not all(map(math.isfinite, rows.aminmax())):
+        fix = "Set `dtype: bfloat16` or `dtype: float32`" if str(rows.dtype) == "torch.float16" else "Check the model"
+        raise DataError(f"{where_from} gives values that are not finite in {str(rows.dtype)[6:]}. {fix}.")
+
+
 def to_tensor(values: NDArray[Any]) -> "Tensor":
     """In its stored precision, sharing memory where that is writable."""
     import torch

@@ -64,7 +64,8 @@ class Chat(Text):
         return _given(tokenizer(), inputs)
 
     def made_up_item(self, spec: InputSpec) -> Item:
-        return chat_item(np.arange(8), np.full(8, ANY_ROLE, np.uint8))
+        ids = super().made_up_item(spec)
+        return chat_item(ids, np.full(len(ids), ANY_ROLE, np.uint8))
 
     def shown(self, item: Item, spec: InputSpec) -> dict[str, Any]:
         """Where each turn begins. The template's own tokens are shown as they are."""

@@ -111,6 +111,11 @@ class Scanner:
         """The files as the last `refresh` saw them."""
         return (ListedFile(root, path, size, digest, error) for root, path, _, size, digest, error in self._cached())
 
+    def found(self) -> Iterator[ListedFile]:
+        """The files as they are now, with no hashes."""
+        self.survey()
+        return (ListedFile(each.root, each.path, each.stamp[0], "0" * 32) for each in self._walk() if not each.error)
+
     def stamps(self, smallest: int) -> dict[str, list[int]]:
         """By digest, the stamps that large files had when they were hashed."""
         return {digest: seen for _, _, seen, size, digest, _ in self._cached() if seen and size >= smallest}

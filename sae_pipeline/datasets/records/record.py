@@ -23,9 +23,12 @@ class Fields(NamedTuple):
     wanted: tuple[str, ...]
     """The first of these that a record has."""
     extra: tuple[str, ...] = ()
+    usual: str = ""
+    """The one that messages name, if not the first."""
 
     def pick(self, names: Collection[str]) -> str | None:
         return next((name for name in self.wanted if name in names), None)
 
     def lack(self, noun: str, names: Collection[str]) -> str:
-        return f"has no {noun} {self.wanted[0]!r}; set `{self.key}`. {suggest(self.wanted[0], names)}"
+        usual = self.usual or self.wanted[0]
+        return f"has no {noun} {usual!r}; set `{self.key}`. {suggest(usual, names)}"

@@ -1,13 +1,11 @@
 """Sets that are imported from another tool's webdataset tars."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from sae_pipeline.config.activations import ShardSet
 from sae_pipeline.config.paths import labelled_paths
 from sae_pipeline.config.project import Project
-from sae_pipeline.identities import Identities
-from sae_pipeline.pipeline.stage import Build, Estimate, Node
+from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node
 from sae_pipeline.stages import shards
 from sae_pipeline.stages.memmaps import MemmapNode, memmap_nodes
 
@@ -44,6 +42,6 @@ class TarRows(MemmapNode):
     def imported_folders(self) -> dict[str, Path]:
         return labelled_paths(self._root, self._config.shards)
 
-    def estimate(self, identities: Identities, earlier: Mapping[str, Estimate]) -> Estimate:
-        scan = identities.scans.get(self._files)
+    def estimate(self, asked: Estimating) -> Estimate:
+        scan = asked.identities.scans.get(self._files)
         return Estimate(size=scan.size // len(self._config.sites) if scan else None)

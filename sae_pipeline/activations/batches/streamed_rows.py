@@ -1,0 +1,58 @@
+"""One SAE's way through the rounds of one streamed source."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sae_pipeline.activations.storage.stream import Stream
+
+
+class _Held(NamedTuple):
+    rows: Tensor
+    order: Tensor
+    """Of the rows that are still to be taken."""
+
+
+class StreamedRows:
+    """Rounds are shared with other SAEs and never changed. Each SAE takes a round's rows in an order of its own."""
+
+    def __init__(self, stream: Stream, seed: list[int]) -> None:
+        self.stream, self._seed = stream, seed
+        self.position = torch.zeros(2, dtype=torch.int64)
+        """The visit that the next row belongs to, and how many of its rows are taken: all that a checkpoint needs."""
+        self._held: deque[_Held] = deque()
+
+    @property
+    def held(self) -> int:
+        return sum(len(part.order) for part in self._held)
+
+    @property
+    def next_visit(self) -> int:
+        return int(self.position[0]) + len(self._held)
+
+    def receive(self, rows: Tensor) -> None:
+        """The rows of `next_visit`."""
+        order = np.random.default_rng([*self._seed, self.next_visit]).permutation(len(rows))
+        taken = 0 if self._held else int(self.position[1])
+        self._held.append(_Held(rows, torch.from_numpy(order[taken:]).to(rows.device)))
+
+    def take(self, count: int) -> Tensor:
+        parts = []
+        while count:
+            rows, order = self._held[0]
+            parts.append(rows.index_select(0, order[:count]))
+            self._held[0], count = _Held(rows, order[count:]), count - len(parts[-1])
+            self.position[1] += len(parts[-1])
+            if not len(self._held[0].order):
+                self._held.popleft()
+                self.position.copy_(torch.tensor([int(self.position[0]) + 1, 0]))
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def let_go(self) -> None:
+        """Copies the few rows that are left, so that their round can be freed before the next is computed."""
+        for at, (rows, order) in enumerate(list(self._held)):
+            if len(order) < len(rows):
+                self._held[at] = _Held(rows.index_select(0, order), torch.arange(len(order), device=rows.device))

@@ -1,0 +1,102 @@
+"""Planning a streamed site, and computing its rounds."""
+
+import math
+from collections.abc import Callable, Mapping
+from logging import Logger
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sae_pipeline.activations.storage.stream import Stream, item_order
+from sae_pipeline.config.activations import STREAM_ROWS
+from sae_pipeline.datasets.caps import ORDER_FILE, pool
+from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.errors import DataError
+from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
+from sae_pipeline.models.batcher import InputBatcher
+from sae_pipeline.models.positions import Layout, row_counts, select_rows
+from sae_pipeline.models.provenance import Provenance
+from sae_pipeline.store import units
+
+_ITEMS_COUNTED = 4096
+_FEWEST_ROUND_ITEMS, _MOST_ROUND_ITEMS = 16, 8192
+
+
+def pool_of(dataset: DatasetUnits, needed: int | None) -> NDArray[np.int64]:
+    """The units that a dataset would hold if only one set read it, so that other sets do not change its rows."""
+    if needed is None:
+        return np.arange(len(dataset.table))
+    order, share = np.load(dataset.artifact.checked(ORDER_FILE)), dataset.artifact.details["share_of_cap"]
+    return np.flatnonzero(pool(dataset.table["split"], order, needed, share))
+
+
+def round_items(spec: ModelSpec) -> int:
+    """From the set's settings alone, so that all its sites share their rounds."""
+    config = spec.config
+    positions = spec.text.get("context") or max((spec.resolution or 512) // 16, 8) ** 2
+    positions = 1 if config.positions in ("class", "pooled") else min(positions, config.sample_positions or positions)
+    moments = len(config.timesteps or config.steps or ()) or (config.inference_steps or 20) * (spec.kind == "prompts")
+    wanted = (config.round_rows or STREAM_ROWS) // (positions * max(moments, 1))
+    return max(wanted, 1) if config.round_rows else int(np.clip(wanted, _FEWEST_ROUND_ITEMS, _MOST_ROUND_ITEMS))
+
+
+class Rounds:
+    """The training items of one set, in the order of its seed."""
+
+    def __init__(self, batcher: InputBatcher, needed: int | None) -> None:
+        self.batcher, self._needed, table = batcher, needed, batcher.dataset.table
+        inside = pool_of(batcher.dataset, needed)
+        self._units = inside[table["split"][inside] == units.TRAIN]
+        self._starts = units.starts(table["count"][self._units])
+        self.digest = units.content_digest(table[self._units])
+
+    def _load(self, start: int, stop: int) -> tuple[list[object], list[int]]:
+        numbers = item_order(int(self._starts[-1]), self.batcher.spec.config.seed, start, stop)
+        places = np.searchsorted(self._starts, numbers, "right") - 1
+        return self.batcher.load_items(self._units[places].tolist(), (numbers - self._starts[places]).tolist())
+
+    def _row_counts(self, layout: Layout, items: list[object], seeds: list[int]) -> NDArray[np.int64]:
+        spec = self.batcher.spec
+        if layout.positions:
+            return np.full(len(seeds), int(row_counts(spec, layout, Items(None, [0]))))
+        return row_counts(spec, layout, Items.of(spec, items, seeds)).numpy()
+
+    def plan(self, layout: Layout, most_rows: int | None, model_bytes: int) -> Stream:
+        total = int(self._starts[-1])
+        counts = self._row_counts(layout, *self._load(0, min(total, 1 if layout.positions else _ITEMS_COUNTED)))
+        if not counts.any():
+            raise DataError(f"{self.batcher.spec.where}: the token policy leaves no rows. Add text, or set `keep`.")
+        items, rows = total, round(float(counts.mean()) * total)
+        if most_rows and most_rows < rows:
+            counted = int(np.searchsorted(counts.cumsum(), most_rows)) + 1
+            items, rows = counted if counted <= len(counts) else math.ceil(most_rows / counts.mean()), most_rows
+        return Stream(self.digest, self._needed, items, round_items(self.batcher.spec), rows, model_bytes)
+
+    def compute(
+        self,
+        adapter: ModelAdapter,
+        sites: Mapping[str, Provenance],
+        span: tuple[int, int],
+        is_mine: Callable[[int], bool],
+        log: Logger,
+    ) -> dict[str, Tensor]:
+        """Each site's rows in the order of the items, on the model's device. Batches that are not mine stay zero."""
+        items, seeds = self._load(*span)
+        layouts = {each.layout for each in sites.values()}
+        starts = {layout: torch.from_numpy(units.starts(self._row_counts(layout, items, seeds))) for layout in layouts}
+        dtype = getattr(torch, self.batcher.spec.config.dtype)
+        found = {
+            name: torch.zeros((int(starts[each.layout][-1]), each.layout.width), dtype=dtype, device=adapter.device)
+            for name, each in sites.items()
+        }
+        hooks = {name: each.site for name, each in sites.items()}
+        for places, batch, signals in self.batcher.captured(adapter, hooks, items, seeds, log, is_mine):
+            for name, signal in signals.items():
+                rows, where = select_rows(adapter, sites[name].layout, signal, batch)
+                item = where[:, 0].long()
+                within = torch.arange(len(item)) - torch.searchsorted(item, item)
+                targets = starts[sites[name].layout][torch.tensor(places)[item]] + within
+                found[name].index_copy_(0, targets.to(adapter.device), rows.to(adapter.device, dtype))
+        return found

@@ -1,0 +1,107 @@
+"""About how much memory training takes, and which SAEs fit on the devices together."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sae_pipeline import user_code
+from sae_pipeline.config.saes import SaeConfig
+from sae_pipeline.errors import DeviceMemoryError
+from sae_pipeline.runtime import format_bytes
+
+_LIBRARIES = 850_000_000
+"""torch and the compiled kernels on a CPU; the context and workspaces on a GPU."""
+_MODEL_WORKSPACE = 250_000_000
+
+
+def item_size(dtype: str) -> int:
+    return {"float64": 8, "float32": 4}.get(dtype, 2)
+
+
+def model_memory(model_bytes: int) -> int:
+    """Of a harvest."""
+    return _LIBRARIES + _MODEL_WORKSPACE + model_bytes
+
+
+class SiteSize(NamedTuple):
+    width: int
+    round_bytes: int = 0
+    model_bytes: int = 0
+    """Both are for a streamed site."""
+
+
+def stored_size(details: Mapping[str, Any]) -> SiteSize:
+    """From the manifest's details of a site's rows."""
+    width, stream = details["width"], details.get("stream")
+    if not stream:
+        return SiteSize(width)
+    rows = stream["rows"] * min(stream["round_items"], stream["items"]) // stream["items"]
+    return SiteSize(width, max(rows, 1) * width * item_size(details["dtype"]), stream["model_bytes"])
+
+
+class Footprint(NamedTuple):
+    kept: int
+    """For as long as the SAE trains."""
+    passing: int
+    """During a step, or while it starts or writes a checkpoint. SAEs on one device take turns."""
+    sources: Mapping[str, SiteSize]
+
+    @classmethod
+    def of(cls, config: SaeConfig, sources: Mapping[str, SiteSize], on_gpu: bool) -> "Footprint":
+        width = max(size.width for size in sources.values())
+        latents, rows = config.latents or 8 * width, config.stated_batch_size or 1024
+        rows //= 1 if any(size.round_bytes for size in sources.values()) else config.devices * config.cluster.nodes
+        weights = 8 * width * latents
+        kept = 3 * weights + 4 * width * (8192 + width)  # with Adam's moments, the calibration rows and the whitening
+        step = 48 * rows * width + (16 if user_code.is_reference(config.architecture) else 6 * on_gpu) * rows * latents
+        step += weights if config.clip or config.devices > 1 else 0
+        if on_gpu:  # it also has weights in bfloat16, and its CUDA graph holds on to the step's memory
+            return cls(kept + weights // 2 + step, weights * 3 // 2, sources)
+        return cls(kept, max(step, weights * 3 // 2, 12 * width * 32768), sources)
+
+
+def spread(footprints: Mapping[str, Footprint], devices: int) -> list[list[str]]:
+    """Each device's SAEs. The largest go first, each to the emptiest device."""
+    shares: list[list[str]] = [[] for _ in range(devices)]
+    loads = [0] * devices
+    for key in sorted(footprints, key=lambda key: -footprints[key].kept):
+        emptiest = loads.index(min(loads))
+        shares[emptiest].append(key)
+        loads[emptiest] += footprints[key].kept
+    return shares
+
+
+def together(footprints: Mapping[str, Footprint], devices: int = 1) -> int:
+    """On the fullest device. Each has a copy of the models, and the current round of every site."""
+    sizes = {name: size for each in footprints.values() for name, size in each.sources.items()}
+    models = {
+        name.partition("/")[0]: size.model_bytes + _MODEL_WORKSPACE for name, size in sizes.items() if size.round_bytes
+    }
+    kept = max(sum(footprints[key].kept for key in share) for share in spread(footprints, devices))
+    shared = _LIBRARIES + sum(models.values()) + sum(size.round_bytes for size in sizes.values())
+    return shared + kept + max(each.passing for each in footprints.values())
+
+
+def passes(footprints: Mapping[str, Footprint], devices: int, room: int) -> list[list[str]]:
+    """First fit, largest first, with the SAEs of one site side by side."""
+    found: list[list[str]] = []
+    for key in sorted(footprints, key=lambda key: (-footprints[key].kept, sorted(footprints[key].sources))):
+        with_room = (keys for keys in found if together({at: footprints[at] for at in (*keys, key)}, devices) <= room)
+        if (keys := next(with_room, None)) is None:
+            found.append(keys := [])
+        keys.append(key)
+    return found
+
+
+def check_fit(where: str, footprint: Footprint, device: str, room: int) -> None:
+    if (needed := together({where: footprint})) <= room:
+        return
+    sizes = footprint.sources.values()
+    fixes = {
+        "Lower `latents`, or `batch_size` with `accumulate` to make up for it": footprint.kept + footprint.passing,
+        "Lower the set's `round_rows`": sum(size.round_bytes for size in sizes),
+        "Give the set `precision: bfloat16` or `device_map: auto`": max(size.model_bytes for size in sizes),
+    }
+    raise DeviceMemoryError(
+        f"{where} needs about {format_bytes(needed)} of memory, and {device} has {format_bytes(room)}. "
+        f"{max(fixes, key=fixes.__getitem__)}. `compute.device_memory_gb` overrides what the device reports."
+    )

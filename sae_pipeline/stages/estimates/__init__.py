@@ -1,0 +1,1 @@
+"""What harvests and trainings will take, for `sae-pipeline plan`."""

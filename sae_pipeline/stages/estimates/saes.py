@@ -1,0 +1,123 @@
+"""A training's rows, disk, memory and time, and those of its evaluation and report."""
+
+from typing import TYPE_CHECKING
+
+from sae_pipeline.config.saes import CHECKPOINT_SECONDS, SaeConfig, default_batch_size, default_rows
+from sae_pipeline.footprint import Footprint, check_fit, passes, stored_size, together
+from sae_pipeline.pipeline.stage import Estimate, Estimating
+from sae_pipeline.stages.estimates.harvests import model_timing
+
+if TYPE_CHECKING:
+    from sae_pipeline.stages.saes import SaeNode
+
+_ROWS_JUDGED = 32768
+"""After training: the held-out rows, and the check for repeated ones."""
+_VOCABULARY = 50_000
+"""Finding the promoted tokens costs as much as encoding this many rows."""
+_REPORT_BYTES_PER_FEATURE, _REPORT_BYTES_PER_ROW, _SECONDS_PER_FEATURE = 1800, 8, 0.001
+
+
+def _footprint(node: "SaeNode", asked: Estimating) -> Footprint | None:
+    facts = {source: asked.earlier[f"memmaps/{source}"].facts for source in node.config.sources}
+    if not all(facts.values()):
+        return None
+    sizes = {source: stored_size(each) for source, each in facts.items()}
+    return Footprint.of(node.config, sizes, asked.device().startswith("cuda"))
+
+
+def _length(config: SaeConfig, asked: Estimating) -> tuple[int, dict[str, int]]:
+    """The rows to train on, and a batch's quotas."""
+    facts = {source: asked.earlier[f"memmaps/{source}"].facts for source in config.sources}
+    sizes = {
+        name: each["stream"]["rows"] if "stream" in each else each["counts"]["train"] for name, each in facts.items()
+    }
+    quotas = config.quotas(config.batch_size or default_batch_size(default_rows(config, sizes[config.sources[0]])))
+    return default_rows(
+        config, max(sizes[name] / quota for name, quota in quotas.items()) * sum(quotas.values())
+    ), quotas
+
+
+def estimate_sae(node: "SaeNode", asked: Estimating) -> Estimate:
+    from sae_pipeline.hardware import device_memory
+
+    if (footprint := _footprint(node, asked)) is None:
+        return Estimate(node.config.rows)
+    config, device = node.config, asked.device()
+    room, (rows, quotas) = node.project.device_memory or device_memory(device), _length(config, asked)
+    check_fit(node.where, footprint, device, room)
+    width = max(size.width for size in footprint.sources.values())
+    if (node.step, "passes") not in asked.timings:
+        company = {
+            each.key: own for each in node.company if each.key in asked.stale and (own := _footprint(each, asked))
+        }
+        groups = passes(company, devices := max(each.devices for each in node.company) if node.streamed else 1, room)
+        asked.timings[node.step, "passes"] = {
+            key: (keys[0], memory)
+            for keys in groups
+            for memory in [together({k: company[k] for k in keys}, devices)]
+            for key in keys
+        }
+    first_of_pass, memory = asked.timings[node.step, "passes"][node.key]
+    latents, seconds, saved = config.latents or 8 * width, None, 0
+    facts: dict[str, float] = {"latents": latents}
+    if asked.measures:
+        facts |= _timing(node, asked, width, rows, sum(quotas.values()))
+        held_out = sum(asked.earlier[f"memmaps/{source}"].facts["counts"]["val"] for source in quotas)
+        seconds = (
+            2 * facts["start"] + facts["train"] * rows / node.devices + facts["encode"] * min(held_out, _ROWS_JUDGED)
+        )
+        model = _model_seconds(node, asked, rows, quotas)
+        saved = int((seconds * len(node.company) + model) // CHECKPOINT_SECONDS)
+        seconds += model if node.key == first_of_pass else 0
+    if config.checkpoint_every:
+        saved = (rows - 1) // (sum(quotas.values()) * config.accumulate * config.checkpoint_every)
+    size = 8 * width * latents * (1 + min(saved, config.keep_checkpoints))
+    return Estimate(rows, size, width, memory=memory, seconds=seconds, facts=facts)
+
+
+def _timing(node: "SaeNode", asked: Estimating, width: int, rows: int, batch_size: int) -> dict[str, float]:
+    from sae_pipeline.training.timing import time_training
+
+    config = node.config
+    alike = (config.architecture, config.latents, config.k, config.precision, width, batch_size)
+    if alike not in asked.timings:
+        asked.timings[alike] = time_training(config, width, rows, batch_size, node.project.root, asked.device())
+    return dict(asked.timings[alike])
+
+
+def _set_timing(node: "SaeNode", asked: Estimating, name: str) -> dict[str, float]:
+    data = asked.earlier[f"datasets/{node.project.activations[name].dataset_name()}"]
+    return model_timing(name, node.project, asked, (data.tokens or 0) / (data.rows or 1))
+
+
+def _model_seconds(node: "SaeNode", asked: Estimating, rows: int, quotas: dict[str, int]) -> float:
+    seconds = {}
+    for source, quota in quotas.items():
+        if stream := asked.earlier[f"memmaps/{source}"].facts.get("stream"):
+            timing = _set_timing(node, asked, name := source.partition("/")[0])
+            items = rows * quota / sum(quotas.values()) * stream["items"] / stream["rows"]
+            seconds[name] = timing["load"] + timing["item"] * items / node.devices
+    return float(sum(seconds.values()))
+
+
+def estimate_evaluation(node: "SaeNode", asked: Estimating) -> Estimate:
+    if not asked.measures or "encode" not in (facts := asked.earlier[node.key].facts):
+        return Estimate()
+    seconds = facts["start"]
+    for source in node.config.sources:
+        held_out = asked.earlier[f"memmaps/{source}"].facts["counts"]["val"]
+        seconds += facts["encode"] * min(held_out or node.config.eval_rows, node.config.eval_rows)
+        if node.project.activations[name := source.partition("/")[0]].dataset_name():
+            timing = _set_timing(node, asked, name)
+            seconds += timing["load"] + 3.5 * timing["whole"] * node.config.eval_items  # clean, spliced and ablated
+    return Estimate(seconds=seconds)
+
+
+def estimate_report(node: "SaeNode", asked: Estimating) -> Estimate:
+    if not (facts := asked.earlier[node.key].facts):
+        return Estimate()
+    rows = min(sum(asked.earlier[f"memmaps/{each}"].rows or 0 for each in node.config.sources), node.config.report_rows)
+    size = round(_REPORT_BYTES_PER_FEATURE * facts["latents"] + _REPORT_BYTES_PER_ROW * rows)
+    if "encode" not in facts:
+        return Estimate(size=size)
+    return Estimate(size=size, seconds=facts["encode"] * (rows + _VOCABULARY) + _SECONDS_PER_FEATURE * facts["latents"])

@@ -1,0 +1,77 @@
+import json
+import os
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from sae_pipeline import quickstart
+from sae_pipeline.cli import app
+from sae_pipeline.errors import PipelineError
+from sae_pipeline_tests import tiny
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def test_text_to_a_report_and_a_second_run_does_nothing(command, tmp_path, gpt2, monkeypatch):
+    tiny.write_texts(tmp_path / "text", range(12), size=600)
+    monkeypatch.setattr(quickstart, "MOST_CACHED_BYTES", 1000)
+    arguments = ["train", gpt2, "text", "--layers", "0,2", "--context", 32, "--latents", 32, "--k", 4, "--out", "run"]
+    first = command(*arguments)
+    assert "has 3 blocks, transformer.h.*" in first
+    assert "Streaming: the model runs during training" in first
+    assert first.endswith(f"compared in {tmp_path}/run/artifacts/reports/resid/index.html\n")
+    assert yaml.safe_load((tmp_path / "run/sae.yaml").read_text())["datasets"]["data"]["path"] == "../text"
+    second = command(*arguments)
+    assert second.startswith("Everything is up to date.")
+    assert first.endswith(second.partition("\n")[2])
+    with pytest.raises(PipelineError, match="is another project"):
+        command(*arguments, "--max-tokens", "1e5")
+
+
+@pytest.mark.parametrize("kind", ["images", "chat"])
+def test_the_kind_is_found(tmp_path, dino, kind):
+    if kind == "images":
+        tiny.write_images(tmp_path / "data", range(12))
+        (tmp_path / "data/notes.txt").write_text("Pictures.")
+    else:
+        tiny.save_chat_model(tmp_path / "model")
+        (tmp_path / "data").mkdir()
+        (tmp_path / "data/a.json").write_text(json.dumps([{"messages": tiny.conversation(0)}]))
+    request, said = (
+        quickstart.Request(str(dino if kind == "images" else tmp_path / "model"), str(tmp_path / "data")),
+        [],
+    )
+    written = yaml.safe_load(quickstart.write_project(request, tmp_path / "run", "cpu", said.append).read_text())
+    assert written["datasets"]["data"]["kind"] == kind
+    assert written["activations"]["model"]["sites"] == {
+        "resid": "encoder.layer.0" if kind == "images" else "transformer.h.0"
+    }
+    assert said[1].startswith("Caching")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["absent"], "cannot open .*absent"),
+        (["text", "--layers", "7"], "has no layer 7. Choose from 0 to 2"),
+        (["text", "--max-items", "7"], "max_items: unknown key"),
+        (["text", "--latents", "2000000000"], "Lower `latents`"),
+        (["other.csv"], "no column 'text'"),
+        (["https://me:secret@127.0.0.1/a.txt"], "holds a password"),
+    ],
+)
+def test_mistakes_write_nothing(command, tmp_path, gpt2, arguments, said):
+    tiny.write_texts(tmp_path / "text", range(2))
+    (tmp_path / "other.csv").write_text("id,body\n1,a")
+    with pytest.raises(PipelineError, match=said):
+        command("train", gpt2, *arguments, "--context", 32)
+    assert sorted(os.listdir()) == ["other.csv", "text"]
+
+
+def test_version(command):
+    assert command("--version") == "sae-pipeline 0.1.0\n"
