@@ -23,7 +23,7 @@ class SlurmBuild:
 
     def __call__(self) -> None:
         command = [sys.executable, "-c", "from sae_pipeline.cli import main; main()", "build", *self._arguments]
-        self._build = subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+        self._build = subprocess.Popen(command, preexec_fn=_set_signals)
         while self._build.poll() is None:  # `wait` holds a lock that `checkpoint` would need
             time.sleep(0.2)
         if self._build.returncode == -signal.SIGTERM:  # Slurm is ending the job, and requeues it if it is pre-empted
@@ -38,6 +38,11 @@ class SlurmBuild:
             self._build.send_signal(signal.SIGINT)  # as Ctrl-C, on which training writes a checkpoint
             self._build.wait()
         return DelayedSubmission(SlurmBuild(self._arguments))
+
+
+def _set_signals() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm sends submitit's notice to every process of the job
 
 
 def submit(project: Project, select: str, device: str) -> Any:
