@@ -214,6 +214,8 @@ def encode(
     from sae_pipeline.store.artifact import Artifact
 
     rows = Activations(Artifact(memmaps), None if split == Split.all else split)
+    if rows.stream and split != Split.val:
+        Runtime().log.warning(f"{memmaps} has `cache: false`, so only a sample of its training rows is encoded.")
     sae = api.load_sae(checkpoint, next(iter(candidates(device))))
     print(*(write_sparse if form == CodeFormat.sparse else write_msae)(sae, rows, output, Runtime()), sep="\n")
 

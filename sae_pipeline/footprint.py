@@ -11,6 +11,8 @@ from sae_pipeline.runtime import format_bytes
 _LIBRARIES = 850_000_000
 """torch and the compiled kernels on a CPU; the context and workspaces on a GPU."""
 _MODEL_WORKSPACE = 250_000_000
+_DOUBT = 1.2
+"""An estimate may be this much too high, and must not refuse what would fit."""
 
 
 def item_size(dtype: str) -> int:
@@ -52,10 +54,10 @@ class Footprint(NamedTuple):
         rows //= 1 if any(size.round_bytes for size in sources.values()) else config.devices * config.cluster.nodes
         weights = 8 * width * latents
         kept = 3 * weights + 4 * width * (8192 + width)  # with Adam's moments, the calibration rows and the whitening
-        step = 48 * rows * width + (16 if user_code.is_reference(config.architecture) else 6 * on_gpu) * rows * latents
+        step = 48 * rows * width + (16 if user_code.is_reference(config.architecture) else 4 * on_gpu) * rows * latents
         step += weights if config.clip or config.devices > 1 else 0
         if on_gpu:  # it also has weights in bfloat16, and its CUDA graph holds on to the step's memory
-            return cls(kept + weights // 2 + step, weights * 3 // 2, sources)
+            return cls(kept + weights // 2 + step, weights, sources)
         return cls(kept, max(step, weights * 3 // 2, 12 * width * 32768), sources)
 
 
@@ -93,7 +95,7 @@ def passes(footprints: Mapping[str, Footprint], devices: int, room: int) -> list
 
 
 def check_fit(where: str, footprint: Footprint, device: str, room: int) -> None:
-    if (needed := together({where: footprint})) <= room:
+    if (needed := together({where: footprint})) <= _DOUBT * room:
         return
     sizes = footprint.sources.values()
     fixes = {

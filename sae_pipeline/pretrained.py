@@ -66,7 +66,7 @@ class Pretrained:
 
     def file(self, name: str) -> Path | None:
         """None if it has no such file. A request that fails is an error, never taken for that."""
-        if Path(self.location).is_dir():
+        if Path(self.location).is_dir() or Path(self.location).is_absolute():
             return path if (path := Path(self.location, name)).is_file() else None
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import RemoteEntryNotFoundError

@@ -112,7 +112,8 @@ def build_dataset(
     }
     if tokenizer:
         manifest.details |= {"tokenizer": tokenizer.name, "tokens": int(found.order["size"].sum())}
-    if needed and manifest.details["tokens"] >= needed:
+    manifest.details["is_partial"] = bool(needed and manifest.details["tokens"] >= needed)
+    if manifest.details["is_partial"]:
         runtime.log.info(f"Read only {manifest.details['tokens']:,} tokens of {name}, which is enough for `max_rows`")
     if unread := [file.digest for file, reading in pairs if reading.try_again]:
         manifest.mark_incomplete(unread)

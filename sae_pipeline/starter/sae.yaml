@@ -17,8 +17,9 @@ activations:
     dataset: text
     model: distilbert/distilgpt2 # a hub name or a folder
     max_rows: 1000000 # remove this to harvest every token
+    # cache: false # run the model during training, and store next to nothing
     sites: # `sae-pipeline sites MODEL` lists the modules
-      resid: transformer.h.2
+      resid: transformer.h.2 # `transformer.h.*` beside `layers: 0-5` gives an SAE for each layer
   # vision:
   #   dataset: images
   #   model: facebook/dinov2-small

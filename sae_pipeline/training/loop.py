@@ -26,7 +26,7 @@ from sae_pipeline.training.recipe import Recipe
 from sae_pipeline.training.step import SAMPLE_ROWS, Trainer
 
 SUMMARY = "summary.json"
-STOPPED = "A rank was stopped, and the others with it. Run again to resume."
+STOPPED = "Training was stopped, on every device. Run again to resume."
 _OBSERVE_SECONDS = 2
 
 
@@ -41,6 +41,8 @@ def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
             f"A batch of {mixture.batch_size} does not divide among {ranks.count} devices. Set `batch_size`."
         )
     rows = default_rows(config, round(mixture.batches_per_epoch * mixture.batch_size))
+    if mixture.streamed and not config.rows:  # a last step that is not full would cost a round of the next epoch
+        rows = max(rows - rows % (mixture.batch_size * config.accumulate), 1)
     training = Training(**config.model_dump(include=set(Training.model_fields)))
     recipe = Recipe.of(training, mixture.width, rows, mixture.batch_size)
     architecture = architecture_class(config.architecture, job.project_root)

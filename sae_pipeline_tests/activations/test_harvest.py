@@ -68,7 +68,7 @@ def test_the_pass_stops_after_the_last_site(bench, lm, monkeypatch):
 
 
 def test_no_window_past_max_rows_goes_through_the_model(bench, lm, monkeypatch):
-    windows, capture = [], harvest_run.capture
+    windows, capture = [], harvest_batcher.capture
     monkeypatch.setattr(harvest_run, "capture", lambda *args: windows.append(len(args[2])) or capture(*args))
     lm["max_rows"] = 200
     bench.build("memmaps")

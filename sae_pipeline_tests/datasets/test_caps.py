@@ -111,3 +111,11 @@ def test_ranks_follow_the_rounds(files):
             order += [(at, index) for index in left[at][:turn]]
             del left[at][:turn]
     assert rounds.ranks(listed, [count for count, _ in files]).tolist() == [order.index(each) for each in sorted(order)]
+
+
+def test_a_harvest_that_gets_fewer_rows_than_the_corpus_could_give_says_so(corpus):
+    corpus.settings["activations"]["lm"]["max_rows"] = 1000
+    corpus.build("datasets")
+    corpus.settings["activations"]["lm"]["max_rows"] = 90_000
+    (warning,) = corpus.materialize("shards/lm").artifact.manifest.warnings
+    assert "fewer than `max_rows`: the dataset was read for a lower cap" in warning

@@ -37,7 +37,7 @@ class Tally(Node):
     def checks(self):
         return [Check("even", "k is even.", lambda made: (made.details["k"] % 2 == 0, "k is odd"), "block")]
 
-    def estimate(self, identities, earlier):
+    def estimate(self, asked):
         return Estimate(size=1)
 
 

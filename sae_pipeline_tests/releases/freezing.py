@@ -5,11 +5,13 @@ When a release brings a new format, add its archive, and leave the earlier ones 
     python -m sae_pipeline_tests.releases.freezing sae_pipeline_tests/releases/NAME.tar.xz
 """
 
+import json
 import sys
 import tarfile
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,8 +20,8 @@ from safetensors.torch import save_file
 
 from sae_pipeline import ShardLoader, TextLoader, load_sae, open_activations, open_dataset
 from sae_pipeline.config.saes import ARCHITECTURES
-from sae_pipeline.runtime import Runtime
 from sae_pipeline.store import durable
+from sae_pipeline.training.step import Trainer
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.workbench import Workbench
 
@@ -37,6 +39,10 @@ def readings(store):
             origins = "".join(f"{each.path} {each.item} {each.position}" for each in map(rows.origin, (0, -1)))
             found |= {name: rows[:8], f"{name} sum": rows[:].double().sum(0), f"{name} mean": rows.stats.mean}
             found[f"{name} origins"] = torch.tensor(list(origins.encode()))
+    for name in ("chat", "packed") if (store / "datasets/chat").exists() else ():
+        data = open_dataset(store / "datasets" / name)
+        found[name] = torch.cat([item.flatten() if name == "chat" else item[8].flatten() for item in data])
+        found[f"{name} labels"] = torch.tensor(list(str([data.origin(at).label for at in range(len(data))]).encode()))
     for name in ("lm", "tars"):
         found[f"shards/{name}"] = torch.cat(list(ShardLoader(store / "shards" / name))).double().sum(0)
     for path in sorted([*store.glob("saes/*"), *store.glob("saes/*/checkpoints/*")]):
@@ -55,6 +61,10 @@ def _write_inputs(root):
     tiny.write_texts(root / "text", range(6), size=200)
     tiny.write_images(root / "images", range(8), size=(8, 8))
     tiny.save_gpt2(root / "gpt2", width=8)
+    tiny.save_chat_model(root / "chatty")
+    (root / "chat.json").write_text(json.dumps([{"messages": tiny.conversation(seed)} for seed in range(8)]))
+    with tarfile.open(root / "packed.tar", "w") as packed:
+        packed.add(root / "images", ".", filter=lambda info: info.replace(uid=0, gid=0, uname="", gname="", deep=False))
     rows = tiny.planted_rows(256, width=8, features=16)[0]
     np.save(root / "rows.npy", rows)
     (root / "run").mkdir()
@@ -65,14 +75,18 @@ def _write_inputs(root):
 
 def _build(bench):
     held_out = {"val_fraction": 0.3}
+    stream = {"cache": False, "sample_rows": 32, "round_rows": 128, "sites": {"resid": "transformer.h.*"}}
     bench.settings = {
         "datasets": {
             "text": {"kind": "text", "path": "text", "tokenizer": "gpt2", "context": 16, **held_out},
             "images": {"kind": "images", "path": "images", "resolutions": [8], **held_out},
+            "packed": {"kind": "images", "path": "packed.tar", "resolutions": [8], "max_items": 6, **held_out},
+            "chat": {"kind": "chat", "path": "chat.json", "context": 64, **held_out},
         },
         "activations": {
             "lm": {"dataset": "text", "model": "gpt2", "sites": {"resid": "transformer.h.1"}},
             "px": {"dataset": "images", "model": "pixels", "patch_size": 2, "keep_shards": False, "dtype": "bfloat16"},
+            "streamed": {"dataset": "chat", "model": "chatty", "roles": "assistant", "layers": 1, **stream},
             "tars": {"shards": ["run"], "sites": {"x": {"member": "acts.npy"}}, **held_out},
             "array": {"arrays": {"x": "rows.npy"}, **held_out},
         },
@@ -81,14 +95,17 @@ def _build(bench):
     bench.build()
     bench.settings["saes"]["each"] = {"data": "array/x", "sweep": {"architecture": list(ARCHITECTURES)}, **_SAE}
     bench.build("saes")
-    bench.settings["saes"]["unfinished"] = {"data": "px/patches", "checkpoint_every": 20, **_SAE}
+    bench.settings["saes"]["unfinished"] = {"data": "streamed/resid_1", "checkpoint_every": 20, **_SAE}
 
-    def interrupt(point):
-        if point["step"] > 20:
+    step = Trainer.step
+
+    def interrupted(trainer, batches):
+        if trainer.steps_done == 20:
             raise KeyboardInterrupt
+        step(trainer, batches)
 
-    with suppress(KeyboardInterrupt):
-        bench.build("saes", Runtime(observe=interrupt))
+    with suppress(KeyboardInterrupt), mock.patch.object(Trainer, "step", interrupted):
+        bench.build("saes")
 
 
 def freeze(archive):

@@ -29,10 +29,12 @@ datasets:
 activations:
   lm: {dataset: d, model: m, sites: {x: h}}
   direct: {dataset: d, model: m, sites: {x: h}, keep_shards: false}
+  streamed: {dataset: d, model: m, sites: {x: h.*}, layers: 0-1, cache: false}
   tars: {shards: run, sites: {x: h}}
   array: {arrays: {x: a.npy}}
 saes:
   one: {data: lm/x, max_fvu: 1, max_dead_fraction: 1, min_ce_recovered: 0}
+  each: {data: streamed/x, sweep: {k: [8]}}
   swept: {data: array/x, sweep: {k: [8], lr: [3e-4]}}
 """
 
@@ -79,6 +81,7 @@ def surface():
             yield from _arguments(name, getattr(sae_pipeline, name))
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"command {name}: {flag}" for argument in command.params for flag in argument.opts)
+    yield from (f"command: {flag}" for argument in typer.main.get_command(app).params for flag in argument.opts)
     for module in (activations, datasets, project, saes):
         for name, section in vars(module).items():
             if inspect.isclass(section) and issubclass(section, Section) and section.__module__ == module.__name__:

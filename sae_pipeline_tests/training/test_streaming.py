@@ -89,7 +89,7 @@ def test_rows_leave_once_per_visit_and_any_position_resumes(sizes, quota, stop):
     assert sorted(taken)[: len(complete)] == complete
 
 
-def test_an_epoch_has_every_training_row_once_well_mixed_and_the_model_stops_early(text_bench, lm, gpt2, monkeypatch):
+def test_an_epoch_has_each_row_once_well_mixed_and_the_model_stops_early(text_bench, lm, gpt2, monkeypatch, rounds):
     text_bench.settings["saes"] = {"s": {"data": "lm/resid_1", "latents": 8, "k": 1, "epochs": 1, "batch_size": 64}}
     lm["dtype"], seen, step = "float32", [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda self, batches: (seen.extend(batches), step(self, seen[-1:])))
@@ -109,10 +109,11 @@ def test_an_epoch_has_every_training_row_once_well_mixed_and_the_model_stops_ear
         np.repeat([windows.origin(n).path for n in range(len(parts))], list(map(len, parts))),
     )
     found = torch.cat(seen)
-    assert 0 <= len(found) - len(expected) < 64
+    assert 0 <= len(expected) - len(found) < 64
+    assert len(rounds) == len({span for span, _ in rounds})
     direction = torch.randn(tiny.WIDTH, generator=torch.Generator().manual_seed(0))
-    ours, theirs = ((rows[: len(expected)] @ direction).sort().values for rows in (found, expected))
-    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+    left = iter((expected @ direction).sort().values.tolist())
+    assert all(any(abs(ours - each) < 2e-3 for each in left) for ours in (found @ direction).sort().values.tolist())
     assert min(len(set(files[torch.cdist(batch, expected).argmin(1)])) for batch in seen[:9]) >= len(set(files)) - 2
 
 

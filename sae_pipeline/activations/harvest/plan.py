@@ -208,12 +208,13 @@ def _tokens_needed(batcher: InputBatcher) -> int | None:
 
 def shortfall(batcher: InputBatcher, plans: dict[str, SitePlan]) -> list[str]:
     """Warnings for sites that got fewer rows than `max_rows` from a corpus that has more."""
-    config, needed = batcher.spec.config, _tokens_needed(batcher)
-    if not needed or not config.max_rows or batcher.dataset.artifact.details["tokens"] < needed:
+    config, needed, details = batcher.spec.config, _tokens_needed(batcher), batcher.dataset.artifact.details
+    if not needed or not config.max_rows or (details["tokens"] < needed and not details["is_partial"]):
         return []
+    cause = f"few of the {needed:,} tokens that were read become rows. Set datasets.{config.dataset}.max_tokens"
+    cause = cause if details["tokens"] >= needed else "the dataset was read for a lower cap. Materialize '*'"
     return [
-        f"{name} has {rows:,} rows, fewer than `max_rows`: few of the {needed:,} tokens that were read become rows. "
-        f"Set datasets.{config.dataset}.max_tokens to read more."
+        f"{name} has {rows:,} rows, fewer than `max_rows`: {cause}."
         for name, plan in plans.items()
         if (rows := _rows_in_all(plan)) < config.max_rows
     ]

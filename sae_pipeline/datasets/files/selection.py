@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sae_pipeline.config import suffixes
 from sae_pipeline.config.globs import glob_enters, glob_matches, matching_filter
@@ -111,6 +111,14 @@ class Selection:
             found.append(
                 f"{where} also holds files that are not read, such as {', '.join(self._unasked.values())}. "
                 f"To read them too, set `include: [{patterns}]`. To end this warning, name them in `exclude`."
+            )
+        if (
+            self._has_cards
+            and not self.skips_cards
+            and replace(self, files=replace(self.files, cards_are_data=False)).settled().skips_cards
+        ):
+            found.append(
+                f"{where}: its README or the like is read as data, as the first release did. `exclude` ends that."
             )
         if self.files.formats and (ignored := self._ignored.total()) > self._taken_size:
             largest = ", ".join(f"{suffix} ({format_bytes(size)})" for suffix, size in self._ignored.most_common(5))
