@@ -77,6 +77,8 @@ class Pretrained:
         except RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the HTTP client has its own kinds
+            if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+                return None  # a mirror says no more than that
             if cached or try_to_load_from_cache(self.location, name, revision=self.revision) is not None:
                 return None  # the cache is all there is, or it remembers that the file is not there
             raise ConfigError(

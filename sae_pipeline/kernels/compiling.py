@@ -1,5 +1,6 @@
 """Compiling with Numba."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,12 @@ _NO_CACHE = (
 )
 
 
+@functools.cache
+def _warn_once() -> None:
+    """Python's own record of warnings is cleared whenever a library changes the filters."""
+    warnings.warn(_NO_CACHE, RuntimeWarning, stacklevel=1)
+
+
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`numba.njit`, cached beside the source or in the user's cache folder where either can be written."""
 
@@ -18,7 +25,7 @@ def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
         try:
             return numba.njit(cache=True, **options)(function)
         except RuntimeError:
-            warnings.warn(_NO_CACHE, RuntimeWarning, stacklevel=1)
+            _warn_once()
             return numba.njit(**options)(function)
 
     return decorate

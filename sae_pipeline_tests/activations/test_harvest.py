@@ -10,9 +10,8 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 from sae_pipeline import open_dataset
 from sae_pipeline.activations.harvest import build as harvest
-from sae_pipeline.activations.harvest import run as harvest_run
 from sae_pipeline.errors import ConfigError, DataError, StoreError
-from sae_pipeline.models import precision
+from sae_pipeline.models import batcher, precision
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.activations.references import assert_rows_equal, origins, signals, stored
 
@@ -68,8 +67,8 @@ def test_the_pass_stops_after_the_last_site(bench, lm, monkeypatch):
 
 
 def test_no_window_past_max_rows_goes_through_the_model(bench, lm, monkeypatch):
-    windows, capture = [], harvest_batcher.capture
-    monkeypatch.setattr(harvest_run, "capture", lambda *args: windows.append(len(args[2])) or capture(*args))
+    windows, capture = [], batcher.capture
+    monkeypatch.setattr(batcher, "capture", lambda *args: windows.append(len(args[2])) or capture(*args))
     lm["max_rows"] = 200
     bench.build("memmaps")
     used = [{place.item for place in origins(stored(bench, "lm/resid", split))} for split in ("train", "val")]

@@ -121,7 +121,7 @@ def test_records_are_documents():
         ("a.txt", FRENCH.encode("utf-16")[:-1], "not valid utf-16"),
         ("a.json", b'[{"text": "a"}, {"text": ', "not valid JSON after record 1"),
         ("a.jsonl", b'{"Text": "a"}\n' * 1000, "no field 'text'.*Did you mean 'Text'"),
-        ("a.csv", b"id;Text\n1;a", "no column 'text'.*Did you mean 'Text'"),
+        ("a.csv", b"id;texts\n1;a", "no column 'text'.*Did you mean 'texts'"),
         ("a.jsonl.zst", pyarrow.compress(b'{"text": "a"}\n' * 99, "zstd", asbytes=True)[:-4], "Truncated"),
         ("a.txt.xz", lzma.compress(b"a" * 99)[:-12], "ended before"),
         ("a.csv.zip", zipped(a_csv="text", b_csv="text"), "holds a.csv, b.csv, not one file"),
@@ -158,6 +158,7 @@ FORMS = {
     "printed objects.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
     "excel.csv": as_sheet(ROWS).encode("utf-8-sig"),
     "german.csv": as_sheet([*ROWS, ("", "")], delimiter=";").encode(),
+    "capitals.csv": (as_sheet([("ID", "Text"), *ROWS[1:]]) + "  \r\n").encode(),
     "stated.csv": ("sep=|\r\n" + as_sheet(ROWS, delimiter="|")).encode(),
     "one column.csv.gz": gzip.compress(as_sheet([row[1:] for row in ROWS]).encode()),
     "unicode text.tsv": as_sheet(ROWS, delimiter="\t").encode("utf-16"),
@@ -216,3 +217,8 @@ def test_a_record_or_an_expansion_past_the_limit_is_named():
         read(b"[%s]" % huge, "a.json")
     with pytest.raises(BadFileError, match="expands to over 500 times"):
         read(pyarrow.compress(b"a" * (10 << 20), "zstd", asbytes=True) * 10_000, "a.jsonl.zst")
+
+
+def test_a_first_line_that_is_a_list_is_a_bad_record_and_no_array():
+    assert read(b'[]\n{"text": "a"}', "a.jsonl") == (["a"], ["line 1 is not an object with the field 'text'"])
+    assert read(b"[ ]\n", "a.json") == ([], [])

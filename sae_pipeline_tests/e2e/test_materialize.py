@@ -88,3 +88,15 @@ def test_a_stopped_command_leaves_no_process_and_the_last_checkpoint(bench, tmp_
     assert "Traceback" not in log.read_text()
     assert bool(list(bench.store.glob(".work/saes/s/*/checkpoints/step-*"))) == (how == signal.SIGINT)
     assert versions(bench) == before
+
+
+@pytest.mark.slow
+def test_the_saes_of_a_streamed_set_are_one_step_with_an_asset_each(text_bench, tmp_path):
+    harvest = text_bench.settings["activations"]["lm"]
+    harvest |= {"cache": False, "layers": "0-1", "sites": {"resid": "transformer.h.*"}}
+    text_bench.write()
+    log = run(MATERIALIZE, text_bench.root, dagster_home(tmp_path / "home"))
+    assert "Pass 1 of 1: 2 SAEs" in log
+    assert len(re.findall(r"STEP_START - Started execution of step .saes", log)) == 1
+    assert all(f"Materialized value saes s__layer{layer}" in log for layer in (0, 1))
+    assert (text_bench.store / "reports/s/index.html").exists()

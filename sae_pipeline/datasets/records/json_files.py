@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ _Value = tuple[str, int, Any]
 def json_records(blocks: Iterator[str], fields: Fields, notes: Notes) -> Iterator[Record]:
     start = next((block for block in blocks if block.strip()), "")
     blocks, opening = itertools.chain([start], blocks), start.lstrip()
-    if opening.startswith("["):
+    if re.match(r"\[\s*(\{|\]?\s*$)", opening):
         values = _nested(blocks, "item")
     else:
         values = _nested(blocks, "") if opening.partition("\n")[0].strip() == "{" else _one_per_line(blocks, notes)

@@ -46,6 +46,9 @@ def sheet_records(blocks: Iterator[str], fields: Fields, notes: Notes, usual: st
     if not first:
         return
     headers = {each: [name.strip() for name in next(csv.reader([first], delimiter=each))] for each in usual + ",;\t|"}
+    spelled = {name.lower(): name for name in fields.wanted}
+    for each, names in headers.items():  # people capitalize a header
+        headers[each] = names if fields.pick(names) else [spelled.get(name.lower(), name) for name in names]
     delimiter = next((each for each, names in headers.items() if fields.pick(names)), None)
     if delimiter is None:
         raise BadFileError(f"it {fields.lack('column', max(headers.values(), key=len))}")
@@ -64,12 +67,14 @@ def sheet_records(blocks: Iterator[str], fields: Fields, notes: Notes, usual: st
             row = source.used[0].split("\t") if delimiter == "\t" else None  # many TSV files never quote
         if len(header) == 1 and (row is None or len(row) > 1):  # with one column, a delimiter is text
             row = ["\n".join(source.used)]
+        if row is not None and not any(map(str.strip, row)):
+            continue
         size = sum(map(len, source.used))
         if row is None:
             notes.reject(f"{where} has a stray quote", size)
-        elif any(row) and (len(row) <= column or any(row[len(header) :])):
+        elif len(row) <= column or any(row[len(header) :]):
             notes.reject(f"{where} has {len(row)} columns, and the header {len(header)}", size)
-        elif any(row) and has_broken_bytes(row[column]):
+        elif has_broken_bytes(row[column]):
             notes.reject(f"{where} has broken bytes", size)
-        elif any(row):
+        else:
             yield Record(where, size, {field: row[column]}, field)
