@@ -36,6 +36,7 @@ bench: .venv-peers/ready
 	$(BIN)/python -m benchmarks.speed --peers .venv-peers/bin/python $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python -m benchmarks.data_path $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python -m benchmarks.corpora $(if $(TEXT),--text "$(TEXT)")
+	$(BIN)/python -m benchmarks.streaming $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python -m benchmarks.idle
 
 .venv/ready: pyproject.toml

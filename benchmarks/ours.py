@@ -29,7 +29,7 @@ def training_job(job: measuring.Job, folder: Path) -> Job:
     pipeline = pipeline_of(project)
     memmap = [materialize(pipeline, key, Runtime()) for key in pipeline.graph][-1].artifact.folder
     settings = {key: job[key] for key in ("architecture", "latents", "k", "batch_size")}
-    config = SaeConfig(data="rows/x", rows=job["train_rows"], seed=job.get("seed", 0), **settings)
+    config = SaeConfig(data="rows/x", rows=job["train_rows"], **settings)
     return Job(config=config, memmaps={"rows/x": memmap}, folder=folder, project_root=project.root, metadata={})
 
 

@@ -42,7 +42,7 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
     from sae_lens.config import SAETrainerConfig
     from sae_lens.training.sae_trainer import SAETrainer
 
-    torch.manual_seed(job.get("seed", 0))
+    torch.manual_seed(0)
     latents, steps = job["latents"], job["train_rows"] // job["batch_size"]
     name, options = {
         "topk": ("TopK", {"k": job["k"]}),
@@ -63,7 +63,6 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
         "lr": lr,
         "lr_end": lr / 10,
         "lr_decay_steps": steps // 5,
-        "lr_warm_up_steps": steps // 50,
         "dead_feature_window": job.get("dead_window", 1000),
     }
     settings = SAETrainerConfig(

@@ -46,14 +46,6 @@ def compare(case: str, job: Job, flags: argparse.Namespace) -> None:
         penalty = f", coefficient {result['options']['l0_coefficient']}" if "options" in result else ""
         _show(case, f"SAELens, lr {result['lr']:g}{penalty}", result)
     jobs = [job]
-    best = min(theirs, key=lambda result: result["fvu"])
-    seeds = range(1, flags.seeds) if case != "jumprelu" else ()
-    if seeds:
-        for result in measuring.run_jobs(
-            flags.peers, "benchmarks.peers", [job | {"lr": best["lr"], "seed": n} for n in seeds]
-        ):
-            _show(case, f"SAELens, lr {result['lr']:g}, seed {result['seed']}", result)
-        jobs += [job | {"seed": seed} for seed in seeds]
     if case == "jumprelu":  # its L0 cannot be set, so ours follows each of its best runs
         jobs = [job | {"k": k} for k in sorted({job["k"], *(int(0.95 * each["l0"]) for each in _front(theirs))})]
     if case == "topk":  # how soon it gets as good
@@ -62,7 +54,8 @@ def compare(case: str, job: Job, flags: argparse.Namespace) -> None:
         jobs += [job | {"k": job["k"] - 2}]
     ours = measuring.run_jobs(sys.executable, "benchmarks.ours", [jobs[0] | {"train_rows": 8192}, *jobs])[1:]
     for result in ours:
-        _show(case, f"ours, k {result['k']}, {result['train_rows']:,} rows, seed {result.get('seed', 0)}", result)
+        _show(case, f"ours, k {result['k']}, {result['train_rows']:,} rows", result)
+    best = min(theirs, key=lambda result: result["fvu"])
     if case == "topk" and (times := [result["seconds"] for result in ours if result["fvu"] <= best["fvu"]]):
         print(f"| {case} | ours passes SAELens's best FVU {best['seconds'] / min(times):.1f}× sooner | | | | | |")
 
@@ -76,7 +69,6 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("bench-work"))
     parser.add_argument("--device", default=measuring.default_device(), choices=["cpu", "cuda"])
     parser.add_argument("--rates", type=float, nargs="+", default=LEARNING_RATES, help="SAELens's learning rates")
-    parser.add_argument("--seeds", type=int, default=3, help="for SAELens, at its best rate")
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
     parser.add_argument("--shrink", type=int, default=1, help="divides rows, batch and latents, for a slow machine")
     flags = parser.parse_args()
@@ -94,7 +86,6 @@ def main() -> None:
         job = {"task": "quality", "rows": folder, "device": flags.device, "train_rows": train_rows}
         job |= {"architecture": "topk", "latents": 6144, "k": 32, "batch_size": 1024} | settings
         job["batch_size"] //= flags.shrink
-        job["dead_window"] = train_rows // job["batch_size"] // 8  # SAELens's own is longer than the run
         job["latents"] //= 1 if data == "planted" else flags.shrink
         if data == "planted":
             job["planted"] = folder / "directions.npy"

@@ -54,7 +54,11 @@ def foresee(job: Job) -> Job:
 
 
 def bare(job: Job) -> Job:
-    """A plain loop over the model's blocks, and each SAE's set-up and steps on rows that are in memory."""
+    """A plain loop over the model's blocks, and each SAE's set-up and steps on rows that are in memory.
+
+    Imports and loading count, as they do for us.
+    """
+    start = time.perf_counter()
     import torch
     from transformers import AutoModel
 
@@ -63,7 +67,6 @@ def bare(job: Job) -> Job:
 
     store = _opened(job).store
     ids, model = torch.cat(list(open_dataset(store / "datasets/text"))), AutoModel.from_pretrained(_MODEL)
-    start = time.perf_counter()
     with torch.no_grad():
         for batch in ids[: len(ids) // 128 * 128].view(-1, 128).split(16):
             model(batch, use_cache=False)

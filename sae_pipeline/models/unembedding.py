@@ -9,7 +9,16 @@ from sae_pipeline.models.families import language_model_class, transformers_conf
 from sae_pipeline.models.weightless import from_config
 from sae_pipeline.pretrained import Pretrained
 
-_FINAL_NORMS = ("ln_f", "norm", "norm_f", "final_norm", "final_layer_norm", "final_layernorm", "embedding_norm")
+_FINAL_NORMS = (
+    "ln_f",
+    "ln_out",
+    "norm",
+    "norm_f",
+    "final_norm",
+    "final_layer_norm",
+    "final_layernorm",
+    "embedding_norm",
+)
 
 
 @torch.no_grad()
