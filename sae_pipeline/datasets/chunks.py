@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from sae_pipeline.errors import StoreError
 from sae_pipeline.store.segments import SegmentFormat, SegmentWriter
-from sae_pipeline.store.units import SPLITS
+from sae_pipeline.store.units import SPLITS, Table, starts
 
 MAX_CHUNK_BYTES = 16 << 20
 """litdata holds a whole chunk in memory while it writes."""
@@ -43,10 +43,14 @@ class ChunkFormat(SegmentFormat[list[Item]]):
         return [self._parse(item) for item in np.split(data, bounds[1:-1] - bounds[0])]
 
 
-def item_bytes(chunk: Path) -> NDArray[np.int64]:
-    """What each item of a chunk takes."""
+def unit_sizes(
+    chunk: Path, table: Table, item_sizes: Callable[[NDArray[np.int64]], NDArray[np.int64]]
+) -> NDArray[np.int64]:
+    """For units in one chunk, the sum of their items' sizes, which `item_sizes` finds from their stored bytes."""
     count = int(np.fromfile(chunk, "<u4", 1)[0])
-    return np.diff(np.fromfile(chunk, "<u4", count + 1, offset=4)).astype(np.int64)
+    ends = starts(item_sizes(np.diff(np.fromfile(chunk, "<u4", count + 1, offset=4)).astype(np.int64)))
+    sizes: NDArray[np.int64] = ends[table["offset"] + table["count"]] - ends[table["offset"]]
+    return sizes
 
 
 class _ChunkWriter(SegmentWriter[list[Item]]):

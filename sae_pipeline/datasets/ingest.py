@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from sae_pipeline.config.suffixes import RECORDS
-from sae_pipeline.datasets.chunks import Item, item_bytes
+from sae_pipeline.datasets.chunks import Item, unit_sizes
 from sae_pipeline.datasets.decoder import BadFileError, Decoder, Piece, bad_file
 from sae_pipeline.datasets.files.raw_file import RawFile, RawFolder
 from sae_pipeline.datasets.modality import Modality
@@ -27,9 +27,8 @@ class Ingest:
         self.sizes: dict[bytes, int] = {}
         """Of each stored unit, what it counts towards a cap."""
         for segment in collection.segments():
-            ends, table = units.starts(modality.sizes(item_bytes(segment.paths["bin"]))), segment.table
-            sizes = ends[table["offset"] + table["count"]] - ends[table["offset"]]
-            self.sizes.update(zip(map(units.whole_id, table["id"]), sizes.tolist(), strict=True))
+            sizes = unit_sizes(segment.paths["bin"], segment.table, modality.sizes)
+            self.sizes.update(zip(map(units.whole_id, segment.table["id"]), sizes.tolist(), strict=True))
         self._waiting: dict[bytes, tuple[Piece, bool]] = {}
         self._waiting_bytes = 0
         self.failures: dict[bytes, BadFileError | None] = {}

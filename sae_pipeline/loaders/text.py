@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sae_pipeline.datasets.chunks import item_bytes
+from sae_pipeline.datasets.chunks import unit_sizes
 from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.datasets.readings import OCCURRENCES
 from sae_pipeline.errors import ConfigError
@@ -40,10 +40,9 @@ class TextBlocks(torch.utils.data.Dataset[torch.Tensor]):
     def _token_counts(self, table: units.Table) -> np.ndarray:
         counts = np.zeros(len(table), np.int64)
         for segment in np.unique(table["segment"]):
-            lengths = self._all.modality.sizes(item_bytes(self._all.paths(segment)["bin"]))
-            ends = units.starts(lengths - self._prefix - self._suffix)
             own = table["segment"] == segment
-            counts[own] = ends[table["offset"][own] + table["count"][own]] - ends[table["offset"][own]]
+            counts[own] = unit_sizes(self._all.paths(segment)["bin"], table[own], self._all.modality.sizes)
+        counts -= table["count"] * (self._prefix + self._suffix)
         return counts
 
     def __len__(self) -> int:
