@@ -12,7 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 Job = dict[str, Any]
@@ -54,23 +53,6 @@ def peak_bytes(device: str) -> int:
         return torch.cuda.max_memory_allocated()
     status = Path("/proc/self/status").read_text()  # getrusage would include the parent's peak
     return int(status.split("VmHWM:")[1].split()[0]) * 1024
-
-
-@torch.no_grad()
-def score(
-    encode: Callable[..., Any], decode: Callable[..., Any], val: torch.Tensor, decoder: torch.Tensor, job: Job
-) -> Job:
-    error, fired = 0.0, 0
-    for x in val.split(2048):
-        codes = encode(x)
-        error += float((decode(codes) - x).double().square().sum())
-        fired += (codes != 0).sum(0)
-    found = {"fvu": error / float((val - val.mean(0)).double().square().sum()), "l0": float(fired.sum()) / len(val)}
-    found["unfired"] = float((fired == 0).float().mean())
-    if planted := job.get("planted"):
-        cosines = torch.from_numpy(np.load(planted)).to(decoder.device) @ torch.nn.functional.normalize(decoder).T
-        found["recovery"] = float(cosines.amax(1).mean())
-    return found
 
 
 def run_jobs(python: str, module: str, jobs: list[Job]) -> list[Job]:

@@ -1,16 +1,15 @@
 """Our side of each comparison. It needs neither Dagster nor litdata."""
 
+import shutil
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from benchmarks import measuring
-from sae_pipeline import load_sae
 from sae_pipeline.config.loading import parse_project
-from sae_pipeline.config.saes import SaeConfig
+from sae_pipeline.config.saes import SaeConfig, Training
 from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.deferred import working_copy
 from sae_pipeline.pipeline.runner import materialize
@@ -28,20 +27,20 @@ def training_job(job: measuring.Job, folder: Path) -> Job:
     project = parse_project({"activations": sets}, Path(job["rows"]).absolute() / "sae.yaml")
     pipeline = pipeline_of(project)
     memmap = [materialize(pipeline, key, Runtime()) for key in pipeline.graph][-1].artifact.folder
-    settings = {key: job[key] for key in ("architecture", "latents", "k", "batch_size")}
+    settings = {key: job[key] for key in Training.model_fields.keys() - {"rows"} if key in job}
     config = SaeConfig(data="rows/x", rows=job["train_rows"], **settings)
     return Job(config=config, memmaps={"rows/x": memmap}, folder=folder, project_root=project.root, metadata={})
 
 
-def quality(job: measuring.Job) -> measuring.Job:
-    """The time covers everything from the statistics to the written checkpoint."""
+def train_one(job: measuring.Job) -> measuring.Job:
+    """Leaves the checkpoint in `out`. The time covers everything from the statistics to that."""
     with tempfile.TemporaryDirectory() as scratch:
         training = training_job(job, Path(scratch))
         start = time.perf_counter()
         train(training, job["device"], Runtime())
-        seconds, sae = time.perf_counter() - start, load_sae(Path(scratch, FINAL), job["device"])
-    val = torch.from_numpy(np.load(Path(job["rows"], "val.npy"))).to(job["device"]).float()
-    return measuring.score(sae.encode, sae.decode, val, sae.W_dec, job) | {"seconds": seconds}
+        seconds = time.perf_counter() - start
+        shutil.copytree(Path(scratch, FINAL), job["out"], dirs_exist_ok=True)
+    return {"seconds": seconds}
 
 
 def speed(job: measuring.Job) -> measuring.Job:
@@ -69,4 +68,4 @@ def product(job: measuring.Job) -> measuring.Job:
 
 
 if __name__ == "__main__":
-    measuring.serve({"quality": quality, "speed": speed, "product": product})
+    measuring.serve({"train": train_one, "speed": speed, "product": product})

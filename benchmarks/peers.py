@@ -4,6 +4,7 @@ They are given what we work out for ourselves: rows that are centred, scaled and
 """
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,14 +17,12 @@ from benchmarks import measuring
 from benchmarks.measuring import Job
 
 
-def _normalized(job: Job, most: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-    train, val = (
-        torch.from_numpy(np.array(np.load(Path(job["rows"], name), "r")[:most])).to(job["device"]).float()
-        for name in ("train.npy", "val.npy")
-    )
-    mean = train.mean(0)
-    scale = train.sub_(mean).var(0).mean().rsqrt()
-    return train.mul_(scale), val.sub_(mean).mul_(scale)
+def _normalized(job: Job, most: int | None = None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The rows, and the mean and scale that they were given."""
+    rows = torch.from_numpy(np.array(np.load(Path(job["rows"], "train.npy"), "r")[:most], np.float32)).to(job["device"])
+    mean = rows.mean(0)
+    scale = rows.sub_(mean).var(0).mean().rsqrt()
+    return rows.mul_(scale), mean, scale
 
 
 def _shuffled(rows: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
@@ -42,16 +41,16 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
     from sae_lens.config import SAETrainerConfig
     from sae_lens.training.sae_trainer import SAETrainer
 
-    torch.manual_seed(0)
+    torch.manual_seed(job.get("seed", 0))
     latents, steps = job["latents"], job["train_rows"] // job["batch_size"]
     name, options = {
-        "topk": ("TopK", {"k": job["k"]}),
+        "topk": ("TopK", {"k": job["k"], "use_sparse_activations": job["device"] == "cpu"}),
         "batchtopk": ("BatchTopK", {"k": job["k"]}),
         "matryoshka": (
             "MatryoshkaBatchTopK",
             {"k": job["k"], "matryoshka_widths": [n * latents // 32 for n in (1, 3, 7, 15, 32)]},
         ),
-        "jumprelu": ("JumpReLU", {}),
+        "jumprelu": ("JumpReLU", {"jumprelu_init_threshold": 0.5, "jumprelu_bandwidth": 1.0}),  # for unit variance
         "relu": ("Standard", {}),
         "gated": ("Gated", {}),
     }[job["architecture"]]
@@ -62,8 +61,9 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
     schedule = {
         "lr": lr,
         "lr_end": lr / 10,
+        "lr_warm_up_steps": steps // 50,
         "lr_decay_steps": steps // 5,
-        "dead_feature_window": job.get("dead_window", 1000),
+        "dead_feature_window": job.get("dead_window", 64),
     }
     settings = SAETrainerConfig(
         job["train_rows"], job["batch_size"], device=job["device"], autocast=autocast, **schedule
@@ -71,18 +71,44 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
     return SAETrainer(settings, sae, batches)
 
 
-def saelens_quality(job: Job) -> Job:
-    train, val = _normalized(job)
+def _hold_l0(trainer: Any, k: int) -> None:
+    """Adjusts a penalty's coefficient until L0 is k, as SynthSAEBench's authors do."""
+    step, names, integral, excess = trainer.step, list(trainer.get_coefficients()), 0.0, 0.0
+
+    def controlled(batch: torch.Tensor) -> Any:
+        nonlocal integral, excess
+        output = step(batch)
+        l0 = float(output.feature_acts.count_nonzero()) / len(batch)
+        excess = min(max(math.log(max(l0, 0.01) / k), -1), 1)
+        integral += 0.005 * excess
+        return output
+
+    if names:
+        trainer.step = controlled
+        trainer.get_coefficients = lambda: dict.fromkeys(names, math.exp(integral + excess))
+
+
+def saelens_train(job: Job) -> Job:
+    """Leaves a checkpoint for raw rows in `out`."""
+    from safetensors.torch import load_file, save_file
+
+    rows, mean, scale = _normalized(job, job["train_rows"])
     autocast = _bfloat16_is_faster(job["device"])
-    trainer = _saelens_trainer(job, _shuffled(train, job["batch_size"]), train.shape[1], autocast)
+    trainer = _saelens_trainer(job, _shuffled(rows, job["batch_size"]), rows.shape[1], autocast)
+    _hold_l0(trainer, job["k"])
     start = time.perf_counter()
     sae = trainer.fit()
     measuring.wait(job["device"])
-    seconds, encode = time.perf_counter() - start, sae.encode
-    if job["architecture"] == "batchtopk":
-        # Its own threshold is a slow average that lags in a run this short, so it is judged by its batch-wide cut.
-        encode = lambda x: sae.encode_with_hidden_pre(x)[0]  # noqa: E731
-    return measuring.score(encode, sae.decode, val, sae.W_dec.data, job) | {"seconds": seconds}
+    seconds = time.perf_counter() - start
+    weights, _ = sae.save_inference_model(job["out"])
+    tensors = load_file(weights, job["device"])
+    raw = {
+        "W_enc": tensors["W_enc"] * scale,
+        "W_dec": tensors["W_dec"] / scale,
+        "b_dec": tensors["b_dec"] / scale + mean,
+    }
+    save_file(tensors | raw, weights)
+    return {"seconds": seconds}
 
 
 def _saelens_step(job: Job, batches: Iterator[torch.Tensor], width: int, autocast: bool) -> Callable[[], Any]:
@@ -126,4 +152,4 @@ def speed(job: Job) -> Job:
 
 
 if __name__ == "__main__":
-    measuring.serve({"quality": saelens_quality, "speed": speed})
+    measuring.serve({"train": saelens_train, "speed": speed})

@@ -1,96 +1,143 @@
-"""Dictionaries from our defaults beside SAELens's best, on the same rows, each row seen once."""
+"""Dictionaries from our defaults beside SAELens's at the best of three rates, on the same rows, each seen once.
+
+Rows and checkpoints stay in `--work`, so a second run trains only what is missing. Delete `ours/` there after a change.
+"""
 
 import argparse
+import json
+import statistics
 import sys
+from dataclasses import dataclass
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import measuring, rows
+from benchmarks import measuring, probes, rows, scores
 from benchmarks.measuring import Job
+from sae_pipeline import load_sae
+from sae_pipeline.config.saes import Training
+from sae_pipeline.training.recipe import Recipe
 
-LEARNING_RATES = [3e-4, 1e-3, 3e-3, 1e-2]
-CASES = {
-    "topk": ("gpt2", {}),
-    "batchtopk": ("gpt2", {"architecture": "batchtopk"}),
-    "jumprelu": ("gpt2", {"architecture": "jumprelu"}),
-    "dino": ("dino", {"latents": 3072}),
-    "planted": ("planted", {"latents": 1024, "k": 8}),
+SHARED = ("topk", "batchtopk", "matryoshka", "jumprelu", "relu", "gated")
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+GENERATORS = {
+    "synthetic": {"seed": 42, "roots": 32, "branching": 4, "depth": 3, "exclusive": 1.0},
+    "synthetic2": {"seed": 7, "roots": 96, "branching": 5, "depth": 2, "exclusive": 0.5},
 }
 
 
-def _peer_jobs(job: Job, rates: list[float]) -> list[Job]:
-    if job["architecture"] != "jumprelu":
-        return [job | {"lr": lr} for lr in rates]
-    # Its default threshold and bandwidth are for longer runs and another scale, and end at an L0 of hundreds.
-    options = {"jumprelu_init_threshold": 0.3, "jumprelu_bandwidth": 1.0}
-    return [job | {"lr": lr, "options": options | {"l0_coefficient": each}} for lr in rates for each in (0.5, 1, 2)]
+@dataclass
+class Case:
+    data: str
+    train_rows: int
+    batch_size: int
+    latents: int
+    k: int
+    rates: tuple[float, ...]
+    """SAELens's. The best on the first seed is used for the others."""
+    theirs: tuple[str, ...] = ("topk",)
+    ours: tuple[str, ...] = ("topk",)
+    seeds: int = 3
+    factors: tuple[float, ...] = ()
+    """Multiples of our default rate that are also tried."""
 
 
-def _front(results: list[Job]) -> list[Job]:
-    """Those that no other beats in both L0 and FVU."""
-    return [a for a in results if a["l0"] > 2 and not any(b["l0"] <= a["l0"] and b["fvu"] < a["fvu"] for b in results)]
+CASES = {
+    "synthetic": Case("synthetic", 1 << 21, 512, 1024, 12, (1e-3, 3e-3, 1e-2), SHARED, SHARED),
+    "synthetic2": Case("synthetic2", 1 << 21, 512, 1024, 12, (), (), ("matryoshka",)),
+    "gpt2": Case("gpt2", 1 << 19, 1024, 6144, 32, (1e-3, 3e-3, 1e-2), ours=("topk", "matryoshka")),
+    "minilm": Case("minilm", 1 << 19, 1024, 3072, 32, (1e-3, 3e-3, 1e-2)),
+    "long": Case("minilm", 10 << 19, 1024, 1024, 32, (3e-4, 1e-3, 3e-3), seeds=1, factors=(0.5, 2)),
+}
 
 
-def _show(case: str, who: str, result: Job) -> None:
-    recovery = f"{result['recovery']:.4f}" if "recovery" in result else ""
-    figures = (
-        f"{result['fvu']:.4f} | {result['l0']:.1f} | {result['unfired']:.1%} | {recovery} | {result['seconds']:.1f}"
-    )
-    print(f"| {case} | {who} | {figures} |", flush=True)
+def make_rows(data: str, flags: argparse.Namespace) -> Path:
+    folder, count = (flags.work / data).absolute(), max(case.train_rows for case in CASES.values() if case.data == data)
+    if data in GENERATORS:
+        if not (folder / "val.npy").exists():
+            job = {"task": "generate", "rows": folder, "device": "cpu", "train_rows": count} | GENERATORS[data]
+            measuring.run_jobs(flags.peers, "benchmarks.synthetic", [job])
+        return folder
+    if data == "gpt2":
+        return rows.cached(folder, lambda: rows.gpt2_rows(flags.text, "openai-community/gpt2", flags.device, count))
+    files = rows.with_source_code(flags.text)
+    return rows.cached(folder, lambda: rows.text_rows(files, MINILM, "encoder.layer.1", flags.device, count))
 
 
-def compare(case: str, job: Job, flags: argparse.Namespace) -> None:
-    theirs = measuring.run_jobs(flags.peers, "benchmarks.peers", _peer_jobs(job, flags.rates))
-    for result in theirs:
-        penalty = f", coefficient {result['options']['l0_coefficient']}" if "options" in result else ""
-        _show(case, f"SAELens, lr {result['lr']:g}{penalty}", result)
-    jobs = [job]
-    if case == "jumprelu":  # its L0 cannot be set, so ours follows each of its best runs
-        jobs = [job | {"k": k} for k in sorted({job["k"], *(int(0.95 * each["l0"]) for each in _front(theirs))})]
-    if case == "topk":  # how soon it gets as good
-        jobs += [job | {"train_rows": job["train_rows"] * part // 16} for part in (11, 12, 13)]
-    if case == "batchtopk":  # a threshold lets more through on held-out rows than the batch-wide cut does
-        jobs += [job | {"k": job["k"] - 2}]
-    ours = measuring.run_jobs(sys.executable, "benchmarks.ours", [jobs[0] | {"train_rows": 8192}, *jobs])[1:]
-    for result in ours:
-        _show(case, f"ours, k {result['k']}, {result['train_rows']:,} rows", result)
-    best = min(theirs, key=lambda result: result["fvu"])
-    if case == "topk" and (times := [result["seconds"] for result in ours if result["fvu"] <= best["fvu"]]):
-        print(f"| {case} | ours passes SAELens's best FVU {best['seconds'] / min(times):.1f}× sooner | | | | | |")
+def trained(side: str, name: str, settings: Job, flags: argparse.Namespace) -> Job:
+    """The job, with its checkpoint's folder and scores."""
+    case, label = CASES[name], "-".join([name, *(f"{key}={value}" for key, value in settings.items())])
+    out = (flags.work / side / label).absolute()
+    if not (saved := out / "scores.json").exists():
+        job = {"task": "train", "rows": make_rows(case.data, flags), "out": out, "device": flags.device} | settings
+        job |= {key: getattr(case, key) for key in ("train_rows", "batch_size", "latents", "k")}
+        python, module = (sys.executable, "benchmarks.ours") if side == "ours" else (flags.peers, "benchmarks.peers")
+        (result,) = measuring.run_jobs(python, module, [job])
+        saved.write_text(json.dumps(result | scores.score(load_sae(out, flags.device), job["rows"])))
+    return json.loads(saved.read_text())
+
+
+def saelens_runs(name: str, architecture: str, flags: argparse.Namespace) -> list[Job]:
+    def run(lr: float, seed: int) -> Job:
+        return trained("saelens", name, {"architecture": architecture, "lr": lr, "seed": seed}, flags)
+
+    best = max((run(lr, 0) for lr in CASES[name].rates), key=lambda each: each.get("f1", -each["fvu"]))
+    return [run(best["lr"], seed) for seed in range(CASES[name].seeds)]
+
+
+def show(name: str, who: str, runs: list[Job], flags: argparse.Namespace) -> None:
+    def spread(key: str, form: str) -> str:
+        values = [run[key] for run in runs if key in run]
+        deviation = f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else ""
+        return f"{statistics.mean(values):{form}}{deviation}" if values else ""
+
+    saes = [load_sae(run["out"]) for run in runs]
+    if name == "gpt2" and flags.probes:
+        tasks = probes.task_rows(flags.probes, flags.work / "probes.npz")
+        for run, sae in zip(runs, saes, strict=True):
+            run |= {f"probe{size}": probes.mean_auc(sae, tasks, size) for size in probes.SIZES}
+    pairs = [scores.reproduced(*pair) for pair in permutations(saes, 2)]
+    cells = [spread("f1", ".3f"), spread("fvu", ".4f"), spread("l0", ".1f"), spread("unfired", ".1%")]
+    cells += [f"{statistics.mean(pairs):.1%}" if pairs else "", spread("probe1", ".3f"), spread("probe16", ".3f")]
+    cells += [spread("seconds", ".0f")]
+    print("|", " | ".join([name, runs[0]["architecture"], who, *cells]), "|", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python of the peers' environment")
-    parser.add_argument("--text", type=Path, required=True, help="a folder of .txt files with 560,000 tokens or more")
-    parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--vision-model", default="facebook/dinov2-small")
+    parser.add_argument("--text", type=Path, required=True, help="a folder of .txt files with 1.4M tokens or more")
+    parser.add_argument("--probes", type=Path, help="the wheel from `pip download --no-deps sae-probes==0.4.2`")
     parser.add_argument("--work", type=Path, default=Path("bench-work"))
     parser.add_argument("--device", default=measuring.default_device(), choices=["cpu", "cuda"])
-    parser.add_argument("--rates", type=float, nargs="+", default=LEARNING_RATES, help="SAELens's learning rates")
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
-    parser.add_argument("--shrink", type=int, default=1, help="divides rows, batch and latents, for a slow machine")
+    parser.add_argument("--sides", nargs="+", default=["saelens", "ours"], choices=["saelens", "ours"])
+    parser.add_argument("--architectures", nargs="+", help="only these")
     flags = parser.parse_args()
-    train_rows = rows.TRAIN_ROWS // flags.shrink
-    makers = {
-        "gpt2": lambda: rows.gpt2_rows(flags.text, flags.model, flags.device, train_rows),
-        "dino": lambda: rows.dino_rows(flags.vision_model, flags.device, train_rows),
-        "planted": lambda: rows.planted_rows(train_rows),
-    }
     print(measuring.hardware(flags.device), "\n")
-    print("| Case | Trainer | Held-out FVU | L0 | Never fired | Mean best cosine | Seconds |\n" + "|---" * 7 + "|")
-    for case in flags.cases:
-        data, settings = CASES[case]
-        folder = rows.cached(flags.work / f"{data}-{train_rows}", makers[data]).absolute()
-        job = {"task": "quality", "rows": folder, "device": flags.device, "train_rows": train_rows}
-        job |= {"architecture": "topk", "latents": 6144, "k": 32, "batch_size": 1024} | settings
-        job["batch_size"] //= flags.shrink
-        job["latents"] //= 1 if data == "planted" else flags.shrink
-        if data == "planted":
-            job["planted"] = folder / "directions.npy"
-            np.save(job["planted"], rows.planted_directions())
-        compare(case, job, flags)
+    print(
+        "| Case | SAE | Trainer | F1 | FVU | L0 | Unfired | Reproduced | 1-probe | 16-probe | Seconds |\n"
+        + "|---" * 11
+        + "|"
+    )
+    for name in flags.cases:
+        case = CASES[name]
+        for architecture in flags.architectures or dict.fromkeys(case.theirs + case.ours):
+            if "saelens" in flags.sides and architecture in case.theirs:
+                runs = saelens_runs(name, architecture, flags)
+                show(name, f"SAELens, lr {runs[0]['lr']:g}", runs, flags)
+            if "ours" in flags.sides and architecture in case.ours:
+                settings = [{"architecture": architecture, "seed": seed} for seed in range(case.seeds)]
+                show(name, "ours", [trained("ours", name, each, flags) for each in settings], flags)
+                for factor in case.factors:
+                    width = np.load(flags.work / case.data / "val.npy", "r").shape[1]
+                    lr = (
+                        factor
+                        * Recipe.of(Training(architecture=architecture), width, case.train_rows, case.batch_size).lr
+                    )
+                    run = trained("ours", name, settings[0] | {"lr": float(f"{lr:.3g}")}, flags)
+                    show(name, f"ours at {factor:g}× the rate", [run], flags)
 
 
 if __name__ == "__main__":

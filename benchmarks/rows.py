@@ -1,17 +1,14 @@
 """The rows that every trainer gets, as `train.npy` and `val.npy`. Plain transformers makes them, once per folder."""
 
-import importlib.util
+import sysconfig
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
-TRAIN_ROWS, VAL_ROWS = 524_288, 30_000
-_PHOTOS = "astronaut.png brick.png camera.png chelsea.png coffee.png grass.png gravel.png hubble_deep_field.jpg"
-_PHOTOS += " ihc.png motorcycle_left.png retina.jpg rocket.jpg"
+VAL_ROWS = 30_000
 
 
 def python_docs(work: Path) -> Path:
@@ -41,62 +38,37 @@ def _harvest(model: Any, site: str, batches: Iterable[torch.Tensor], rows: int) 
     return torch.cat(found).flatten(0, 1)[:rows].numpy()
 
 
-def gpt2_rows(text: Path, name: str, device: str, train_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """`transformer.h.5` on windows of BOS and 127 tokens, in shuffled runs of 16 windows."""
-    from transformers import AutoModel, AutoTokenizer
+def with_source_code(text: Path) -> list[Path]:
+    """Python's and NumPy's source files make eight books up to over five million tokens."""
+    skipped = {"site-packages", "dist-packages", "test", "encodings"}
+    python = (path for path in Path(sysconfig.get_path("stdlib")).rglob("*.py") if skipped.isdisjoint(path.parts))
+    return [*sorted(text.rglob("*.txt")), *sorted(python), *sorted(Path(np.__file__).parent.rglob("*.py"))]
 
-    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name, dtype=torch.float32)
-    model.h = model.h[:6]
-    texts = [path.read_text("utf-8-sig", "replace") for path in sorted(text.rglob("*.txt"))]
-    ids = torch.tensor([token for each in tokenizer(texts, verbose=False)["input_ids"] for token in each])
+
+def text_rows(files: list[Path], name: str, site: str, device: str, train_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """A block's output on windows of BOS (or CLS) and 127 tokens, in shuffled runs of 16 windows."""
+    from transformers import AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(name), model_up_to(name, site).to(device)
+    texts = [path.read_text("utf-8-sig", "replace") for path in files]
+    tokens = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    ids = torch.tensor([token for each in tokens for token in each])
     runs = ids[: len(ids) // 2032 * 2032].view(-1, 16, 127)
     runs = runs[torch.randperm(len(runs), generator=torch.Generator().manual_seed(0))]
-    runs = torch.nn.functional.pad(runs, (1, 0), value=tokenizer.bos_token_id)
+    runs = torch.nn.functional.pad(runs, (1, 0), value=tokenizer.bos_token_id or tokenizer.cls_token_id)
     held_out, wanted = VAL_ROWS // 2032 + 1, train_rows // 2032 + 1
     if len(runs) < held_out + wanted:
-        raise SystemExit(f"{text} holds {len(ids):,} tokens, and this needs {(held_out + wanted) * 2032:,}.")
-    model.to(device)
-    return _harvest(model, "h.5", runs[held_out:][:wanted], train_rows), _harvest(
-        model, "h.5", runs[:held_out], VAL_ROWS
-    )
+        raise SystemExit(f"The text holds {len(ids):,} tokens, and this needs {(held_out + wanted) * 2032:,}.")
+    return _harvest(model, site, runs[held_out:][:wanted], train_rows), _harvest(model, site, runs[:held_out], VAL_ROWS)
 
 
-def dino_rows(name: str, device: str, train_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """`encoder.layer.9` on random crops of scikit-image's photos. The right third of each photo is held out."""
+def model_up_to(name: str, block: str) -> Any:
     from transformers import AutoModel
 
-    model = AutoModel.from_pretrained(name, dtype=torch.float32).to(device)
-    model.encoder.layer = model.encoder.layer[:10]
-    folder = Path(str(importlib.util.find_spec("skimage").origin)).with_name("data")
-    photos, random = [Image.open(folder / file).convert("RGB") for file in _PHOTOS.split()], np.random.default_rng(0)
-
-    def crop(left: float, right: float) -> torch.Tensor:
-        photo = photos[random.integers(len(photos))]
-        side = random.uniform(0.4, 1) * min(photo.height, (right - left) * photo.width)
-        x, y = random.uniform(left * photo.width, right * photo.width - side), random.uniform(0, photo.height - side)
-        pixels = np.array(photo.resize((224, 224), box=(x, y, x + side, y + side))) / 255
-        return torch.from_numpy((pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).permute(2, 0, 1).float()
-
-    def split(left: float, right: float, rows: int) -> np.ndarray:
-        batches = (torch.stack([crop(left, right) for _ in range(16)]) for _ in range(-(-rows // 4096)))
-        return _harvest(model, "encoder.layer.9", batches, rows)
-
-    return split(0, 0.66, train_rows), split(0.66, 0.999, VAL_ROWS)
+    model, (blocks, _, number) = AutoModel.from_pretrained(name, dtype=torch.float32), block.rpartition(".")
+    del model.get_submodule(blocks)[int(number) + 1 :]
+    return model
 
 
-def planted_directions() -> np.ndarray:
-    directions = np.random.default_rng(0).normal(size=(1024, 256)).astype(np.float32)
-    return directions / np.linalg.norm(directions, axis=1, keepdims=True)
-
-
-def planted_rows(train_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """8 of 1,024 features per row on average, with frequencies that fall as rank^-0.5, plus noise."""
-    directions, random = planted_directions(), np.random.default_rng(1)
-    chance = np.arange(1, 1025) ** -0.5
-    parts = []
-    for _ in range((train_rows + VAL_ROWS) // 8192 + 1):
-        fires = random.random((8192, 1024), np.float32) < 8 * chance / chance.sum()
-        codes = fires * (0.5 + random.random(fires.shape, np.float32))
-        parts.append((codes @ directions + 0.02 * random.standard_normal((8192, 256), np.float32)).astype(np.float16))
-    rows = np.concatenate(parts)
-    return rows[:train_rows], rows[train_rows:][:VAL_ROWS]
+def gpt2_rows(text: Path, name: str, device: str, train_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    return text_rows(sorted(text.rglob("*.txt")), name, "h.5", device, train_rows)

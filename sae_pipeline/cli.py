@@ -56,12 +56,13 @@ def train(
     latents: Annotated[int | None, typer.Option(min=1, help="Default: 8 times the model's width.")] = None,
     k: Annotated[int | None, typer.Option(min=1, help="Active latents per row. Default: 32.")] = None,
     cache: Annotated[bool | None, typer.Option(help="Store the activations. Default: if they are small.")] = None,
+    architecture: Annotated[str | None, typer.Option(help="Such as topk. Default: matryoshka.")] = None,
     device: Device = "auto",
 ) -> None:
     """Train SAEs on a model's residual stream. Run it again to resume."""
     from sae_pipeline.quickstart import Request, write_project
 
-    request = Request(model, data, layers, max_tokens, max_items, context, latents, k, cache)
+    request = Request(model, data, layers, max_tokens, max_items, context, latents, k, cache, architecture)
     project = current_project(write_project(request, out or request.default_folder(), device, print))
     if _print_plan(project, device, shorten=True):
         _build(project, "*", device, 0, False)
@@ -115,6 +116,8 @@ def _print_results(project: Project, built: dict[str, Path]) -> None:
         fvu, pca, l0 = (judged.details["metrics"][key] for key in ("fvu", "pca_fvu", "l0"))
         split = "held-out" if store.require(f"saes/{name}").manifest.counts["val"] else "training"
         print(f"\n{name}: {split} FVU {fvu:.3f} (PCA {pca:.3f}) at L0 {l0:.0f}")
+        if abs((typical := judged.details["metrics"].get("fvu_typical", fvu)) - fvu) > 0.1 * fvu:
+            print(f"  without outlier rows, FVU is {typical:.3f}")
         print(f"  checkpoint: {built[f'saes/{name}']}")
         if report := built.get(f"reports/{name}"):
             print(f"  report:     {report / 'index.html'}")

@@ -32,9 +32,7 @@ _KIND_OF_FIELD = {
     "messages": "chat",
     "conversations": "chat",
     "conversation": "chat",
-    "image": "images",
-    "img": "images",
-}
+} | dict.fromkeys(("image", "img", "jpg", "png", "webp"), "images")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +46,7 @@ class Request:
     latents: int | None = None
     k: int | None = None
     cache: bool | None = None
+    architecture: str | None = None
 
     def spelled(self, folder: Path) -> str:
         flags = dataclasses.asdict(self)
@@ -122,14 +121,17 @@ def _settings(request: Request, folder: Path, say: Callable[[str], None]) -> dic
     if not config.is_pretrained:
         raise ConfigError(f"`train` takes a hub name or a folder. For {request.model}, start from `sae-pipeline init`.")
     identity = "" if Path(request.model).expanduser().is_dir() else f"{request.model}@"
-    spec = ModelSpec(config, identity, Path.cwd(), "train", kind := data_kind(request.data, folder), {})
+    kind, more = describe_data(request.data, folder)
+    spec = ModelSpec(config, identity, Path.cwd(), "train", kind, {})
     if kind == "text" and is_diffusion(spec):
         spec = dataclasses.replace(spec, kind=(kind := "prompts"))
     pattern, blocks = _blocks([site.module for site in list_sites(spec)], request.model)
     layers = _layers(request.layers, blocks, request.model)
     say(f"{request.data} is {kind}. {request.model} has {len(blocks)} blocks, {pattern}.")
 
-    dataset: dict[str, Any] = {"kind": kind, "path": _seen_from(folder, request.data)}
+    dataset: dict[str, Any] = {"kind": kind, "path": _seen_from(folder, request.data)} | (
+        more if kind == "text" else {}
+    )
     if kind == "images":
         dataset["resolutions"] = [native_resolution(spec) or 224]
     asked = {key: _whole(value) for key, value in dataclasses.asdict(request).items() if value is not None}
@@ -141,16 +143,18 @@ def _settings(request: Request, folder: Path, say: Callable[[str], None]) -> dic
         is_range = layers == list(range(layers[0], layers[-1] + 1))
         harvest["layers"] = f"{layers[0]}-{layers[-1]}" if is_range else ",".join(map(str, layers))
         harvest["sites"] = {"resid": pattern}
-    sae = {"data": "model/resid"} | {key: asked[key] for key in ("latents", "k") if key in asked}
+    sae = {"data": "model/resid", "architecture": request.architecture or "matryoshka"} | {
+        key: asked[key] for key in ("latents", "k") if key in asked
+    }
     return {"datasets": {"data": dataset}, "activations": {"model": harvest}, "saes": {"resid": sae}}
 
 
-def data_kind(data: str, folder: Path) -> str:
-    """By the kind of file that holds the most bytes, and for records by the first one's fields."""
+def describe_data(data: str, folder: Path) -> tuple[str, dict[str, str]]:
+    """Its kind and further keys, by the kind of file that holds the most bytes, and by the first record's fields."""
     from sae_pipeline.datasets.decoder import BadFileError, Notes
     from sae_pipeline.datasets.files.raw_file import RawFile, RawFolder
     from sae_pipeline.datasets.records.formats import records
-    from sae_pipeline.datasets.records.record import Fields
+    from sae_pipeline.datasets.records.record import Fields, label_in
 
     largest, sizes = dict[str, RawFile](), Counter[str]()
     for config in (TextDataset(kind="text", path=data), ImageDataset(kind="images", path=data)):
@@ -163,9 +167,9 @@ def data_kind(data: str, folder: Path) -> str:
         raise DataError(f"DATA: {without_secrets(data)} holds no text, chat or image files. Correct the path.")
     file = largest[sizes.most_common(1)[0][0]]
     if file.form in (*PICTURES, TAR) or file.form not in RECORDS:
-        return "images" if file.form in (*PICTURES, TAR) else "text"
+        return "images" if file.form in (*PICTURES, TAR) else "text", {}
     try:
-        fields = Fields("text_field", (*_KIND_OF_FIELD, "text", "input_ids", "token_ids", "tokens"), usual="text")
+        fields = Fields("text_field", (*_KIND_OF_FIELD, "text", "input_ids", "token_ids", "tokens"), ("label",), "text")
         first = next(records(file, fields, None, notes := Notes()), None)
     except BadFileError as error:
         raise DataError(f"DATA: {file}: {error} For other fields, start from `sae-pipeline init`.") from None
@@ -173,7 +177,9 @@ def data_kind(data: str, folder: Path) -> str:
         raise DataError(
             f"DATA: {file}: {notes.reason or 'it is empty.'} For other fields, start from `sae-pipeline init`."
         )
-    return _KIND_OF_FIELD.get(first.field, "text")
+    return _KIND_OF_FIELD.get(first.field, "text"), {"label_field": "label"} if label_in(
+        first.fields, ("label",)
+    ) else {}
 
 
 def _blocks(modules: list[str], model: str) -> tuple[str, list[int]]:

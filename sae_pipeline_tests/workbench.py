@@ -45,5 +45,10 @@ class Workbench:
         """That asset alone."""
         return materialize(self.pipeline(), key, runtime or Runtime())
 
+    def checks(self, key):
+        """Each check's verdict on the published version."""
+        pipeline = self.pipeline()
+        return {check.name: check.judge(pipeline.store.require(key).manifest) for check in pipeline.graph[key].checks()}
+
     def manifest(self, key):
         return json.loads((self.store / key / "manifest.json").read_text())

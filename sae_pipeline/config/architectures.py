@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict
 
-from sae_pipeline.config.fields import NonNegative
+from sae_pipeline.config.fields import Holdout, NonNegative
 
 _FOLDER = Path(__file__).parents[1] / "sae"
 _TORCH_FREE = ("typing", "pydantic", "sae_pipeline.config.fields", __name__)
@@ -26,7 +26,12 @@ class ArchitectureSettings(BaseModel):
         latents: int | None
 
 
-class PenaltySettings(ArchitectureSettings):
+class DropoutSettings(ArchitectureSettings):
+    nested_dropout: Holdout | None = None
+    """The share of training rows that only the commonest latents may reconstruct. 0 turns it off."""
+
+
+class PenaltySettings(DropoutSettings):
     coefficient: NonNegative | None = None
     """A fixed sparsity penalty, in place of one that is adjusted until L0 is `k`."""
 

@@ -157,6 +157,8 @@ class TextDataset(TokenDataset):
     """Tokens per window, special tokens included."""
     text_field: Text = "text"
     """The field or column of each record that holds its text, or its token ids."""
+    label_field: Text | None = None
+    """The field or column that holds a record's class, for the sparse probe. A subfolder is a label without it."""
 
 
 class ChatDataset(TokenDataset):

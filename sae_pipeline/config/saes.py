@@ -12,6 +12,13 @@ from sae_pipeline.config.fields import Count, NonNegative, Number, Positive, Sec
 from sae_pipeline.errors import suggest
 
 CHECKPOINT_SECONDS = 300
+RECIPE = 2
+"""The version of the defaults. A run that an earlier release began ends as it would have."""
+OUTWEIGHED = 8
+"""A source with so many times less variance than another hardly counts in the loss."""
+BALANCING = (
+    "To weigh the sources alike, set `balance: true` with `architecture: topk`, or `standardize: true` with any."
+)
 _LEAST_ROWS = 1 << 20
 _MOST_DEFAULT_EPOCHS = 8
 ARCHITECTURES = built_in_settings()
@@ -76,6 +83,8 @@ class Training(Section, *_SETTINGS):  # type: ignore[misc]
     """The weight of the AuxK loss that revives dead latents. 0 turns it off."""
     dead_window: Count | None = None
     """Rows without firing after which a latent counts as dead."""
+    balance: bool | None = None
+    """Weigh the sources of a mixture by their quotas alone, whatever their scales."""
     options: dict[str, JsonValue] | None = None
     """Settings for your own architecture."""
     shuffle_rows: Count = 4_194_304

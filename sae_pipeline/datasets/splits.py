@@ -32,7 +32,7 @@ class Splits:
 
     def place(self, file: ListedFile, label: str | None) -> Place:
         """`label` is the record's own."""
-        if self._has_pictures and split_suffix(file.path)[0] in RECORDS:
+        if label or (self._has_pictures and split_suffix(file.path)[0] in RECORDS):
             return [file.path, label]
         if self._has_split_folders and first_folder(file.path) in SPLIT_FOLDERS:
             return [file.path, label_of(file.path.partition("/")[2])]

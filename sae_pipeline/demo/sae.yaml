@@ -27,6 +27,7 @@ activations:
 saes:
   docs_topk:
     data: gpt2/resid
+    architecture: matryoshka
     latents: 2048
     k: 16
     epochs: 2
@@ -34,6 +35,7 @@ saes:
     report_rows: 40000
   photos_topk:
     data: dino/middle
+    architecture: matryoshka
     latents: 1024
     k: 16
     epochs: 4

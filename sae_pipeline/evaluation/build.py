@@ -5,10 +5,15 @@ from typing import Any
 import numpy as np
 
 from sae_pipeline.config.saes import SaeConfig
+from sae_pipeline.evaluation import alignment
+from sae_pipeline.evaluation.coding import spread
+from sae_pipeline.evaluation.dictionary import decoder_overlap, duplicate_fraction
+from sae_pipeline.evaluation.flattery import describe_outliers, outlier_warning, source_warnings
 from sae_pipeline.evaluation.probe import probe_metrics
-from sae_pipeline.evaluation.reconstruction import Source, measure
+from sae_pipeline.evaluation.reconstruction import Source, judge, summarize
 from sae_pipeline.evaluation.splice import ce_recovered, splice_metrics
 from sae_pipeline.evaluation.tracing import TracedRows
+from sae_pipeline.evaluation.uncertainty import ratio_error
 from sae_pipeline.models.loading import load_adapter
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.sae.base import Sae
@@ -17,7 +22,7 @@ from sae_pipeline.store.draft import Draft
 
 FORMAT = 1
 METRICS = "metrics.json"
-_TOKEN_METRICS = ("ce_clean", "ce_spliced", "ce_ablated", "ce_recovered", "kl")
+_TOKEN_METRICS = ("ce_clean", "ce_spliced", "ce_ablated", "ce_recovered", "ce_recovered_se", "kl")
 _OUTPUT_METRICS = ("output_change", "output_change_ablated")
 
 
@@ -29,31 +34,50 @@ def evaluate(
     traces: dict[str, TracedRows | None],
     runtime: Runtime,
 ) -> None:
-    metrics = measure(sae, sources, config.eval_rows)
-    per_source, device = metrics["sources"], str(sae.b_dec.device)
+    judged = {name: judge(sae, source, config.eval_rows) for name, source in sources.items()}
+    metrics = summarize(sae, sources, judged)
+    per_source, device, gaps, outliers = metrics["sources"], str(sae.b_dec.device), [], list[str]()
     for name, source in sources.items():
-        if (trace := traces[name]) is None:
+        own, trace, indexes, is_outlier = per_source[name], traces[name], judged[name].indexes, judged[name].is_outlier
+        typical = indexes[~is_outlier]
+        own["cknna"] = alignment.cknna_of_rows(sae, source.held_out, typical[spread(len(typical), alignment.MOST_ROWS)])
+        if is_outlier.any():
+            split = "train" if source.held_out is source.train else "val"
+            own["outliers"] = describe_outliers(source.held_out, indexes[is_outlier], trace, split)
+            outliers += filter(None, [outlier_warning(name, own)])
+        if trace is None:
             continue
         if config.eval_items:
             adapter = load_adapter(trace.batcher.spec, device, trace.provenance.precision)
             mean = source.train.stats.mean
-            per_source[name] |= splice_metrics(
+            found, by_item = splice_metrics(
                 adapter, trace, lambda x: sae(x.to(device)).to(x.device), mean, config.eval_items, runtime
             )
+            own |= found
+            gaps += [by_item._replace(share=source.share)] if by_item else []
             del adapter
-        if trace.batcher.spec.modality.has_pictures and (probe := probe_metrics(sae, source, config.eval_rows)):
-            per_source[name]["probe"] = metrics["probe"] = probe
-    for key in (*_TOKEN_METRICS, *_OUTPUT_METRICS):
-        own = [name for name in sources if per_source[name].get(key) is not None]
-        values, shares = [per_source[name][key] for name in own], [sources[name].share for name in own]
-        metrics[key] = float(np.average(values, weights=shares)) if own else None
-    if metrics["ce_clean"] is not None:
-        metrics["ce_recovered"] = ce_recovered(metrics)
+        if probe := probe_metrics(sae, source, config.eval_rows):
+            noun = "images" if trace.batcher.spec.modality.has_pictures else "texts"
+            probe[noun] = probe.pop("units")
+            own["probe"] = metrics["probe"] = probe
+    for key in ("cknna", *_TOKEN_METRICS, *_OUTPUT_METRICS):
+        names = [name for name in sources if per_source[name].get(key) is not None]
+        values, shares = [per_source[name][key] for name in names], [sources[name].share for name in names]
+        metrics[key] = float(np.average(values, weights=shares)) if names else None
+    if gaps:
+        metrics |= {"ce_recovered": ce_recovered(metrics), "ce_recovered_se": ratio_error(gaps)}
     metrics.setdefault("probe", None)
     metrics["absent"] = _absent(metrics, config, any(traces.values()))
+    metrics |= {
+        "decoder_overlap": decoder_overlap(sae.W_dec.data),
+        "duplicate_fraction": duplicate_fraction(sae.W_dec.data),
+    }
     metrics |= {"format": FORMAT, "ablation": "mean", "latents": sae.latents}
+    flattery = draft.manifest.details["flattery"] = {"outliers": outliers, "sources": source_warnings(metrics)}
+    metrics["warnings"] = [*outliers, *flattery["sources"]]
     if metrics["split"] == "train":
-        draft.manifest.warnings.append("There is no holdout, so these are metrics of training rows.")
+        metrics["warnings"].append("There is no holdout, so these are metrics of training rows.")
+    draft.manifest.warnings += metrics["warnings"]
     durable.write_json(draft.folder / METRICS, metrics)
     draft.manifest.details["metrics"] = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
     draft.manifest.work = {"computed": metrics["rows"], "reused": 0}
@@ -65,7 +89,9 @@ def _absent(metrics: dict[str, Any], config: SaeConfig, has_model: bool) -> dict
     reasons |= dict.fromkeys(_OUTPUT_METRICS, "a language model is judged by its cross-entropy")
     if metrics["ce_clean"] is not None:
         reasons["ce_recovered"] = "ablating the site does not change the cross-entropy"
+        reasons["ce_recovered_se"] = "it needs `ce_recovered`, and two or more items"
     if not has_model or not config.eval_items:
         reasons = dict.fromkeys(reasons, "eval_items is 0" if has_model else "imported activations have no model")
-    reasons["probe"] = "it needs images in two or more subfolders, and a holdout with those labels"
+    reasons["probe"] = "it needs two or more labels, from subfolders or `label_field`, and a holdout with those labels"
+    reasons |= {"fvu_se": "the rows are all of one passage, picture or block", "cknna": "too few rows have codes"}
     return {key: reason for key, reason in reasons.items() if metrics[key] is None}

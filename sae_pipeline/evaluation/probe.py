@@ -1,4 +1,4 @@
-"""Sparse probes: how well a few latents, or a few raw dimensions, tell the images' labels apart."""
+"""Sparse probes: how well a few latents, or a few raw dimensions, tell the labels of pictures or passages apart."""
 
 from collections import Counter
 from itertools import islice
@@ -16,8 +16,8 @@ from sae_pipeline.sae.base import Sae
 
 FEATURES_PER_CLASS = 4
 MOST_CLASSES = 32
-"""With a thousand, each class would get two images, and the regression millions of weights."""
-_MOST_IMAGES = 2048
+"""With a thousand, each class would get two examples, and the regression millions of weights."""
+_MOST_UNITS = 2048
 _RIDGE = 1e-2
 
 
@@ -25,7 +25,7 @@ def probe_metrics(sae: Sae, source: Source, most_rows: int) -> dict[str, Any] | 
     """None unless the training split has two labels, and the holdout one of them."""
     labelled = [_labelled_units(rows) for rows in (source.train, source.held_out)]
     commonest = dict(Counter(labelled[0].values()).most_common(MOST_CLASSES))
-    labelled = [dict(islice((each for each in own.items() if each[1] in commonest), _MOST_IMAGES)) for own in labelled]
+    labelled = [dict(islice((each for each in own.items() if each[1] in commonest), _MOST_UNITS)) for own in labelled]
     classes = sorted(set(labelled[0].values()))
     labelled[1] = {unit: label for unit, label in labelled[1].items() if label in classes}
     if len(classes) < 2 or not labelled[1] or source.held_out is source.train:
@@ -42,26 +42,26 @@ def probe_metrics(sae: Sae, source: Source, most_rows: int) -> dict[str, Any] | 
         "majority_accuracy": float((wanted == np.bincount(known).argmax()).mean()),
         "classes": len(classes),
         "features_per_class": FEATURES_PER_CLASS,
-        "images": len(wanted),
+        "units": len(wanted),
     }
 
 
 def _labelled_units(rows: Activations) -> dict[int, str]:
-    picks = spread(len(rows.unit_starts) - 1, MOST_CLASSES * _MOST_IMAGES)
+    picks = spread(len(rows.unit_starts) - 1, MOST_CLASSES * _MOST_UNITS)
     return {int(unit): label for unit in picks if (label := rows.origin(int(rows.unit_starts[unit])).label)}
 
 
 def _pooled(sae: Sae, rows: Activations, units: list[int], most_rows: int) -> dict[str, np.ndarray]:
-    """Each image's mean code and mean row, over a sample of its positions."""
+    """Each unit's mean code and mean row, over a sample of its positions."""
     starts, each, random = rows.unit_starts, max(most_rows // 4 // len(units), 16), np.random.default_rng(0)
     parts = [starts[unit] + random.permutation(starts[unit + 1] - starts[unit])[:each] for unit in units]
     sizes = torch.tensor([len(part) for part in parts])
-    image_of = torch.repeat_interleave(sizes)
+    unit_of = torch.repeat_interleave(sizes)
     codes, raw = torch.zeros((len(units), sae.latents)), torch.zeros((len(units), sae.width))
     for coded in encode_rows(sae, rows, np.concatenate(parts)):
-        images = image_of[coded.start : coded.start + len(coded.x)]
-        raw.index_add_(0, images, coded.x.cpu())
-        codes.index_put_((images[coded.pattern.rows.cpu()], coded.pattern.latents.cpu()), coded.values.cpu(), True)
+        own = unit_of[coded.start : coded.start + len(coded.x)]
+        raw.index_add_(0, own, coded.x.cpu())
+        codes.index_put_((own[coded.pattern.rows.cpu()], coded.pattern.latents.cpu()), coded.values.cpu(), True)
     return {"codes": (codes / sizes[:, None]).numpy(), "raw": (raw / sizes[:, None]).numpy()}
 
 

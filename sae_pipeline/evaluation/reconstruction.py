@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from sae_pipeline.activations.batches.quotas import Quotas
+from sae_pipeline.activations.storage.outliers import Spread
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.evaluation.coding import encode_rows, spread
+from sae_pipeline.evaluation.uncertainty import Groups, ratio_error
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.store.artifact import Artifact
 
 DENSE = 0.1
 """A latent that fires on a larger share of rows is very dense."""
-_PCA_ROWS = 32768
+_PCA_ROWS, _SPREAD_ROWS = 32768, 8192
 _DENSITY_EDGES = np.arange(-28, 1) / 4
 
 
@@ -37,45 +39,94 @@ def open_sources(memmaps: dict[str, Artifact], config: SaeConfig) -> dict[str, S
     return sources
 
 
+@dataclass
+class Judged:
+    """The evaluated rows of one source."""
+
+    rows: Activations
+    indexes: np.ndarray
+    errors: np.ndarray
+    is_outlier: np.ndarray
+    means: dict[str, Any]
+    """Over those rows, in float64."""
+
+    def groups(self, centre: Tensor, share: float = 1.0) -> Groups:
+        """Squared errors and squared distances from `centre`, by unit."""
+        parts = np.array_split(self.indexes, len(self.indexes) // 4096 + 1)
+        distances = torch.cat([(self.rows[part].double() - centre).square().sum(1) for part in parts]).numpy()
+        unit = np.unique(np.searchsorted(self.rows.unit_starts, self.indexes, "right"), return_inverse=True)[1]
+        return Groups(np.bincount(unit, self.errors), np.bincount(unit, distances), np.bincount(unit), share)
+
+
 def measure(sae: Sae, sources: dict[str, Source], most_rows: int, batch_size: int | None = None) -> dict[str, Any]:
-    """Metrics of the mixture, with each source's own under `sources`. Sums are in float64."""
-    means = {name: _mean_statistics(sae, source.held_out, most_rows, batch_size) for name, source in sources.items()}
-    rows = {name: min(len(source.held_out), most_rows) for name, source in sources.items()}
-    mixed = {key: sum(means[name][key] * sources[name].share for name in sources) for key in next(iter(means.values()))}
+    """Metrics of the mixture, with each source's own under `sources`."""
+    return summarize(sae, sources, {name: judge(sae, each, most_rows, batch_size) for name, each in sources.items()})
+
+
+def summarize(sae: Sae, sources: dict[str, Source], judged: dict[str, Judged]) -> dict[str, Any]:
+    keys = next(iter(judged.values())).means
+    mixed: dict[str, Any] = {
+        key: sum(judged[name].means[key] * sources[name].share for name in sources) for key in keys
+    }
     pca = _Pca(sources, sae.b_dec.device)
-    metrics = _summarize(mixed, pca) | {"rows": sum(rows.values())}
+    own: dict[str, dict[str, Any]] = {
+        name: _summarize(each.means, pca)
+        | {"rows": len(each.indexes), "fvu_se": ratio_error([each.groups(each.means["x"])])}
+        for name, each in judged.items()
+    }
+    metrics = _summarize(mixed, pca) | {"rows": sum(each["rows"] for each in own.values())}
+    if len(sources) > 1:
+        metrics["fvu_se"] = ratio_error([judged[name].groups(mixed["x"], sources[name].share) for name in sources])
+    else:
+        metrics["fvu_se"] = next(iter(own.values()))["fvu_se"]
     metrics["split"] = "val" if all(source.held_out is not source.train for source in sources.values()) else "train"
     density = torch.as_tensor(mixed["fired"]).cpu().numpy()
     counts = np.histogram(np.log10(density[density > 0]).clip(_DENSITY_EDGES[0], 0), _DENSITY_EDGES)[0]
     metrics["density_histogram"] = {"log10_edges": _DENSITY_EDGES.tolist(), "counts": counts.tolist()}
-    metrics["decoder_overlap"] = decoder_overlap(sae.W_dec.data)
-    metrics["sources"] = {name: _summarize(means[name], pca) | {"rows": rows[name]} for name in sources}
-    return metrics
+    return metrics | {"sources": own}
 
 
-def _mean_statistics(sae: Sae, rows: Activations, most_rows: int, batch_size: int | None) -> dict[str, Any]:
-    indexes = spread(len(rows), most_rows)
+def judge(sae: Sae, source: Source, most_rows: int, batch_size: int | None = None) -> Judged:
+    rows, usual = source.held_out, Spread.of(source.train[spread(len(source.train), _SPREAD_ROWS)])
+    indexes, errors, outliers = spread(len(rows), most_rows), [], []
     sums: dict[str, Any] = {}
     for coded in encode_rows(sae, rows, indexes, batch_size):
         x, rebuilt = coded.x.cpu().double(), coded.reconstruction(sae).cpu().double()
         size, rebuilt_size = x.norm(dim=1), rebuilt.norm(dim=1)
+        errors.append((x - rebuilt).square().sum(1))
+        outliers.append(usual.outliers(x))
+        typical = (~outliers[-1]).double()
         parts = {
-            "error": (x - rebuilt).square().sum(),
+            "error": errors[-1].sum(),
             "x": x.sum(0),
             "outer": x.T @ x,
             "cosine": ((x * rebuilt).sum(1) / (size * rebuilt_size).clamp(min=1e-300)).sum(),
             "shrinkage": torch.where(size > 0, rebuilt_size / size, 1).sum(),
             "fired": coded.pattern.latents.bincount(minlength=sae.latents).cpu().double(),
+            "outliers": outliers[-1].double().sum(),
+            "typical_error": typical @ errors[-1],
+            "typical_x": typical @ x,
+            "typical_square": typical @ size.square(),
+            "typical_fired": typical[coded.pattern.rows.cpu()].sum(),
         }
         sums = {key: sums.get(key, 0) + part for key, part in parts.items()}
-    return {key: total / len(indexes) for key, total in sums.items()}
+    means = {key: total / len(indexes) for key, total in sums.items()}
+    return Judged(rows, indexes, torch.cat(errors).numpy(), torch.cat(outliers).numpy(), means)
 
 
 def _summarize(means: dict[str, Any], pca: "_Pca") -> dict[str, Any]:
     variance = max(float(means["outer"].trace() - means["x"].square().sum()), 1e-300)
-    l0 = float(means["fired"].sum())
+    l0, typical = float(means["fired"].sum()), max(1 - float(means["outliers"]), 1e-300)
+    square, centre = float(means["typical_square"]), means["x"]
+    typical_variance = max(square - float(means["typical_x"].square().sum()) / typical, 1e-300)
+    around_all = square - float(2 * means["typical_x"] @ centre - typical * centre @ centre)
     return {
         "fvu": float(means["error"]) / variance,
+        "fvu_typical": float(means["typical_error"]) / typical_variance,
+        "l0_typical": float(means["typical_fired"]) / typical,
+        "variance_typical": typical_variance / typical,
+        "outlier_fraction": float(means["outliers"]),
+        "outlier_variance": 1 - around_all / variance if means["outliers"] else 0.0,
         "pca_fvu": pca.error(means["x"], means["outer"], round(l0)) / variance,
         "cosine": float(means["cosine"]),
         "shrinkage": float(means["shrinkage"]),
@@ -104,10 +155,3 @@ class _Pca:
         scatter = outer - cross - cross.T + torch.outer(self._mean, self._mean)
         kept = self._directions[:, :components]
         return max(float(scatter.trace() - (scatter @ kept * kept).sum()), 0)
-
-
-def decoder_overlap(decoder: Tensor) -> float:
-    """The mean squared cosine between distinct rows, through the [d, d] Gram matrix, which has the same norm."""
-    unit = torch.nn.functional.normalize(decoder.float())
-    gram, own = (unit.T @ unit).cpu().double(), unit.square().sum(1).cpu().double()
-    return max(float(gram.square().sum() - own.square().sum()), 0) / max(len(unit) * (len(unit) - 1), 1)

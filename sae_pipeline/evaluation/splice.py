@@ -12,6 +12,7 @@ from torch import Tensor
 from sae_pipeline.config.activations import Site
 from sae_pipeline.evaluation.coding import spread
 from sae_pipeline.evaluation.tracing import TracedRows
+from sae_pipeline.evaluation.uncertainty import Groups, ratio_error
 from sae_pipeline.models.adapter import Items, ModelAdapter
 from sae_pipeline.models.hooks import Edit, edit_signal, intercept, run_checked
 from sae_pipeline.models.positions import Layout, eligible
@@ -39,9 +40,12 @@ def spliced(adapter: ModelAdapter, site: Site, layout: Layout, items: Items, edi
 @torch.no_grad()
 def splice_metrics(
     adapter: ModelAdapter, trace: TracedRows, reconstruct: Edit, mean: Tensor, most_items: int, runtime: Runtime
-) -> dict[str, float | None]:
-    """Beside the reconstruction, the site is ablated to the training mean."""
-    batcher, sums = trace.batcher, defaultdict[str, float](float)
+) -> tuple[dict[str, float | None], Groups | None]:
+    """Beside the reconstruction, the site is ablated to the training mean.
+
+    For a language model, it also gives the two gaps in cross-entropy of each item, whose ratio is `ce_recovered`.
+    """
+    batcher, parts = trace.batcher, defaultdict[str, list[Tensor]](list)
     numbers = trace.numbers["val"] if len(trace.numbers["val"]) else trace.numbers["train"]
     items, seeds = batcher.load(numbers[spread(len(numbers), most_items)].tolist())
     picks = spread(len(items), most_items)
@@ -54,14 +58,23 @@ def splice_metrics(
         for name, edit in (("spliced", reconstruct), ("ablated", lambda x: mean.to(x.device).expand_as(x))):
             with spliced(adapter, trace.provenance.site, trace.provenance.layout, batch, edit):
                 for key, value in compare(clean, name, run_checked(adapter, batch), batch).items():
-                    sums[key] += value
+                    parts[key].append(value.cpu().double())
         del clean
         progress.advance(len(batch))
+    by_item = {key: torch.cat(values).numpy() for key, values in parts.items()}
+    sums = {key: float(values.sum()) for key, values in by_item.items()}
     if not adapter.predicts_tokens:
         change = {name: (sums[name] / max(sums["clean"], 1e-300)) ** 0.5 for name in ("spliced", "ablated")}
-        return {"output_change": change["spliced"], "output_change_ablated": change["ablated"], "items": len(picks)}
+        found = {"output_change": change["spliced"], "output_change_ablated": change["ablated"], "items": len(picks)}
+        return {**found}, None
     means = {key: value / max(sums["tokens"], 1) for key, value in sums.items() if key != "tokens"}
-    return means | {"ce_recovered": ce_recovered(means), "items": len(picks)}
+    ablated = by_item["ce_ablated"]
+    gaps = Groups(ablated - by_item["ce_spliced"], ablated - by_item["ce_clean"], by_item["tokens"])
+    return means | {
+        "ce_recovered": ce_recovered(means),
+        "ce_recovered_se": ratio_error([gaps]),
+        "items": len(picks),
+    }, gaps
 
 
 def ce_recovered(means: dict[str, float]) -> float | None:
@@ -69,25 +82,26 @@ def ce_recovered(means: dict[str, float]) -> float | None:
     return (means["ce_ablated"] - means["ce_spliced"]) / gap if gap else None
 
 
-def _token_sums(clean: Tensor, name: str, edited: Tensor, batch: Items) -> dict[str, float]:
-    """A few positions at a time, so that the two tensors of logits are all that is large."""
-    sums = defaultdict[str, float](float)
+def _token_sums(clean: Tensor, name: str, edited: Tensor, batch: Items) -> dict[str, Tensor]:
+    """Per item. A few positions at a time, so that the two tensors of logits are all that is large."""
+    keys = [f"ce_{name}", *(("ce_clean", "kl", "tokens") if name == "spliced" else ())]
+    sums = torch.zeros((len(keys), len(clean)), dtype=torch.float64)
     places = batch.attention_mask[:, 1:].nonzero().to(clean.device)
     for part in places.split(max(_LOGITS_AT_ONCE // clean.shape[-1], 1)):
         item, position = part.T
         following = batch.inputs.to(clean.device)[item, position + 1, None]
         log_probs = edited[item, position].float().log_softmax(-1)
-        sums[f"ce_{name}"] -= float(log_probs.gather(1, following).sum())
+        found = [-log_probs.gather(1, following)[:, 0]]
         if name == "spliced":
             truth = clean[item, position].float().log_softmax(-1)
-            sums["ce_clean"] -= float(truth.gather(1, following).sum())
-            sums["kl"] += float((truth.exp() * (truth - log_probs)).sum())
-            sums["tokens"] += len(part)
-    return dict.fromkeys(("ce_clean", f"ce_{name}", "kl", "tokens"), 0.0) | sums
+            kl = (truth.exp() * (truth - log_probs)).sum(1)
+            found += [-truth.gather(1, following)[:, 0], kl, torch.ones_like(kl)]
+        sums.index_add_(1, item.cpu(), torch.stack(found).cpu().double())
+    return dict(zip(keys, sums, strict=True))
 
 
-def _output_sums(clean: Tensor, name: str, edited: Tensor, batch: Items) -> dict[str, float]:
+def _output_sums(clean: Tensor, name: str, edited: Tensor, batch: Items) -> dict[str, Tensor]:
     if batch.lengths is not None and clean.ndim == 3:
         clean, edited = (each[batch.attention_mask.to(each.device)] for each in (clean, edited))
-    size = {"clean": float(clean.float().square().sum())} if name == "spliced" else {}
-    return size | {name: float((edited.float() - clean.float()).square().sum())}
+    size = {"clean": clean.float().square().sum()[None]} if name == "spliced" else {}
+    return size | {name: (edited.float() - clean.float()).square().sum()[None]}

@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from sae_pipeline.config.activations import PIXELS
+from sae_pipeline.models.tokens import read_token
 from sae_pipeline.models.unembedding import unembedding
 from sae_pipeline.reports import features, pages, pictures
 from sae_pipeline.reports.corpus import Corpus
-from sae_pipeline.reports.tokens import read_token
 from sae_pipeline.runtime import Progress, Runtime
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.store.draft import Draft

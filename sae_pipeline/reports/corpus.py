@@ -10,7 +10,7 @@ from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.evaluation.coding import spread
 from sae_pipeline.evaluation.reconstruction import Source
 from sae_pipeline.evaluation.tracing import TracedRows
-from sae_pipeline.reports.tokens import read_passage, read_token
+from sae_pipeline.models.tokens import read_passage, read_token
 
 _MOST_PICTURES = 8192
 

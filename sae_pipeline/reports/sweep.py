@@ -1,6 +1,7 @@
 """Building the page that compares a sweep's variants, or the layers."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import permutations
@@ -16,13 +17,29 @@ from sae_pipeline.store.draft import Draft
 SAME_FEATURE = 0.7
 """The decoder cosine from which a feature counts as found again."""
 _MOST_SEEDS = 8
-_TITLES = {"fvu": "Held-out FVU", "ce_recovered": "CE recovered", "output_change": "Change in the model's output"}
+_TITLES = {"ce_recovered": "CE recovered", "output_change": "Change in the model's output"}
 
 
 def reappearing_share(first: Tensor, second: Tensor) -> float:
     first, second = torch.nn.functional.normalize(first), torch.nn.functional.normalize(second)
     best = torch.cat([(part @ second.T).amax(1) for part in first.split(1024)])
     return float((best >= SAME_FEATURE).float().mean())
+
+
+def is_on_front(row: dict[str, Any], rows: list[dict[str, Any]]) -> bool:
+    """Whether no variant on the same data is at least as sparse and as faithful, and better in one of the two."""
+    own = _place(row)
+    rivals = (_place(other) for other in rows if _data(other) == _data(row))
+    return not any(other != own and other[0] <= own[0] and other[1] <= own[1] for other in rivals)
+
+
+def _place(row: dict[str, Any]) -> tuple[float, float]:
+    """L0 is rounded as shown, so that 31.99 is no sparser than 32."""
+    return round(row["l0_typical"], 1), row["fvu_typical"]
+
+
+def _data(row: dict[str, Any]) -> str:
+    return json.dumps([row["swept"].get(key) for key in ("data", "layer")])
 
 
 def build_comparison(
@@ -40,13 +57,16 @@ def build_comparison(
             shares = [reappearing_share(*pair) for pair in permutations(map(decoder, names[:_MOST_SEEDS]), 2)]
             stability[setting or "all"] = sum(shares) / len(shares)
     rows = [{"name": name, "swept": values, **metrics[name]} for name, values in variants.items()]
+    for row in rows:
+        row["on_front"] = is_on_front(row, rows)
     layers = {values.get("layer") for values in variants.values()}
     by_layer = None not in layers and len(layers) > 1
     figure = _draw_layers(rows) if by_layer else _draw(rows)
     figure.savefig(draft.folder / "preview.png")
     durable.write_json(draft.folder / "comparison.json", {"format": 1, "variants": rows, "reappearing": stability})
     values = {"name": draft.key.split("/")[1], "rows": rows, "stability": stability, "cosine": SAME_FEATURE}
-    values["layers"] = len(layers) * by_layer
+    values |= {"layers": len(layers) * by_layer, "has_rivals": len(set(map(_data, rows))) < len(rows)}
+    values["has_outliers"] = any(row["outlier_fraction"] for row in rows)
     pages.write_page(draft.folder, "sweep.html", ["style.css"], chart=pictures.as_svg(figure), **values)
     draft.manifest.details = {"variants": len(rows), "best_fvu": min(row["fvu"] for row in rows)}
 
@@ -56,8 +76,13 @@ def _label(values: dict[str, Any], *without: str) -> str:
     return ", ".join(f"{key} {value}" for key, value in shown.items() if key not in without)
 
 
+def _titles(rows: list[dict[str, Any]]) -> dict[str, str]:
+    has_outliers = any(row["outlier_fraction"] for row in rows)
+    return ({"fvu_typical": "FVU without outlier rows"} if has_outliers else {"fvu": "Held-out FVU"}) | _TITLES
+
+
 def _draw_layers(rows: list[dict[str, Any]]) -> Any:
-    titles = _TITLES | {"dead_fraction": "Share of dead latents"}
+    titles = _titles(rows) | {"dead_fraction": "Share of dead latents"}
     keys = [key for key in titles if any(key in row for row in rows)]
     figure, axes = pictures.panels(1, len(keys), 3.8, 3.2)
     series = defaultdict(list)
@@ -69,7 +94,7 @@ def _draw_layers(rows: list[dict[str, Any]]) -> Any:
         each.set_title(titles[key], loc="left")
         each.set_xlabel("Layer")
         each.xaxis.get_major_locator().set_params(integer=True)
-    if len(series) == 1:
+    if len(series) == 1 and "fvu" in titles:
         axes[0].plot(
             [row["swept"]["layer"] for row in own],
             [row["pca_fvu"] for row in own],
@@ -83,20 +108,26 @@ def _draw_layers(rows: list[dict[str, Any]]) -> Any:
 
 
 def _draw(rows: list[dict[str, Any]]) -> Any:
-    titles = _TITLES
+    """Sparsity against fidelity."""
+    titles, rows = _titles(rows), sorted(rows, key=_place)
     keys = [key for key in titles if any(key in row for row in rows)]
     figure, axes = pictures.panels(1, len(keys), 5, 3.4)
-    series = defaultdict(list)
-    for row in sorted(rows, key=lambda row: row["l0"]):
+    series, front = defaultdict(list), [row for row in rows if row["on_front"]]
+    for row in rows:
         series[_label(row["swept"], "k", "coefficient") or "SAE"].append(row)
+
+    def points(own: list[dict[str, Any]], key: str) -> tuple[list[float], list[float]]:
+        return [row["l0_typical"] for row in own], [row.get(key, math.nan) for row in own]
+
     for each, key in zip(axes, keys, strict=True):
         for label, own in series.items():
-            each.plot([row["l0"] for row in own], [row.get(key) for row in own], marker="o", label=label, alpha=0.85)
+            errors = [row.get(f"{key}_se", 0) for row in own]
+            each.errorbar(*points(own, key), errors, marker="o", label=label, alpha=0.85)
         each.set_title(titles[key], loc="left")
         each.set_xlabel("L0")
-    axes[0].plot(
-        *zip(*sorted((row["l0"], row["pca_fvu"]) for row in rows), strict=True), ":.", color=pictures.GREY, label="PCA"
-    )
+    axes[0].plot(*points(front, keys[0]), "o", markersize=12, fillstyle="none", color="black", label="unbeaten")
+    if "fvu" in titles:
+        axes[0].plot(*points(rows, "pca_fvu"), ":.", color=pictures.GREY, label="PCA")
     if len(series) <= 12:
         axes[0].legend(fontsize=8, frameon=False)
     return figure

@@ -1,9 +1,10 @@
 """What every architecture shares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -40,6 +41,14 @@ class Batch:
     device_number: int = 0
     gather: Callable[[Tensor], Tensor] = lambda values: values[None]
     """Stacks a tensor from every device."""
+    scales: Tensor | None = None
+    """[rows]: a row counts as it would if it were multiplied by this. `weights` have the square already."""
+    places: Tensor | None = None
+    """[latents]: each one's place by how often it fires, with 0 for the commonest."""
+    prefixes: Tensor | None = None
+    """[rows]: for nested dropout, how many of the commonest latents may reconstruct the row."""
+    k: int | None = None
+    """For this step, if it is not the final one."""
 
     @property
     def unit(self) -> float:
@@ -57,6 +66,23 @@ class Loss(NamedTuple):
     """[rows, d]: their reconstruction minus the targets."""
 
 
+class Defaults(NamedTuple):
+    """What an architecture trains best with."""
+
+    nested_dropout: float = 0.0
+    k_start: float = 1.0
+    lr: float = 1.0
+    """A multiple of the rate that suits the run."""
+    encoder_rate: float = 1.0
+    bias_rate: float = 1.0
+    """These two are further multiples, for the encoder and for `b_enc`."""
+    decay_fraction: float = 0.35
+    lift: float = 0.0
+    """How fast a dead latent's bias rises, as a multiple of the learning rate."""
+    recorded: Mapping[str, Any] = MappingProxyType({})
+    """Settings that a checkpoint is read with, and so must name."""
+
+
 class Sae(nn.Module):
     """pre = (x - b_dec) · W_enc + b_enc;  codes = activate(pre);  x̂ = codes · W_dec + b_dec
 
@@ -66,6 +92,9 @@ class Sae(nn.Module):
     penalty_start: ClassVar[float | None] = None
     """Set where sparsity comes from `penalty`: the coefficient, times the width, that training starts from."""
     default_aux_weight: ClassVar[float] = 1 / 32
+    defaults: ClassVar[Defaults] = Defaults()
+    is_ordered: ClassVar[bool] = False
+    """Its loss needs the latents' `places`, and its checkpoints have the commonest first."""
     opens_saelens: ClassVar[str | None] = None
     """The SAELens architecture whose checkpoints open as this class."""
     signal_scaled: ClassVar[tuple[str, ...]] = ("b_enc", "b_dec")
@@ -160,7 +189,8 @@ class Sae(nn.Module):
 
     def penalty(self, codes: Codes, batch: Batch) -> Tensor:
         """Summed over the batch: L1 by default."""
-        return codes.values.abs().sum() / batch.deviation
+        sizes = codes.values.abs()
+        return (sizes.sum() if batch.scales is None else sizes @ batch.scales[codes.pattern.rows]) / batch.deviation
 
     def loss(self, batch: Batch) -> Loss:
         codes = self.sparse_codes(batch)
@@ -168,8 +198,11 @@ class Sae(nn.Module):
         return loss if self.penalty_start is None else self.penalized(loss, self.penalty(codes, batch), batch)
 
     def reconstruction_loss(self, codes: Codes, batch: Batch) -> Loss:
-        codes = codes.with_values(self.capped(codes.values))
-        errors, residual = ops.squared_errors(codes, self.W_dec, self.b_dec, batch.targets)
+        kept = codes = codes.with_values(self.capped(codes.values))
+        if batch.places is not None and batch.prefixes is not None:
+            pattern = codes.pattern
+            kept = codes.with_values(codes.values * (batch.places[pattern.latents] < batch.prefixes[pattern.rows]))
+        errors, residual = ops.squared_errors(kept, self.W_dec, self.b_dec, batch.targets)
         return Loss(errors @ batch.weights, codes, errors, residual)
 
     def nested_errors(self, codes: Codes, group: Tensor, groups: int, batch: Batch) -> tuple[Tensor, list[Tensor]]:
@@ -192,6 +225,12 @@ class Sae(nn.Module):
     def raise_threshold(self, amount: Tensor) -> None:
         """Lowers every firing margin by `amount`."""
         self.b_enc.data -= amount
+
+    def reorder(self, order: Tensor) -> None:
+        """Renumbers the latents, so that `order` lists their old numbers."""
+        for name, tensor in self.state_dict().items():
+            if name != "b_dec" and tensor.shape[:1] == (self.latents,):
+                tensor.copy_(tensor[order])
 
     def saelens_form(self) -> tuple[str, dict[str, Tensor]] | None:
         """SAELens's name for it, and its tensors beside W_enc, W_dec and b_dec; None if SAELens has no such SAE."""

@@ -6,18 +6,19 @@ At inference one threshold takes the batch's place. It is fitted on training row
 import torch
 from torch import Tensor
 
-from sae_pipeline.config.architectures import ArchitectureSettings
+from sae_pipeline.config.architectures import DropoutSettings
 from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
-from sae_pipeline.sae.base import Batch, Sae
+from sae_pipeline.sae.base import Batch, Defaults, Sae
 
 
-class Settings(ArchitectureSettings):
-    """It has no keys of its own."""
+class Settings(DropoutSettings):
+    """It has no keys but nested dropout's."""
 
 
 class BatchTopK(Sae):
+    defaults = Defaults(nested_dropout=1 / 8, lr=2, encoder_rate=0.5, bias_rate=6, decay_fraction=0.7, lift=1)
     threshold: Tensor
 
     def __init__(self, width: int, config: Training) -> None:
@@ -28,7 +29,7 @@ class BatchTopK(Sae):
         return pre * (pre > self.threshold)
 
     def sparse_codes(self, batch: Batch) -> Codes:
-        count = self.k * len(batch.inputs) * batch.devices
+        count = (batch.k or self.k) * len(batch.inputs) * batch.devices
         codes = ops.batch_top_k(batch.inputs, self.encoder, self.b_enc, count).relu()
         return codes if batch.devices == 1 else _top_of_all_devices(codes, count, batch)
 

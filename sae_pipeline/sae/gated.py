@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sae_pipeline.config.architectures import PenaltySettings
 from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
-from sae_pipeline.sae.base import Batch, Loss, Sae
+from sae_pipeline.sae.base import Batch, Defaults, Loss, Sae
 
 
 class Settings(PenaltySettings):
@@ -19,6 +19,7 @@ class Settings(PenaltySettings):
 class Gated(Sae):
     opens_saelens = "gated"
     default_aux_weight = 0.0
+    defaults = Defaults(nested_dropout=1 / 8)
     penalty_start = 4.0
     signal_scaled = (*Sae.signal_scaled, "b_jump")
     rates = Sae.rates | {"b_enc": 4, "b_jump": 4}

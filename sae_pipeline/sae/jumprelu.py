@@ -9,7 +9,7 @@ from sae_pipeline.config.architectures import PenaltySettings
 from sae_pipeline.config.fields import Positive
 from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
-from sae_pipeline.sae.base import Batch, Loss, Sae
+from sae_pipeline.sae.base import Batch, Defaults, Loss, Sae
 
 BANDWIDTH = 0.4
 """By default, times the mean threshold. The share of entries inside the kernel then stays about the same."""
@@ -22,6 +22,7 @@ class Settings(PenaltySettings):
 
 class JumpReLU(Sae):
     opens_saelens = "jumprelu"
+    defaults = Defaults(nested_dropout=1 / 8)
     penalty_start = 1.5
     signal_scaled = (*Sae.signal_scaled, "threshold")
     rates = Sae.rates | {"threshold": 4}

@@ -1,24 +1,32 @@
-"""Matryoshka (Bussmann et al., 2025): BatchTopK, with every prefix of the dictionary reconstructing by itself."""
+"""Matryoshka (Bussmann et al., 2025): BatchTopK, with every prefix of the dictionary reconstructing by itself.
 
-from itertools import accumulate
-from typing import Annotated, Self
+While it trains, a latent belongs to the group that its frequency puts it in, and a group learns from only two errors:
+that of the prefix which it ends, and that of the whole dictionary.
+"""
+
+from itertools import accumulate, pairwise
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
 from sae_pipeline.config.architectures import ArchitectureSettings
-from sae_pipeline.config.fields import Positive
+from sae_pipeline.config.fields import Number, Positive
 from sae_pipeline.config.saes import Training
-from sae_pipeline.sae.base import Batch, Loss
+from sae_pipeline.kernels import ops
+from sae_pipeline.sae.base import Batch, Defaults, Loss
 from sae_pipeline.sae.batchtopk import BatchTopK
 
-GROUPS = (1 / 32, 1 / 16, 1 / 8, 1 / 4)
+FIRST_GROUPS = (1 / 32, 1 / 16, 1 / 8, 1 / 4)
+"""Those of a checkpoint that names none."""
 
 
 class Settings(ArchitectureSettings):
     groups: Annotated[list[Annotated[Positive, Field(lt=1)]], Field(min_length=1)] | None = None
     """Each group's share of the dictionary. The rest is the last group."""
+    k_start: Annotated[Number, Field(ge=1)] | None = None
+    """Training starts at this multiple of k, and falls to k. 1 turns that off."""
 
     @model_validator(mode="after")
     def _groups_leave_a_rest(self) -> Self:
@@ -28,15 +36,54 @@ class Settings(ArchitectureSettings):
 
 
 class Matryoshka(BatchTopK):
+    defaults = Defaults(
+        k_start=2,
+        lr=3,
+        encoder_rate=0.4,
+        bias_rate=3,
+        decay_fraction=0.7,
+        lift=5,
+        recorded={"groups": [1 / 64, 1 / 32, 5 / 64, 3 / 16, 5 / 16]},
+    )
+    is_ordered = True
     prefixes: Tensor
 
     def __init__(self, width: int, config: Training) -> None:
         super().__init__(width, config)
-        ends = {max(1, round(share * self.latents)) for share in accumulate(config.groups or GROUPS)}
+        ends = {max(1, round(share * self.latents)) for share in accumulate(config.groups or FIRST_GROUPS)}
         self.register_buffer("prefixes", torch.tensor(sorted({*ends, self.latents})), persistent=False)
 
     def loss(self, batch: Batch) -> Loss:
-        codes = self.sparse_codes(batch)
-        group = torch.bucketize(codes.pattern.latents, self.prefixes, right=True)
-        errors, residuals = self.nested_errors(codes, group, len(self.prefixes), batch)
-        return Loss((errors @ batch.weights).mean(), codes, errors[-1], residuals[-1])
+        codes, groups = self.sparse_codes(batch), len(self.prefixes)
+        if batch.places is None:  # the first recipe
+            group = torch.bucketize(codes.pattern.latents, self.prefixes, right=True)
+            errors, residuals = self.nested_errors(codes, group, groups, batch)
+            return Loss((errors @ batch.weights).mean(), codes, errors[-1], residuals[-1])
+        group = torch.bucketize(batch.places, self.prefixes, right=True)[codes.pattern.latents]
+        grouped = codes.with_values(self.capped(codes.values)).in_groups(group, groups)
+        errors, residual = _PrefixErrors.apply(ops.decode(grouped, self.W_dec), self.b_dec, batch.targets)
+        return Loss((errors @ batch.weights).mean(), codes, errors[-1], residual)
+
+
+class _PrefixErrors(torch.autograd.Function):
+    """[groups, rows] squared errors and the last residual, from each group's reconstruction [groups · rows, d].
+
+    The bias goes with the first group. The work is done in place, since these are the step's largest tensors.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, parts: Tensor, bias: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        residuals = ctx.residuals = parts.detach().view(-1, *targets.shape)
+        residuals[0].add_(bias).sub_(targets)
+        for before, residual in pairwise(residuals):
+            residual.add_(before)
+        ctx.mark_non_differentiable(last := residuals[-1].clone())
+        ctx.set_materialize_grads(False)
+        return residuals.norm(dim=2).square(), last
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor, Tensor, None]:
+        to_parts, factors = ctx.residuals, 2 * grad[..., None]
+        whole = to_parts[-1].mul_(factors[-1])
+        torch.addcmul(whole, to_parts[:-1], factors[:-1], out=to_parts[:-1])
+        return to_parts.flatten(0, 1), to_parts[0].sum(0), None

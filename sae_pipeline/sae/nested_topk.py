@@ -28,6 +28,7 @@ class Settings(ArchitectureSettings):
 
 
 class NestedTopK(TopK):
+    defaults = TopK.defaults._replace(nested_dropout=0)
     level_of_rank: Tensor
     level_weights: Tensor
 

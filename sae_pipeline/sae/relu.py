@@ -5,7 +5,7 @@ from torch import Tensor
 from sae_pipeline.config.architectures import PenaltySettings
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
-from sae_pipeline.sae.base import Batch, Sae
+from sae_pipeline.sae.base import Batch, Defaults, Sae
 
 
 class Settings(PenaltySettings):
@@ -15,6 +15,7 @@ class Settings(PenaltySettings):
 class ReLU(Sae):
     opens_saelens = "standard"
     default_aux_weight = 0.0
+    defaults = Defaults(nested_dropout=1 / 8)
     penalty_start = 3.0
     rates = Sae.rates | {"b_enc": 5}
 

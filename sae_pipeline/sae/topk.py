@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
-from sae_pipeline.config.architectures import ArchitectureSettings
+from sae_pipeline.config.architectures import DropoutSettings
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
-from sae_pipeline.sae.base import Batch, Sae
+from sae_pipeline.sae.base import Batch, Defaults, Sae
 
 
-class Settings(ArchitectureSettings):
-    """It has no keys of its own."""
+class Settings(DropoutSettings):
+    """It has no keys but nested dropout's."""
 
 
 class TopK(Sae):
     opens_saelens = "topk"
+    defaults = Defaults(nested_dropout=1 / 8, lr=2, encoder_rate=0.5, bias_rate=6, decay_fraction=0.7, lift=1)
 
     def activate(self, pre: Tensor) -> Tensor:
         values, latents = pre.topk(self.k, sorted=False)

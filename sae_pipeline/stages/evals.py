@@ -14,6 +14,7 @@ _THRESHOLDS = {"max_fvu", "max_dead_fraction", "min_ce_recovered"}
 
 class Evals(Stage):
     name, order, icon = "evals", 6, "json"
+    version = 2
 
     def nodes(self, project: Project) -> Iterator[Node]:
         return (EvalNode(name, project) for name in project.saes)
@@ -30,7 +31,10 @@ class EvalNode(SaeReader):
 
     def checks(self) -> list[Check]:
         limits = self.config.model_dump(include=_THRESHOLDS, exclude_none=True)
-        return [NOT_EMPTY, FINITE, *(_threshold(key, limit) for key, limit in limits.items())]
+        fair = [_unflattered("outliers", "no_outliers", "Outlier rows do not skew the FVU.")]
+        if len(self.config.sources) > 1:
+            fair.append(_unflattered("sources", "sources_balanced", "No source is outweighed by a larger one."))
+        return [NOT_EMPTY, FINITE, *fair, *(_threshold(key, limit) for key, limit in limits.items())]
 
     def estimate(self, asked: Estimating) -> Estimate:
         return estimate_evaluation(self.sae, asked)
@@ -40,6 +44,14 @@ class EvalNode(SaeReader):
 
         with self.opened(build) as (sae, sources, traces):
             evaluate(build.draft(self.key), sae, self.config, sources, traces, build.runtime)
+
+
+def _unflattered(cause: str, name: str, description: str) -> Check:
+    def judge(manifest: Manifest) -> Verdict:
+        warnings = manifest.details["flattery"][cause]
+        return not warnings, " ".join(warnings).removesuffix(".") or description.removesuffix(".")
+
+    return Check(name, description, judge, "warn")
 
 
 def _threshold(key: str, limit: float) -> Check:

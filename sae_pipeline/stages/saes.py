@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sae_pipeline import user_code
 from sae_pipeline.config.project import Project
+from sae_pipeline.config.saes import RECIPE
 from sae_pipeline.errors import StoreError
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
@@ -16,6 +17,8 @@ from sae_pipeline.stages.estimates.saes import estimate_sae
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.store.store import Store
+from sae_pipeline.training.identity import RECIPE_INPUT, run_name, weights_identity
 
 if TYPE_CHECKING:
     from sae_pipeline.sae.base import Sae
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 L0_TOLERANCE = 0.1
 _QUICK_ROWS = 16384
+_QUICK_METRICS = ("fvu", "fvu_typical", "pca_fvu", "l0", "l0_typical", "outlier_fraction", "dead_fraction", "rows")
 
 
 class Saes(Stage):
@@ -75,7 +79,37 @@ class SaeNode(Node):
         self.manual_because = None if config.auto_retrain else "has `auto_retrain: false`"
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
-        return {"architecture": identities.code(self.config.architecture)} if self._is_custom else {}
+        inputs = {"architecture": identities.code(self.config.architecture)} if self._is_custom else {}
+        keeps_first = not identities.force and self._has_first_recipe(identities.store, inputs)
+        return inputs if keeps_first else inputs | {RECIPE_INPUT: str(RECIPE)}
+
+    def _has_first_recipe(self, store: Store, inputs: dict[str, str]) -> bool:
+        """Whether an earlier release has trained these very weights, or begun to. An upgrade retrains nothing."""
+        published, runs = store.current(self.key), (store.work(self.key), store.set_aside(self.key))
+        weights = published and RECIPE_INPUT not in published.manifest.inputs and published.manifest.parts["weights"]
+        if published:
+            published.close()
+        if not weights and not any(folder.exists() for folder in runs):
+            return False
+        data = {}
+        for source in self.config.sources:
+            if (memmap := store.current(f"memmaps/{source}")) is None:
+                return bool(weights)
+            data[source] = memmap.manifest.parts["train"]
+            memmap.close()
+        identity = weights_identity(inputs | {"stage": f"{STAGE.name} {STAGE.version}"}, self.settings, data)
+        if published and published.manifest.parts["weights"] == weights_identity(
+            published.manifest.inputs, self.settings, data
+        ):
+            return weights == identity
+        return any((folder / run_name(identity)).exists() for folder in runs)
+
+    def upgrade_note(self, current: Manifest) -> str | None:
+        return (
+            None
+            if RECIPE_INPUT in current.inputs
+            else "train it again with today's defaults, which renumbers its features"
+        )
 
     def parent_input(self, parent: Manifest) -> str:
         return fingerprint(parent.parts["train"], parent.parts["val"])
@@ -149,7 +183,7 @@ class SaeNode(Node):
         draft, manifest, sources = trained.draft, trained.draft.manifest, open_sources(trained.memmaps, self.config)
         sae = read_sae(draft.folder, trained.job.project_root).to(device)
         metrics, repeats = measure(sae, sources, _QUICK_ROWS), l0_without_repeats(sae, sources)
-        manifest.details["metrics"] = {key: metrics[key] for key in ("fvu", "pca_fvu", "l0", "dead_fraction", "rows")}
+        manifest.details["metrics"] = {key: metrics[key] for key in _QUICK_METRICS}
         if repeats:
             manifest.details["l0_without_repeats"] = repeats.l0
             manifest.warnings.append(repeats.warning)
@@ -191,7 +225,10 @@ def _beats_pca(manifest: Manifest) -> Verdict:
 
 
 def _l0_near_k(manifest: Manifest) -> Verdict:
-    l0, k = manifest.details["metrics"]["l0"], manifest.config["k"]
+    metrics, k = manifest.details["metrics"], manifest.config["k"]
+    l0, without = metrics.get("l0_typical", metrics["l0"]), " without outliers" * bool(metrics.get("outlier_fraction"))
     others = manifest.details.get("l0_without_repeats", l0)
     aside = "" if others == l0 else f" ({others:.1f} without the row that is repeated)"
-    return max(abs(l0 - k), abs(others - k)) <= L0_TOLERANCE * k, f"Held-out L0 is {l0:.1f}{aside}, and k is {k}"
+    return max(
+        abs(l0 - k), abs(others - k)
+    ) <= L0_TOLERANCE * k, f"Held-out L0 is {l0:.1f}{without}{aside}, and k is {k}"

@@ -28,12 +28,13 @@ activations:
 saes:
   text_topk:
     data: lm/resid # the only required key
-    architecture: topk # or batchtopk, matryoshka, nested_topk, jumprelu, relu, gated
+    architecture: matryoshka # the nested BatchTopK that finds the truest features; or topk, batchtopk, jumprelu, ...
     k: 32 # active latents per row
     # latents: 6144
     # sweep: {k: [16, 32, 64], seed: [0, 1]}
   # images_topk:
   #   data: vision/late
+  #   architecture: matryoshka
 
 schedule:
   cron: "0 * * * *" # under `dagster dev`, look for changes every hour

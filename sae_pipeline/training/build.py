@@ -12,10 +12,10 @@ from sae_pipeline.runtime import Runtime, format_bytes
 from sae_pipeline.sae.checkpoint import CONFIG, WEIGHTS
 from sae_pipeline.store import durable
 from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.training import checkpoints
 from sae_pipeline.training.history import METRICS
+from sae_pipeline.training.identity import RECIPE_INPUT, run_name, weights_identity
 from sae_pipeline.training.job import ERROR, Job, Pass, StreamedSet
 from sae_pipeline.training.launch import launch, launch_pass
 from sae_pipeline.training.loop import SUMMARY, train
@@ -30,14 +30,15 @@ class SaeBuild:
         self.draft, self.memmaps, manifest = draft, memmaps, draft.manifest
         data = {source: memmaps[source].manifest.parts["train"] for source in config.sources}
         own_code = manifest.inputs.get("architecture")
-        identity = manifest.parts["weights"] = fingerprint([manifest.inputs["stage"], own_code], manifest.config, data)
+        identity = manifest.parts["weights"] = weights_identity(manifest.inputs, manifest.config, data)
         metadata = {"data": data, "sources": {source: memmaps[source].details["source"] for source in config.sources}}
         self.job = Job(
             config=config,
             memmaps={source: memmaps[source].folder for source in config.sources},
-            folder=draft.work / f"run-{identity}",
+            folder=draft.work / run_name(identity),
             project_root=root,
             metadata=metadata | ({"code": own_code} if own_code else {}),
+            recipe=int(manifest.inputs.get(RECIPE_INPUT, 1)),
         )
         set_other_runs_aside(draft, self.job, log)
         (self.job.folder / ERROR).unlink(missing_ok=True)

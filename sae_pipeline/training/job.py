@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from sae_pipeline.config.saes import SaeConfig
+from sae_pipeline.config.saes import RECIPE, SaeConfig
 from sae_pipeline.models.adapter import ModelSpec
 
 ERROR = "error.json"
@@ -20,6 +20,7 @@ class Job(BaseModel):
     """Where it works. Its name is a fingerprint, so other data or settings never find its state."""
     project_root: Path
     metadata: dict[str, Any]
+    recipe: int = RECIPE
 
 
 class StreamedSet(BaseModel):

@@ -10,7 +10,14 @@ import torch
 
 from sae_pipeline.activations.batches.mixture import Mixture, training_rows
 from sae_pipeline.activations.storage.reader import open_activations
-from sae_pipeline.config.saes import CHECKPOINT_SECONDS, Training, default_batch_size, default_rows
+from sae_pipeline.config.saes import (
+    BALANCING,
+    CHECKPOINT_SECONDS,
+    OUTWEIGHED,
+    Training,
+    default_batch_size,
+    default_rows,
+)
 from sae_pipeline.errors import ConfigError, DeviceMemoryError, TrainingError
 from sae_pipeline.hardware import on_device
 from sae_pipeline.runtime import Progress, Runtime
@@ -23,7 +30,8 @@ from sae_pipeline.training.interrupts import HeldInterrupts
 from sae_pipeline.training.job import Job
 from sae_pipeline.training.ranks import Ranks
 from sae_pipeline.training.recipe import Recipe
-from sae_pipeline.training.step import SAMPLE_ROWS, Trainer
+from sae_pipeline.training.sample import SAMPLE_ROWS, Sample
+from sae_pipeline.training.step import Trainer
 
 SUMMARY = "summary.json"
 STOPPED = "Training was stopped, on every device. Run again to resume."
@@ -44,9 +52,11 @@ def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
     if mixture.streamed and not config.rows:  # a last step that is not full would cost a round of the next epoch
         rows = max(rows - rows % (mixture.batch_size * config.accumulate), 1)
     training = Training(**config.model_dump(include=set(Training.model_fields)))
-    recipe = Recipe.of(training, mixture.width, rows, mixture.batch_size)
+    recipe = Recipe.of(training, mixture.width, rows, mixture.batch_size, job.recipe)
     architecture = architecture_class(config.architecture, job.project_root)
-    return Trainer(architecture, training, recipe, mixture.stats, mixture.sample(SAMPLE_ROWS), device, ranks), mixture
+    drawn, numbers = mixture.sample(SAMPLE_ROWS)
+    sample = Sample(drawn, mixture.stats, numbers, mixture.quotas)
+    return Trainer(architecture, training, recipe, sample, device, ranks), mixture
 
 
 def train(job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks()) -> None:  # noqa: B008
@@ -87,6 +97,8 @@ class Run:
             f"{self._label}Training {config.architecture} with {trainer.sae.latents:,} latents for {recipe.steps:,} "
             f"steps of {self.rows_per_step:,} rows on {device}, in {precision} with {trainer.kernels}"
         )
+        if not (config.balance or config.standardize) and (outweighed := _outweighed(mixture)):
+            runtime.log.warning(f"{self._label}{outweighed}, so training will all but ignore it. {BALANCING}")
         self._stack = ExitStack()
         self._write = self._stack.enter_context(history_writer(job, first)) if ranks.number == 0 else None
         span = (first * config.accumulate, recipe.steps * config.accumulate)
@@ -156,6 +168,17 @@ class Run:
         if self._write and self._saved_step < trainer.steps_done:
             checkpoints.save_step(trainer, _finished(trainer, job), job.folder, job.config.keep_checkpoints)
         self._saved_at, self._saved_step = time.monotonic(), trainer.steps_done
+
+
+def _outweighed(mixture: Mixture) -> str | None:
+    variances = mixture.variances
+    small, large = min(variances, key=variances.__getitem__), max(variances, key=variances.__getitem__)
+    is_outweighed = OUTWEIGHED * variances[small] < variances[large]
+    return (
+        f"{small} has {(variances[small] / variances[large]) ** 0.5:.2g} times the scale of {large}"
+        if is_outweighed
+        else None
+    )
 
 
 @contextmanager

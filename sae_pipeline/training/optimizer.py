@@ -23,7 +23,8 @@ class Optimizer:
         self._deferred = {name: Deferred(self._parameters[name], dtype) for name in ("encoder", "W_dec")}
         self._scales = {name: deviation if name in sae.signal_scaled else 1.0 for name in self._parameters}
         self._steps = sae.b_dec.new_zeros((len(self._parameters), len(AdamStep._fields)))
-        self._rates, self._states = sae.rates, {}
+        self._rates = {name: sae.rates.get(name, 1) * recipe.rates.get(name, 1) for name in self._parameters}
+        self._states = {}
         for name, parameter in self._parameters.items():
             weight = parameter.data if parameter.ndim == 2 else parameter.data.view(1, -1)
             low = self._deferred[name].low if name in self._deferred else None
@@ -36,7 +37,7 @@ class Optimizer:
         correction = math.sqrt(1 - BETA2 ** (number + 1))
         rate = self._recipe.rate(number) * correction / (1 - BETA1 ** (number + 1))
         steps = [
-            AdamStep(rate * scale * self._rates.get(name, 1), BETA1, BETA2, _EPSILON * correction / scale)
+            AdamStep(rate * scale * self._rates[name], BETA1, BETA2, _EPSILON * correction / scale)
             for name, scale in self._scales.items()
         ]
         self._steps.copy_(torch.tensor(steps), non_blocking=self._steps.is_cuda)

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from sae_pipeline.config.saes import Training
+from sae_pipeline.sae.base import Sae
 from sae_pipeline.sae.checkpoint import CONFIG
+from sae_pipeline.sae.registry import BUILT_IN
 from sae_pipeline.store import durable
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.training import checkpoints
@@ -42,6 +44,7 @@ def _move(run: Path, target: Path) -> Path:
 
 def _what_changed(record: dict[str, Any], job: Job) -> str:
     before, now = record.get("config", {}), job.config.model_dump(mode="json", exclude_none=True)
+    now = dict(BUILT_IN.get(job.config.architecture, Sae).defaults.recorded) | now
     changed = [f"`{key}`" for key in Training.model_fields if before.get(key) != now.get(key)]
     rows = record.get("data", {})
     changed += [f"the training rows of {name}" for name, part in job.metadata["data"].items() if rows.get(name) != part]

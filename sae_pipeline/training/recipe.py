@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
-from sae_pipeline.config.saes import Training
-from sae_pipeline.sae.base import Sae
+from sae_pipeline.config.saes import RECIPE, Training
+from sae_pipeline.sae.base import Defaults, Sae
 from sae_pipeline.sae.registry import BUILT_IN
+
+_STAIRS, _FALLING_SHARE = 8, 0.8
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,17 @@ class Recipe:
     aux_weight: float
     dead_steps: int
     """Steps without firing after which a latent is dead."""
+    version: int
+    nested_dropout: float
+    rates: dict[str, float]
+    """Multiples of the class's own."""
+    lift: float
+    k_start: float
+    recorded: dict[str, Any]
+    """Settings to fill in."""
 
     @classmethod
-    def of(cls, config: Training, width: int, rows: int, batch_size: int) -> "Recipe":
+    def of(cls, config: Training, width: int, rows: int, batch_size: int, version: int = RECIPE) -> "Recipe":
         rows_per_step = batch_size * config.accumulate
         steps = math.ceil(rows / rows_per_step)
         cosine = config.schedule == "cosine"
@@ -34,18 +45,32 @@ class Recipe:
         lr = 3e-3 * math.sqrt(768 / width) * (512 / max(steps, 128)) ** 0.4 * (rows_per_step / 1024) ** 0.2
         latents = config.latents or 8 * width
         dead_rows = config.dead_window or min(max(rows // 64, 32 * latents // config.k), 10_000_000)
-        aux_weight = BUILT_IN.get(config.architecture, Sae).default_aux_weight
+        architecture = BUILT_IN.get(config.architecture, Sae)
+        aux_weight = architecture.default_aux_weight if config.aux_weight is None else config.aux_weight
+        defaults = architecture.defaults if version > 1 else Defaults()
+        defaults = defaults._replace(**config.model_dump(include=set(Defaults._fields) - {"lr"}, exclude_none=True))
         return cls(
             steps=steps,
             batch_size=batch_size,
-            lr=config.lr or min(lr, 0.02),
+            lr=config.lr or min(defaults.lr * lr, 0.02),
             schedule=config.schedule,
             warmup_steps=round(warmup * steps),
-            decay_steps=round((0.35 if config.decay_fraction is None else config.decay_fraction) * steps),
+            decay_steps=round(defaults.decay_fraction * steps),
             whiten=0.25 if config.whiten is None else config.whiten,
-            aux_weight=aux_weight if config.aux_weight is None else config.aux_weight,
+            aux_weight=aux_weight,
             dead_steps=math.ceil(dead_rows / rows_per_step),
+            version=version,
+            nested_dropout=defaults.nested_dropout,
+            rates={"encoder": defaults.encoder_rate, "b_enc": defaults.bias_rate},
+            lift=defaults.lift if aux_weight else 0,
+            k_start=defaults.k_start,
+            recorded={key: value for key, value in defaults.recorded.items() if getattr(config, key) is None},
         )
+
+    def k_multiple(self, step: int) -> float:
+        """It falls from `k_start` to 1 in a few stairs, since each needs a CUDA graph of its own."""
+        stairs_left = round(_STAIRS * max(1 - step / (_FALLING_SHARE * self.steps), 0))
+        return 1 + (self.k_start - 1) * stairs_left / _STAIRS
 
     def rate(self, step: int) -> float:
         """The learning rate of a step counted from 0: never above the peak or below zero, even past the end."""

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.config.saes import Training
 from sae_pipeline.hardware import has_native_bfloat16
 from sae_pipeline.kernels.choice import backend_for, use_fastest_selection
@@ -16,11 +15,13 @@ from sae_pipeline.training.cuda_graph import CudaGraphStep
 from sae_pipeline.training.initialization import calibrate, initialize
 from sae_pipeline.training.normalizer import Normalizer
 from sae_pipeline.training.optimizer import Optimizer
+from sae_pipeline.training.ranking import Ranking, kept_prefixes
 from sae_pipeline.training.ranks import Ranks
 from sae_pipeline.training.recipe import Recipe
+from sae_pipeline.training.row_scales import RowScales, Scaled
+from sae_pipeline.training.sample import Sample
 from sae_pipeline.training.sparsity import SparsityController
 
-SAMPLE_ROWS = 32768
 _FEWEST_AUX_ROWS, _MOST_AUX_ROWS = 128, 512
 """AuxK sees an eighth of a batch, within these: dead latents have no other gradient, so a noisy one is enough."""
 _FEWEST_WEIGHTS_FOR_BFLOAT16 = 1 << 18
@@ -37,8 +38,7 @@ class Trainer:
         architecture: type[Sae],
         config: Training,
         recipe: Recipe,
-        stats: Stats,
-        sample: Tensor,
+        sample: Sample,
         device: str = "cpu",
         ranks: Ranks = Ranks(),  # noqa: B008  (it is frozen)
     ) -> None:
@@ -47,16 +47,19 @@ class Trainer:
         """Only then is its state fit to be saved."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(config.seed)  # for whatever a user's class draws
-            self.sae = sae = architecture(sample.shape[1], config)
+            self.sae = sae = architecture(sample.rows.shape[1], config.model_copy(update=recipe.recorded))
         self.dtype = compute_dtype(config, sae.encoder.numel(), device)
-        normalizer = Normalizer.fit(config, stats, sample, recipe.whiten)
-        initialize(sae, normalizer, sample)
+        is_first_recipe, share = recipe.version == 1, ranks.share(recipe.batch_size)
+        sample = sample if is_first_recipe else sample.typical(config.standardize)
+        normalizer = Normalizer.fit(config, sample.stats, sample.rows, recipe.whiten)
+        initialize(sae, normalizer, sample.rows)
+        self._scales = None if is_first_recipe else RowScales(sample, normalizer, share, bool(config.balance), device)
         sae.to(device)
         for tensor in sae.state_dict().values():  # machines may round differently, and would never meet again
             ranks.from_first(tensor)
         self._normalizer, self._calibration_rows = (
             normalizer.on(device, self.dtype),
-            sample[-8192:].to(device, copy=True),
+            sample.rows[-8192:].to(device, copy=True),
         )
         for shared in (self._normalizer.origin, self._normalizer.start, self._normalizer.preconditioner):
             if shared is not None:
@@ -77,6 +80,13 @@ class Trainer:
         """Since the last `metrics`: loss, FVU, L0, steps."""
         rows = recipe.batch_size // ranks.count
         self._row_weights = torch.full((rows,), 1 / sae.width / normalizer.deviation**2 / rows, device=device)
+        # On an outlier, half the dictionary may pass its thresholds. So few leave most of a batch's codes to the rest.
+        has_thresholds = sae.firing_margin(sae.b_enc) is not None
+        self._most_outliers = max(sae.k * rows // (4 * sae.latents), 1) if has_thresholds else None
+        is_ranked = recipe.nested_dropout or (sae.is_ordered and not is_first_recipe)
+        self._ranking, self._k = Ranking(sae.latents, device) if is_ranked else None, sae.k
+        prefixes = kept_prefixes(config.accumulate * recipe.batch_size, sae.latents, recipe.nested_dropout)
+        self._prefixes = prefixes.view(config.accumulate, -1)[:, share].to(device)
         # A CUDA graph needs a steady number of non-zero codes. A fixed coefficient or a user's class may vary it.
         steady = architecture in BUILT_IN.values() and config.coefficient is None
         self._graph_step = CudaGraphStep() if steady and ranks.count == 1 and self._backend.name == "triton" else None
@@ -87,38 +97,51 @@ class Trainer:
         self.between_steps = False
         if self.steps_done % min(max(self.recipe.dead_steps // 2, 8), 100) == 0 or self.steps_done in (1, 2, 4):
             self._refresh_dead_latents()
+            if self._ranking:
+                self._ranking.sort()
+        self._k = min(round(self.sae.k * self.recipe.k_multiple(self.steps_done)), self.sae.latents)
         self._optimizer.schedule(self.steps_done)
         if self._graph_step and (self._capacity or not self._sparsity.active):
-            self._graph_step.run(self._update, list(batches), (len(self._dead), self._capacity))
+            self._graph_step.run(self._update, list(batches), (len(self._dead), self._capacity, self._k))
         else:
             self._update(batches)
+        if self.recipe.lift:  # AuxK turns a dead latent to where it is needed, but may never get it to fire
+            amount = self.recipe.lift * self.recipe.rate(self.steps_done) * self._normalizer.deviation
+            self.sae.b_enc.data.add_(self.idle_steps >= self.recipe.dead_steps, alpha=amount)
         self.steps_done, self.between_steps = self.steps_done + 1, True
 
     def _update(self, batches: Iterable[Tensor]) -> None:
         share, parts = 1 / (self.sae.config.accumulate * self._ranks.count), []
-        for raw in batches:
-            batch = self._prepare(raw[self._ranks.share(len(raw))])
-            loss = self.sae.loss(batch)
-            total = loss.total + self._aux_loss(batch, loss) if len(self._dead) else loss.total
+        for raw, prefixes in zip(batches, self._prefixes, strict=True):
+            batch, scaled = self._prepare(raw[self._ranks.share(len(raw))], prefixes)
+            loss, is_plain = self.sae.loss(batch), prefixes == self.sae.latents
+            is_plain = is_plain & scaled.is_typical if scaled else is_plain
+            total = loss.total + self._aux_loss(batch, loss, is_plain) if len(self._dead) else loss.total
             (total * share).backward()
             with torch.no_grad():
-                fired = self._backend.latent_sums(loss.codes.pattern, (loss.codes.values != 0).float())
-                summary = torch.stack([total, loss.errors @ self._row_weights, fired.sum() / len(batch.targets)])
-                parts.append(torch.cat([summary, fired]))
+                floors = scaled.floors[loss.codes.pattern.rows] if scaled else 0
+                fired = self._backend.latent_sums(loss.codes.pattern, (loss.codes.values.abs() > floors).float())
+                fvu = (loss.errors * is_plain) @ self._row_weights / is_plain.float().mean().clamp(min=1e-6)
+                l0 = fired.sum() / len(batch.targets)
+                parts.append(torch.cat([torch.stack([total, fvu, l0]), fired]))
                 if self._graph_step and self._sparsity.active:
                     found = loss.codes.pattern.found
                     self._peak_codes[1].clamp_(min=len(loss.codes.values) if found is None else found)
         self._optimizer.step()
         self._record(self._ranks.sum(sum(parts[1:], parts[0]) * share))
 
-    def _prepare(self, raw: Tensor) -> Batch:
+    def _prepare(self, raw: Tensor, prefixes: Tensor) -> tuple[Batch, Scaled | None]:
         normalizer, ranks, weights = self._normalizer, self._ranks, self._row_weights
         targets = normalizer.targets(raw)
+        scaled = self._scales.of(targets, self._most_outliers) if self._scales else None
         if self.sae.config.loss == "normalized_mse":
             floor = 1e-6 * self.sae.width * normalizer.deviation**2
             weights = 1 / len(raw) / (targets + normalizer.start).square().sum(1).clamp(min=floor)
+            weights = weights * (scaled.scales > 0) if scaled else weights
+        elif scaled:
+            weights = weights * scaled.scales.square()
         inputs = normalizer.inputs(targets, self.dtype)
-        return Batch(
+        batch = Batch(
             inputs,
             targets,
             weights,
@@ -128,14 +151,20 @@ class Trainer:
             ranks.count,
             ranks.number,
             ranks.gather,
+            scaled.scales if scaled else None,
+            self._ranking.places if self._ranking else None,
+            prefixes if self.recipe.nested_dropout else None,
+            self._k,
         )
+        return batch, scaled
 
-    def _aux_loss(self, batch: Batch, loss: Loss) -> Tensor:
+    def _aux_loss(self, batch: Batch, loss: Loss, is_plain: Tensor) -> Tensor:
+        """Only on plain rows: typical ones without dropout."""
         size = self.recipe.batch_size
         stride = max(size // _MOST_AUX_ROWS, min(size // _FEWEST_AUX_ROWS, 8), 1)
         rows = slice(-self._ranks.share(size).start % stride, None, stride)
         errors = aux_errors(self.sae, self._dead, self._reviving[self._dead], batch.inputs[rows], loss.residual[rows])
-        return self.recipe.aux_weight * stride * (errors @ batch.weights[rows])
+        return self.recipe.aux_weight * stride * (errors @ (batch.weights * is_plain)[rows])
 
     def _refresh_dead_latents(self) -> None:
         """Lists the dead latents: at most 4·d at a time, taken in turns, so that AuxK's cost stays bounded."""
@@ -159,6 +188,8 @@ class Trainer:
         self._totals[:3].add_(results[:3])
         self._totals[3:].add_(1)
         self._sparsity.update(results[2])
+        if self._ranking:
+            self._ranking.record(results[3:])
 
     def metrics(self) -> dict[str, float]:
         """Means over the steps since the last call."""
@@ -177,6 +208,7 @@ class Trainer:
         """The live tensors that a resumed run needs, beside the number of steps done."""
         own = self._sparsity.state() | {"totals": self._totals}
         own |= {"idle_steps": self.idle_steps, "reviving": self._reviving, "entries": self._peak_codes}
+        own |= self._ranking.state() if self._ranking else {}
         weights = {f"sae.{name}": tensor for name, tensor in self.sae.state_dict().items()}
         return weights | self._optimizer.moments() | own | self.positions
 
@@ -195,5 +227,7 @@ class Trainer:
         sae.load_state_dict(self.sae.state_dict())
         if sae.config.coefficient is None:
             calibrate(sae, self._normalizer.inputs(self._normalizer.targets(self._calibration_rows), torch.float32))
+        if sae.is_ordered and self._ranking:
+            sae.reorder(self._ranking.places.argsort())
         self._normalizer.fold(sae)
         return sae.cpu().eval()

@@ -12,7 +12,8 @@ from sae_pipeline.hardware import on_device
 from sae_pipeline.models.timing import seconds_each
 from sae_pipeline.sae.registry import architecture_class
 from sae_pipeline.training.recipe import Recipe
-from sae_pipeline.training.step import SAMPLE_ROWS, Trainer
+from sae_pipeline.training.sample import SAMPLE_ROWS, Sample
+from sae_pipeline.training.step import Trainer
 
 
 def time_training(
@@ -24,7 +25,8 @@ def time_training(
     stats, recipe = Stats(np.zeros(width), np.ones(width), len(sample)), Recipe.of(training, width, rows, batch_size)
     with on_device(device):
         began = time.perf_counter()
-        trainer = Trainer(architecture_class(config.architecture, root), training, recipe, stats, sample, device)
+        architecture = architecture_class(config.architecture, root)
+        trainer = Trainer(architecture, training, recipe, Sample.of_one_source(sample, stats, batch_size), device)
         start, batches = time.perf_counter() - began, sample[: len(sample) // batch_size * batch_size].to(device)
         batches = batches.view(-1, batch_size, width)
         step = seconds_each(

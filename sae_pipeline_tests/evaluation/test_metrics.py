@@ -45,7 +45,7 @@ def spliced(bench, site, sae):
     config, identities = project.activations[site.partition("/")[0]], Identities(bench.root, store, read_only=False)
     trace = trace_rows(store.require(f"memmaps/{site}"), config, datasets, identities)
     mean = stored(bench, site).stats.mean
-    return splice_metrics(load_adapter(trace.batcher.spec, "cpu"), trace, sae, mean, 8, Runtime())
+    return splice_metrics(load_adapter(trace.batcher.spec, "cpu"), trace, sae, mean, 8, Runtime())[0]
 
 
 @pytest.mark.parametrize("signal", ["output", "input", "diff"])

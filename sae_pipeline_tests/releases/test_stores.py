@@ -1,5 +1,6 @@
 """What a release stored opens, whole, in every later one."""
 
+import json
 import tarfile
 from pathlib import Path
 
@@ -44,7 +45,34 @@ def test_readers_give_what_they_gave(released):
 def test_nothing_is_built_again_and_an_interrupted_training_resumes(released):
     assert released.build("saes") == ["saes/unfinished"]
     assert released.manifest("saes/unfinished")["details"]["training"]["resumed_from_step"] == 20
-    assert released.materialize("evals/text").reason is released.materialize("reports/text").reason is None
+    assert released.build("saes") == []
+
+
+def test_evaluating_again_adds_metrics_and_changes_none(released):
+    def metrics():
+        found = json.loads((released.store / "evals/text/metrics.json").read_text())
+        return {key: value for key, value in found.items() if isinstance(value, float)}
+
+    before = metrics()
+    assert released.materialize("evals/text").reason == "stage changed"
+    released.materialize("reports/text")
+    assert "fvu_typical" in metrics().keys() - before.keys()
+    assert {key: metrics()[key] for key in before} == pytest.approx(before, rel=1e-3)
+
+
+def test_an_earlier_recipe_stays_until_the_weights_must_change_anyway(released):
+    def recipe(name):
+        return released.manifest(f"saes/{name}")["inputs"].get("recipe")
+
+    assert any(notice.startswith("saes/text was built by an") for notice in make_plan(released.pipeline()).notices)
+    released.build("saes")
+    assert recipe("text") is recipe("unfinished") is None
+    released.materialize("saes/unfinished", Runtime(force=True))
+    assert recipe("unfinished") == "2"
+    assert released.build("saes") == []
+    tiny.write_texts(released.root / "text", range(50, 56), size=200)
+    assert "saes/text" in released.build("saes")
+    assert recipe("text") == "2"
 
 
 def test_the_sparsity_controller_saves_its_state_under_the_released_names(released):

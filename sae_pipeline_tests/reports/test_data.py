@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sae_pipeline import load_sae, open_activations, open_dataset
+from sae_pipeline.models.tokens import read_passage, read_token
 from sae_pipeline.reports import features
 from sae_pipeline.reports.sweep import reappearing_share
-from sae_pipeline.reports.tokens import read_passage, read_token
 
 
 def data(bench, name):

@@ -1,5 +1,7 @@
 """Each architecture's sparse loss and gradients, against its paper's dense formula under plain autograd in float64."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -108,6 +110,38 @@ def test_sparse_gradients_equal_dense_autograds(settings, mode):
 
     assert loss.total.item() == pytest.approx(expected.item(), rel=1e-5)
     assert_same_gradients(sae, deferred, reference)
+
+
+@pytest.mark.parametrize("architecture", ["topk", "relu", "matryoshka"])
+def test_ranked_and_scaled_gradients_equal_dense_autograds(architecture, mode):
+    device = "cuda" if mode == "cuda" else "cpu"
+    sae, p = random_sae(Training(architecture=architecture, latents=LATENTS, k=K), device)
+    names = ("encoder", "W_dec") if mode in ("deferred", "cuda") else ()
+    deferred = {name: Deferred(getattr(sae, name), torch.float32) for name in names}
+    x, target, weights, scales = (torch.rand(ROWS, *shape).to(device) for shape in ([WIDTH], [WIDTH], [], []))
+    places, prefixes = torch.randperm(LATENTS).to(device), torch.randint(LATENTS + 1, (ROWS,)).to(device)
+    batch = Batch(x, target, weights, x.new_tensor(COEFFICIENT), capacity=ROWS * LATENTS, k=2 * K)
+    batch.scales, batch.places, batch.prefixes = scales, places, prefixes
+
+    def error(rebuilt):
+        return (rebuilt - target).square().sum(1) @ weights.double()
+
+    pre = x.double() @ p["encoder"].T + p["b_enc"]
+    if architecture == "matryoshka":
+        codes, ends = keep_top(pre.flatten(), 2 * K * ROWS).view_as(pre), (0, 2, 6, 14, 30, 64)
+        parts = [codes * ((places >= low) & (places < high)) @ p["W_dec"] for low, high in pairwise(ends)]
+        parts[0] = parts[0] + p["b_dec"]
+        inner = sum(error(parts[at] + sum(part.detach() for part in parts[:at])) for at in range(4))
+        expected = (inner + error(sum(parts))) / 5
+    else:
+        codes = keep_top(pre, K) if architecture == "topk" else pre.relu()
+        expected = error(codes * (places < prefixes[:, None]) @ p["W_dec"] + p["b_dec"])
+        expected = expected + (architecture == "relu") * COEFFICIENT * (codes.sum(1) * scales).mean()
+    loss = sae.loss(batch).total
+    loss.backward()
+    expected.backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert_same_gradients(sae, deferred, p)
 
 
 @pytest.mark.parametrize("count", [3, 40])

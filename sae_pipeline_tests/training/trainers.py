@@ -6,6 +6,7 @@ from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.config.saes import Training
 from sae_pipeline.sae.registry import BUILT_IN
 from sae_pipeline.training.recipe import Recipe
+from sae_pipeline.training.sample import Sample
 from sae_pipeline.training.step import Trainer
 
 
@@ -13,7 +14,9 @@ def make_trainer(rows, steps=100, batch_size=128, device="cpu", **settings):
     config = Training(**{"latents": 64, "k": 3} | settings)
     stats = Stats(rows.double().mean(0).numpy(), rows.double().var(0, correction=0).numpy(), len(rows))
     recipe = Recipe.of(config, rows.shape[1], steps * batch_size * config.accumulate, batch_size)
-    return Trainer(BUILT_IN[config.architecture], config, recipe, stats, rows[:8192], device)
+    return Trainer(
+        BUILT_IN[config.architecture], config, recipe, Sample.of_one_source(rows[:8192], stats, batch_size), device
+    )
 
 
 def run(trainer, rows, steps=None):

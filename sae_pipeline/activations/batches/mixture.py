@@ -49,6 +49,7 @@ class Mixture:
         }
         self._seed, self.batch_size, self.width = seed, self._quotas.batch_size, sources[names[0]].width
         self.stats = Stats.mix([sources[name].stats for name in names], [quotas[name] for name in names])
+        self.variances = {name: float(sources[name].stats.variance.sum()) for name in names}
         self.batches_per_epoch = self._quotas.batches_per_epoch(
             {name: training_rows(rows) for name, rows in sources.items()}
         )
@@ -69,8 +70,12 @@ class Mixture:
         first, *others = self._quotas.take(part).values()
         return torch.cat([part.float() for part in (first, *others)]) if others else first
 
-    def sample(self, count: int) -> Tensor:
-        """About that many rows in the mixture's proportions, from all over the data, as float32."""
+    @property
+    def quotas(self) -> list[int]:
+        return list(self._quotas.rows.values())
+
+    def sample(self, count: int) -> tuple[Tensor, Tensor]:
+        """About that many rows in the mixture's proportions, from all over the data, and their sources' numbers."""
         most = math.ceil(self.batches_per_epoch * self.batch_size)
         parts = []
         for name, quota in self._quotas.rows.items():
@@ -78,8 +83,9 @@ class Mixture:
             size, rows = math.ceil(min(count, most) * quota / self.batch_size), len(stream.rows)
             picks = np.random.default_rng(stream.seed).choice(rows, size, replace=size > rows)
             parts.append(stream.rows[np.sort(picks)])
-        joined = torch.cat(parts)
-        return joined[np.random.default_rng([self._seed, 0]).permutation(len(joined))]
+        sources = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
+        order = np.random.default_rng([self._seed, 0]).permutation(len(sources))
+        return torch.cat(parts)[order], sources[order]
 
     def iterate(self, first: int, last: int, device: str) -> Generator[Tensor, None, None]:
         """Batches on the device. They stay there if they fit, and else threads gather them ahead."""

@@ -12,7 +12,7 @@ from sae_pipeline.datasets.decoder import BadFileError, Notes
 from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.files.selection import is_litter
 from sae_pipeline.datasets.images.layout import SPLIT_FOLDERS
-from sae_pipeline.datasets.records.record import Fields
+from sae_pipeline.datasets.records.record import Fields, label_in
 from sae_pipeline.datasets.records.streams import MAX_RECORD_BYTES, TOO_LONG, opened
 from sae_pipeline.datasets.records.tables import table_records
 
@@ -41,18 +41,13 @@ def packed_pictures(file: RawFile, config: ImageDataset, notes: Notes) -> Iterat
         yield picture
 
 
-def _label(fields: Any, names: tuple[str, ...]) -> str | None:
-    value = next((fields[name] for name in names if name in fields), None) if isinstance(fields, dict) else None
-    return str(value) if isinstance(value, str | int) and value != -1 else None
-
-
 def _from_table(file: RawFile, fields: Fields, notes: Notes, needs_label: bool) -> Iterator[Packed]:
     for record in table_records(file, fields, notes):
         if needs_label and fields.extra[0] not in record.fields:
             raise BadFileError(f"it has no column {fields.extra[0]!r}; correct `label_field`")
         value = record.fields[record.field]
         if isinstance(content := value.get("bytes") if isinstance(value, dict) else value, bytes):
-            yield Packed(record.where, content, _label(record.fields, fields.extra))
+            yield Packed(record.where, content, label_in(record.fields, fields.extra))
         else:
             notes.reject(f"in {record.where}, {record.field!r} holds no picture's bytes", record.size)
 
@@ -101,7 +96,7 @@ def _from_tar(file: RawFile, labels: tuple[str, ...], notes: Notes) -> Iterator[
 
 def _sample_label(key: str, sample: dict[str, bytes], labels: tuple[str, ...]) -> str | None:
     try:
-        stated = _label(json.loads(sample["json"]), labels) if "json" in sample else None
+        stated = label_in(json.loads(sample["json"]), labels) if "json" in sample else None
     except ValueError:
         stated = None
     own = next((sample[rest].decode("utf-8", "replace").strip() for rest in _LABEL_MEMBERS if rest in sample), None)

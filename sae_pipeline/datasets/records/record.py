@@ -15,6 +15,12 @@ class Record(NamedTuple):
     """Which of them is the wanted one."""
 
 
+def label_in(fields: Any, names: tuple[str, ...]) -> str | None:
+    """Published data sets write -1 for a record without one."""
+    value = next((fields[name] for name in names if name in fields), None) if isinstance(fields, dict) else None
+    return str(value) if isinstance(value, str | int) and str(value) not in ("-1", "") else None
+
+
 class Fields(NamedTuple):
     """What to read of each record."""
 

@@ -46,7 +46,7 @@ def sheet_records(blocks: Iterator[str], fields: Fields, notes: Notes, usual: st
     if not first:
         return
     headers = {each: [name.strip() for name in next(csv.reader([first], delimiter=each))] for each in usual + ",;\t|"}
-    spelled = {name.lower(): name for name in fields.wanted}
+    spelled = {name.lower(): name for name in (*fields.extra, *fields.wanted)}
     for each, names in headers.items():  # people capitalize a header
         headers[each] = names if fields.pick(names) else [spelled.get(name.lower(), name) for name in names]
     delimiter = next((each for each, names in headers.items() if fields.pick(names)), None)
@@ -55,6 +55,7 @@ def sheet_records(blocks: Iterator[str], fields: Fields, notes: Notes, usual: st
     header, rows = headers[delimiter], csv.reader(source, delimiter=delimiter, strict=True)
     field = fields.pick(header) or ""
     column = header.index(field)
+    extra = {name: header.index(name) for name in fields.extra if name in header}
     while True:
         source.used, where = [], f"line {source.number + 1}"
         row: list[str] | None
@@ -77,4 +78,7 @@ def sheet_records(blocks: Iterator[str], fields: Fields, notes: Notes, usual: st
         elif has_broken_bytes(row[column]):
             notes.reject(f"{where} has broken bytes", size)
         else:
-            yield Record(where, size, {field: row[column]}, field)
+            beside = {
+                name: row[at].strip() for name, at in extra.items() if at < len(row) and not has_broken_bytes(row[at])
+            }
+            yield Record(where, size, beside | {field: row[column]}, field)

@@ -1,7 +1,7 @@
 """The documents of a file: a plain file is one, and so is each record."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,32 +11,48 @@ from sae_pipeline.datasets.decoder import Notes
 from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.records.encodings import without_marks
 from sae_pipeline.datasets.records.formats import plain_text, records
-from sae_pipeline.datasets.records.record import Fields, Record
+from sae_pipeline.datasets.records.record import Fields, Record, label_in
 
 _ID_FIELDS = ("input_ids", "token_ids", "tokens")
 _MASK = "attention_mask"
 
 
+class Document(NamedTuple):
+    content: Iterable[str] | NDArray[np.int32]
+    """Blocks of text with Unix line ends and no byte-order marks, or token ids."""
+    label: str | None = None
+
+
 def documents(
-    file: RawFile, encoding: str | None, field: str, notes: Notes, vocabulary_size: Callable[[], int]
-) -> Iterator[Iterable[str] | NDArray[np.int32]]:
-    """Each as blocks of text with Unix line ends and no byte-order marks, or as token ids."""
+    file: RawFile,
+    encoding: str | None,
+    field: str,
+    notes: Notes,
+    vocabulary_size: Callable[[], int],
+    label_field: str | None = None,
+) -> Iterator[Document]:
     if file.form not in RECORDS:
-        yield plain_text(file, encoding, notes)
+        yield Document(plain_text(file, encoding, notes))
         return
-    fields = Fields("text_field", (field, *_ID_FIELDS) if field == "text" else (field,), (_MASK,))
+    labels, has_labels = (label_field,) if label_field else (), False
+    fields = Fields("text_field", (field, *_ID_FIELDS) if field == "text" else (field,), (_MASK, *labels))
     for record in records(file, fields, encoding, notes):
-        value = record.fields[record.field]
+        value, label = record.fields[record.field], label_in(record.fields, labels)
+        has_labels |= label is not None
         if isinstance(value, str):
             notes.accept(record.size)
-            yield [without_marks(value).replace("\r\n", "\n").replace("\r", "\n")]
+            yield Document([without_marks(value).replace("\r\n", "\n").replace("\r", "\n")], label)
         elif value is None or value == []:
             notes.accept(record.size)
         elif isinstance(ids := _token_ids(record, value, vocabulary_size), str):
             notes.reject(f"in {record.where}, {record.field!r} {ids}", record.size)
         else:
             notes.accept(record.size)
-            yield ids
+            yield Document(ids, label)
+    if label_field and notes.records and not has_labels:
+        notes.warning = (
+            notes.warning or f"no record has a word or whole number under {label_field!r}; check `label_field`"
+        )
 
 
 def _token_ids(record: Record, value: Any, vocabulary_size: Callable[[], int]) -> NDArray[np.int32] | str:

@@ -39,16 +39,20 @@ class TextDecoder(TokenDecoder):
     def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
         config, shortest = self._config, shortest_passage(self._context)
         identify = unit_id if self._first_rules else text_id
-        for document in documents(file, config.encoding, config.text_field, notes, lambda: self._vocabulary_size):
+        found = documents(
+            file, config.encoding, config.text_field, notes, lambda: self._vocabulary_size, config.label_field
+        )
+        for document, label in found:
             if isinstance(document, np.ndarray):
                 ids, step = self._template.unframed(document), _WINDOWS_PER_PASSAGE * self._room
                 for start in range(0, len(ids), step):
                     part = ids[start : start + step]
-                    yield Piece(unit_id(b"\xff" + part.tobytes()), part, part.nbytes, start == 0)  # no text has \xff
+                    unit = unit_id(b"\xff" + part.tobytes())  # no text has \xff
+                    yield Piece(unit, part, part.nbytes, start == 0, label)
                 continue
             passages = (each for each in cut_passages(document, shortest, self._first_rules) if not each.isspace())
             for number, passage in enumerate(passages):
-                yield Piece(identify(passage), passage, len(passage), number == 0)
+                yield Piece(identify(passage), passage, len(passage), number == 0, label)
 
     def make(self, contents: list[Any]) -> list[list[Item] | BadFileError]:
         encoded = iter(self._encode([content.decode() for content in contents if isinstance(content, bytes)]))

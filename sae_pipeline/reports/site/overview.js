@@ -12,19 +12,21 @@ const FILTERS = {
 let overview;
 
 function overviewPage(summary) {
-  return overview ||= el("div", "", metricTiles(summary.metrics), curves(summary), sourceTable(summary.metrics), atomSheet(summary), featureTable(summary));
+  return overview ||= el("div", "", summary.metrics.warnings.map(text => el("p", "card warning", text.replaceAll("`", ""))), metricTiles(summary.metrics), curves(summary), sourceTable(summary.metrics), atomSheet(summary), featureTable(summary));
 }
 
 function metricTiles(m) {
-  const tile = (title, value, note) => el("div", "card", el("h3", "", title), el("b", "", value), el("p", "note", note));
+  const tile = (title, value, ...notes) => el("div", "card", el("h3", "", title), el("b", "", value), notes.filter(Boolean).map(note => el("p", "note", note)));
+  const error = (value, unit = "") => value !== null && `± ${+value.toPrecision(1)}${unit} standard error`;
   return el("div", "tiles",
-    tile(m.split === "val" ? "Held-out FVU" : "Training FVU", m.fvu.toFixed(3), `PCA at this L0: ${m.pca_fvu.toFixed(3)}`),
-    m.ce_recovered !== null && tile("CE recovered", percent(m.ce_recovered), `${m.ce_clean.toFixed(2)} → ${m.ce_spliced.toFixed(2)} nats · KL ${m.kl.toFixed(2)}`),
+    tile(m.split === "val" ? "Held-out FVU" : "Training FVU", m.fvu.toFixed(3), error(m.fvu_se), `PCA at this L0: ${m.pca_fvu.toFixed(3)}`),
+    m.outlier_fraction > 0 && tile("Without outliers", m.fvu_typical.toFixed(3), `FVU on ${percent(1 - m.outlier_fraction)} of the rows`),
+    m.ce_recovered !== null && tile("CE recovered", percent(m.ce_recovered), error(m.ce_recovered_se && 100 * m.ce_recovered_se, "%"), `${m.ce_clean.toFixed(2)} → ${m.ce_spliced.toFixed(2)} nats · KL ${m.kl.toFixed(2)}`),
     m.output_change !== null && tile("Output change", percent(m.output_change), `Mean ablation: ${percent(m.output_change_ablated)}`),
     tile("L0", m.l0.toFixed(1), `over ${whole(m.rows)} rows`),
-    tile("Cosine", m.cosine.toFixed(3), `Shrinkage: ${m.shrinkage.toFixed(3)}`),
+    tile("Cosine", m.cosine.toFixed(3), `Shrinkage: ${m.shrinkage.toFixed(3)}`, m.cknna !== null && `CKNNA: ${m.cknna.toFixed(3)}`),
     tile("Dead latents", percent(m.dead_fraction), `Very dense: ${percent(m.dense_fraction)}`),
-    tile("Decoder overlap", short(m.decoder_overlap), "Mean squared cosine"),
+    tile("Near-duplicates", percent(m.duplicate_fraction), `Decoder overlap: ${short(m.decoder_overlap)}`),
     m.probe && tile("Sparse probe", percent(m.probe.accuracy), `On raw rows: ${percent(m.probe.raw_accuracy)}`));
 }
 
@@ -37,7 +39,7 @@ function curves({history, curves: titles, metrics}) {
 
 function sourceTable({sources}) {
   if (Object.keys(sources).length < 2) return null;
-  const columns = {fvu: "FVU", pca_fvu: "PCA FVU", l0: "L0", dead_fraction: "Dead share", ce_recovered: "CE recovered"};
+  const columns = {fvu: "FVU", fvu_typical: "Without outliers", pca_fvu: "PCA FVU", l0: "L0", dead_fraction: "Dead share", ce_recovered: "CE recovered"};
   const head = el("tr", "", el("th", "", "Source"), Object.values(columns).map(title => el("th", "number", title)));
   const rows = Object.entries(sources).map(([name, own]) =>
     el("tr", "", el("td", "", name), Object.keys(columns).map(key => el("td", "number", own[key] == null ? "–" : short(own[key])))));
