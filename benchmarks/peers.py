@@ -54,9 +54,8 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
         "relu": ("Standard", {}),
         "gated": ("Gated", {}),
     }[job["architecture"]]
-    config = getattr(sae_lens, f"{name}TrainingSAEConfig")(
-        width, latents, device=job["device"], **options, **job.get("options", {})
-    )
+    options |= {"aux_loss_coefficient": job["aux"]} if "aux" in job else {}
+    config = getattr(sae_lens, f"{name}TrainingSAEConfig")(width, latents, device=job["device"], **options)
     sae, lr = getattr(sae_lens, f"{name}TrainingSAE")(config), job.get("lr", 3e-4)
     schedule = {
         "lr": lr,

@@ -35,7 +35,9 @@ class Case:
     latents: int
     k: int
     rates: tuple[float, ...]
-    """SAELens's. The best on the first seed is used for the others."""
+    """SAELens's."""
+    revivals: tuple[Job, ...] = ({}, {"aux": 1 / 32}, {"dead_window": 1000})
+    """Its AuxK has a weight of 1 and a window of 64 steps, unless these say otherwise. 1,000 is its default."""
     theirs: tuple[str, ...] = ("topk",)
     ours: tuple[str, ...] = ("topk",)
     seeds: int = 3
@@ -44,11 +46,11 @@ class Case:
 
 
 CASES = {
-    "synthetic": Case("synthetic", 1 << 21, 512, 1024, 12, (1e-3, 3e-3, 1e-2), SHARED, SHARED),
-    "synthetic2": Case("synthetic2", 1 << 21, 512, 1024, 12, (), (), ("matryoshka",)),
+    "synthetic": Case("synthetic", 1 << 21, 512, 1024, 12, (1e-3, 3e-3, 1e-2), ({},), SHARED, SHARED),
+    "synthetic2": Case("synthetic2", 1 << 21, 512, 1024, 12, (), (), (), ("matryoshka",)),
     "gpt2": Case("gpt2", 1 << 19, 1024, 6144, 32, (1e-3, 3e-3, 1e-2), ours=("topk", "matryoshka")),
     "minilm": Case("minilm", 1 << 19, 1024, 3072, 32, (1e-3, 3e-3, 1e-2)),
-    "long": Case("minilm", 10 << 19, 1024, 1024, 32, (3e-4, 1e-3, 3e-3), seeds=1, factors=(0.5, 2)),
+    "long": Case("minilm", 10 << 19, 1024, 1024, 32, (3e-4, 1e-3, 3e-3), ({"aux": 1 / 32},), seeds=1, factors=(0.5, 2)),
 }
 
 
@@ -79,11 +81,18 @@ def trained(side: str, name: str, settings: Job, flags: argparse.Namespace) -> J
 
 
 def saelens_runs(name: str, architecture: str, flags: argparse.Namespace) -> list[Job]:
-    def run(lr: float, seed: int) -> Job:
-        return trained("saelens", name, {"architecture": architecture, "lr": lr, "seed": seed}, flags)
+    """On the first seed, it picks a revival at the middle rate, and then the rate."""
+    case = CASES[name]
 
-    best = max((run(lr, 0) for lr in CASES[name].rates), key=lambda each: each.get("f1", -each["fvu"]))
-    return [run(best["lr"], seed) for seed in range(CASES[name].seeds)]
+    def run(lr: float, revival: Job, seed: int = 0) -> Job:
+        return trained("saelens", name, {"architecture": architecture, "lr": lr, **revival, "seed": seed}, flags)
+
+    def merit(result: Job) -> float:
+        return result.get("f1", -result["fvu"])
+
+    revival = max(case.revivals, key=lambda each: merit(run(case.rates[1], each)))
+    lr = max(case.rates, key=lambda each: merit(run(each, revival)))
+    return [run(lr, revival, seed) for seed in range(case.seeds)]
 
 
 def show(name: str, who: str, runs: list[Job], flags: argparse.Namespace) -> None:
@@ -126,7 +135,13 @@ def main() -> None:
         for architecture in flags.architectures or dict.fromkeys(case.theirs + case.ours):
             if "saelens" in flags.sides and architecture in case.theirs:
                 runs = saelens_runs(name, architecture, flags)
-                show(name, f"SAELens, lr {runs[0]['lr']:g}", runs, flags)
+                show(
+                    name,
+                    "SAELens"
+                    + "".join(f", {key} {runs[0][key]:g}" for key in ("lr", "aux", "dead_window") if key in runs[0]),
+                    runs,
+                    flags,
+                )
             if "ours" in flags.sides and architecture in case.ours:
                 settings = [{"architecture": architecture, "seed": seed} for seed in range(case.seeds)]
                 show(name, "ours", [trained("ours", name, each, flags) for each in settings], flags)
