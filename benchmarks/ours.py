@@ -17,7 +17,8 @@ from sae_pipeline.runtime import Runtime
 from sae_pipeline.stages import pipeline_of
 from sae_pipeline.training.checkpoints import FINAL
 from sae_pipeline.training.job import Job
-from sae_pipeline.training.loop import prepare, train
+from sae_pipeline.training.loop import train
+from sae_pipeline.training.preparation import prepare
 from sae_pipeline.training.ranks import Ranks
 
 

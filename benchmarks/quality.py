@@ -47,7 +47,7 @@ class Case:
 
 CASES = {
     "synthetic": Case("synthetic", 1 << 21, 512, 1024, 12, (1e-3, 3e-3, 1e-2), ({},), SHARED, SHARED),
-    "synthetic2": Case("synthetic2", 1 << 21, 512, 1024, 12, (), (), (), ("matryoshka",)),
+    "synthetic2": Case("synthetic2", 1 << 21, 512, 1024, 18, (), (), (), ("matryoshka",)),
     "gpt2": Case("gpt2", 1 << 19, 1024, 6144, 32, (1e-3, 3e-3, 1e-2), ours=("topk", "matryoshka")),
     "minilm": Case("minilm", 1 << 19, 1024, 3072, 32, (1e-3, 3e-3, 1e-2)),
     "long": Case("minilm", 10 << 19, 1024, 1024, 32, (3e-4, 1e-3, 3e-3), ({"aux": 1 / 32},), seeds=1, factors=(0.5, 2)),

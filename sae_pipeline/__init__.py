@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from sae_pipeline.api import build, load_definitions, load_sae
     from sae_pipeline.datasets.reader import open_dataset
     from sae_pipeline.errors import PipelineError
+    from sae_pipeline.features.reader import open_features
     from sae_pipeline.loaders.images import ImageLoader, PixelHead, PixelStem
     from sae_pipeline.loaders.mixed import MixedLoader
     from sae_pipeline.loaders.shards import ShardLoader
@@ -32,6 +33,7 @@ _HOMES = {
     "load_sae": "api",
     "open_activations": "activations.storage.reader",
     "open_dataset": "datasets.reader",
+    "open_features": "features.reader",
 }
 __all__ = [
     "ImageLoader",
@@ -47,6 +49,7 @@ __all__ = [
     "load_sae",
     "open_activations",
     "open_dataset",
+    "open_features",
 ]
 
 

@@ -23,7 +23,7 @@ app = typer.Typer(help="From raw folders to trained sparse autoencoders.", no_ar
 ProjectFile = Annotated[Path | None, typer.Option("--project", "-p", help="Default: $SAE_PROJECT, else ./sae.yaml.")]
 Device = Annotated[str, typer.Option(envvar="SAE_DEVICE", help="auto, cuda, cuda:N, mps or cpu.")]
 Checkpoint = Annotated[Path, typer.Argument(help="A checkpoint's folder, such as artifacts/saes/NAME.")]
-ExportFormat = StrEnum("ExportFormat", ["sparsify", "saelens"])
+ExportFormat = StrEnum("ExportFormat", ["sparsify", "saelens", "site"])
 CodeFormat = StrEnum("CodeFormat", ["sparse", "msae"])
 Split = StrEnum("Split", ["all", "train", "val"])
 Kind = StrEnum("Kind", ["text", "images"])
@@ -118,6 +118,9 @@ def _print_results(project: Project, built: dict[str, Path]) -> None:
         print(f"\n{name}: {split} FVU {fvu:.3f} (PCA {pca:.3f}) at L0 {l0:.0f}")
         if abs((typical := judged.details["metrics"].get("fvu_typical", fvu)) - fvu) > 0.1 * fvu:
             print(f"  without outlier rows, FVU is {typical:.3f}")
+        if changes := store.require(f"saes/{name}").details.get("changes"):
+            counts = (f"{count:,} {what}" for what, count in changes.items() if count and what != "shifted")
+            print(f"  since the version before: {', '.join(counts)}")
         print(f"  checkpoint: {built[f'saes/{name}']}")
         if report := built.get(f"reports/{name}"):
             print(f"  report:     {report / 'index.html'}")
@@ -190,15 +193,34 @@ def sites(
 
 @app.command()
 def export(
-    checkpoint: Checkpoint,
+    checkpoint: Annotated[
+        Path, typer.Argument(help="An SAE's or a sweep's name, or a folder such as artifacts/saes/NAME.")
+    ],
     output: Annotated[Path, typer.Argument(help="The folder to write.")],
-    form: Annotated[ExportFormat, typer.Option("--format", help="The library that will load it.")],
+    form: Annotated[ExportFormat, typer.Option("--format", help="The library that will load it, or site.")],
+    project: ProjectFile = None,
 ) -> None:
-    """Write a checkpoint for another library."""
-    from sae_pipeline.exports.checkpoints import export_checkpoint
+    """Write a checkpoint for another library, or a report as one folder that works anywhere."""
+    if form == ExportFormat.site:
+        from sae_pipeline.exports.sites import export_site
 
-    export_checkpoint(api.load_sae(checkpoint), output, form)
-    print(output)
+        export_site(_named(checkpoint, "reports", project), output)
+        print(output / "index.html")
+    else:
+        from sae_pipeline.exports.checkpoints import export_checkpoint
+
+        export_checkpoint(api.load_sae(_named(checkpoint, "saes", project)), output, form)
+        print(output)
+
+
+def _named(given: Path, stage: str, project: Path | None) -> Path:
+    """The folder that is given, or else the asset of that name."""
+    if len(given.parts) != 1 or any((given / name).exists() for name in ("manifest.json", "cfg.json")):
+        return given
+    loaded = current_project(project)
+    if (name := given.name) not in (names := [*loaded.saes, *(loaded.sweeps if stage == "reports" else ())]):
+        raise ConfigError(f"{name!r} is no checkpoint's folder, and no SAE of {loaded.file}. {suggest(name, names)}")
+    return Store(loaded.store_path).require(f"{stage}/{name}").folder
 
 
 @app.command()

@@ -143,9 +143,8 @@ def _settings(request: Request, folder: Path, say: Callable[[str], None]) -> dic
         is_range = layers == list(range(layers[0], layers[-1] + 1))
         harvest["layers"] = f"{layers[0]}-{layers[-1]}" if is_range else ",".join(map(str, layers))
         harvest["sites"] = {"resid": pattern}
-    sae = {"data": "model/resid", "architecture": request.architecture or "matryoshka"} | {
-        key: asked[key] for key in ("latents", "k") if key in asked
-    }
+    sae = {"data": "model/resid", "architecture": request.architecture or "matryoshka", "on_new_data": "continue"}
+    sae |= {key: asked[key] for key in ("latents", "k") if key in asked}
     return {"datasets": {"data": dataset}, "activations": {"model": harvest}, "saes": {"resid": sae}}
 
 

@@ -43,6 +43,15 @@ def dino(tmp_path_factory):
     return tiny.save_dino(tmp_path_factory.mktemp("dino"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def siglip(tmp_path_factory):
+    """A tiny one takes the default's place, which is a large download."""
+    folder = tiny.save_siglip(tmp_path_factory.mktemp("siglip"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sae_pipeline.config.labels.DEFAULT_CLIP", str(folder))
+        yield folder
+
+
 @pytest.fixture
 def bench(tmp_path):
     from sae_pipeline_tests.workbench import Workbench

@@ -106,3 +106,20 @@ def save_chat_model(folder, template=CHAT_TEMPLATE, seed=0):
 def conversation(seed):
     roles = ("system", "user", "assistant")[seed % 2 :]
     return [{"role": role, "content": prose(3 * seed + at, 1)[:24].strip()} for at, role in enumerate(roles)]
+
+
+def save_siglip(folder):
+    """Both towers, for 32-pixel images, with a processor."""
+    import torch
+    from transformers import SiglipConfig, SiglipImageProcessor, SiglipModel, SiglipProcessor
+
+    tokenizer = save_tokenizer(folder)
+    tokenizer.pad_token = tokenizer.eos_token
+    shape = {"hidden_size": WIDTH, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = shape | {"vocab_size": len(tokenizer), "max_position_embeddings": 32, "bos_token_id": 0, "eos_token_id": 0}
+    torch.manual_seed(0)
+    SiglipModel(
+        SiglipConfig(text_config=text, vision_config=shape | {"image_size": 32, "patch_size": 8})
+    ).save_pretrained(folder)
+    SiglipProcessor(SiglipImageProcessor(size={"height": 32, "width": 32}), tokenizer).save_pretrained(folder)
+    return folder

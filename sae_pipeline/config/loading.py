@@ -104,6 +104,7 @@ def _parse(document: Any, file: Path) -> Project:
             if variant in saes:
                 raise ConfigError(f"saes.{variant}: an SAE and a sweep's variant share this name. Rename one.")
             saes[variant] = parse_section(SaeConfig, merged, f"saes.{variant}")
+    saes |= _paired_starts(saes, sweeps)
     expanded = {name: config.expanded(f"activations.{name}") for name, config in sets.items()}
     return Project(file=file, general=general, datasets=datasets, activations=expanded, saes=saes, sweeps=sweeps)
 
@@ -123,6 +124,21 @@ def _variants(name: str, data: Any, families: Families) -> dict[str, tuple[dict[
             )
         found |= {} if layers else {variant: (values, merged)}
     return found
+
+
+def _paired_starts(saes: dict[str, SaeConfig], sweeps: dict[str, dict[str, Any]]) -> dict[str, SaeConfig]:
+    """Where `init_from` names a sweep or several layers, an SAE starts from the variant with its own values."""
+    values, paired = {variant: own for each in sweeps.values() for variant, own in each.items()}, {}
+    for name, sae in saes.items():
+        if variants := sweeps.get(sae.init_from or ""):
+            own = values.get(name, {})
+            fitting = [each for each in variants if all(own.get(key) == v for key, v in variants[each].items())]
+            if not fitting:
+                raise ConfigError(
+                    f"saes.{name}.init_from: {sae.init_from} is several SAEs. Name one, such as {next(iter(variants))}."
+                )
+            paired[name] = sae.model_copy(update={"init_from": fitting[0]})
+    return paired
 
 
 def _check_names(project: Project) -> None:
@@ -159,6 +175,8 @@ def _check_references(project: Project) -> None:
         for source in sae.sources:
             if source not in sites:
                 raise ConfigError(f"saes.{name}.data: there is no site {source!r}. {suggest(source, sites)}")
+        if name in (chain := project.ancestors(name)):
+            raise ConfigError(f"saes.{name}.init_from: {' → '.join([name, *chain])} is a circle. Remove one of them.")
         if sae.cluster.nodes > 1 and project.streamed_sets(name):
             raise ConfigError(f"saes.{name}.cluster: streamed rows train on one machine. Remove it, or cache the rows.")
 

@@ -113,6 +113,13 @@ class Project:
         sets = {name: self.activations[name] for name in (each.partition("/")[0] for each in self.saes[sae].sources)}
         return {name: each for name, each in sets.items() if isinstance(each, HarvestedSet) and each.is_streamed}
 
+    def ancestors(self, sae: str) -> list[str]:
+        """The SAEs of this project that it starts from, nearest first. A circle ends with one that is listed twice."""
+        chain = [sae]
+        while (name := self.saes[chain[-1]].init_from) in self.saes and chain.count(chain[-1]) == 1:
+            chain.append(str(name))
+        return chain[1:]
+
     def raw_files(self) -> dict[str, RawFiles]:
         """By the name of the dataset or the imported set."""
         found = {name: each.raw_files(self.root, f"datasets.{name}") for name, each in self.datasets.items()}

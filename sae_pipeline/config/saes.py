@@ -9,6 +9,7 @@ from sae_pipeline import user_code
 from sae_pipeline.config.activations import Precision
 from sae_pipeline.config.architectures import built_in_settings
 from sae_pipeline.config.fields import Count, NonNegative, Number, Positive, Section, Share, Text, Whole
+from sae_pipeline.config.labels import Labels
 from sae_pipeline.errors import suggest
 
 CHECKPOINT_SECONDS = 300
@@ -115,6 +116,10 @@ class Training(Section, *_SETTINGS):  # type: ignore[misc]
 class SaeConfig(Training):
     data: Text | Annotated[dict[Text, Count], Field(min_length=1)]
     """`set/site`, or rows per batch from each of several."""
+    init_from: Text | None = None
+    """Start from an SAE of this project, a checkpoint's folder or an `hf://` URL."""
+    on_new_data: Literal["retrain", "continue"] = "retrain"
+    """`continue` goes on from the published SAE, whose latents keep their numbers."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints. Every five minutes when unset."""
     keep_checkpoints: Whole = 3
@@ -134,7 +139,11 @@ class SaeConfig(Training):
     eval_items: Whole = 64
     """A cap on the windows or images that are run through the model for evaluation. 0 skips that."""
     report_rows: Count = 131_072
-    """A cap on the rows that the report's examples come from."""
+    """A cap on the rows that the features' statistics and examples come from."""
+    rare_rows: Whole = 524_288
+    """A cap on the further rows that are searched for features with few examples."""
+    labels: Labels = Labels()
+    """How features are named."""
     max_fvu: NonNegative | None = None
     """Fail if the held-out FVU is higher."""
     max_dead_fraction: Share | None = None
@@ -172,7 +181,7 @@ class SaeConfig(Training):
         return sum(self.data.values()) if isinstance(self.data, dict) else self.batch_size
 
     def settings(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include={"data", *Training.model_fields}, exclude_none=True)
+        return self.model_dump(mode="json", include={"data", "init_from", *Training.model_fields}, exclude_none=True)
 
 
 def default_rows(config: Training, rows_per_epoch: float) -> int:

@@ -1,4 +1,4 @@
-"""Reading a project file as YAML 1.2, within fixed limits."""
+"""Reading a project file, or people's labels, as YAML 1.2, within fixed limits."""
 
 import io
 import re
@@ -49,11 +49,12 @@ _Constructor.add_constructor(f"{_TAG}timestamp", _Constructor.construct_yaml_str
 _Constructor.add_constructor(f"{_TAG}value", _Constructor.construct_yaml_str)
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, text: str | None = None) -> Any:
+    """`text` is from `read_text`, if that has been called."""
     parser = yaml.YAML(typ="safe", pure=True)
     parser.Constructor = _Constructor
     try:
-        if (root := parser.compose(_read_text(path))) is None:
+        if (root := parser.compose(read_text(path) if text is None else text)) is None:
             return None
         _check_tree(root, path)
         return parser.constructor.construct_document(root)
@@ -71,14 +72,20 @@ def read_yaml(path: Path) -> Any:
         raise ConfigError(f"{path}: not valid YAML: {error}. Save it as plain UTF-8 text.") from None
 
 
-def _read_text(path: Path) -> str:
+def key_spans(text: str) -> dict[str, tuple[int, int]]:
+    """Where each key of a valid document's top mapping stands."""
+    root = yaml.YAML(typ="safe", pure=True).compose(text)
+    return {key.value: (key.start_mark.index, key.end_mark.index) for key, _ in root.value}
+
+
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"Cannot read the project file {path}: {error.strerror}. Check the path.") from None
+        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path} is over the limit of 1 MiB for a project file. Use a `sweep` for many SAEs.")
+        raise ConfigError(f"{path} is over the limit of 1 MiB. Shorten it; for many SAEs, use a `sweep`.")
     encoding = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS)["encoding"]
     return _ODD_SPACE.sub(lambda run: " " * len(run[0]), io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read())
 

@@ -63,6 +63,11 @@ def measure(sae: Sae, sources: dict[str, Source], most_rows: int, batch_size: in
     return summarize(sae, sources, {name: judge(sae, each, most_rows, batch_size) for name, each in sources.items()})
 
 
+def densities(sources: dict[str, Source], judged: dict[str, Judged]) -> np.ndarray:
+    """The share of the mixture's rows that each latent fires on."""
+    return np.asarray(sum(judged[name].means["fired"] * source.share for name, source in sources.items()))
+
+
 def summarize(sae: Sae, sources: dict[str, Source], judged: dict[str, Judged]) -> dict[str, Any]:
     keys = next(iter(judged.values())).means
     mixed: dict[str, Any] = {
@@ -80,7 +85,7 @@ def summarize(sae: Sae, sources: dict[str, Source], judged: dict[str, Judged]) -
     else:
         metrics["fvu_se"] = next(iter(own.values()))["fvu_se"]
     metrics["split"] = "val" if all(source.held_out is not source.train for source in sources.values()) else "train"
-    density = torch.as_tensor(mixed["fired"]).cpu().numpy()
+    density = densities(sources, judged)
     counts = np.histogram(np.log10(density[density > 0]).clip(_DENSITY_EDGES[0], 0), _DENSITY_EDGES)[0]
     metrics["density_histogram"] = {"log10_edges": _DENSITY_EDGES.tolist(), "counts": counts.tolist()}
     return metrics | {"sources": own}

@@ -13,6 +13,8 @@ from sae_pipeline.kernels.pattern import AdamState, AdamStep, Gradient, Outer, P
 from sae_pipeline.kernels.portable import Portable
 
 _SMALLEST_TO_SCREEN = 1 << 20
+_FEWEST_PRODUCTS_TO_SCREEN = 1 << 37
+"""For a single product, which must also pay for loading the kernels."""
 
 
 @cache
@@ -31,12 +33,26 @@ def use_fastest_selection(encoder: Tensor) -> Portable:
     """Turns on 8-bit screening for an encoder that trains in float32, where that is faster. Returns what selects."""
     backend, deferred = backend_for(encoder.device), deferred_of(encoder)
     if backend.name == "numba" and deferred and deferred.low is None and encoder.numel() >= _SMALLEST_TO_SCREEN:
-        from sae_pipeline.kernels.cpu.blocks import usable_instructions
-        from sae_pipeline.kernels.cpu.screening import Screened
-
-        if usable := usable_instructions():
-            backend = deferred.selector = Screened(usable[0])
+        backend = deferred.selector = _screened() or backend
     return backend
+
+
+def largest_products(x: Tensor, weight: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The values and columns of the largest entries in each row of x · weightᵀ, in falling order."""
+    is_large = len(x) * weight.numel() >= _FEWEST_PRODUCTS_TO_SCREEN
+    if is_large and backend_for(x.device).name == "numba" and (screened := _screened()):
+        pattern, values = screened.top_k(x, weight, weight.new_zeros(len(weight)), count)
+        values, order = values.view(-1, count).sort(descending=True)
+        return values, pattern.latents.view(-1, count).gather(1, order)
+    parts = [(part @ weight.T).topk(count) for part in x.split(max((1 << 24) // len(weight), 1))]
+    return torch.cat([part.values for part in parts]), torch.cat([part.indices for part in parts])
+
+
+def _screened() -> Portable | None:
+    from sae_pipeline.kernels.cpu.blocks import usable_instructions
+    from sae_pipeline.kernels.cpu.screening import Screened
+
+    return Screened(usable[0]) if (usable := usable_instructions()) else None
 
 
 def checked_triton(device: torch.device) -> Portable:

@@ -84,7 +84,7 @@ class Assets:
             "key": self.key(node.key),
             "description": node.description,
             # A group per stage, since the graph labels an asset by the last part of its key alone.
-            "group_name": f"{node.stage.order}_{node.stage.name}",
+            "group_name": f"{int(node.stage.order)}_{node.stage.name}",
             "kinds": {node.stage.icon},
             "code_version": self.pipeline.code_versions[node.key],
         }

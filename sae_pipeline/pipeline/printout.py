@@ -38,6 +38,8 @@ def plan_lines(plan: Plan, estimates: dict[str, Estimate], *, shorten: bool = Fa
     yield f"\n{len(plan.reasons)} to build: about {format_bytes(size)} before reuse, with {format_bytes(free)} free."
     if memory := max((each.memory or 0 for each in stale.values()), default=0):
         yield f"Device memory: about {format_bytes(memory)} at the peak."
+    if requests := sum(each.requests or 0 for each in stale.values()):
+        yield f"Requests to an endpoint: up to {requests:,}, retries aside."
     if seconds := sum(each.seconds or 0 for each in stale.values()):
         yield f"Time: about {format_duration(seconds)}, one step after another."
     new = {key: each.size or 0 for key, each in stale.items() if plan.pipeline.store.current(key) is None}
@@ -54,6 +56,7 @@ def _amounts(estimate: Estimate) -> str:
         estimate.tokens and f"{estimate.tokens:,} tokens",
         estimate.rows and not estimate.tokens and f"{estimate.rows:,} rows",
         estimate.size and format_bytes(estimate.size),
+        estimate.requests and f"{estimate.requests:,} requests",
         estimate.memory and f"{format_bytes(estimate.memory)} of memory",
         estimate.seconds and format_duration(estimate.seconds),
     ]

@@ -45,6 +45,11 @@ def run_step(pipeline: Pipeline, keys: Sequence[str], runtime: Runtime) -> dict[
     """The keys belong to one step. Its assets that they depend on, or that depend on them, are built with them."""
     try:
         pipeline.store.mark(pipeline.project.root)
+        for parent in (parent for key in keys for parent in pipeline.graph[key].brings):
+            outcome = materialize(pipeline, parent, replace(runtime, force=False))
+            for warning in outcome.artifact.manifest.warnings[:20] if outcome.reason else ():
+                runtime.log.warning(f"{parent}: {warning}")
+            outcome.artifact.close()
         with ExitStack() as stack:
             return _Step(pipeline, keys, runtime, stack).run()
     except PipelineError:

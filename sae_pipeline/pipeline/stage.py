@@ -21,8 +21,8 @@ class Stage(Protocol):
 
     name: str
     """The first part of its assets' keys."""
-    order: int
-    """Its place from the raw files to the reports."""
+    order: float
+    """Its place from the raw files to the reports. The whole part starts its group's name, which users select by."""
     icon: str
     """One of Dagster's kinds."""
     version: int = 1
@@ -68,6 +68,8 @@ class Estimate(NamedTuple):
     seconds: float | None = None
     facts: Mapping[str, Any] = MappingProxyType({})
     """For the estimates of its descendants."""
+    requests: int | None = None
+    """To a service, at most, retries aside."""
 
 
 class Estimating(NamedTuple):
@@ -115,6 +117,8 @@ class Node(ABC):
         """The parents whose changes make it out of date. It reaches the others through these."""
         self.edges = self.parents
         """The parents that Dagster draws and waits for."""
+        self.brings: tuple[str, ...] = ()
+        """Parents that its step brings up to date first, in this order, so that it can be selected without them."""
         self.step = self.key
         """The asset whose `build` makes this one."""
         self.where = self.key

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 BLUE, ORANGE, GREY = "#3b5bdb", "#e8590c", "#868e96"
+SPLITS = {"val": "Held-out", "train": "Training"}
 CURVES = {
     "loss": "Loss",
     "fvu": "FVU",
@@ -49,7 +50,7 @@ def draw_preview(history: list[dict[str, float]], metrics: dict[str, Any], path:
     _curve(curve, history, "fvu")
     against.bar_label(against.bar(["SAE", "PCA"], [metrics["fvu"], metrics["pca_fvu"]], color=[BLUE, GREY]), fmt="%.3f")
     against.margins(y=0.15)
-    against.set_title(f"Held-out FVU at L0 {metrics['l0']:.0f}", loc="left", fontsize=10)
+    against.set_title(f"{SPLITS[metrics['split']]} FVU at L0 {metrics['l0']:.0f}", loc="left", fontsize=10)
     histogram = metrics["density_histogram"]
     density.stairs(histogram["counts"], np.array(histogram["log10_edges"]), fill=True, color=ORANGE)
     density.set_title("Latents by density", loc="left", fontsize=10)

@@ -7,23 +7,20 @@ from collections.abc import Callable
 from itertools import permutations
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from sae_pipeline.features.matching import SAME_FEATURE, nearest
 from sae_pipeline.reports import pages, pictures
 from sae_pipeline.store import durable
+from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.draft import Draft
 
-SAME_FEATURE = 0.7
-"""The decoder cosine from which a feature counts as found again."""
 _MOST_SEEDS = 8
 _TITLES = {"ce_recovered": "CE recovered", "output_change": "Change in the model's output"}
 
 
 def reappearing_share(first: Tensor, second: Tensor) -> float:
-    first, second = torch.nn.functional.normalize(first), torch.nn.functional.normalize(second)
-    best = torch.cat([(part @ second.T).amax(1) for part in first.split(1024)])
-    return float((best >= SAME_FEATURE).float().mean())
+    return float((nearest(first, second)[0] >= SAME_FEATURE).float().mean())
 
 
 def is_on_front(row: dict[str, Any], rows: list[dict[str, Any]]) -> bool:
@@ -47,7 +44,14 @@ def build_comparison(
     variants: dict[str, dict[str, Any]],
     metrics: dict[str, dict[str, Any]],
     decoder: Callable[[str], Tensor],
+    reports: dict[str, Artifact],
 ) -> None:
+    """The variants' reports are linked into its folder, so that it works wherever it is opened or copied."""
+    for name, report in reports.items():
+        for file, record in report.manifest.files.items():
+            if file != pages.LINKS:
+                draft.link(report.checked(file, deep=False), f"{name}/{file}", record)
+        pages.write_links(draft.folder / name, draft.key.split("/")[1], is_inside=True)
     by_setting = defaultdict(list)
     for name, values in variants.items():
         by_setting[_label(values, "seed")].append(name)
@@ -67,7 +71,8 @@ def build_comparison(
     values = {"name": draft.key.split("/")[1], "rows": rows, "stability": stability, "cosine": SAME_FEATURE}
     values |= {"layers": len(layers) * by_layer, "has_rivals": len(set(map(_data, rows))) < len(rows)}
     values["has_outliers"] = any(row["outlier_fraction"] for row in rows)
-    pages.write_page(draft.folder, "sweep.html", ["style.css"], chart=pictures.as_svg(figure), **values)
+    site = pages.Site(draft.folder, draft.manifest.fingerprint[:12])
+    site.write_page("sweep.html", ["sorting.js"], chart=pictures.as_svg(figure), judged_on=_judged_on(rows), **values)
     draft.manifest.details = {"variants": len(rows), "best_fvu": min(row["fvu"] for row in rows)}
 
 
@@ -76,9 +81,14 @@ def _label(values: dict[str, Any], *without: str) -> str:
     return ", ".join(f"{key} {value}" for key, value in shown.items() if key not in without)
 
 
+def _judged_on(rows: list[dict[str, Any]]) -> str:
+    return " and ".join(sorted({pictures.SPLITS[row["split"]].lower() for row in rows}))
+
+
 def _titles(rows: list[dict[str, Any]]) -> dict[str, str]:
     has_outliers = any(row["outlier_fraction"] for row in rows)
-    return ({"fvu_typical": "FVU without outlier rows"} if has_outliers else {"fvu": "Held-out FVU"}) | _TITLES
+    fvu = f"FVU on {_judged_on(rows)} rows"
+    return ({"fvu_typical": f"{fvu}, without outliers"} if has_outliers else {"fvu": fvu}) | _TITLES
 
 
 def _draw_layers(rows: list[dict[str, Any]]) -> Any:

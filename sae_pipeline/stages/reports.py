@@ -7,74 +7,83 @@ from typing import Any
 from sae_pipeline.config.project import Project
 from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
 from sae_pipeline.stages.estimates.saes import estimate_report
-from sae_pipeline.stages.sae_reader import SaeReader
-from sae_pipeline.stages.saes import check_code_unchanged, open_checkpoint
+from sae_pipeline.stages.features import FeatureNode
+from sae_pipeline.stages.saes import check_code_unchanged, open_checkpoint, version_of
 from sae_pipeline.store import durable
 from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.manifest import Manifest
 
 _SHOWN_FIRST = {"report": Path("index.html"), "preview": Path("preview.png")}
+_PARENTS = ("evals", "labels", "features", "saes")
 
 
 class Reports(Stage):
     name, order, icon = "reports", 7, "html"
+    version = 2
 
     def nodes(self, project: Project) -> Iterator[Node]:
-        yield from (ReportNode(name, project) for name in project.saes)
-        yield from (ComparisonNode(name, variants) for name, variants in project.sweeps.items())
+        sweeps = {variant: name for name, variants in project.sweeps.items() for variant in variants}
+        reports = {name: ReportNode(name, sweeps.get(name), project) for name in project.saes}
+        yield from reports.values()
+        for name, variants in project.sweeps.items():
+            yield ComparisonNode(name, variants, max(reports[each].devices for each in variants))
 
 
 STAGE = Reports()
 
 
-class ReportNode(SaeReader):
+class _Page(Node):
+    def parent_input(self, parent: Manifest) -> str:
+        return version_of(parent)
+
+    def metadata(self, artifact: Artifact) -> dict[str, Any]:
+        return _SHOWN_FIRST | super().metadata(artifact)
+
+
+class ReportNode(_Page):
     description = "A site for browsing the features."
     facts = ("alive",)
 
-    def __init__(self, name: str, project: Project) -> None:
-        super().__init__(STAGE, name, {"rows": project.saes[name].report_rows}, project, [f"evals/{name}"])
-        self.edges = self.parents[:1]  # the evaluation has all the others as parents, so more would only tangle
-
-    def metadata(self, artifact: Artifact) -> dict[str, Any]:
-        return _SHOWN_FIRST | super().metadata(artifact)
+    def __init__(self, name: str, sweep: str | None, project: Project) -> None:
+        super().__init__(STAGE, name, {"sweep": sweep}, [f"{stage}/{name}" for stage in _PARENTS])
+        self.where, self.edges = f"saes.{name}", self.parents[:2]
+        self.brings, self.devices = (f"features/{name}", f"labels/{name}"), FeatureNode(name, [], project).devices
 
     def estimate(self, asked: Estimating) -> Estimate:
-        return estimate_report(self.sae, asked)
+        return estimate_report(self.name, asked)
 
     def build(self, build: Build) -> None:
-        from sae_pipeline.evaluation.build import METRICS
         from sae_pipeline.reports.build import build_report
-        from sae_pipeline.reports.corpus import Corpus
         from sae_pipeline.training import history
 
-        draft, evaluation = build.draft(self.key), build.parent(self.parents[0])
-        metrics = durable.read_json(evaluation.checked(METRICS))
-        points = history.read_history(build.parent(self.checkpoint).checked(history.METRICS).parent)
-        with self.opened(build) as (sae, sources, traces):
-            build_report(draft, sae, Corpus(sources, traces, self.config.report_rows), metrics, points, build.runtime)
-        draft.manifest.details["metrics"] = evaluation.details["metrics"]
+        parents = dict(zip(_PARENTS, map(build.parent, self.parents), strict=True))
+        points = history.read_history(parents["saes"].checked(history.METRICS).parent)
+        build_report(build.draft(self.key), parents, points, self.settings["sweep"], build.runtime)
 
 
-class ComparisonNode(Node):
+class ComparisonNode(_Page):
     description = "A page that compares the layers or the sweep."
     facts = ("variants", "best_fvu")
 
-    def __init__(self, name: str, variants: dict[str, dict[str, Any]]) -> None:
-        parents = [f"{stage}/{variant}" for variant in variants for stage in ("evals", "saes")]
+    def __init__(self, name: str, variants: dict[str, dict[str, Any]], devices: int) -> None:
+        parents = [f"{stage}/{variant}" for variant in variants for stage in ("evals", "saes", "reports")]
         super().__init__(STAGE, name, {"variants": variants}, parents)
-        self._variants, self.where = variants, f"saes.{name}"
-        self.edges = tuple(f"evals/{variant}" for variant in variants)
-
-    def metadata(self, artifact: Artifact) -> dict[str, Any]:
-        return _SHOWN_FIRST | super().metadata(artifact)
+        self._variants, self.where, self.devices = variants, f"saes.{name}", devices
+        self.edges = self.brings = tuple(f"reports/{variant}" for variant in variants)
 
     def build(self, build: Build) -> None:
+        from sae_pipeline.evaluation.build import METRICS
         from sae_pipeline.reports.sweep import build_comparison
 
         check_code_unchanged(build, self.key, [f"saes/{name}" for name in self._variants])
-        metrics = {name: build.parent(f"evals/{name}").details["metrics"] for name in self._variants}
+        evaluations = {name: build.parent(f"evals/{name}") for name in self._variants}
         build_comparison(
             build.draft(self.key),
             self._variants,
-            metrics,
+            {
+                name: each.details["metrics"] | {"split": durable.read_json(each.checked(METRICS))["split"]}
+                for name, each in evaluations.items()
+            },
             lambda name: open_checkpoint(build, f"saes/{name}").W_dec.data,
+            {name: build.parent(f"reports/{name}") for name in self._variants},
         )

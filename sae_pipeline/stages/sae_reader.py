@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.project import Project
 from sae_pipeline.pipeline.stage import Build, Node, Stage
-from sae_pipeline.stages.saes import SaeNode, check_code_unchanged, open_checkpoint
+from sae_pipeline.stages.saes import SaeNode, check_code_unchanged, open_checkpoint, version_of
+from sae_pipeline.store.manifest import Manifest
 
 if TYPE_CHECKING:
     from sae_pipeline.evaluation.reconstruction import Source
@@ -33,6 +34,9 @@ class SaeReader(Node):
         sets = self._sets.values()
         self._spans = [each.leased_devices for each in sets if isinstance(each, HarvestedSet) and each.device_map]
         self.devices = max([1, *self._spans])
+
+    def parent_input(self, parent: Manifest) -> str:
+        return version_of(parent)
 
     @property
     def sae(self) -> SaeNode:

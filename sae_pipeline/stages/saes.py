@@ -1,7 +1,6 @@
 """`saes/<name>`: a trained checkpoint."""
 
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sae_pipeline import user_code
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.saes import RECIPE
-from sae_pipeline.errors import StoreError
+from sae_pipeline.errors import ConfigError, StoreError, suggest
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
 from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
@@ -18,16 +17,15 @@ from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.manifest import Manifest
 from sae_pipeline.store.store import Store
-from sae_pipeline.training.identity import RECIPE_INPUT, run_name, weights_identity
+from sae_pipeline.training.identity import RECIPE_INPUT, START_INPUT, run_name, weights_identity
 
 if TYPE_CHECKING:
     from sae_pipeline.sae.base import Sae
-    from sae_pipeline.training.build import SaeBuild
-    from sae_pipeline.training.job import StreamedSet
 
 L0_TOLERANCE = 0.1
-_QUICK_ROWS = 16384
-_QUICK_METRICS = ("fvu", "fvu_typical", "pca_fvu", "l0", "l0_typical", "outlier_fraction", "dead_fraction", "rows")
+_WEIGHTS = "sae_weights.safetensors"
+_OF_ITS_PAST = {"saes": (_WEIGHTS, "latents.parquet"), "labels": ("labels.parquet",)}
+"""By stage: the files that may differ although the inputs are the same."""
 
 
 class Saes(Stage):
@@ -35,13 +33,15 @@ class Saes(Stage):
     irreplaceable = True
 
     def nodes(self, project: Project) -> Iterator[Node]:
-        nodes = [SaeNode(name, project) for name in project.saes]
-        # SAEs that share a streamed set, directly or through a mixture, are one step.
-        steps: list[tuple[set[str], list[SaeNode]]] = []
+        depths = {name: len(project.ancestors(name)) for name in project.saes}
+        nodes = [SaeNode(name, project) for name in sorted(depths, key=depths.__getitem__)]
+        # SAEs that share a streamed set, directly or through a mixture, are one step, unless one must wait for another.
+        steps: list[tuple[set[tuple[str, int]], list[SaeNode]]] = []
         for node in (node for node in nodes if node.streamed):
-            linked = [step for step in steps if not step[0].isdisjoint(node.streamed)]
-            joined = set(node.streamed).union(*(sets for sets, _ in linked)), [n for _, own in linked for n in own]
-            steps = [*(step for step in steps if step[0].isdisjoint(node.streamed)), (joined[0], [*joined[1], node])]
+            passes = {(name, depths[node.name]) for name in node.streamed}
+            linked = [step for step in steps if not step[0].isdisjoint(passes)]
+            joined = passes.union(*(sets for sets, _ in linked)), [n for _, own in linked for n in own]
+            steps = [*(step for step in steps if step[0].isdisjoint(passes)), (joined[0], [*joined[1], node])]
         places = {node.key: at for at, node in enumerate(nodes)}
         for _, company in steps:
             company.sort(key=lambda node: places[node.key])
@@ -66,8 +66,10 @@ class SaeNode(Node):
         config, self.streamed = project.saes[name], project.streamed_sets(name)
         memmaps = tuple(f"memmaps/{source}" for source in config.sources)
         datasets = dict.fromkeys(f"datasets/{each.dataset}" for each in self.streamed.values())
-        super().__init__(STAGE, name, config.settings(), [*memmaps, *datasets])
-        self.fingerprinted = self.edges = memmaps  # a streamed site's fingerprint covers the items that it will read
+        start = [f"saes/{config.init_from}"] if config.init_from in project.saes else []
+        super().__init__(STAGE, name, config.settings(), [*memmaps, *start, *datasets])
+        # A streamed site's fingerprint covers the items that it will read.
+        self.fingerprinted = self.edges = (*memmaps, *start)
         self.config, self.project, self.where = config, project, f"saes.{name}"
         self.company = [self]
         """The SAEs of its step."""
@@ -80,8 +82,25 @@ class SaeNode(Node):
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
         inputs = {"architecture": identities.code(self.config.architecture)} if self._is_custom else {}
+        if self.config.init_from:
+            return inputs | self._outside_start(identities) | {RECIPE_INPUT: str(RECIPE)}
         keeps_first = not identities.force and self._has_first_recipe(identities.store, inputs)
         return inputs if keeps_first else inputs | {RECIPE_INPUT: str(RECIPE)}
+
+    def _outside_start(self, identities: Identities) -> dict[str, str]:
+        location, where = str(self.config.init_from), f"{self.where}.init_from"
+        if location in self.project.saes:
+            return {}
+        if not location.startswith("hf://") and not self.project.path(location).is_dir():
+            raise ConfigError(
+                f"{where}: {location!r} is no SAE of this project, no folder and no hf:// URL. "
+                f"{suggest(location, self.project.saes)}"
+            )
+        return {START_INPUT: identities.checkpoint(location, where)}
+
+    def raw_paths(self) -> list[Path]:
+        start = self.config.init_from
+        return [self.project.path(start)] if start and start not in self.project.saes else []
 
     def _has_first_recipe(self, store: Store, inputs: dict[str, str]) -> bool:
         """Whether an earlier release has trained these very weights, or begun to. An upgrade retrains nothing."""
@@ -112,90 +131,46 @@ class SaeNode(Node):
         )
 
     def parent_input(self, parent: Manifest) -> str:
+        if parent.key.startswith("saes/"):
+            return str(parent.files[_WEIGHTS]["digest"])
         return fingerprint(parent.parts["train"], parent.parts["val"])
 
     def checks(self) -> list[Check]:
+        continuing = Check("worth_continuing", "Too little has changed to need retraining.", _worth_continuing, "warn")
         return [
             NOT_EMPTY,
             FINITE,
             Check("beats_pca", "Held-out FVU is below PCA's at the same L0.", _beats_pca, "warn"),
             Check("l0_near_k", "Held-out L0 is within 10% of k.", _l0_near_k, "warn"),
+            *[continuing] * (self.config.on_new_data == "continue"),
         ]
 
     def estimate(self, asked: Estimating) -> Estimate:
         return estimate_sae(self, asked)
 
+    def describe(self, current: Manifest) -> Estimate:
+        return super().describe(current)._replace(facts={"latents": current.details["training"]["latents"]})
+
     def metadata(self, artifact: Artifact) -> dict[str, Any]:
         training = {f"training_{key}": value for key, value in artifact.details.get("training", {}).items()}
-        return super().metadata(artifact) | {"curves": Path("curves.png")} | training
+        changes = {f"features_{key}": value for key, value in artifact.details.get("changes", {}).items()}
+        if shifted := changes.pop("features_shifted", None):
+            changes["density_shifted_most"] = ", ".join(
+                f"#{each['feature']}: {each['before']:.2%} to {each['now']:.2%}" for each in shifted
+            )
+        return super().metadata(artifact) | {"curves": Path("curves.png")} | changes | training
 
     def build(self, build: Build) -> None:
-        from sae_pipeline.hardware import device_memory
-        from sae_pipeline.training.build import train_in_passes
+        from sae_pipeline.stages.training_step import train_step
 
-        nodes = {node.key: node for node in build.stale if isinstance(node, SaeNode)}
-        builds = {key: node._start(build) for key, node in nodes.items()}
-        needed = {key: each for key, each in builds.items() if each.is_needed}
-        sets = {name: each for key in needed for name, each in nodes[key]._streamed_sets(build).items()}
-        takes_all = any(not each.leased_devices for key in needed for each in nodes[key].streamed.values())
-        # One lease for training and measuring, or a finished training would wait behind the next to be published.
-        with build.runtime.lease(0 if takes_all else max([1, *(nodes[key].devices for key in needed)])) as devices:
-            room = self.project.device_memory or device_memory(devices[0]) // devices.count(devices[0])
-            if needed and not sets:
-                needed.pop(self.key).run_alone(devices, room, build.runtime)
-            ended = [key for key in builds if key not in needed]
-            for key in chain(ended, train_in_passes(needed, sets, devices, room, build.runtime) if needed else ()):
-                with build.alone(key):
-                    nodes[key]._finish(builds[key], devices[0])
-                    build.publish(key)
+        train_step(build, {node.key: node for node in build.stale if isinstance(node, SaeNode)}, self.project)
 
-    def _start(self, build: Build) -> "SaeBuild":
-        from sae_pipeline.training.build import SaeBuild
 
-        memmaps = {source: build.parent(f"memmaps/{source}") for source in self.config.sources}
-        return SaeBuild(build.draft(self.key), self.config, build.identities.root, memmaps, build.runtime.log)
-
-    def _streamed_sets(self, build: Build) -> "dict[str, StreamedSet]":
-        from sae_pipeline.evaluation.tracing import trace_rows
-        from sae_pipeline.training.job import StreamedSet
-
-        found = {}
-        for source in self.config.sources:
-            memmap, config = build.parent(f"memmaps/{source}"), self.streamed.get(name := source.partition("/")[0])
-            if bool(config) != ("stream" in memmap.details):
-                raise StoreError(f"memmaps/{source} was built with another `cache`. Materialize '*'.")
-            if config:
-                dataset = build.parent(f"datasets/{config.dataset}")
-                datasets = {config.dataset: (self.project.datasets[config.dataset], dataset)}
-                trace = trace_rows(memmap, config, datasets, build.identities)
-                assert trace is not None
-                found[name] = StreamedSet(spec=trace.batcher.spec, dataset=dataset.folder)
-        return found
-
-    def _finish(self, trained: "SaeBuild", device: str) -> None:
-        from sae_pipeline.evaluation.reconstruction import measure, open_sources
-        from sae_pipeline.evaluation.repeats import l0_without_repeats
-        from sae_pipeline.reports.pictures import draw_curves
-        from sae_pipeline.sae.checkpoint import read_sae
-        from sae_pipeline.training.history import read_history
-
-        trained.fill_draft()
-        draft, manifest, sources = trained.draft, trained.draft.manifest, open_sources(trained.memmaps, self.config)
-        sae = read_sae(draft.folder, trained.job.project_root).to(device)
-        metrics, repeats = measure(sae, sources, _QUICK_ROWS), l0_without_repeats(sae, sources)
-        manifest.details["metrics"] = {key: metrics[key] for key in _QUICK_METRICS}
-        if repeats:
-            manifest.details["l0_without_repeats"] = repeats.l0
-            manifest.warnings.append(repeats.warning)
-        for split in ("train", "val"):
-            streamed = (each.details.get("stream") if split == "train" else None for each in trained.memmaps.values())
-            pairs = zip(streamed, trained.memmaps.values(), strict=True)
-            manifest.counts[split] = sum(
-                stream["rows"] if stream else each.manifest.counts[split] for stream, each in pairs
-            )
-        if metrics["split"] == "train":
-            manifest.warnings.append("There is no holdout, so the FVU is that of training rows.")
-        draw_curves(read_history(draft.folder), draft.folder / "curves.png")
+def version_of(parent: Manifest) -> str:
+    """What a child depends on. An SAE that continued has other weights than one that was retrained on those rows."""
+    names = _OF_ITS_PAST.get(parent.key.partition("/")[0], ())
+    digests = [parent.files[name]["digest"] for name in names if name in parent.files]
+    return fingerprint(parent.fingerprint, *digests) if digests else parent.fingerprint
 
 
 def check_code_unchanged(build: Build, reader: str, keys: list[str]) -> None:
@@ -218,6 +193,11 @@ def open_checkpoint(build: Build, key: str) -> "Sae":
     return read_sae(checkpoint.checked(WEIGHTS).parent, build.identities.root).requires_grad_(False).eval()
 
 
+def _worth_continuing(manifest: Manifest) -> Verdict:
+    advice = manifest.details.get("retraining_is_better")
+    return not advice, advice or "Nothing calls for retraining"
+
+
 def _beats_pca(manifest: Manifest) -> Verdict:
     fvu, pca = (manifest.details["metrics"][key] for key in ("fvu", "pca_fvu"))
     advice = "" if fvu < pca else ". Train on more rows, or lower `k`"
@@ -229,6 +209,5 @@ def _l0_near_k(manifest: Manifest) -> Verdict:
     l0, without = metrics.get("l0_typical", metrics["l0"]), " without outliers" * bool(metrics.get("outlier_fraction"))
     others = manifest.details.get("l0_without_repeats", l0)
     aside = "" if others == l0 else f" ({others:.1f} without the row that is repeated)"
-    return max(
-        abs(l0 - k), abs(others - k)
-    ) <= L0_TOLERANCE * k, f"Held-out L0 is {l0:.1f}{without}{aside}, and k is {k}"
+    found = f"{'Held-out' if manifest.counts['val'] else 'Training'} L0 is {l0:.1f}{without}{aside}, and k is {k}"
+    return max(abs(l0 - k), abs(others - k)) <= L0_TOLERANCE * k, found

@@ -30,11 +30,14 @@ saes:
     data: lm/resid # the only required key
     architecture: matryoshka # the nested BatchTopK that finds the truest features; or topk, batchtopk, jumprelu, ...
     k: 32 # active latents per row
+    on_new_data: continue # features keep their numbers when the data changes; or retrain
     # latents: 6144
+    # labels: {url: "http://localhost:11434/v1", model: llama3.2} # a chat model names the features
     # sweep: {k: [16, 32, 64], seed: [0, 1]}
   # images_topk:
   #   data: vision/late
   #   architecture: matryoshka
+  #   on_new_data: continue
 
 schedule:
   cron: "0 * * * *" # under `dagster dev`, look for changes every hour

@@ -28,10 +28,14 @@ def sibling(path: Path) -> Path:
 
 
 def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=1) + "\n").encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = sibling(path)
     try:
-        temporary.write_text(json.dumps(value, indent=1) + "\n")
+        temporary.write_bytes(content)
         sync(temporary)
         temporary.replace(path)
     finally:

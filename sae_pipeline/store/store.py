@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -135,6 +135,12 @@ class Store:
         current = self.current_version(key)
         return [path for path in self.all_versions(key) if path.resolve() != current]
 
+    def readable_versions(self, key: str) -> Iterator[Artifact]:
+        """Those whose manifest is sound: the current one, and then newest first."""
+        for path in filter(None, [self.current_version(key), *self.earlier_versions(key)]):
+            with suppress(StoreError):
+                yield Artifact(path)
+
     def known_damage(self, artifact: Artifact) -> set[str]:
         """Files that are missing or cut short, or that `verify` found changed."""
         note = durable.read_json(self._damage_note(artifact.manifest.key)) or {}
@@ -181,3 +187,13 @@ def project_root_of(path: Path) -> Path:
         if marker := durable.read_json(folder / MARKER):
             return Path(folder / marker["project"]).resolve()
     return Path.cwd()
+
+
+def store_of(path: Path) -> Store | None:
+    return next((Store(folder) for folder in path.resolve().parents if (folder / MARKER).exists()), None)
+
+
+def published_ns(version: Artifact) -> int:
+    """A copy of the store that followed the links has lost the current version's name."""
+    stamp = version.folder.name.partition("-")[0]
+    return int(stamp) if len(stamp) == 20 and stamp.isdigit() else (version.folder / MANIFEST).stat().st_mtime_ns

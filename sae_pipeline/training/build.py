@@ -1,7 +1,7 @@
 """Building `saes/<name>`."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from logging import Logger
 from pathlib import Path
 
@@ -12,22 +12,35 @@ from sae_pipeline.runtime import Runtime, format_bytes
 from sae_pipeline.sae.checkpoint import CONFIG, WEIGHTS
 from sae_pipeline.store import durable
 from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.draft import Draft
+from sae_pipeline.store.units import Table
 from sae_pipeline.training import checkpoints
 from sae_pipeline.training.history import METRICS
 from sae_pipeline.training.identity import RECIPE_INPUT, run_name, weights_identity
 from sae_pipeline.training.job import ERROR, Job, Pass, StreamedSet
 from sae_pipeline.training.launch import launch, launch_pass
-from sae_pipeline.training.loop import SUMMARY, train
+from sae_pipeline.training.loop import REBORN, SUMMARY, train
 from sae_pipeline.training.overtaken import set_other_runs_aside
 from sae_pipeline.training.shared_pass import run_pass
+from sae_pipeline.training.updates import obstacle, plan_update, record_of, units_file
 
 
 class SaeBuild:
     """One SAE's draft. If only held-out rows changed, it gets the checkpoint that is already trained."""
 
-    def __init__(self, draft: Draft, config: SaeConfig, root: Path, memmaps: dict[str, Artifact], log: Logger) -> None:
-        self.draft, self.memmaps, manifest = draft, memmaps, draft.manifest
+    def __init__(
+        self,
+        draft: Draft,
+        config: SaeConfig,
+        root: Path,
+        memmaps: dict[str, Artifact],
+        tables: dict[str, Table],
+        initial: Callable[[], Path],
+        log: Logger,
+    ) -> None:
+        """`tables` has each source's training units, and `initial` gives the folder of `init_from`."""
+        self.draft, self.memmaps, self._tables, manifest = draft, memmaps, tables, draft.manifest
         data = {source: memmaps[source].manifest.parts["train"] for source in config.sources}
         own_code = manifest.inputs.get("architecture")
         identity = manifest.parts["weights"] = weights_identity(manifest.inputs, manifest.config, data)
@@ -40,15 +53,51 @@ class SaeBuild:
             metadata=metadata | ({"code": own_code} if own_code else {}),
             recipe=int(manifest.inputs.get(RECIPE_INPUT, 1)),
         )
+        self.previous = next(filter(_has_checkpoint, draft.store.readable_versions(draft.key)), None)
+        """The newest version that is sound."""
+        continues = self._continues(log)
+        previous = draft.reusable(CONFIG, WEIGHTS, METRICS)
+        is_same = previous and (
+            previous.manifest.parts["weights"] == identity or (continues and record_of(previous)["data"] == data)
+        )
+        self._kept = previous if is_same else None
+        if continues and not self._kept:
+            self._plan_update(identity, log)
+        elif config.init_from and not self._kept:
+            self.job.start = initial()
+            self.job.metadata["lineage"] = {"init_from": config.init_from}
         set_other_runs_aside(draft, self.job, log)
         (self.job.folder / ERROR).unlink(missing_ok=True)
-        previous = draft.reusable(CONFIG, WEIGHTS, METRICS)
-        self._kept = previous if previous and previous.manifest.parts["weights"] == identity else None
         self._finished = None if self._kept else checkpoints.sound_step(self.job.folder / checkpoints.FINAL)
         if self._kept:
             log.info(f"{draft.key}: The training rows and settings are as they were, so the weights are kept")
         elif self._finished:
             log.info(f"{draft.key}: An earlier run finished all {self._finished:,} steps, so none is trained again")
+
+    def _continues(self, log: Logger) -> bool:
+        if self.job.config.on_new_data != "continue" or self.draft.force or self.previous is None:
+            return False
+        if cause := obstacle(self.previous, self.draft, next(iter(self.memmaps.values())).details["width"]):
+            log.warning(f"{self.draft.key} cannot continue, since {cause}. It is trained anew, with other numbers.")
+        return not cause
+
+    def _plan_update(self, identity: str, log: Logger) -> None:
+        assert self.previous is not None
+        job, parent = self.job, self.previous.manifest.files[WEIGHTS]["digest"]
+        job.start, job.folder = self.previous.folder, self.draft.work / run_name(fingerprint(identity, parent))
+        job.update = plan_update(self.previous, self.draft, self.memmaps, self._tables)
+        fraction = job.update.new_fraction(job.config)
+        job.metadata["lineage"] = {"continues": parent, "update": job.update.number, "new_fraction": fraction}
+        log.info(f"{self.draft.key}: Continuing from the published SAE. {fraction:.1%} of the rows are new to it.")
+
+    def release(self) -> None:
+        """Lets the version before be dropped."""
+        if self.previous:
+            self.previous.close()
+
+    @property
+    def reborn(self) -> list[int]:
+        return list(durable.read_json(self.job.folder / REBORN) or [])
 
     @property
     def is_needed(self) -> bool:
@@ -71,9 +120,13 @@ class SaeBuild:
 
     def fill_draft(self) -> None:
         draft, manifest = self.draft, self.draft.manifest
+        (draft.folder / "units").mkdir()
+        for number, table in enumerate(self._tables.values()):
+            durable.write_array(draft.folder / units_file(number), table["id"])
         if previous := self._kept:
             for name, record in previous.manifest.files.items():
-                if name in (CONFIG, WEIGHTS, METRICS) or ("/" in name and _is_sound(previous, name)):
+                is_extra = name.startswith(("checkpoints/", "tensorboard/"))
+                if name in (CONFIG, WEIGHTS, METRICS) or (is_extra and _is_sound(previous, name)):
                     draft.link(previous.folder / name, name, record)
             manifest.details["training"] = previous.details["training"]
             manifest.work = {"computed": 0, "reused": previous.details["training"]["rows"]}
@@ -115,6 +168,10 @@ def train_in_passes(
         else:
             run_pass(shared, devices, runtime)
         yield from keys
+
+
+def _has_checkpoint(version: Artifact) -> bool:
+    return not any(version.fault(name, deep=True) for name in (CONFIG, WEIGHTS, METRICS))
 
 
 def _is_sound(previous: Artifact, name: str) -> bool:

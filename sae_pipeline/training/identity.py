@@ -7,11 +7,13 @@ from sae_pipeline.store.digests import fingerprint
 
 RECIPE_INPUT = "recipe"
 """Among a manifest's inputs. The first recipe has none."""
+START_INPUT = "init_from"
 
 
 def weights_identity(inputs: Mapping[str, str], settings: dict[str, Any], data: dict[str, str]) -> str:
     """`data` has the fingerprint of each source's training rows."""
     code = [inputs["stage"], inputs.get("architecture"), *([inputs[RECIPE_INPUT]] if RECIPE_INPUT in inputs else [])]
+    code += [identity for key, identity in inputs.items() if key == START_INPUT or key.startswith("saes/")]
     return fingerprint(code, settings, data)
 
 

@@ -12,6 +12,28 @@ ERROR = "error.json"
 """In a job's folder: why it failed, where that was in another process or beside other jobs."""
 
 
+class SeenUnits(BaseModel):
+    path: Path
+    digest: str
+
+
+class Update(BaseModel):
+    """What has changed since the SAE that a training continues."""
+
+    number: int
+    """Counted from 1 after each whole training."""
+    new: dict[str, float]
+    """The share of each source's rows that it has not trained on."""
+    seen: dict[str, SeenUnits]
+    """For the sources where that is known, and some may be old."""
+    coefficient: float | None = None
+    """The sparsity penalty's, as it ended."""
+
+    def new_fraction(self, config: SaeConfig) -> float:
+        quotas = config.quotas(batch_size=1)
+        return sum(self.new[source] * quota for source, quota in quotas.items()) / sum(quotas.values())
+
+
 class Job(BaseModel):
     config: SaeConfig
     memmaps: dict[str, Path]
@@ -21,6 +43,9 @@ class Job(BaseModel):
     project_root: Path
     metadata: dict[str, Any]
     recipe: int = RECIPE
+    start: Path | None = None
+    """The checkpoint that it starts from."""
+    update: Update | None = None
 
 
 class StreamedSet(BaseModel):

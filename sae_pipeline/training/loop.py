@@ -8,55 +8,28 @@ from itertools import islice
 
 import torch
 
-from sae_pipeline.activations.batches.mixture import Mixture, training_rows
-from sae_pipeline.activations.storage.reader import open_activations
+from sae_pipeline.activations.batches.mixture import Mixture
 from sae_pipeline.config.saes import (
     BALANCING,
     CHECKPOINT_SECONDS,
     OUTWEIGHED,
-    Training,
-    default_batch_size,
-    default_rows,
 )
-from sae_pipeline.errors import ConfigError, DeviceMemoryError, TrainingError
+from sae_pipeline.errors import DeviceMemoryError, TrainingError
 from sae_pipeline.hardware import on_device
 from sae_pipeline.runtime import Progress, Runtime
 from sae_pipeline.sae.base import Sae
-from sae_pipeline.sae.registry import architecture_class
 from sae_pipeline.store import durable
 from sae_pipeline.training import checkpoints
 from sae_pipeline.training.history import Point, history_writer
 from sae_pipeline.training.interrupts import HeldInterrupts
 from sae_pipeline.training.job import Job
+from sae_pipeline.training.preparation import prepare
 from sae_pipeline.training.ranks import Ranks
-from sae_pipeline.training.recipe import Recipe
-from sae_pipeline.training.sample import SAMPLE_ROWS, Sample
 from sae_pipeline.training.step import Trainer
 
-SUMMARY = "summary.json"
+SUMMARY, REBORN = "summary.json", "reborn.json"
 STOPPED = "Training was stopped, on every device. Run again to resume."
 _OBSERVE_SECONDS = 2
-
-
-def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
-    config = job.config
-    sources = {name: open_activations(path, "train") for name, path in job.memmaps.items()}
-    size = config.batch_size or default_batch_size(default_rows(config, training_rows(sources[config.sources[0]])))
-    quotas = config.quotas(size)
-    mixture = Mixture(sources, quotas, config.seed, config.shuffle_rows, config.buffer_rows)
-    if mixture.batch_size % ranks.count:
-        raise ConfigError(
-            f"A batch of {mixture.batch_size} does not divide among {ranks.count} devices. Set `batch_size`."
-        )
-    rows = default_rows(config, round(mixture.batches_per_epoch * mixture.batch_size))
-    if mixture.streamed and not config.rows:  # a last step that is not full would cost a round of the next epoch
-        rows = max(rows - rows % (mixture.batch_size * config.accumulate), 1)
-    training = Training(**config.model_dump(include=set(Training.model_fields)))
-    recipe = Recipe.of(training, mixture.width, rows, mixture.batch_size, job.recipe)
-    architecture = architecture_class(config.architecture, job.project_root)
-    drawn, numbers = mixture.sample(SAMPLE_ROWS)
-    sample = Sample(drawn, mixture.stats, numbers, mixture.quotas)
-    return Trainer(architecture, training, recipe, sample, device, ranks), mixture
 
 
 def train(job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks()) -> None:  # noqa: B008
@@ -81,7 +54,7 @@ class Run:
     """One SAE from its last checkpoint on, with its logging and checkpoints. Only the first rank writes."""
 
     def __init__(self, job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks(), name: str = "") -> None:  # noqa: B008
-        self._job, self._runtime, self._label = job, runtime, name and f"{name}: "
+        self.job, self._runtime, self._label = job, runtime, name and f"{name}: "
         with _naming_what_to_lower():
             self._trainer, self.mixture = trainer, mixture = prepare(job, device, ranks)
         trainer.positions = {f"position.{source}": rows.position for source, rows in mixture.streamed.items()}
@@ -121,18 +94,19 @@ class Run:
 
     def lacking(self) -> list[str]:
         """The streamed sources that the next step waits for."""
-        return self.mixture.lacking(self._job.config.accumulate)
+        return self.mixture.lacking(self.job.config.accumulate)
 
     def step(self) -> bool:
         """False after the last, when the finished checkpoint is written."""
         with _naming_what_to_lower():
-            self._trainer.step(islice(self._batches, self._job.config.accumulate))
-        step, every = self.steps_done, self._job.config.checkpoint_every
+            self._trainer.step(islice(self._batches, self.job.config.accumulate))
+        step, every = self.steps_done, self.job.config.checkpoint_every
         if step == self._trainer.recipe.steps:
             point = self.measure()
             if self._write:
-                durable.write_json(self._job.folder / SUMMARY, self._summary | self._setup)
-                checkpoints.save_final(_finished(self._trainer, self._job), self._job.folder)
+                durable.write_json(self.job.folder / SUMMARY, self._summary | self._setup)
+                durable.write_json(self.job.folder / REBORN, self._trainer.reborn)
+                checkpoints.save_final(_finished(self._trainer, self.job), self.job.folder)
             self._runtime.observe(point)
             return False
         if step % self._log_every == 0:
@@ -164,7 +138,7 @@ class Run:
             self._runtime.log.info(self._label + said)
 
     def _save(self) -> None:
-        job, trainer = self._job, self._trainer
+        job, trainer = self.job, self._trainer
         if self._write and self._saved_step < trainer.steps_done:
             checkpoints.save_step(trainer, _finished(trainer, job), job.folder, job.config.keep_checkpoints)
         self._saved_at, self._saved_step = time.monotonic(), trainer.steps_done

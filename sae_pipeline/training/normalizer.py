@@ -1,7 +1,7 @@
 """The coordinates that training works in, and folding them into a checkpoint that takes raw rows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -62,6 +62,10 @@ class Normalizer:
         return Normalizer(
             self.origin.to(device), self.start.to(device), preconditioner, self.scale, self.deviation, self.standardize
         )
+
+    def rescaled(self, scale: float) -> "Normalizer":
+        growth = scale / self.scale
+        return replace(self, start=self.start * growth, scale=scale, deviation=self.deviation * growth)
 
     def targets(self, raw: Tensor) -> Tensor:
         rows = raw.to(torch.float32, copy=True)

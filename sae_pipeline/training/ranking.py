@@ -7,6 +7,8 @@ it, which then stops firing there. Reconstructing some rows from only the common
 import torch
 from torch import Tensor
 
+from sae_pipeline.training.ranks import Ranks
+
 _MEMORY_STEPS = 50
 _SHORTEST, _LONGEST = 1 / 32, 1 / 2
 """The prefixes that rows with dropout keep, as shares of the dictionary. They are spread evenly in the logarithm."""
@@ -20,6 +22,10 @@ class Ranking:
         self.places = torch.arange(latents, device=device)
         """Of each latent, with 0 for the commonest."""
         self._frequencies = torch.zeros(latents, device=device)
+
+    def start_at(self, frequencies: Tensor, ranks: Ranks) -> None:
+        self._frequencies[: len(frequencies)] = frequencies
+        ranks.from_first(self._frequencies)
 
     def record(self, fired: Tensor) -> None:
         self._frequencies.lerp_(fired, 1 / _MEMORY_STEPS)

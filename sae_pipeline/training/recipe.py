@@ -1,7 +1,7 @@
 """The settings that follow from a run's length and width, unless the user gave them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sae_pipeline.config.saes import RECIPE, Training
@@ -9,6 +9,7 @@ from sae_pipeline.sae.base import Defaults, Sae
 from sae_pipeline.sae.registry import BUILT_IN
 
 _STAIRS, _FALLING_SHARE = 8, 0.8
+_SHORTEST_UPDATE, _UPDATE_PER_NEW, _FEWEST_UPDATE_STEPS, _LOWEST_UPDATE_RATE = 0.1, 2.5, 32, 0.1
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,19 @@ class Recipe:
             lift=defaults.lift if aux_weight else 0,
             k_start=defaults.k_start,
             recorded={key: value for key, value in defaults.recorded.items() if getattr(config, key) is None},
+        )
+
+    def for_update(self, new_fraction: float) -> "Recipe":
+        """Long enough to replay some old rows beside each new one. Latents wander at the full rate, so it has less."""
+        share = max(_SHORTEST_UPDATE, _UPDATE_PER_NEW * new_fraction)
+        steps = min(max(int(self.steps * share), _FEWEST_UPDATE_STEPS), self.steps)
+        return replace(
+            self,
+            steps=steps,
+            lr=self.lr * max(_LOWEST_UPDATE_RATE, new_fraction**2 / 2),
+            schedule="linear",
+            warmup_steps=min(math.ceil(steps / 5), max(self.warmup_steps, 20)),  # Adam's moments start from nothing
+            decay_steps=round(0.7 * steps),
         )
 
     def k_multiple(self, step: int) -> float:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sae_pipeline.activations.batches.blend import Blend
 from sae_pipeline.activations.harvest.streaming import Rounds
 from sae_pipeline.activations.storage.rows import check_finite
 from sae_pipeline.datasets.reader import DatasetUnits
@@ -34,6 +35,9 @@ class _Round(NamedTuple):
     set: str
     precision: str
     span: tuple[int, int]
+    blend: Blend
+    seen: str
+    """The digest of the units that are old. SAEs with the same past share their rounds."""
 
 
 class _Request(NamedTuple):
@@ -60,6 +64,8 @@ class _SharedPass:
         self._sites = {name: each for job in shared.jobs.values() for name, each in provenances(job.metadata).items()}
         self._runs: dict[str, Run] = {}
         self._rounds: dict[str, Rounds] = {}
+        updates = [job.update for job in shared.jobs.values() if job.update]
+        self._seen = {seen.digest: seen.path for update in updates for seen in update.seen.values()}
         self._models: dict[tuple[str, str], ModelAdapter] = {}
 
     def run(self) -> None:
@@ -103,11 +109,12 @@ class _SharedPass:
 
     def _request(self, run: Run, source: str) -> _Request:
         rows, site = run.mixture.streamed[source], self._sites[source]
-        wanted = _Round(source.partition("/")[0], site.precision, rows.stream.span(rows.next_visit))
+        seen = run.job.update.seen[source].digest if run.job.update and source in run.job.update.seen else ""
+        wanted = _Round(source.partition("/")[0], site.precision, rows.stream.span(rows.next_visit), rows.blend, seen)
         return _Request(rows.next_visit, wanted, source, rows.stream.needed, rows.stream.units)
 
     def _compute(self, requests: list[_Request]) -> dict[str, Tensor]:
-        (name, precision, span), log, ranks = requests[0].round, self._runtime.log, self._ranks
+        (name, precision, span, blend, seen), log, ranks = requests[0].round, self._runtime.log, self._ranks
         streamed = self._shared.sets[name]
         if name not in self._rounds:
             batcher = InputBatcher(streamed.spec, DatasetUnits(Artifact(streamed.dataset)))
@@ -123,7 +130,8 @@ class _SharedPass:
             return batch % ranks.count == ranks.number and not self._interrupts.pending
 
         sites = {request.source: self._sites[request.source] for request in requests}
-        found = self._rounds[name].compute(self._models[name, precision], sites, span, is_mine, log)
+        loaded = self._rounds[name].load(span, blend, self._seen.get(seen))
+        found = self._rounds[name].compute(self._models[name, precision], sites, loaded, is_mine, log)
         self._stop_if_asked()
         return {source: ranks.sum(rows.to(self._devices[0])) for source, rows in found.items()}
 

@@ -11,10 +11,10 @@ _INTEGRAL_GAIN = 0.05
 class SparsityController:
     """Proportional-integral control of the coefficient's logarithm. Its tensors change in place, for CUDA graphs."""
 
-    def __init__(self, sae: Sae, device: str) -> None:
+    def __init__(self, sae: Sae, device: str, known: float | None = None) -> None:
         fixed, self._k = sae.config.coefficient, sae.k
         self.active = sae.penalty_start is not None and fixed is None
-        start = (sae.penalty_start or 1) / sae.width if fixed is None else fixed
+        start = (known or (sae.penalty_start or 1) / sae.width) if fixed is None else fixed
         self.coefficient = torch.tensor(float(start), device=device)
         self._integral = self.coefficient.log()
 

@@ -21,6 +21,7 @@ from sae_pipeline.training.recipe import Recipe
 from sae_pipeline.training.row_scales import RowScales, Scaled
 from sae_pipeline.training.sample import Sample
 from sae_pipeline.training.sparsity import SparsityController
+from sae_pipeline.training.warm_start import WarmStart
 
 _FEWEST_AUX_ROWS, _MOST_AUX_ROWS = 128, 512
 """AuxK sees an eighth of a batch, within these: dead latents have no other gradient, so a noisy one is enough."""
@@ -41,6 +42,7 @@ class Trainer:
         sample: Sample,
         device: str = "cpu",
         ranks: Ranks = Ranks(),  # noqa: B008  (it is frozen)
+        start: WarmStart | None = None,
     ) -> None:
         self.recipe, self._ranks, self.steps_done = recipe, ranks, 0
         self.between_steps = True
@@ -52,7 +54,13 @@ class Trainer:
         is_first_recipe, share = recipe.version == 1, ranks.share(recipe.batch_size)
         sample = sample if is_first_recipe else sample.typical(config.standardize)
         normalizer = Normalizer.fit(config, sample.stats, sample.rows, recipe.whiten)
-        initialize(sae, normalizer, sample.rows)
+        normalizer = start.normalizer(normalizer) if start else normalizer
+        if start is None or start.sae.latents < sae.latents:
+            initialize(sae, normalizer, sample.rows)
+        if start:
+            start.load_into(sae, normalizer, sample.rows)
+        self.reborn = start.reborn.tolist() if start else []
+        self._keeps_numbers = start is not None
         self._scales = None if is_first_recipe else RowScales(sample, normalizer, share, bool(config.balance), device)
         sae.to(device)
         for tensor in sae.state_dict().values():  # machines may round differently, and would never meet again
@@ -69,7 +77,7 @@ class Trainer:
         self._optimizer = Optimizer(sae, recipe, self.dtype, normalizer.deviation, ranks)
         self._backend = backend_for(sae.b_dec.device)
         self.kernels = (use_fastest_selection(sae.encoder) if config.precision == "auto" else self._backend).name
-        self._sparsity = SparsityController(sae, device)
+        self._sparsity = SparsityController(sae, device, start.coefficient if start else None)
         self.idle_steps = torch.zeros(sae.latents, dtype=torch.int64, device=device)
         self._reviving = torch.zeros(sae.latents, dtype=torch.bool, device=device)
         self._dead_first = torch.zeros_like(self.idle_steps)
@@ -85,6 +93,8 @@ class Trainer:
         self._most_outliers = max(sae.k * rows // (4 * sae.latents), 1) if has_thresholds else None
         is_ranked = recipe.nested_dropout or (sae.is_ordered and not is_first_recipe)
         self._ranking, self._k = Ranking(sae.latents, device) if is_ranked else None, sae.k
+        if self._ranking and start:
+            self._ranking.start_at(start.usage.frequencies * recipe.batch_size, ranks)
         prefixes = kept_prefixes(config.accumulate * recipe.batch_size, sae.latents, recipe.nested_dropout)
         self._prefixes = prefixes.view(config.accumulate, -1)[:, share].to(device)
         # A CUDA graph needs a steady number of non-zero codes. A fixed coefficient or a user's class may vary it.
@@ -227,7 +237,7 @@ class Trainer:
         sae.load_state_dict(self.sae.state_dict())
         if sae.config.coefficient is None:
             calibrate(sae, self._normalizer.inputs(self._normalizer.targets(self._calibration_rows), torch.float32))
-        if sae.is_ordered and self._ranking:
+        if sae.is_ordered and self._ranking and not self._keeps_numbers:
             sae.reorder(self._ranking.places.argsort())
         self._normalizer.fold(sae)
         return sae.cpu().eval()

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Generator
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sae_pipeline.activations.batches.blend import Blend, are_new
 from sae_pipeline.activations.batches.prefetch import prefetched
 from sae_pipeline.activations.batches.quotas import Quotas
-from sae_pipeline.activations.batches.row_stream import RowStream
+from sae_pipeline.activations.batches.row_stream import BlendedStream, RowStream
 from sae_pipeline.activations.batches.streamed_rows import StreamedRows
-from sae_pipeline.activations.storage.reader import Activations
+from sae_pipeline.activations.storage.reader import Activations, divided
 from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.hardware import on_device
@@ -38,7 +40,8 @@ class Mixture:
             widths = ", ".join(f"{name} has width {sources[name].width}" for name in names)
             raise ConfigError(f"Sources of unequal widths cannot be mixed: {widths}. Remove some from `data`.")
         self._quotas = Quotas({name: quotas[name] for name in names})
-        self._streams = {
+        self._shuffling = shuffle_rows, buffer_rows
+        self._streams: dict[str, RowStream | BlendedStream] = {
             name: RowStream(sources[name], [seed, number], shuffle_rows, buffer_rows)
             for number, name in enumerate(names)
         }
@@ -53,6 +56,19 @@ class Mixture:
         self.batches_per_epoch = self._quotas.batches_per_epoch(
             {name: training_rows(rows) for name, rows in sources.items()}
         )
+
+    def blend_in(self, name: str, blend: Blend, seen: Path | None) -> Activations:
+        """Puts a source's new rows first, before any batch is taken. Returns those of them that are stored."""
+        whole = self._streams[name]
+        assert isinstance(whole, RowStream)
+        new, old = divided(whole.rows, lambda ids: are_new(ids, seen, blend.natural))
+        if streamed := self.streamed.get(name):
+            streamed.blend_in(blend)
+            return new
+        parts = (new, old) if len(new) and len(old) else (whole.rows,)
+        streams = [RowStream(rows, [*whole.seed, blend.update, n], *self._shuffling) for n, rows in enumerate(parts)]
+        self._streams[name] = BlendedStream(whole, streams[0], streams[1], blend) if streams[1:] else streams[0]
+        return new
 
     def lacking(self, batches: int) -> list[str]:
         """The streamed sources that must get another round before so many batches can be taken."""

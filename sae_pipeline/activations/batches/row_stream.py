@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sae_pipeline.activations.batches.blend import Blend
 from sae_pipeline.activations.batches.shuffle_buffer import ShuffleBuffer
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.activations.storage.rows import to_tensor
@@ -105,3 +106,19 @@ class RowStream:
         else:
             self._order = random.permutation(indexes)
         self._window = window
+
+
+class BlendedStream:
+    """A source's new and old rows, each in a stream of its own."""
+
+    def __init__(self, whole: RowStream, new: RowStream, old: RowStream, blend: Blend) -> None:
+        self.rows, self.seed, self.row_bytes, self.buffered = whole.rows, whole.seed, whole.row_bytes, whole.buffered
+        self._new, self._old, self._blend = new, old, blend
+
+    def keep_on(self, device: str) -> None:
+        for stream in (self._new, self._old):
+            stream.keep_on(device)
+
+    def take(self, position: int, count: int, pinned: bool = False) -> Tensor:
+        first, last = self._blend.new_before(position), self._blend.new_before(position + count)
+        return torch.cat([self._new.take(first, last - first), self._old.take(position - first, count - last + first)])

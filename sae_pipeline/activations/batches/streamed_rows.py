@@ -1,12 +1,15 @@
 """One SAE's way through the rounds of one streamed source."""
 
+import math
 from collections import deque
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sae_pipeline.activations.batches.blend import Blend
 from sae_pipeline.activations.storage.stream import Stream
 
 
@@ -24,6 +27,12 @@ class StreamedRows:
         self.position = torch.zeros(2, dtype=torch.int64)
         """The visit that the next row belongs to, and how many of its rows are taken: all that a checkpoint needs."""
         self._held: deque[_Held] = deque()
+        self.blend = Blend()
+
+    def blend_in(self, blend: Blend) -> None:
+        """The stream is cut to the run's length, with a little to spare, so that no item is computed in vain."""
+        items = math.ceil(1.02 * blend.length * self.stream.items / self.stream.rows) + 1
+        self.stream, self.blend = replace(self.stream, items=items), blend._replace(length=items)
 
     @property
     def held(self) -> int:

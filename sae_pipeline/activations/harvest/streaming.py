@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from logging import Logger
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sae_pipeline.activations.batches.blend import Blend, are_new
 from sae_pipeline.activations.storage.stream import Stream, item_order
 from sae_pipeline.config.activations import STREAM_ROWS
 from sae_pipeline.datasets.caps import ORDER_FILE, pool
@@ -22,6 +24,8 @@ from sae_pipeline.store import units
 
 _ITEMS_COUNTED = 4096
 _FEWEST_ROUND_ITEMS, _MOST_ROUND_ITEMS = 16, 8192
+Loaded = tuple[list[object], list[int]]
+"""Items, and the seed of each."""
 
 
 def pool_of(dataset: DatasetUnits, needed: int | None) -> NDArray[np.int64]:
@@ -42,20 +46,36 @@ def round_items(spec: ModelSpec) -> int:
     return max(wanted, 1) if config.round_rows else int(np.clip(wanted, _FEWEST_ROUND_ITEMS, _MOST_ROUND_ITEMS))
 
 
+def training_units(dataset: DatasetUnits, needed: int | None) -> NDArray[np.int64]:
+    inside = pool_of(dataset, needed)
+    return inside.compress(dataset.table["split"][inside] == units.TRAIN)
+
+
 class Rounds:
     """The training items of one set, in the order of its seed."""
 
     def __init__(self, batcher: InputBatcher, needed: int | None) -> None:
         self.batcher, self._needed, table = batcher, needed, batcher.dataset.table
-        inside = pool_of(batcher.dataset, needed)
-        self._units = inside[table["split"][inside] == units.TRAIN]
-        self._starts = units.starts(table["count"][self._units])
+        self._units = training_units(batcher.dataset, needed)
         self.digest = units.content_digest(table[self._units])
 
-    def _load(self, start: int, stop: int) -> tuple[list[object], list[int]]:
-        numbers = item_order(int(self._starts[-1]), self.batcher.spec.config.seed, start, stop)
-        places = np.searchsorted(self._starts, numbers, "right") - 1
-        return self.batcher.load_items(self._units[places].tolist(), (numbers - self._starts[places]).tolist())
+    def _load(self, chosen: NDArray[np.int64], start: int, stop: int, update: int = 0) -> Loaded:
+        """A stretch of those units' items."""
+        if start == stop:
+            return [], []
+        starts = units.starts(self.batcher.dataset.table["count"][chosen])
+        numbers = item_order(int(starts[-1]), self.batcher.spec.config.seed + update, start, stop)
+        places = np.searchsorted(starts, numbers, "right") - 1
+        return self.batcher.load_items(chosen[places].tolist(), (numbers - starts[places]).tolist())
+
+    def load(self, span: tuple[int, int], blend: Blend, seen: Path | None) -> Loaded:
+        if not blend.update:
+            return self._load(self._units, *span)
+        is_new = are_new(self.batcher.dataset.table["id"][self._units], seen, blend.natural)
+        first, last = map(blend.new_before, span)
+        new = self._load(self._units[is_new], first, last, blend.update)
+        old = self._load(self._units[~is_new], span[0] - first, span[1] - last, blend.update)
+        return new[0] + old[0], new[1] + old[1]
 
     def _row_counts(self, layout: Layout, items: list[object], seeds: list[int]) -> NDArray[np.int64]:
         spec = self.batcher.spec
@@ -64,8 +84,10 @@ class Rounds:
         return row_counts(spec, layout, Items.of(spec, items, seeds)).numpy()
 
     def plan(self, layout: Layout, most_rows: int | None, model_bytes: int) -> Stream:
-        total = int(self._starts[-1])
-        counts = self._row_counts(layout, *self._load(0, min(total, 1 if layout.positions else _ITEMS_COUNTED)))
+        total = int(self.batcher.dataset.table["count"][self._units].sum())
+        counts = self._row_counts(
+            layout, *self._load(self._units, 0, min(total, 1 if layout.positions else _ITEMS_COUNTED))
+        )
         if not counts.any():
             raise DataError(f"{self.batcher.spec.where}: the token policy leaves no rows. Add text, or set `keep`.")
         items, rows = total, round(float(counts.mean()) * total)
@@ -78,12 +100,12 @@ class Rounds:
         self,
         adapter: ModelAdapter,
         sites: Mapping[str, Provenance],
-        span: tuple[int, int],
+        loaded: Loaded,
         is_mine: Callable[[int], bool],
         log: Logger,
     ) -> dict[str, Tensor]:
         """Each site's rows in the order of the items, on the model's device. Batches that are not mine stay zero."""
-        items, seeds = self._load(*span)
+        items, seeds = loaded
         layouts = {each.layout for each in sites.values()}
         starts = {layout: torch.from_numpy(units.starts(self._row_counts(layout, items, seeds))) for layout in layouts}
         dtype = getattr(torch, self.batcher.spec.config.dtype)

@@ -5,7 +5,7 @@ import operator
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -42,9 +42,7 @@ class Activations:
         self._stored_as = np.dtype(STORED_AS[artifact.details["dtype"]])
         table = load_table(artifact)
         self._units = np.flatnonzero(table["split"] == units.split_number(split) if split else table["count"])
-        self._table = table[self._units]
-        self._starts = units.starts(self._table["count"])
-        self._segments, self._shifts = self._table["segment"].copy(), self._table["offset"] - self._starts[:-1]
+        self._index(table[self._units])
         self._origins = Origins(artifact)
         self.stream = Stream.read(artifact.details.get("stream"), artifact.folder)
         """Set where the stored training rows are only a sample."""
@@ -52,6 +50,16 @@ class Activations:
         self._external_stamp = artifact.manifest.external.get("stamp")
         self._maps: OrderedDict[tuple[int, str], NDArray[Any]] = OrderedDict()
         self._lock = threading.Lock()
+
+    def _index(self, table: units.Table) -> None:
+        self._table, self._starts = table, units.starts(table["count"])
+        self._segments, self._shifts = table["segment"].copy(), table["offset"] - self._starts[:-1]
+
+    def _only(self, chosen: NDArray[np.bool_]) -> "Activations":
+        part = Activations(self._artifact, self._split)
+        part._units = self._units[chosen]
+        part._index(self._table[chosen])
+        return part
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Activations, (self._artifact, self._split)
@@ -177,6 +185,12 @@ class Activations:
             if now != self._external_stamp:
                 _external_file(self._artifact)
                 self._external_stamp = now
+
+
+def divided(rows: Activations, are_chosen: Callable[[units.Ids], NDArray[np.bool_]]) -> tuple[Activations, Activations]:
+    """The units whose ids are chosen, and the others."""
+    chosen = are_chosen(rows._table["id"])
+    return rows._only(chosen), rows._only(~chosen)
 
 
 def _external_file(artifact: Artifact) -> Path:

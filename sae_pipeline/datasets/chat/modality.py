@@ -70,7 +70,7 @@ class Chat(Text):
     def shown(self, item: Item, spec: InputSpec) -> dict[str, Any]:
         """Where each turn begins. The template's own tokens are shown as they are."""
         firsts = np.flatnonzero(np.diff(item["roles"], prepend=np.uint8(0)))
-        return {"roles": [(int(at), ROLES[item["roles"][at]]) for at in firsts]}
+        return {"roles": [{"start": int(at), "role": ROLES[item["roles"][at]]} for at in firsts]}
 
     def summary(self, items_at_limit: Iterable[Item], context: int) -> tuple[dict[str, Any], list[str]]:
         cut = sum(int(item["length"][0]) > context for item in items_at_limit)

@@ -1,6 +1,5 @@
 """Square pictures, at each of a dataset's resolutions."""
 
-import base64
 import io
 import os
 from collections.abc import Callable, Sequence
@@ -55,12 +54,12 @@ class Images(Modality):
     def made_up_item(self, spec: InputSpec) -> Item:
         return {spec.resolution: np.zeros((3, spec.resolution or 0, spec.resolution or 0), np.uint8)}
 
-    def shown(self, item: Item, spec: InputSpec) -> dict[str, str]:
+    def shown(self, item: Item, spec: InputSpec) -> dict[str, bytes]:
         image, stream = Image.fromarray(item[spec.resolution].transpose(1, 2, 0)), io.BytesIO()
         image.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
         kind = "png" if image.width <= 64 else "jpeg"
         image.save(stream, kind, quality=80)
-        return {"image": f"data:image/{kind};base64,{base64.b64encode(stream.getvalue()).decode()}"}
+        return {"image": stream.getvalue()}
 
 
 def _picture(image: Any) -> Image.Image:

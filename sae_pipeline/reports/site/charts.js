@@ -12,7 +12,7 @@ function svg(tag, attributes, ...children) {
 function chart(title, top, labels, marks) {
   const {width, height, left, right, bottom} = CHART;
   const levels = [0, 0.5, 1].flatMap(share => [
-    svg("line", {x1: left, x2: right, y1: chartY(share), y2: chartY(share), stroke: "#e4e7ec"}),
+    svg("line", {x1: left, x2: right, y1: chartY(share), y2: chartY(share), stroke: "var(--line)"}),
     svg("text", {x: left - 5, y: chartY(share) + 4, "text-anchor": "end"}, short(top * share)),
   ]);
   const ticks = labels.map((label, at) => svg("text", {

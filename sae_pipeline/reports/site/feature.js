@@ -1,21 +1,36 @@
 // A feature's own page.
 
-async function featurePage(summary, id) {
-  const feature = await loadFeature(summary, id);
+async function featurePage(summary, number) {
+  const feature = await loadFeature(summary, number);
   const groups = await Promise.all(feature.groups.map(group => Promise.all(group.map(each => loadExample(summary, each)))));
   const titles = ["Strongest examples", ...summary.ranges.map(([low, high]) => `Samples from ${100 * low}–${100 * high}% of the largest`)];
-  const examples = groups.map((group, at) => group.length > 0 && card(titles[at], exampleList(group, feature.max)));
-  const neighbour = (label, other) => summary.features[other] && featureLink(other, label);
-  const navigation = el("div", "controls", el("h2", "", `Feature #${id}`), neighbour("‹ Previous", id - 1), neighbour("Next ›", id + 1), el("a", {href: "#"}, "All"));
-  const facts = el("p", "", `Fires on ${whole(feature.count)} of ${whole(summary.rows)} rows (${percent(feature.count / summary.rows)}).`);
+  const isShaded = groups[0].some(example => example.grid || example.tokens), hasMaps = groups[0].some(example => example.grid);
+  const examples = groups.map((group, at) => group.length > 0 && card(titles[at], !at && isShaded && legend(feature.max, hasMaps), exampleList(group, feature.max)));
+  const step = (id, text, other) => other in summary.columns.density && Object.assign(featureLink(other, text), {id});
+  const navigation = el("div", "controls", el("h2", "", `Feature #${number}`), step("previous", "‹ Previous", number - 1), step("next", "Next ›", number + 1), el("a", {href: lastTable, className: "to-table"}, "All"));
+  const facts = el("p", "", `Fires on ${whole(feature.count)} of ${whole(feature.rows)} rows (${percent(feature.density)}).`);
+  const seeds = feature.reproduced !== null && el("p", "", `${percent(feature.reproduced)} of the other seeds reproduce it. The mean cosine to their nearest is ${feature.seed_cosine.toFixed(2)}.`);
   const histogram = feature.count > 0 && barChart("Rows by activation", feature.histogram, ["0", short(feature.max / 2), short(feature.max)]);
-  const nearest = feature.nearest.map(([other, cosine]) => el("div", "line",
-    el("span", "", featureLink(other), " ", summary.atoms && atom(summary, other), summary.features[other][2].slice(0, 2).map(chip)), el("span", "note", cosine.toFixed(2))));
+  const nearest = feature.neighbours.map(([other, cosine]) => el("div", "line",
+    el("span", "clipped", featureLink(other), " ", summary.atoms && atom(summary, other), lazyLabel(summary, other)), el("span", "note", cosine.toFixed(2))));
   const side = el("div", "",
-    card("", navigation, summary.atoms && el("div", "", atom(summary, id, "large")), feature.words.map(chip), facts, histogram),
-    feature.promotes && card("Effect on the next token", el("div", "pair", tokenList("promotes", feature), tokenList("suppresses", feature))),
+    card("", navigation, naming(feature), summary.atoms && el("div", "", atom(summary, number, "large")), feature.tokens.map(chip), facts, past(summary, feature), seeds, histogram),
+    card("Name it", el("p", "note", `Add this line to ${summary.people.file}, beside the project file, and build.`), el("code", "whole", `${number}@${feature.id}: your label`)),
+    feature.promotes.length > 0 && card("Effect on the next token", el("div", "pair", tokenList("promotes", feature), tokenList("suppresses", feature))),
     card("Nearest by decoder cosine", nearest));
-  return el("div", "columns", side, el("div", "", feature.count ? examples : card("", "This feature never fires on the report's rows.")));
+  return el("div", "columns", side, el("div", "", feature.count ? examples : card("", "This feature never fires on these rows.")));
+}
+
+function naming(feature) {
+  const {label, by, score, reliable, note, generated} = feature;
+  const scored = score === null ? "Too few unseen examples to score it." : `AUROC ${score.toFixed(2)} on unseen examples${reliable ? "" : ", which is no better than chance"}.`;
+  const origin = reliable === null ? generated && ["Generated: ", el("bdi", "", generated)] : `${by === "embedded" ? "From its examples" : `By ${by}`}. ${scored}`;
+  return el("div", "naming", label && [el("p", "name", labelOf(feature)), el("p", "note", origin)], note && el("p", "text", note));
+}
+
+function past({versions}, {status, previous, cosine}) {
+  const text = {kept: "Kept since the last version", moved: `Was #${previous} in the last version`, split: `Split from the last version's #${previous}`}[status];
+  return versions.at(-1).changes && el("p", "", text ? `${text}, at a cosine of ${cosine.toFixed(2)}.` : `${status === "born" ? "Born" : "Reborn"} in this version.`);
 }
 
 function tokenList(kind, feature) {

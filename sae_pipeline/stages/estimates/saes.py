@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from sae_pipeline.config.labels import Labels
 from sae_pipeline.config.saes import CHECKPOINT_SECONDS, SaeConfig, default_batch_size, default_rows
 from sae_pipeline.footprint import Footprint, check_fit, passes, stored_size, together
 from sae_pipeline.pipeline.stage import Estimate, Estimating
@@ -14,7 +15,7 @@ _ROWS_JUDGED = 32768
 """After training: the held-out rows, and the check for repeated ones."""
 _VOCABULARY = 50_000
 """Finding the promoted tokens costs as much as encoding this many rows."""
-_REPORT_BYTES_PER_FEATURE, _REPORT_BYTES_PER_ROW, _SECONDS_PER_FEATURE = 1800, 8, 0.001
+_FEATURE_BYTES, _LABEL_BYTES, _BYTES_PER_ROW, _SECONDS_PER_FEATURE = 1800, 330, 8, 0.001
 
 
 def _footprint(node: "SaeNode", asked: Estimating) -> Footprint | None:
@@ -113,11 +114,32 @@ def estimate_evaluation(node: "SaeNode", asked: Estimating) -> Estimate:
     return Estimate(seconds=seconds)
 
 
-def estimate_report(node: "SaeNode", asked: Estimating) -> Estimate:
+def estimate_features(node: "SaeNode", asked: Estimating) -> Estimate:
     if not (facts := asked.earlier[node.key].facts):
         return Estimate()
-    rows = min(sum(asked.earlier[f"memmaps/{each}"].rows or 0 for each in node.config.sources), node.config.report_rows)
-    size = round(_REPORT_BYTES_PER_FEATURE * facts["latents"] + _REPORT_BYTES_PER_ROW * rows)
-    if "encode" not in facts:
-        return Estimate(size=size)
-    return Estimate(size=size, seconds=facts["encode"] * (rows + _VOCABULARY) + _SECONDS_PER_FEATURE * facts["latents"])
+    config, latents = node.config, facts["latents"]
+    stored = sum(asked.earlier[f"memmaps/{each}"].rows or 0 for each in config.sources)
+    rows = min(stored, config.report_rows)
+    size, seconds = round(_FEATURE_BYTES * latents + _BYTES_PER_ROW * rows), None
+    if "encode" in facts:
+        further = min(stored - rows, config.rare_rows) * ("topk" in config.architecture.split("_"))
+        seconds = facts["encode"] * (rows + further + _VOCABULARY) + _SECONDS_PER_FEATURE * latents
+    return Estimate(size=size, seconds=seconds, facts={"latents": latents})
+
+
+def estimate_labels(name: str, config: Labels, asked: Estimating) -> Estimate:
+    """A chat model gets one request to write each label, and one to score it."""
+    latents = asked.earlier[f"features/{name}"].facts.get("latents", 0)
+    count = min(latents, config.max_features or latents) if config.url and config.generate else 0
+    current = asked.identities.store.current(f"labels/{name}")
+    if current and f"features/{name}" not in asked.stale and count:
+        is_alike = all(current.manifest.config.get(key) == getattr(config, key) for key in ("model", "max_features"))
+        count = current.details.get("unanswered", count) if is_alike else count
+    seconds = _SECONDS_PER_FEATURE * latents if asked.measures else None
+    return Estimate(size=_LABEL_BYTES * latents, seconds=seconds, requests=2 * count)
+
+
+def estimate_report(name: str, asked: Estimating) -> Estimate:
+    features = asked.earlier[f"features/{name}"]
+    seconds = _SECONDS_PER_FEATURE / 2 * features.facts.get("latents", 0) if asked.measures else None
+    return Estimate(size=features.size, seconds=seconds)

@@ -1,0 +1,84 @@
+"""Where each latent fires. One pass over the rows spills codes to disk by latent, so memory holds one bucket."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from sae_pipeline.evaluation.coding import encode_rows
+from sae_pipeline.features.corpus import Corpus, Part
+from sae_pipeline.runtime import Progress, Runtime
+from sae_pipeline.sae.base import Sae
+from sae_pipeline.sae.registry import BUILT_IN
+
+BUCKET = 256
+RARE = 32
+"""A latent that fires on fewer of the main rows also searches the further ones."""
+_ENTRY = np.dtype([("latent", "<i4"), ("row", "<i8"), ("value", "<f4")])
+_SPILL_ENTRIES = 1 << 20
+
+
+class Firings:
+    def __init__(self, sae: Sae, corpus: Corpus, scratch: Path, runtime: Runtime) -> None:
+        self._scratch, self._latents, self._runtime = scratch, sae.latents, runtime
+        self.counts = np.zeros(sae.latents, np.int64)
+        self.searched = np.full(sae.latents, corpus.main_rows)
+        """The rows that each count is of."""
+        self.is_active = np.arange(len(corpus.context_of)) < corpus.main_rows
+        """By row: whether it may be an example."""
+        numbers = np.arange(sae.latents)
+        self._spill(sae, numbers, corpus.main, 0, "Finding examples")
+        if corpus.further and len(rare := numbers[self.counts < RARE]):
+            task, self.searched[rare] = f"Finding examples of {len(rare):,} rare features", len(corpus.context_of)
+            if type(sae) in BUILT_IN.values() and sae.firing_margin(sae.b_enc) is not None:
+                self._spill(_only(sae, rare), rare, corpus.further, corpus.main_rows, task)
+            else:
+                self._spill(sae, np.where(self.counts < RARE, numbers, -1), corpus.further, corpus.main_rows, task)
+
+    def _spill(self, sae: Sae, numbers: np.ndarray, parts: list[Part], first_row: int, task: str) -> None:
+        """`numbers` has what to file each of the SAE's latents under, or -1."""
+        progress, waiting = Progress(self._runtime.log, task, sum(len(part.indexes) for part in parts), "rows"), []
+        for part in parts:
+            for coded in encode_rows(sae, part.rows, part.indexes):
+                columns = (coded.pattern.latents, coded.pattern.rows + first_row + coded.start, coded.values.abs())
+                entries = np.rec.fromarrays([column.cpu().numpy() for column in columns], dtype=_ENTRY)
+                entries["latent"] = numbers[entries["latent"]]
+                waiting.append(entries[entries["latent"] >= 0])
+                if sum(map(len, waiting)) >= _SPILL_ENTRIES:
+                    self._append(waiting)
+                progress.advance(len(coded.x))
+            first_row += len(part.indexes)
+        self._append(waiting)
+
+    def _append(self, waiting: list[Any]) -> None:
+        entries = np.concatenate([np.empty(0, _ENTRY), *waiting])
+        waiting.clear()
+        self.counts += np.bincount(entries["latent"], minlength=self._latents)
+        self.is_active[entries["row"]] = True
+        entries = entries[np.argsort(entries["latent"] // BUCKET, kind="stable")]
+        buckets, starts = np.unique(entries["latent"] // BUCKET, return_index=True)
+        for bucket, own in zip(buckets, np.split(entries, starts[1:]), strict=False):
+            with (self._scratch / str(bucket)).open("ab") as file:
+                file.write(own.tobytes())
+
+    def buckets(self) -> Iterator[list[tuple[int, np.ndarray, np.ndarray]]]:
+        """Each latent's number, its rows in order, and its values."""
+        for first in range(0, self._latents, BUCKET):
+            path, numbers = self._scratch / str(first // BUCKET), range(first, min(first + BUCKET, self._latents))
+            entries = np.fromfile(path, _ENTRY) if path.exists() else np.empty(0, _ENTRY)
+            order, cuts = np.argsort(entries["latent"], kind="stable"), self.counts[numbers].cumsum()[:-1]
+            rows, values = (np.split(entries[column][order], cuts) for column in ("row", "value"))
+            yield list(zip(numbers, rows, values, strict=True))
+
+
+def _only(sae: Sae, latents: np.ndarray) -> Sae:
+    """Just those latents of an SAE in which each has a threshold of its own, and so fires whatever the others do."""
+    part = copy.copy(sae)
+    part._parameters, part._buffers, part.latents = dict(sae._parameters), dict(sae._buffers), len(latents)
+    for name, tensor in sae.state_dict().items():
+        if name != "b_dec":
+            setattr(part, name, nn.Parameter(tensor[latents], False) if name in sae._parameters else tensor[latents])
+    return part

@@ -1,0 +1,65 @@
+"""Which latents of two dictionaries are the same feature."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from sae_pipeline.kernels.choice import largest_products
+
+SAME_FEATURE = 0.7
+"""The decoder cosine from which a feature counts as found again."""
+STATUSES = ("kept", "moved", "split", "reborn", "born")
+KEPT, MOVED, SPLIT, REBORN, BORN = range(5)
+
+
+class Matches(NamedTuple):
+    """For each latent of the newer dictionary."""
+
+    status: NDArray[np.int64]
+    previous: NDArray[np.int64]
+    """The older latent that it is, or that it split from, or -1."""
+    cosine: NDArray[np.float32]
+    """To that latent, or else to the nearest."""
+
+    @classmethod
+    def of_first(cls, latents: int) -> "Matches":
+        return cls(np.full(latents, BORN), np.full(latents, -1), np.full(latents, np.nan, np.float32))
+
+    @property
+    def heirs(self) -> NDArray[np.bool_]:
+        """Those that are an older feature, and so take over its id."""
+        return self.status <= MOVED
+
+
+def nearest(decoder: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosine to the nearest of the other's latents, and its number."""
+    cosines, numbers = largest_products(normalize(decoder), normalize(other), 1)
+    return cosines[:, 0], numbers[:, 0]
+
+
+def match(old: Tensor, new: Tensor) -> Matches:
+    """Of two separate trainings. A latent is an older one if each is the other's nearest."""
+    if old.shape[1] != new.shape[1]:
+        return Matches.of_first(len(new))
+    (cosine, previous), back = (each.cpu().numpy() for each in nearest(new, old)), nearest(old, new)[1].cpu().numpy()
+    numbers, is_near = np.arange(len(new)), cosine >= SAME_FEATURE
+    status = np.select([~is_near, back[previous] != numbers, previous != numbers], [BORN, SPLIT, MOVED], KEPT)
+    return Matches(status, np.where(is_near, previous, -1), cosine)
+
+
+def match_continued(old: Tensor, new: Tensor, restarted: list[int]) -> Matches:
+    """A latent is itself, unless it was started afresh or has turned away. Then its feature may live on elsewhere."""
+    cosine = torch.cosine_similarity(old, new).cpu().numpy()
+    is_kept = cosine >= SAME_FEATURE
+    is_kept[restarted] = False
+    status, previous = np.where(is_kept, KEPT, REBORN), np.where(is_kept, np.arange(len(new)), -1)
+    if len(turned := np.flatnonzero(~is_kept)):
+        among = match(old[turned], new[turned])
+        found = among.status == MOVED
+        heirs = turned[found]
+        status[heirs], previous[heirs], cosine[heirs] = MOVED, turned[among.previous[found]], among.cosine[found]
+    return Matches(status, previous, cosine)

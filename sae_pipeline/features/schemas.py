@@ -1,0 +1,70 @@
+"""The files of `features/<name>` and `labels/<name>`. `docs/features.md` describes each column."""
+
+import pyarrow as pa
+
+FEATURES, EXAMPLES, CONTEXTS, SAMPLES = "features.parquet", "examples.parquet", "contexts.parquet", "samples.parquet"
+LABELS, PEOPLE = "labels.parquet", "people.json"
+_TEXTS, _WHOLES, _FLOATS = pa.list_(pa.string()), pa.list_(pa.int32()), pa.list_(pa.float32())
+
+STATISTICS = pa.schema(
+    {
+        "max": pa.float32(),
+        "mean": pa.float32(),
+        "histogram": _WHOLES,
+        "tokens": _TEXTS,
+        "words": _TEXTS,
+        "files": _TEXTS,
+    }
+)
+EXAMPLE = pa.schema(
+    {
+        "feature": pa.int32(),
+        "group": pa.int8(),
+        "activation": pa.float32(),
+        "token": pa.string(),
+        "text": pa.string(),
+        "path": pa.string(),
+        "context": pa.int32(),
+        "position": pa.int32(),
+        "positions": _WHOLES,
+        "activations": _FLOATS,
+    }
+)
+CONTEXT = pa.schema(
+    {
+        "context": pa.int32(),
+        "source": pa.string(),
+        "path": pa.string(),
+        "item": pa.int64(),
+        "split": pa.string(),
+        "timestep": pa.int32(),
+        "class": pa.string(),
+        "tokens": _TEXTS,
+        "roles": pa.list_(pa.struct({"start": pa.int32(), "role": pa.string()})),
+        "prompt": pa.string(),
+        "image": pa.binary(),
+        "grid": pa.int32(),
+        "leading": pa.int32(),
+    }
+)
+SAMPLE = pa.schema(
+    {
+        "feature": pa.int32(),
+        "context": pa.int32(),
+        "position": pa.int32(),
+        "activation": pa.float32(),
+        "unseen": pa.bool_(),
+    }
+)
+LABEL = pa.schema(
+    {
+        "feature": pa.int32(),
+        "id": pa.string(),
+        "label": pa.string(),
+        "by": pa.string(),
+        "score": pa.float64(),
+        "reliable": pa.bool_(),
+        "note": pa.string(),
+        "generated": pa.string(),
+    }
+)

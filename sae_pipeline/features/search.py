@@ -1,0 +1,32 @@
+"""Finding features by words. `reports/site/search.js` ranks them the same way."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+MISSED = 5
+
+
+def rank(query: str, number: int, label: str, words: Sequence[str], files: Sequence[str]) -> int:
+    """Lower is better. `label` includes the note, and `words` has the strongest first. Every term must match."""
+    if re.fullmatch(r"#?\d[\d,]*", query) and int(re.sub(r"\D", "", query)) == number:
+        return 0
+    label, words = label.lower(), [word.strip().lower() for word in words]
+
+    def of_term(term: str) -> int:
+        in_label = term in label and re.search(rf"(?<!\w){re.escape(term)}(?!\w)", label.partition(";")[0])
+        if term in words[:1] or (in_label and '"' not in label):
+            return 1
+        if in_label or term in words:
+            return 2
+        if term in label or any(term in word for word in words):
+            return 3
+        return 4 if any(term in file.lower() for file in files) else MISSED
+
+    return max(map(of_term, query.lower().split()), default=MISSED)
+
+
+def entry(row: Mapping[str, Any]) -> tuple[str, list[str]]:
+    """A feature's label with its note, and its words and tokens."""
+    words = (word.strip() for word in (*row["words"], *row["tokens"]))
+    return "; ".join(filter(None, (row["label"], row["note"]))), list(dict.fromkeys(filter(None, words)))

@@ -1,0 +1,85 @@
+"""Building `labels/<name>`."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow
+from safetensors.numpy import load_file, save
+
+from sae_pipeline.features import schemas, tables
+from sae_pipeline.features.lineage import read_lineage
+from sae_pipeline.labels.generated import GENERATED, Generated
+from sae_pipeline.labels.makers import Makers
+from sae_pipeline.labels.people import Entry
+from sae_pipeline.labels.placing import place
+from sae_pipeline.sae.checkpoint import WEIGHTS
+from sae_pipeline.store import durable
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.draft import Draft
+from sae_pipeline.store.manifest import check_format
+
+FORMAT = 1
+_ANCHORS = "anchors.safetensors"
+_MOST_LOST = 1000
+
+
+def build_labels(makers: Makers, sae: Artifact, entries: list[Entry], file_name: str) -> None:
+    draft, manifest = makers.draft, makers.draft.manifest
+    table = tables.read(makers.features.checked(schemas.FEATURES), ["id", "density", "count", "rows", "max"])
+    ids, decoder = table["id"].to_pylist(), load_file(sae.checked(WEIGHTS))["W_dec"]
+    directions = decoder / np.linalg.norm(decoder, axis=1, keepdims=True).clip(1e-30)
+    lineage, generated = read_lineage(sae), Generated(table, directions)
+    state = manifest.details["of"] = {"weights": lineage["versions"][-1]["weights"]}
+    state["samples"] = makers.features.manifest.files[schemas.SAMPLES]["digest"]
+    if makers.config.generate:
+        good = generated.unchanged(previous := draft.reusable(GENERATED))
+        # Embedded labels are cheap, so they follow from their inputs alone, unless the SAE continued.
+        if previous and previous.details["of"] != state and lineage["versions"][-1]["how"] != "continued":
+            good = {number: row for number, row in good.items() if row["maker"].startswith("chat ")}
+        makers.fill(generated, table, directions, good)
+    tables.write(generated.table(), draft.folder / GENERATED)
+
+    last = _last_with(draft, _ANCHORS, schemas.PEOPLE, schemas.LABELS)
+    placed, anchors = place(entries, ids, directions, load_file(last.folder / _ANCHORS) if last else {})
+    (draft.folder / _ANCHORS).write_bytes(save(anchors))
+    rows: list[dict[str, Any]] = [{"feature": number, "id": each} for number, each in enumerate(ids)]
+    for number, row in generated.rows.items():
+        rows[number] = row | {"generated": row["label"]}
+    for entry in (entry for entry in placed if entry["feature"] is not None):
+        own = {"label": entry["label"], "by": "person", "score": None, "reliable": None} if entry["label"] else {}
+        rows[entry["feature"]] = rows[entry["feature"]] | own | {"note": entry["note"]}
+    tables.write(pyarrow.Table.from_pylist(rows, schemas.LABEL), draft.folder / schemas.LABELS)
+    record = {"format": FORMAT, "file": file_name, "entries": placed, "lost": _lost(last, lineage)}
+    durable.write_json(draft.folder / schemas.PEOPLE, record)
+
+    unplaced = [
+        f"{each['key']} ({each['label'] or each['note']!s:.60}): {each['reason']}" for each in placed if each["reason"]
+    ]
+    manifest.warnings += [f"{file_name}: {each}" for each in unplaced]
+    scores = [row["score"] for row in generated.rows.values() if row["score"] is not None]
+    manifest.details |= {"labelled": sum(bool(row.get("label")) for row in rows), "unplaced": len(unplaced)}
+    manifest.details |= {"by_people": len(placed) - len(unplaced)}
+    manifest.details |= {"unreliable": sum(row.get("reliable") is False for row in rows)}
+    manifest.details |= {"mean_score": float(np.mean(scores))} if scores else {}
+    manifest.work = {"computed": generated.made, "reused": len(generated.rows) - generated.made}
+    if last:
+        last.close()
+
+
+def _last_with(draft: Draft, *names: str) -> Artifact | None:
+    """Also in a forced build, since anchors cannot be computed again."""
+    versions = draft.store.readable_versions(draft.key)
+    return next((each for each in versions if not any(each.fault(name, deep=True) for name in names)), None)
+
+
+def _lost(last: Artifact | None, lineage: dict[str, Any]) -> dict[str, str | None]:
+    """The labels that the densest lost features had, by their old numbers."""
+    weights = [version["weights"] for version in lineage["versions"]]
+    if last and last.details["of"]["weights"] == weights[-1]:
+        record = durable.read_json(last.folder / schemas.PEOPLE)
+        check_format(record["format"], FORMAT, last.folder / schemas.PEOPLE)
+        return dict(record["lost"])
+    if last and [last.details["of"]["weights"]] == weights[-2:-1]:
+        labels = tables.read(last.folder / schemas.LABELS, ["label"])["label"].to_pylist()
+        return {str(number): labels[number] for number in lineage["lost"][:_MOST_LOST]}
+    return {}

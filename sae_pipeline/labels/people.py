@@ -1,0 +1,85 @@
+"""People's own labels: `<sae>.labels.yaml` beside the project file. It imports no torch, since planning reads it.
+
+A number means a feature only in one version. So a build writes the feature's id behind each new one, as `4312@<id>`.
+"""
+
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from sae_pipeline.config.fields import Section, Text
+from sae_pipeline.config.loading import parse_section
+from sae_pipeline.config.yaml_reader import key_spans, read_text, read_yaml
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.store import durable
+
+SUFFIX, UNKNOWN = ".labels.yaml", "unknown"
+_KEY = re.compile(rf"#?(\d[\d,]{{0,11}})(?:@([0-9a-f]{{12}}|{UNKNOWN}))?")
+
+
+class _Words(Section):
+    label: Text | None = None
+    note: Text | None = None
+
+
+class Entry(NamedTuple):
+    key: str
+    number: int
+    """As it was when the entry was written."""
+    id: str | None
+    label: str | None
+    note: str | None
+
+
+def read_entries(path: Path, text: str | None = None) -> list[Entry]:
+    document, entries = (read_yaml(path, text) if path.exists() else None) or {}, []
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path}: expected a feature's number and its label on each line, such as `4312: sarcasm`.")
+    for key, value in document.items():
+        if not (found := _KEY.fullmatch(str(key))):
+            raise ConfigError(f"{path}: {key!r:.60} is no feature's number. Write lines such as `4312: sarcasm`.")
+        words = parse_section(_Words, value if isinstance(value, dict) else {"label": value}, f"{path}: {key}")
+        if not (words.label or words.note):
+            raise ConfigError(
+                f"{path}: {key} has no label. Add one, in quotes if it starts with #, or remove the line."
+            )
+        entries.append(Entry(key, int(found[1].replace(",", "")), found[2], words.label, words.note))
+    return entries
+
+
+def commented_out(path: Path) -> list[str]:
+    """`#4312: sarcasm` looks like an entry, and YAML reads it as a comment."""
+    found = re.findall(r"^(#\d+):", read_text(path), re.MULTILINE) if path.exists() else []
+    return [f"{path}: the line of {key} is a comment. Remove the #, or put a space behind it." for key in found]
+
+
+def pin_entries(path: Path, id_at: Callable[[int, int], str | None]) -> None:
+    """`id_at` gives a number's id at a time in nanoseconds, or None where that is in doubt."""
+    if not path.exists():
+        return
+    saved_ns, text = path.stat().st_mtime_ns, read_text(path)
+    entries = read_entries(path, text)
+    if not (bare := [entry for entry in entries if entry.id is None]):
+        return
+    spans, keys = key_spans(text), {entry.key for entry in entries}
+    for entry in reversed(bare):
+        key, (start, end) = f"{entry.number}@{id_at(entry.number, saved_ns) or UNKNOWN}", spans[entry.key]
+        if key in keys:
+            raise ConfigError(f"{path}: {entry.key} and {key} are the same feature. Merge the two entries.")
+        keys.add(key)
+        text = text[:start] + key + text[end:]
+    try:
+        temporary = durable.sibling(target := path.resolve())
+        durable.write_bytes(temporary, text.encode())
+        shutil.copymode(target, temporary)
+        if path.stat().st_mtime_ns != saved_ns:  # someone has just saved it
+            temporary.unlink()
+            return pin_entries(path, id_at)
+        temporary.replace(target)
+    except OSError as error:
+        raise ConfigError(
+            f"{path}: cannot add the features' ids to it ({error.strerror}). Make it and its folder writable, or write "
+            "each number as the feature's page gives it, with its id."
+        ) from None

@@ -1,0 +1,59 @@
+"""`features/<name>`: each feature's statistics, examples, promoted tokens and neighbours."""
+
+from collections.abc import Iterator
+
+from sae_pipeline.config.project import Project
+from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.stages.estimates.saes import estimate_features
+from sae_pipeline.stages.sae_reader import SaeReader
+from sae_pipeline.stages.saes import check_code_unchanged, open_checkpoint
+from sae_pipeline.store.manifest import Manifest
+
+_MOST_OTHER_SEEDS = 7
+
+
+class Features(Stage):
+    name, order, icon = "features", 6.1, "parquet"
+
+    def nodes(self, project: Project) -> Iterator[Node]:
+        others: dict[str, list[str]] = {}
+        for variants in project.sweeps.values():
+            alike: dict[str, list[str]] = {}
+            for name, values in variants.items():
+                alike.setdefault(repr(values | {"seed": None}), []).append(name)
+            others |= {name: [each for each in names if each != name] for names in alike.values() for name in names}
+        return (FeatureNode(name, others.get(name, [])[:_MOST_OTHER_SEEDS], project) for name in project.saes)
+
+
+STAGE = Features()
+
+
+class FeatureNode(SaeReader):
+    description = "Each feature's statistics, examples, promoted tokens and neighbours, in Parquet."
+    facts = ("latents", "alive", "rows", "rare_rows")
+
+    def __init__(self, name: str, other_seeds: list[str], project: Project) -> None:
+        self._others = [f"saes/{each}" for each in other_seeds]
+        settings = project.saes[name].model_dump(include={"report_rows", "rare_rows"})
+        super().__init__(STAGE, name, settings, project, self._others)
+        self.edges = (self.checkpoint, *self._others)  # the SAE has its rows as parents, so more would only tangle
+
+    def estimate(self, asked: Estimating) -> Estimate:
+        return estimate_features(self.sae, asked)
+
+    def describe(self, current: Manifest) -> Estimate:
+        return Estimate(size=current.size, facts={"latents": current.details["alive"]})
+
+    def build(self, build: Build) -> None:
+        from sae_pipeline.features.build import build_features
+        from sae_pipeline.features.corpus import Corpus
+        from sae_pipeline.features.lineage import read_latents
+
+        check_code_unchanged(build, self.key, self._others)
+        latents, others = (
+            read_latents(build.parent(self.checkpoint)),
+            (open_checkpoint(build, key).W_dec for key in self._others),
+        )
+        with self.opened(build) as (sae, sources, traces):
+            corpus = Corpus(sources, traces, self.config.report_rows, self.config.rare_rows)
+            build_features(build.draft(self.key), sae, corpus, latents, others, build.runtime)

@@ -1,0 +1,136 @@
+"""`labels/<name>`: each feature's label, who made it, and its score."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sae_pipeline.config import labels as label_config
+from sae_pipeline.config.activations import HarvestedSet
+from sae_pipeline.config.project import Project
+from sae_pipeline.config.yaml_reader import read_text
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.identities import Identities
+from sae_pipeline.labels import people
+from sae_pipeline.pipeline.checks import NOT_EMPTY, Check, Verdict
+from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.pretrained import Pretrained
+from sae_pipeline.stages.estimates.saes import estimate_labels
+from sae_pipeline.stages.saes import version_of
+from sae_pipeline.store.digests import fingerprint
+from sae_pipeline.store.manifest import Manifest
+
+if TYPE_CHECKING:
+    from sae_pipeline.labels.makers import Pictures
+
+
+class Labels(Stage):
+    name, order, icon = "labels", 6.2, "parquet"
+
+    def nodes(self, project: Project) -> Iterator[Node]:
+        return (LabelNode(name, project) for name in project.saes)
+
+
+STAGE = Labels()
+
+
+class LabelNode(Node):
+    description = "Each feature's label, who made it, and its score on unseen examples."
+    facts = ("labelled", "mean_score", "unreliable", "by_people", "unplaced")
+
+    def __init__(self, name: str, project: Project) -> None:
+        self.config, self._project, sources = project.saes[name].labels, project, project.saes[name].sources
+        datasets = {each: project.activations[each.partition("/")[0]].dataset_name() for each in sources}
+        pictures = [each for each, data in datasets.items() if data and project.datasets[data].kind == "images"]
+        self._pictures = f"memmaps/{pictures[0]}" if pictures and self.config.generate else None
+        parents = [f"features/{name}", f"saes/{name}", *filter(None, [self._pictures])]
+        super().__init__(STAGE, name, self.config.settings(), parents)
+        self.where, self.edges = f"saes.{name}.labels", self.parents[:1]
+        self._file = project.root / f"{name}{people.SUFFIX}"
+        self._runs_chat = bool(self.config.generate and self.config.model and not self.config.url)
+        self.devices = int(self._runs_chat or bool(self._pictures))
+
+    def parent_input(self, parent: Manifest) -> str:
+        return version_of(parent)
+
+    def outside_inputs(self, identities: Identities) -> dict[str, str]:
+        entries = people.read_entries(self._file)
+        if not identities.read_only and any(entry.id is None for entry in entries):
+            from sae_pipeline.labels.placing import id_finder
+
+            people.pin_entries(self._file, id_finder(identities.store, self.name))
+            entries = people.read_entries(self._file)
+        self._entries = entries
+        identities.changes_ns += [self._file.stat().st_ctime_ns] if self._file.exists() else []
+        inputs = {self._file.name: fingerprint(entries)}
+        if self._runs_chat:
+            inputs["model"] = identities.named_model(str(self.config.model), f"{self.where}.model")
+        if self._pictures and self.config.clip:
+            inputs["clip"] = identities.named_model(self.config.clip, f"{self.where}.clip")
+        return inputs | ({"vocabulary": fingerprint(self._words())} if self._pictures else {})
+
+    def _words(self) -> list[str]:
+        words = self.config.vocabulary or str(Path(people.__file__).with_name("vocabulary.txt"))
+        lines = read_text(self._project.path(words)).splitlines() if isinstance(words, str) else words
+        if len(found := list(dict.fromkeys(filter(None, map(str.strip, lines))))) < 2:
+            raise ConfigError(f"{self.where}.vocabulary: it needs two or more words, one on each line. Add some.")
+        return found
+
+    def notices(self, identities: Identities) -> list[str]:
+        notices = people.commented_out(self._file)
+        if self.name == next(iter(self._project.saes)):
+            files = sorted(self._project.root.glob("*.labels.y*ml"))
+            notices += [
+                f"{file} is not read. Name it after one SAE of the project, such as {self._file.name}."
+                for file in files
+                if file.name.removesuffix(people.SUFFIX) not in self._project.saes
+            ]
+        return notices
+
+    def checks(self) -> list[Check]:
+        return [NOT_EMPTY, Check("all_placed", "Each of people's own labels has its feature.", _all_placed, "warn")]
+
+    def estimate(self, asked: Estimating) -> Estimate:
+        return estimate_labels(self.name, self.config, asked)
+
+    def build(self, build: Build) -> None:
+        from sae_pipeline.labels.build import build_labels
+        from sae_pipeline.labels.makers import Makers
+
+        draft, features = build.draft(self.key), build.parent(self.parents[0])
+        draft.manifest.warnings += self.notices(build.identities)
+        chat = self._pretrained("model", draft.manifest) if self._runs_chat else None
+        pictures = self._for_pictures(build, draft.manifest) if self._pictures else None
+        with build.runtime.lease(1) if self.devices else nullcontext(["cpu"]) as (device, *_):
+            makers = Makers(draft, self.config, self.where, features, chat, pictures, device, build.runtime)
+            build_labels(makers, build.parent(self.parents[1]), self._entries, self._file.name)
+
+    def _pretrained(self, key: str, manifest: Manifest) -> Pretrained:
+        name = getattr(self.config, key)
+        return Pretrained.of(name, manifest.inputs[key], self._project.path(name), f"{self.where}.{key}")
+
+    def _for_pictures(self, build: Build, manifest: Manifest) -> "Pictures":
+        from sae_pipeline.activations.storage.reader import Activations
+        from sae_pipeline.labels.makers import Pictures
+        from sae_pipeline.labels.pictures import FAMILIES
+
+        memmap, default = build.parent(str(self._pictures)), label_config.DEFAULT_CLIP
+        towers, identity = Pretrained(default, None, f"{self.where}.clip", default), default
+        own = self._project.activations[memmap.manifest.key.split("/")[1]]
+        if self.config.clip:
+            towers, identity = self._pretrained("clip", manifest), manifest.inputs["clip"]
+        elif isinstance(own, HarvestedSet) and own.is_pretrained:
+            known = memmap.details["source"]["identity"]
+            model = Pretrained.of(own.model, known, self._project.path(own.model), f"{self.where}.clip")
+            if (model.read_json("config.json") or {}).get("model_type") in FAMILIES:
+                towers, identity = model, known
+        mean = Activations(memmap, "train").stats.mean.numpy()
+        return Pictures(towers, identity, self._words(), mean, memmap.details["source"]["dataset"])
+
+
+def _all_placed(manifest: Manifest) -> Verdict:
+    count = manifest.details["unplaced"]
+    return (
+        not count,
+        f"{count:,} of people's own labels have no feature. The report lists them" if count else "None lacks it",
+    )

@@ -1,0 +1,115 @@
+"""The step that trains one SAE, or all that share a pass of a model."""
+
+from collections.abc import Mapping
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sae_pipeline.config.project import Project
+from sae_pipeline.errors import StoreError
+from sae_pipeline.pipeline.stage import Build
+
+if TYPE_CHECKING:
+    from sae_pipeline.stages.saes import SaeNode
+    from sae_pipeline.training.build import SaeBuild
+    from sae_pipeline.training.job import StreamedSet
+
+_QUICK_ROWS = 16384
+_QUICK_METRICS = ("fvu", "fvu_typical", "pca_fvu", "l0", "l0_typical", "outlier_fraction", "dead_fraction", "rows")
+
+
+def train_step(build: Build, nodes: Mapping[str, "SaeNode"], project: Project) -> None:
+    from sae_pipeline.hardware import device_memory
+    from sae_pipeline.training.build import train_in_passes
+
+    builds = {key: _start(node, build) for key, node in nodes.items()}
+    needed = {key: each for key, each in builds.items() if each.is_needed}
+    sets = {name: each for key in needed for name, each in _streamed_sets(nodes[key], build).items()}
+    takes_all = any(not each.leased_devices for key in needed for each in nodes[key].streamed.values())
+    # One lease for training and measuring, or a finished training would wait behind the next to be published.
+    with build.runtime.lease(0 if takes_all else max([1, *(nodes[key].devices for key in needed)])) as devices:
+        room = project.device_memory or device_memory(devices[0]) // devices.count(devices[0])
+        if needed and not sets:
+            needed.popitem()[1].run_alone(devices, room, build.runtime)
+        ended = [key for key in builds if key not in needed]
+        for key in chain(ended, train_in_passes(needed, sets, devices, room, build.runtime) if needed else ()):
+            with build.alone(key):
+                _finish(builds[key], devices[0])
+                build.publish(key)
+
+
+def _start(node: "SaeNode", build: Build) -> "SaeBuild":
+    from sae_pipeline.sae.checkpoint import WEIGHTS
+    from sae_pipeline.training.build import SaeBuild
+    from sae_pipeline.training.updates import units_of
+
+    config, memmaps, tables = node.config, {}, {}
+    for source in config.sources:
+        memmap = memmaps[source] = build.parent(f"memmaps/{source}")
+        streamed = node.streamed.get(source.partition("/")[0])
+        if bool(streamed) != ("stream" in memmap.details):
+            raise StoreError(f"memmaps/{source} was built with another `cache`. Materialize '*'.")
+        tables[source] = units_of(memmap, build.parent(f"datasets/{streamed.dataset}") if streamed else None)
+
+    def initial() -> Path:
+        if config.init_from in node.project.saes:
+            return build.parent(f"saes/{config.init_from}").checked(WEIGHTS).parent
+        return build.identities.checkpoint_folder(str(config.init_from), f"{node.where}.init_from")
+
+    return SaeBuild(build.draft(node.key), config, build.identities.root, memmaps, tables, initial, build.runtime.log)
+
+
+def _streamed_sets(node: "SaeNode", build: Build) -> "dict[str, StreamedSet]":
+    from sae_pipeline.evaluation.tracing import trace_rows
+    from sae_pipeline.training.job import StreamedSet
+
+    found = {}
+    for source in node.config.sources:
+        if config := node.streamed.get(name := source.partition("/")[0]):
+            dataset = build.parent(f"datasets/{config.dataset}")
+            datasets = {config.dataset: (node.project.datasets[config.dataset], dataset)}
+            trace = trace_rows(build.parent(f"memmaps/{source}"), config, datasets, build.identities)
+            assert trace is not None
+            found[name] = StreamedSet(spec=trace.batcher.spec, dataset=dataset.folder)
+    return found
+
+
+def _finish(trained: "SaeBuild", device: str) -> None:
+    from sae_pipeline.evaluation.reconstruction import densities, judge, open_sources, summarize
+    from sae_pipeline.evaluation.repeats import l0_without_repeats
+    from sae_pipeline.features.lineage import record_version
+    from sae_pipeline.reports.pictures import draw_curves
+    from sae_pipeline.sae.checkpoint import read_sae
+    from sae_pipeline.training.history import read_history
+    from sae_pipeline.training.updates import advice
+
+    trained.fill_draft()
+    draft, manifest, job = trained.draft, trained.draft.manifest, trained.job
+    sae, sources = read_sae(draft.folder, job.project_root).to(device), open_sources(trained.memmaps, job.config)
+
+    def judged(each: Any) -> dict[str, Any]:
+        return {name: judge(each, source, _QUICK_ROWS) for name, source in sources.items()}
+
+    metrics, repeats = summarize(sae, sources, own := judged(sae)), l0_without_repeats(sae, sources)
+    manifest.details["metrics"] = {key: metrics[key] for key in _QUICK_METRICS}
+    if repeats:
+        manifest.details["l0_without_repeats"] = repeats.l0
+        manifest.warnings.append(repeats.warning)
+    for split in ("train", "val"):
+        streamed = (each.details.get("stream") if split == "train" else None for each in trained.memmaps.values())
+        pairs = zip(streamed, trained.memmaps.values(), strict=True)
+        manifest.counts[split] = sum(
+            stream["rows"] if stream else each.manifest.counts[split] for stream, each in pairs
+        )
+    if metrics["split"] == "train":
+        manifest.warnings.append("There is no holdout, so the FVU is that of training rows.")
+    draw_curves(read_history(draft.folder), draft.folder / "curves.png")
+
+    def densities_of(each: Any) -> Any:
+        return densities(sources, own if each is sae else judged(each))
+
+    record_version(draft, sae, trained.reborn, densities_of, metrics["rows"], job.project_root)
+    trained.release()
+    if said := advice(sae.metadata.get("lineage", {}), manifest.details.get("changes", {}), draft.key):
+        manifest.details["retraining_is_better"] = said
+        manifest.warnings.append(f"{said}.")

@@ -1,0 +1,71 @@
+"""From a job to its trainer and its batches."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sae_pipeline.activations.batches.blend import Blend
+from sae_pipeline.activations.batches.mixture import Mixture, training_rows
+from sae_pipeline.activations.storage.reader import open_activations
+from sae_pipeline.config.saes import Training, default_batch_size, default_rows
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.sae.base import Sae
+from sae_pipeline.sae.checkpoint import read_sae
+from sae_pipeline.sae.registry import architecture_class
+from sae_pipeline.training.job import Job, Update
+from sae_pipeline.training.ranks import Ranks
+from sae_pipeline.training.recipe import Recipe
+from sae_pipeline.training.sample import SAMPLE_ROWS, Sample
+from sae_pipeline.training.step import Trainer
+from sae_pipeline.training.warm_start import WarmStart
+
+_NEW_ROWS = 16384
+
+
+def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
+    config = job.config
+    sources = {name: open_activations(path, "train") for name, path in job.memmaps.items()}
+    size = config.batch_size or default_batch_size(default_rows(config, training_rows(sources[config.sources[0]])))
+    quotas = config.quotas(size)
+    mixture = Mixture(sources, quotas, config.seed, config.shuffle_rows, config.buffer_rows)
+    if mixture.batch_size % ranks.count:
+        raise ConfigError(
+            f"A batch of {mixture.batch_size} does not divide among {ranks.count} devices. Set `batch_size`."
+        )
+    rows = default_rows(config, round(mixture.batches_per_epoch * mixture.batch_size))
+    if mixture.streamed and not config.rows:  # a last step that is not full would cost a round of the next epoch
+        rows = max(rows - rows % (mixture.batch_size * config.accumulate), 1)
+    training = Training(**config.model_dump(include=set(Training.model_fields)))
+    previous = read_sae(job.start, job.project_root).requires_grad_(False).to(device) if job.start else None
+    if previous and not training.latents:
+        training = training.model_copy(update={"latents": previous.latents})
+    recipe = Recipe.of(training, mixture.width, rows, mixture.batch_size, job.recipe)
+    architecture = architecture_class(config.architecture, job.project_root)
+    drawn, numbers = mixture.sample(SAMPLE_ROWS)
+    sample = Sample(drawn, mixture.stats, numbers, mixture.quotas)
+    start = None
+    if previous and job.update:
+        recipe, start = _for_update(job, job.update, previous, recipe, mixture, drawn)
+    elif previous:
+        start = WarmStart.from_other(previous, training, drawn)
+    recipe = replace(recipe, k_start=1) if start else recipe
+    return Trainer(architecture, training, recipe, sample, device, ranks, start), mixture
+
+
+def _for_update(
+    job: Job, update: Update, previous: Sae, whole: Recipe, mixture: Mixture, sample: Tensor
+) -> tuple[Recipe, WarmStart]:
+    """Also turns the mixture towards the new rows."""
+    config, fraction = job.config, update.new_fraction(job.config)
+    recipe, new_rows, random = whole.for_update(fraction), [], np.random.default_rng(config.seed)
+    for source, quota in config.quotas(whole.batch_size).items():
+        length = recipe.steps * config.accumulate * quota
+        blend = Blend.of(update.new[source], recipe.steps / whole.steps, length, update.number)
+        new = mixture.blend_in(source, blend, update.seen[source].path if source in update.seen else None)
+        count = round(_NEW_ROWS * quota / whole.batch_size * update.new[source] / (fraction or 1))
+        new_rows.append(new[np.sort(random.choice(len(new), min(count, len(new)), replace=False))])
+    drawn, dead_rows = torch.cat(new_rows), whole.dead_steps * whole.batch_size * config.accumulate
+    drawn = drawn[random.permutation(len(drawn))]
+    return recipe, WarmStart.from_own(previous, sample, drawn, fraction, dead_rows, update.coefficient)

@@ -1,0 +1,149 @@
+"""`features/<name>`, against the SAE run directly on the stored rows."""
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from sae_pipeline import load_sae, open_activations, open_dataset, open_features
+from sae_pipeline.features import firings
+from sae_pipeline.features.search import MISSED, rank
+from sae_pipeline.features.selection import RANGES
+from sae_pipeline.features.words import excerpt, words_of
+from sae_pipeline.models.tokens import read_passage, read_token
+from sae_pipeline_tests import tiny
+
+
+def table(bench, name, sae="s"):
+    return pd.read_parquet(bench.store / f"features/{sae}/{name}.parquet")
+
+
+def all_codes(bench, memmap):
+    splits = {split: open_activations(bench.store / "memmaps" / memmap, split) for split in ("val", "train")}
+    codes = torch.cat([load_sae(bench.store / "saes/s").encode(rows[:]) for rows in splits.values()])
+    return codes, [(split, rows.origin(row)) for split, rows in splits.items() for row in range(len(rows))]
+
+
+def test_text_features_match_a_direct_computation(text_bench, gpt2, monkeypatch):
+    monkeypatch.setattr(firings, "_SPILL_ENTRIES", 1000)
+    monkeypatch.setattr(firings, "BUCKET", 32)
+    text_bench.settings["saes"]["s"]["latents"] = 100
+    text_bench.build("features")
+    sae, tokenizer = load_sae(text_bench.store / "saes/s"), AutoTokenizer.from_pretrained(gpt2)
+    (codes, places), found = all_codes(text_bench, "lm/resid"), table(text_bench, "features")
+    counts, features = (codes != 0).sum(0), open_features(text_bench.store / "features/s")
+    assert found["count"].tolist() == found.histogram.map(sum).tolist() == counts.tolist()
+    assert found.density.to_numpy() == pytest.approx(counts / len(codes))
+    assert found["mean"].to_numpy() == pytest.approx(codes.sum(0) / counts.clamp(min=1), rel=1e-4)
+    file = text_bench.store / "features/s/examples.parquet"
+    query = f"select feature, max(activation) as top from '{file}' group by 1 order by 1"
+    assert duckdb.sql(query).df().top.to_numpy() == pytest.approx(codes.amax(0)[counts > 0], rel=1e-4)
+
+    row_of = {(split, origin.item, origin.position): row for row, (split, origin) in enumerate(places)}
+    samples = table(text_bench, "samples").merge(table(text_bench, "contexts"), on="context")
+    rows = [row_of[key] for key in zip(samples.split, samples["item"], samples.position, strict=True)]
+    assert samples.activation.to_numpy() == pytest.approx(codes[rows, samples.feature.tolist()], abs=1e-4)
+    assert set(samples.context[samples.unseen]).isdisjoint(samples.context[~samples.unseen])
+    examples = table(text_bench, "examples")
+    shares = examples.activation / found["max"][examples.feature].to_numpy()
+    for group, (low, high) in enumerate(RANGES, 1):
+        assert (examples.group == group).any()
+        assert shares[examples.group == group].between(low - 1e-6, high + 1e-6).all()
+
+    model, directions = AutoModelForCausalLM.from_pretrained(gpt2), torch.nn.functional.normalize(sae.W_dec)
+    for latent in counts.topk(5).indices.tolist():
+        (split, origin), feature = places[codes[:, latent].argmax()], features[latent]
+        best = feature.examples[0]
+        window = open_dataset(text_bench.store / "datasets/text", split)[best.item]
+        assert (best.path, best.item, best.split, best.position) == (origin.path, origin.item, split, origin.position)
+        assert best.activations[best.position] == best.activation == feature.max
+        assert best.token == tokenizer.decode(window[best.position])
+        assert best.text in "".join(best.tokens) == tokenizer.decode(window)
+        assert list(feature.neighbours) == (directions @ directions[latent]).topk(9).indices[1:].tolist()
+        logits = model.lm_head(model.transformer.ln_f(1000 * sae.W_dec[latent]))
+        assert next(iter(feature.promotes)) == read_token(tokenizer, int(logits.argmax()))
+        assert next(iter(feature.suppresses)) == read_token(tokenizer, int(logits.argmin()))
+    assert (features[-1].number, features[0].label, len(list(features))) == (99, None, 100)
+    with pytest.raises(IndexError, match="no feature 100"):
+        features[100]
+
+
+@pytest.mark.parametrize("architecture", ["topk", "matryoshka", "gated"])
+def test_rare_features_search_further_rows(array_bench, architecture):
+    array_bench.settings["saes"]["s"] |= {"report_rows": 512, "rare_rows": 0, "architecture": architecture}
+    array_bench.build("features")
+    before = table(array_bench, "features")
+    assert set(before["rows"]) == {512}
+    array_bench.settings["saes"]["s"]["rare_rows"] = 100_000
+    assert array_bench.build("features") == ["features/s"]
+    after, is_rare, codes = table(array_bench, "features"), before["count"] < 32, all_codes(array_bench, "rows/x")[0]
+    assert 0 < is_rare.sum() < 64
+    assert after[~is_rare][["count", "rows"]].equals(before[~is_rare][["count", "rows"]])
+    assert after["rows"][is_rare].between(8100, 8192).all()
+    assert after["count"][is_rare].to_numpy() == pytest.approx((codes != 0).sum(0).numpy()[is_rare], abs=6)
+    assert set(table(array_bench, "examples").path) == {"rows.npy"}
+
+
+def test_each_feature_says_how_well_other_seeds_reproduce_it(array_bench):
+    array_bench.settings["saes"]["s"]["sweep"] = {"k": [2, 3], "seed": [0, 1, 2]}
+    array_bench.build("saes")
+    array_bench.materialize("features/s__k3__seed1")
+    own, *others = (load_sae(array_bench.store / f"saes/s__k3__seed{seed}").W_dec for seed in (1, 0, 2))
+    best = torch.stack([torch.cosine_similarity(own[:, None], other[None], dim=2).amax(1) for other in others])
+    found = table(array_bench, "features", "s__k3__seed1")
+    assert found.seed_cosine.to_numpy() == pytest.approx(best.mean(0), abs=1e-5)
+    assert found.reproduced.tolist() == (best >= 0.7).float().mean(0).tolist()
+
+
+def test_pictures_come_with_their_examples(image_bench):
+    image_bench.build("features")
+    features = open_features(image_bench.store / "features/s")
+    feature = max(features, key=lambda feature: feature.density)
+    assert feature.examples[0].image.size == (32, 32)
+    assert set(feature.tokens) <= {"red", "blue"}
+    assert feature in features.search(feature.examples[0].path)
+
+
+def test_a_word_of_several_tokens_is_found(text_bench):
+    for seed in range(4):
+        (text_bench.root / f"text/sea{seed}.txt").write_text(tiny.prose(50 + seed).replace(".\n", " Queequeg 1851.\n"))
+    text_bench.build("features")
+    features = open_features(text_bench.store / "features/s")
+    for query in ("queequeg", "1851"):
+        examples = features.search(query)[0].examples
+        assert query in {words_of(each.tokens)[each.position].lower() for each in examples if len(each.token) < 4}
+    assert [features.search(query)[0].number for query in ("7", "#7")] == [7, 7]
+    assert features.search("no-such-word") == features.search(" ") == []
+    assert len(features.search("sea", limit=2)) == 2
+
+
+def test_the_order_of_matches():
+    cases = [("sperm whale", []), ('"ship", "whale"', ["ship"]), ('"ship"; near "whale"', []), ("", ["whales"])]
+    assert [rank("Whale", 5, label, words, []) for label, words in cases] == [1, 2, 3, 3]
+    assert [rank(query, 4312, "white whale", [], ["moby.txt"]) for query in ("4,312", "moby whale", "white shark")] == [
+        0,
+        4,
+        MISSED,
+    ]
+
+
+def test_characters_split_over_tokens_read_properly(gpt2):
+    tokenizer, text = AutoTokenizer.from_pretrained(gpt2), "kalo é日本 🙂 mine"
+    ids = tokenizer(text)["input_ids"]
+    pieces = read_passage(tokenizer, ids)
+    assert ("".join(pieces), len(pieces)) == (text, len(ids))
+    assert "" in pieces
+    assert [read_token(tokenizer, token) for token in tokenizer("é")["input_ids"]] == ["\\xc3", "\\xa9"]
+    tokens = ["Que", "eque", "g", ",", " caf", "", "é", "", " 🙂", "\n", ""]
+    assert words_of(tokens) == ["Queequeg"] * 3 + [","] + ["café"] * 3 + ["🙂"] * 2 + ["\n"] * 2
+    assert excerpt(tokens, 5, 2, 2) == (", caf", "é", " 🙂")
+
+
+def test_every_token_has_a_word():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        tokens = random.choice(["", "a", " b", ".", " ", "x" * 20], random.integers(0, 9)).tolist()
+        words = words_of(tokens)
+        assert all(token.strip() in word for token, word in zip(tokens, words, strict=True))
