@@ -16,6 +16,15 @@ import torch
 from benchmarks import measuring
 from benchmarks.measuring import Job
 
+_JUMPRELU = {
+    "jumprelu_sparsity_loss_mode": "tanh",
+    "jumprelu_init_threshold": 0.1,
+    "jumprelu_bandwidth": 2.0,
+    "jumprelu_ste_to_input": True,
+    "pre_act_loss_coefficient": 3e-6,
+}
+"""Anthropic's set-up, for rows of unit variance. With the plain L0 loss, half its latents or more never fired."""
+
 
 def _normalized(job: Job, most: int | None = None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The rows, and the mean and scale that they were given."""
@@ -50,7 +59,7 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
             "MatryoshkaBatchTopK",
             {"k": job["k"], "matryoshka_widths": [n * latents // 32 for n in (1, 3, 7, 15, 32)]},
         ),
-        "jumprelu": ("JumpReLU", {"jumprelu_init_threshold": 0.5, "jumprelu_bandwidth": 1.0}),  # for unit variance
+        "jumprelu": ("JumpReLU", _JUMPRELU),
         "relu": ("Standard", {}),
         "gated": ("Gated", {}),
     }[job["architecture"]]

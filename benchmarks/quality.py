@@ -34,6 +34,7 @@ class Case:
     batch_size: int
     latents: int
     k: int
+    """For synthetic rows, the true L0 of as many of the commonest features as there are latents."""
     rates: tuple[float, ...]
     """SAELens's."""
     revivals: tuple[Job, ...] = ({}, {"aux": 1 / 32}, {"dead_window": 1000})
@@ -153,6 +154,8 @@ def main() -> None:
                     )
                     run = trained("ours", name, settings[0] | {"lr": float(f"{lr:.3g}")}, flags)
                     show(name, f"ours at {factor:g}× the rate", [run], flags)
+        if name in GENERATORS:
+            print(f"| {name} | | supervised | {scores.supervised_f1(make_rows(name, flags), case.latents):.3f} |")
 
 
 if __name__ == "__main__":

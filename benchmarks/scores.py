@@ -48,3 +48,14 @@ def reproduced(sae: Sae, other: Sae) -> float:
     best, nearest = cosines.max(1)
     is_mutual = cosines.argmax(0)[nearest] == torch.arange(sae.latents, device=nearest.device)
     return float((is_mutual & (best > SAME_FEATURE)).float().mean())
+
+
+def supervised_f1(rows: Path, latents: int) -> float:
+    """For comparison: least-squares detectors of the commonest true features, each at its best threshold."""
+    x, fired = torch.from_numpy(np.load(rows / "val.npy")).float(), torch.from_numpy(np.load(rows / "fired.npy"))
+    truth, cut = torch.zeros(len(x), int(fired[:, 1].max()) + 1, dtype=torch.bool), len(x) * 7 // 10
+    truth[*fired.T] = True
+    truth, x = truth[:, fired[:, 1].bincount().topk(latents).indices].float(), x - x[:cut].mean(0)
+    weights = torch.linalg.solve(x[:cut].T @ x[:cut], x[:cut].T @ truth[:cut])
+    hits = truth[cut:].gather(0, (x[cut:] @ weights).argsort(0, descending=True)).cumsum(0)
+    return float((2 * hits / (torch.arange(1, len(hits) + 1)[:, None] + hits[-1])).amax(0).mean())

@@ -105,7 +105,7 @@ class Run:
             point = self.measure()
             if self._write:
                 durable.write_json(self.job.folder / SUMMARY, self._summary | self._setup)
-                durable.write_json(self.job.folder / REBORN, self._trainer.reborn)
+                durable.write_json(self.job.folder / REBORN, self._trainer.reborn.numbers.tolist())
                 checkpoints.save_final(_finished(self._trainer, self.job), self.job.folder)
             self._runtime.observe(point)
             return False

@@ -9,7 +9,8 @@ from sae_pipeline.sae.base import Defaults, Sae
 from sae_pipeline.sae.registry import BUILT_IN
 
 _STAIRS, _FALLING_SHARE = 8, 0.8
-_SHORTEST_UPDATE, _UPDATE_PER_NEW, _FEWEST_UPDATE_STEPS, _LOWEST_UPDATE_RATE = 0.1, 2.5, 32, 0.1
+_SHORTEST_UPDATE, _UPDATE_PER_NEW, _FEWEST_UPDATE_STEPS, _LOWEST_UPDATE_RATE = 0.1, 2.5, 32, 0.05
+_UPDATE_ENCODER_RATE = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Recipe:
     k_start: float
     recorded: dict[str, Any]
     """Settings to fill in."""
+    reborn_rate: float = 1.0
+    """A further multiple of the rate, for the latents that an update starts afresh."""
 
     @classmethod
     def of(cls, config: Training, width: int, rows: int, batch_size: int, version: int = RECIPE) -> "Recipe":
@@ -72,10 +75,14 @@ class Recipe:
         """Long enough to replay some old rows beside each new one. Latents wander at the full rate, so it has less."""
         share = max(_SHORTEST_UPDATE, _UPDATE_PER_NEW * new_fraction)
         steps = min(max(int(self.steps * share), _FEWEST_UPDATE_STEPS), self.steps)
+        rate = max(_LOWEST_UPDATE_RATE, new_fraction**2 / 2)
         return replace(
             self,
             steps=steps,
-            lr=self.lr * max(_LOWEST_UPDATE_RATE, new_fraction**2 / 2),
+            lr=self.lr * rate,
+            reborn_rate=1 / rate,
+            # A feature is its decoder row. Its encoder must still learn not to fire on what is new.
+            rates={name: each * min(_UPDATE_ENCODER_RATE, 1 / rate) for name, each in self.rates.items()},
             schedule="linear",
             warmup_steps=min(math.ceil(steps / 5), max(self.warmup_steps, 20)),  # Adam's moments start from nothing
             decay_steps=round(0.7 * steps),

@@ -17,6 +17,7 @@ from sae_pipeline.training.normalizer import Normalizer
 from sae_pipeline.training.optimizer import Optimizer
 from sae_pipeline.training.ranking import Ranking, kept_prefixes
 from sae_pipeline.training.ranks import Ranks
+from sae_pipeline.training.reborn import Reborn
 from sae_pipeline.training.recipe import Recipe
 from sae_pipeline.training.row_scales import RowScales, Scaled
 from sae_pipeline.training.sample import Sample
@@ -59,7 +60,6 @@ class Trainer:
             initialize(sae, normalizer, sample.rows)
         if start:
             start.load_into(sae, normalizer, sample.rows)
-        self.reborn = start.reborn.tolist() if start else []
         self._keeps_numbers = start is not None
         self._scales = None if is_first_recipe else RowScales(sample, normalizer, share, bool(config.balance), device)
         sae.to(device)
@@ -75,6 +75,8 @@ class Trainer:
         self.positions: dict[str, Tensor] = {}
         """Where it stands in each streamed source."""
         self._optimizer = Optimizer(sae, recipe, self.dtype, normalizer.deviation, ranks)
+        restarted = start.reborn if start else torch.zeros(0, dtype=torch.int64)
+        self.reborn = Reborn(sae, self._optimizer, restarted, recipe.reborn_rate, ranks)
         self._backend = backend_for(sae.b_dec.device)
         self.kernels = (use_fastest_selection(sae.encoder) if config.precision == "auto" else self._backend).name
         self._sparsity = SparsityController(sae, device, start.coefficient if start else None)
@@ -111,10 +113,11 @@ class Trainer:
                 self._ranking.sort()
         self._k = min(round(self.sae.k * self.recipe.k_multiple(self.steps_done)), self.sae.latents)
         self._optimizer.schedule(self.steps_done)
-        if self._graph_step and (self._capacity or not self._sparsity.active):
-            self._graph_step.run(self._update, list(batches), (len(self._dead), self._capacity, self._k))
-        else:
-            self._update(batches)
+        with self.reborn.hastened():
+            if self._graph_step and (self._capacity or not self._sparsity.active):
+                self._graph_step.run(self._update, list(batches), (len(self._dead), self._capacity, self._k))
+            else:
+                self._update(batches)
         if self.recipe.lift:  # AuxK turns a dead latent to where it is needed, but may never get it to fire
             amount = self.recipe.lift * self.recipe.rate(self.steps_done) * self._normalizer.deviation
             self.sae.b_enc.data.add_(self.idle_steps >= self.recipe.dead_steps, alpha=amount)

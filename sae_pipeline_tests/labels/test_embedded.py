@@ -71,11 +71,13 @@ def test_labels_beat_the_same_labels_shuffled(text_bench):
     assert (best.by, best.reliable, best.score) == ("embedded", True, table.score.max())
 
 
-def test_after_continuing_only_changed_features_are_labelled_again(text_bench):
+def test_after_continuing_only_changed_features_are_labelled_again(text_bench, monkeypatch):
+    monkeypatch.setattr("sae_pipeline.training.warm_start._FAMILIAR", 0)  # to a random model, no text is news
     text_bench.settings["saes"]["s"] |= {"on_new_data": "continue", "rows": 128 * 320}
     text_bench.build("labels")
     old, before = load_sae(text_bench.store / "saes/s").W_dec, labels(text_bench)
-    (text_bench.root / "text/digits.txt").write_text(" ".join(map(str, range(1000, 1900))))
+    for number in range(1, 5):
+        (text_bench.root / f"text/digits{number}.txt").write_text(" ".join(str(1000 * number + n) for n in range(99)))
     text_bench.build("features")
     with pytest.warns(UserWarning, match="labels are of another version"):
         assert open_features(text_bench.store / "features/s")[0].label is None
