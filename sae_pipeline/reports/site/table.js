@@ -55,7 +55,8 @@ function featureTable(summary) {
     if (mine !== drawing) return;
     const key = state.sort.replace("-", ""), sign = key === state.sort ? 1 : -1, values = columns[key] || numbers;
     const matching = numbers.filter(at => ranks[at] < MISSED), found = matching.filter(filters[state.filter][1]);
-    found.sort((a, b) => ranks[a] - ranks[b] || (values[a] === null) - (values[b] === null) || sign * (values[a] - values[b]) || a - b);
+    const byRank = state.sort === defaults.sort; // a column that was chosen goes before the best match
+    found.sort((a, b) => byRank * (ranks[a] - ranks[b]) || (values[a] === null) - (values[b] === null) || sign * (values[a] - values[b]) || a - b);
     state.page = String(Math.min(Math.max(parseInt(state.page) || 1, 1), Math.ceil(found.length / PAGE_ROWS) || 1));
     const first = (state.page - 1) * PAGE_ROWS, shown = found.slice(first, first + PAGE_ROWS);
     count.textContent = found.length ? `${whole(first + 1)}–${whole(first + shown.length)} of ${whole(found.length)}` : "No feature matches";
