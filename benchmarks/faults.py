@@ -160,12 +160,13 @@ def run(root: Path, kills: int, seed: int) -> dict[str, Any]:
     change_data(root)
     gc.freeze()  # or each fork's first collection would copy the whole heap
 
-    seconds = {}
+    seconds, new = {}, {}
     for start in (saved, None):
         reset(store, start)
         times = forked_build(project)
         seconds[start] = dict(zip(times, np.diff(list(times.values())), strict=False))
-    new, clean = fingerprints(project), contents(project)
+        new[start] = fingerprints(project)  # features record the version before, so they differ by the start
+    clean = contents(project)
 
     chance, keys, hits, tally = random.Random(seed), list(pipeline_of(project).steps), Counter[str](), Counter[str]()
     while hits.total() < kills:
@@ -181,11 +182,11 @@ def run(root: Path, kills: int, seed: int) -> dict[str, Any]:
         hits[reached] += 1
         try:
             for each, found in fingerprints(project).items():
-                require(found in (new[each], old[each] if start else None), f"{each} is neither old nor new")
+                require(found in (new[start][each], old[each] if start else None), f"{each} is neither old nor new")
             segments = finished_segments(store)
             require("" in forked_build(project), "the next run did not finish")
             require(
-                fingerprints(project) == new and not list(verify(pipeline_of(project), Runtime())),
+                fingerprints(project) == new[start] and not list(verify(pipeline_of(project), Runtime())),
                 "the store is not whole",
             )
             published = {identity(path) for path in (store / ".versions").rglob("*units.npy")}

@@ -47,6 +47,12 @@ def median_ms(step: Callable[[], Any], device: str, repeats: int, seconds: float
     return statistics.median(times[1:])
 
 
+def bfloat16_is_faster(device: str) -> bool:
+    x = torch.randn(512, 768, device=device)
+    times = [median_ms(lambda each=each: each @ each.T, device, 5) for each in (x.bfloat16(), x)]
+    return device == "cuda" or times[0] < times[1]
+
+
 def peak_bytes(device: str) -> int:
     """Allocated on the GPU, or the whole process's resident size."""
     if device == "cuda":

@@ -16,14 +16,8 @@ import torch
 from benchmarks import measuring
 from benchmarks.measuring import Job
 
-_JUMPRELU = {
-    "jumprelu_sparsity_loss_mode": "tanh",
-    "jumprelu_init_threshold": 0.1,
-    "jumprelu_bandwidth": 2.0,
-    "jumprelu_ste_to_input": True,
-    "pre_act_loss_coefficient": 3e-6,
-}
-"""Anthropic's set-up, for rows of unit variance. With the plain L0 loss, half its latents or more never fired."""
+_JUMPRELU = {"jumprelu_init_threshold": 0.5, "jumprelu_bandwidth": 1.0, "jumprelu_ste_to_input": True}
+"""For rows of unit variance."""
 
 
 def _normalized(job: Job, most: int | None = None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -37,12 +31,6 @@ def _normalized(job: Job, most: int | None = None) -> tuple[torch.Tensor, torch.
 def _shuffled(rows: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
     while True:
         yield from (rows[picks] for picks in torch.randperm(len(rows), device=rows.device).split(size))
-
-
-def _bfloat16_is_faster(device: str) -> bool:
-    x = torch.randn(512, 768, device=device)
-    times = [measuring.median_ms(lambda each=each: each @ each.T, device, 5) for each in (x.bfloat16(), x)]
-    return device == "cuda" or times[0] < times[1]
 
 
 def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, autocast: bool) -> Any:
@@ -59,7 +47,10 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
             "MatryoshkaBatchTopK",
             {"k": job["k"], "matryoshka_widths": [n * latents // 32 for n in (1, 3, 7, 15, 32)]},
         ),
-        "jumprelu": ("JumpReLU", _JUMPRELU),
+        "jumprelu": (
+            "JumpReLU",
+            _JUMPRELU | {"jumprelu_sparsity_loss_mode": job.get("loss", "step"), "target_l0": job["k"]},
+        ),
         "relu": ("Standard", {}),
         "gated": ("Gated", {}),
     }[job["architecture"]]
@@ -80,15 +71,16 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
 
 
 def _hold_l0(trainer: Any, k: int) -> None:
-    """Adjusts a penalty's coefficient until L0 is k, as SynthSAEBench's authors do."""
-    step, names, integral, excess = trainer.step, list(trainer.get_coefficients()), 0.0, 0.0
+    """Adjusts a penalty's coefficient until L0 is k, as SynthSAEBench's authors do, and hardly while L0 nears k."""
+    step, names, integral, excess, earlier = trainer.step, list(trainer.get_coefficients()), 0.0, 0.0, 4.0
 
     def controlled(batch: torch.Tensor) -> Any:
-        nonlocal integral, excess
+        nonlocal integral, excess, earlier
         output = step(batch)
         l0 = float(output.feature_acts.count_nonzero()) / len(batch)
-        excess = min(max(math.log(max(l0, 0.01) / k), -1), 1)
-        integral += 0.005 * excess
+        gap = math.log(max(l0, 0.01) / k)
+        excess, earlier = min(max(gap, -1), 1), 0.98 * earlier + 0.02 * gap
+        integral += (0.0005 if abs(gap) < abs(earlier) - 0.02 else 0.005) * excess
         return output
 
     if names:
@@ -101,9 +93,10 @@ def saelens_train(job: Job) -> Job:
     from safetensors.torch import load_file, save_file
 
     rows, mean, scale = _normalized(job, job["train_rows"])
-    autocast = _bfloat16_is_faster(job["device"])
+    autocast = measuring.bfloat16_is_faster(job["device"])
     trainer = _saelens_trainer(job, _shuffled(rows, job["batch_size"]), rows.shape[1], autocast)
-    _hold_l0(trainer, job["k"])
+    if job.get("loss") != "quadratic":  # which aims at k itself
+        _hold_l0(trainer, job["k"])
     start = time.perf_counter()
     sae = trainer.fit()
     measuring.wait(job["device"])
@@ -150,7 +143,7 @@ def _sparsify_step(job: Job, batches: Iterator[torch.Tensor], width: int, autoca
 
 
 def speed(job: Job) -> Job:
-    rows, autocast = _normalized(job, 4 * job["batch_size"])[0], _bfloat16_is_faster(job["device"])
+    rows, autocast = _normalized(job, 4 * job["batch_size"])[0], measuring.bfloat16_is_faster(job["device"])
     make = _sparsify_step if job["architecture"] == "topk" else _saelens_step
     step = make(job, itertools.cycle(rows.split(job["batch_size"])), rows.shape[1], autocast)
     return {

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks import measuring
+
 VAL_ROWS = 30_000
 
 
@@ -30,11 +32,13 @@ def cached(folder: Path, make: Callable[[], tuple[np.ndarray, np.ndarray]]) -> P
 
 @torch.no_grad()
 def _harvest(model: Any, site: str, batches: Iterable[torch.Tensor], rows: int) -> np.ndarray:
-    """Without position 0."""
+    """Without position 0. Millions of rows are computed in bfloat16 where that is faster."""
+    is_quick = rows > 1 << 20 and measuring.bfloat16_is_faster(model.device.type)
     found: list[torch.Tensor] = []
     with model.get_submodule(site).register_forward_hook(lambda _, __, out: found.append(out[:, 1:].half().cpu())):
         for batch in batches:
-            model(batch.to(model.device))
+            with torch.autocast(model.device.type, torch.bfloat16, is_quick):
+                model(batch.to(model.device))
     return torch.cat(found).flatten(0, 1)[:rows].numpy()
 
 

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,9 @@ if TYPE_CHECKING:
     import dagster
     import torch
 
+    from sae_pipeline.features.reader import Features
     from sae_pipeline.sae.base import Sae
+    from sae_pipeline.store.manifest import Manifest
 
 PathLike = str | os.PathLike[str]
 
@@ -44,15 +47,30 @@ def load_definitions(project: PathLike | None = None, key_prefix: str | Sequence
     return project_definitions(pipeline_of(current_project(project)), prefix)
 
 
-def load_sae(path: PathLike, device: "str | torch.device" = "cpu") -> "Sae":
-    """Opens a checkpoint of ours, of SAELens or of sparsify, frozen, as a module that takes raw activations."""
+def load_sae(
+    path: PathLike,
+    device: "str | torch.device" = "cpu",
+    *,
+    norm_scaling_factor: float | None = None,
+    center_writing_weights: bool | None = None,
+) -> "Sae":
+    """Opens a folder or an `hf://` URL, frozen, as a module that takes raw activations.
+
+    The checkpoint may be ours, SAELens's, sparsify's, dictionary_learning's or Gemma Scope's. The keywords give what
+    another library's does not state.
+    """
+    from sae_pipeline.config.loading import parse_section
+    from sae_pipeline.config.saes import Conventions
+    from sae_pipeline.hub_urls import HubUrl, without_file
     from sae_pipeline.sae.checkpoint import read_sae
     from sae_pipeline.store.artifact import Artifact
     from sae_pipeline.store.manifest import MANIFEST
     from sae_pipeline.store.store import project_root_of
     from sae_pipeline.torch_state import torch_defaults
 
-    folder = Path(path).expanduser()
+    stated = {"norm_scaling_factor": norm_scaling_factor, "center_writing_weights": center_writing_weights}
+    given, url = parse_section(Conventions, stated, "load_sae"), HubUrl.parse(str(path), "load_sae")
+    folder = url.download(url.revision) if url else Path(without_file(str(path))).expanduser()
     artifact = Artifact(folder).expect("saes") if (folder / MANIFEST).exists() else None
     if artifact:
         folder = artifact.folder
@@ -60,8 +78,10 @@ def load_sae(path: PathLike, device: "str | torch.device" = "cpu") -> "Sae":
             artifact.checked(name)
     root = project_root_of(folder)
     with torch_defaults():
-        sae = read_sae(folder, root)
+        sae = read_sae(folder, root, given, str(path) if url else None)
     sae.project_root = root
+    if artifact:
+        sae._find_features = partial(_features_of, folder, artifact.manifest)
     if trained_with := sae.metadata.get("code"):
         from sae_pipeline.identities import Identities
 
@@ -69,3 +89,16 @@ def load_sae(path: PathLike, device: "str | torch.device" = "cpu") -> "Sae":
             message = f"{name} has been edited since {path} was trained, so it may compute something else."
             warnings.warn(f"{message} Restore that code, or train again.", stacklevel=2)
     return sae.requires_grad_(False).eval().to(device)
+
+
+def _features_of(folder: Path, checkpoint: "Manifest") -> "Features | None":
+    """Those of that very version, if they are built."""
+    from sae_pipeline.features.reader import open_features
+    from sae_pipeline.stages.saes import version_of
+    from sae_pipeline.store.store import store_of
+
+    store, wanted = store_of(folder), version_of(checkpoint)
+    versions = store.readable_versions(checkpoint.key.replace("saes/", "features/", 1)) if store else ()
+    return next(
+        (open_features(each.folder) for each in versions if each.manifest.inputs[checkpoint.key] == wanted), None
+    )

@@ -1,5 +1,6 @@
 """A checkpoint on the Hugging Face hub: `hf://owner/repository[@revision][/folder]`."""
 
+import glob
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +8,22 @@ from typing import Self
 
 from sae_pipeline.errors import ConfigError, first_line
 
-CHECKPOINT_FILES = ("cfg.json", "sae_weights.safetensors", "sae.safetensors")
+LAYOUTS = (
+    ("sae_weights.safetensors", "cfg.json"),
+    ("sae.safetensors", "cfg.json"),
+    ("ae.pt", "config.json"),
+    ("params.npz",),
+)
+"""A checkpoint's files, with the weights first: ours or SAELens's, sparsify's, dictionary_learning's, Gemma Scope's."""
+LAYOUTS_IN_WORDS = ", or ".join(" and ".join(names) for names in LAYOUTS)
+CHECKPOINT_FILES = {name for names in LAYOUTS for name in names}
 _URL = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*?))?/*")
+
+
+def without_file(location: str) -> str:
+    """People also name a checkpoint by one of its files."""
+    folder, _, name = location.rpartition("/")
+    return folder if name in CHECKPOINT_FILES else location
 
 
 @dataclass(frozen=True)
@@ -26,24 +41,28 @@ class HubUrl:
             return None
         if not (found := _URL.fullmatch(text)):
             raise ConfigError(f"{where}: {text!r} names no repository. Write hf://owner/repository/folder.")
-        return cls(found[1], found[2], found[3] or "", where)
+        return cls(found[1], found[2], without_file(found[3] or ""), where)
 
     def commit(self) -> str:
-        return self._file("cfg.json", self.revision).parents[len(Path(self.folder).parts)].name
+        return self.download(self.revision).parts[-1 - len(Path(self.folder).parts)]
 
-    def download(self, commit: str) -> Path:
-        """The local folder, with the weights under the name that the library behind `cfg.json` gives them."""
-        config = self._file("cfg.json", commit)
-        self._file("sae.safetensors" if b'"num_latents"' in config.read_bytes() else "sae_weights.safetensors", commit)
-        return config.parent
+    def download(self, revision: str | None) -> Path:
+        """The local folder. Without the network, it is that of an earlier download."""
+        from huggingface_hub import snapshot_download
 
-    def _file(self, name: str, revision: str | None) -> Path:
-        from huggingface_hub import hf_hub_download
-
+        wanted = [Path(self.folder, name).as_posix() for name in CHECKPOINT_FILES]
+        wanted.append(Path(self.folder).with_name("config.json").as_posix() if self.folder else "")  # sparsify's run
         try:
-            return Path(hf_hub_download(self.repository, name, subfolder=self.folder or None, revision=revision))
+            root = snapshot_download(self.repository, revision=revision, allow_patterns=list(map(glob.escape, wanted)))
         except Exception as error:  # the HTTP client has its own kinds
             raise ConfigError(
-                f"{self.where}: the hub did not give {Path(self.folder, name)} of {self.repository}: "
-                f"{first_line(error)}. Check the URL and the network, and log in if it is private."
+                f"{self.where}: the hub did not give {self.repository}: {first_line(error)}. "
+                "Check the URL and the network, and log in if it is private."
             ) from error
+        folder = Path(root, self.folder)
+        if not any(all((folder / name).is_file() for name in names) for names in LAYOUTS):
+            raise ConfigError(
+                f"{self.where}: {self.repository} has no checkpoint in {self.folder or 'its top folder'}. "
+                f"End the URL with a folder that holds {LAYOUTS_IN_WORDS}."
+            )
+        return folder

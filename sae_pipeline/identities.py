@@ -15,7 +15,7 @@ from sae_pipeline.config.project import General
 from sae_pipeline.config.raw_files import RawFiles
 from sae_pipeline.datasets.files.scan import Scan, Scanner
 from sae_pipeline.errors import ConfigError, DataError, first_line
-from sae_pipeline.hub_urls import CHECKPOINT_FILES, HubUrl
+from sae_pipeline.hub_urls import CHECKPOINT_FILES, HubUrl, without_file
 from sae_pipeline.store.digests import digest_file, fingerprint
 from sae_pipeline.store.manifest import RULES
 from sae_pipeline.store.store import Store
@@ -113,15 +113,17 @@ class Identities:
             question = ["checkpoint", url.repository, url.revision]
             commit = self.store.pinned(question) if self.read_only else self.store.pin(question, url.commit)
             return f"{url.repository}/{url.folder}@{commit}" if commit else UNKNOWN
-        files = RawFiles(where, {"": resolve_path(self.root, location)}, CHECKPOINT_FILES.__contains__, "checkpoint")
+        files = RawFiles(
+            where, {"": self.checkpoint_folder(location, where)}, CHECKPOINT_FILES.__contains__, "checkpoint"
+        )
         name = f"checkpoints/{fingerprint(location)}"
         return self._remembered(f"{where}: {location}", lambda identities: identities._scan_all(name, files))
 
     def checkpoint_folder(self, location: str, where: str) -> Path:
         """It is downloaded if need be."""
-        url = HubUrl.parse(location, where)
-        commit = self.checkpoint(location, where).rpartition("@")[2]
-        return url.download(commit) if url else resolve_path(self.root, location)
+        if url := HubUrl.parse(location, where):
+            return url.download(self.checkpoint(location, where).rpartition("@")[2])
+        return resolve_path(self.root, without_file(location))
 
     def _model(self, config: HarvestedSet, where: str) -> str:
         if config.model == PIXELS:

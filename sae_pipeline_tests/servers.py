@@ -1,8 +1,10 @@
 """A web server and a hub on loopback, over a folder."""
 
+import base64
 import hashlib
 import json
 import re
+import shutil
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,6 +21,8 @@ class Server(ThreadingHTTPServer):
         self.ranges = True
         self.failure = lambda method, path: None
         """Gives a status to answer with instead, or `cut` to end the answer early."""
+        self.private = None
+        """None until the repository is created."""
         self.commit = "a" * 40
         """The hub's main branch. Each commit is a subfolder."""
 
@@ -34,11 +38,13 @@ class _Handler(BaseHTTPRequestHandler):
         self._failure = server.failure(self.command, self.path)
         if isinstance(self._failure, int):
             return self._send(self._failure)
-        if found := re.fullmatch(r"/api/\w+/lab/\w+(?:/revision/(\w+))?", path):
-            return self._json({"id": "lab/data", "sha": self._commit(found[1]), "siblings": []})
-        if found := re.fullmatch(r"/api/\w+/lab/\w+/tree/(\w+)/?(.*)", path):
-            return self._tree(server.folder / self._commit(found[1]), found[2], int(query.get("page", [0])[0]))
-        if found := re.fullmatch(r"(?:/datasets)?/lab/\w+/resolve/(\w+)/(.*)", path):
+        if found := re.fullmatch(r"/api/\w+/lab/[\w-]+(?:/revision/(\w+))?", path):
+            root = server.folder / self._commit(found[1])
+            siblings = [{"rfilename": str(each.relative_to(root))} for each in root.rglob("*") if each.is_file()]
+            return self._json({"id": "lab/data", "sha": root.name, "siblings": siblings, "private": server.private})
+        if found := re.fullmatch(r"/api/\w+/lab/[\w-]+/tree/(\w+)/?(.*)", path):
+            return self._tree(server.folder / self._commit(found[1]), found[2], query)
+        if found := re.fullmatch(r"(?:/datasets)?/lab/[\w-]+/resolve/(\w+)/(.*)", path):
             commit = self._commit(found[1])
             return self._file(server.folder / commit / found[2], {"X-Repo-Commit": commit})
         if (folder := server.folder / path.lstrip("/")).is_dir():
@@ -52,15 +58,42 @@ class _Handler(BaseHTTPRequestHandler):
     def _commit(self, revision):
         return self.server.commit if revision in (None, "main") else revision
 
-    def _tree(self, root, inner, page):
+    def do_POST(self):
+        """As much of creating a repository and committing to it as a client needs."""
+        server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        server.requests.append((self.command, self.path))
+        if status := server.failure(self.command, self.path):
+            return self._send(status)
+        if self.path == "/api/repos/create":
+            asked = json.loads(body)
+            if server.private is None:
+                server.private = bool(asked.get("private")) or asked.get("visibility") == "private"
+            return self._json({"url": f"{server.url}/lab/{asked['name']}"})
+        if "/preupload/" in self.path:
+            files = json.loads(body)["files"]
+            return self._json({"files": [each | {"uploadMode": "regular", "shouldIgnore": False} for each in files]})
+        if "/commit/" in self.path:
+            before, server.commit = server.commit, hashlib.sha1(body + server.commit.encode()).hexdigest()
+            root = shutil.copytree(server.folder / before, server.folder / server.commit)
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    (path := root / line["value"]["path"]).parent.mkdir(exist_ok=True)
+                    path.write_bytes(base64.b64decode(line["value"]["content"]))
+                elif line["key"] == "deletedFile":
+                    (root / line["value"]["path"]).unlink()
+            return self._json({"commitUrl": f"{server.url}/lab/saes/commit/{root.name}", "commitOid": root.name})
+        return self._json({})
+
+    def _tree(self, root, inner, query):
+        page, is_deep = int(query.get("page", [0])[0]), query.get("recursive", [""])[0].lower() == "true"
         if not (root / inner).is_dir():
             return self._send(404, headers={"X-Error-Code": "EntryNotFound"})
         entries = [
             {"type": "file" if each.is_file() else "directory", "path": str(each.relative_to(root))}
             | {"size": each.stat().st_size, "oid": _hash(each) if each.is_file() else "0"}
-            for each in sorted((root / inner).iterdir())
+            for each in sorted((root / inner).glob("**/*" if is_deep else "*"))
         ]
-        following = f'<{self.server.url}{urlsplit(self.path).path}?page={page + _PAGE}>; rel="next"'
+        following = f'<{self.server.url}{urlsplit(self.path).path}?recursive={is_deep}&page={page + _PAGE}>; rel="next"'
         return self._json(entries[page : page + _PAGE], {"Link": following} if page + _PAGE < len(entries) else {})
 
     def _file(self, path, headers):
@@ -80,7 +113,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.server.sent += len(body)
             self.wfile.write(body[: len(body) // 2] if self._failure == "cut" else body)
 

@@ -35,3 +35,14 @@ def data_by_layer(data: Any, families: Families, where: str) -> dict[int, Any]:
         layer: {at(layer, name): quota for name, quota in data.items()} if isinstance(data, dict) else at(layer, data)
         for layer in next(iter(starred.values()), {})
     }
+
+
+def keys_at_layer(keys: dict[str, Any], layer: int, families: Families) -> dict[str, Any]:
+    """An SAE's keys, with that layer's `checkpoint` and `eval_data`."""
+    own = dict(keys)
+    if isinstance(location := keys.get("checkpoint"), str):
+        own["checkpoint"] = location.replace("*", str(layer))
+    if isinstance(names := keys.get("eval_data"), str | list):
+        names = [names] if isinstance(names, str) else names
+        own["eval_data"] = [families.get(str(name), {}).get(layer, name) for name in names]
+    return own

@@ -12,7 +12,7 @@ from sae_pipeline.config.activations import TaggedSet
 from sae_pipeline.config.datasets import TaggedDataset, TokenDataset
 from sae_pipeline.config.fields import Name, Section
 from sae_pipeline.config.globs import glob_enters
-from sae_pipeline.config.layers import Families, data_by_layer
+from sae_pipeline.config.layers import Families, data_by_layer, keys_at_layer
 from sae_pipeline.config.project import General, Project
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.config.sweeps import expand_sweep
@@ -118,10 +118,8 @@ def _variants(name: str, data: Any, families: Families) -> dict[str, tuple[dict[
         merged = shared | values
         layers = data_by_layer(merged.get("data"), families, f"saes.{name}")
         for layer, own in layers.items():
-            found[f"{name}__layer{layer}{variant.removeprefix(name)}"] = (
-                {"layer": layer} | values,
-                merged | {"data": own},
-            )
+            keys = keys_at_layer(merged, layer, families) | {"data": own}
+            found[f"{name}__layer{layer}{variant.removeprefix(name)}"] = {"layer": layer} | values, keys
         found |= {} if layers else {variant: (values, merged)}
     return found
 
@@ -172,9 +170,9 @@ def _check_references(project: Project) -> None:
             )
     sites = [f"{name}/{site}" for name, config in project.activations.items() for site in config.sites]
     for name, sae in project.saes.items():
-        for source in sae.sources:
-            if source not in sites:
-                raise ConfigError(f"saes.{name}.data: there is no site {source!r}. {suggest(source, sites)}")
+        for key, sources in (("data", sae.sources), ("eval_data", sae.eval_data)):
+            for source in (source for source in sources if source not in sites):
+                raise ConfigError(f"saes.{name}.{key}: there is no site {source!r}. {suggest(source, sites)}")
         if name in (chain := project.ancestors(name)):
             raise ConfigError(f"saes.{name}.init_from: {' → '.join([name, *chain])} is a circle. Remove one of them.")
         if sae.cluster.nodes > 1 and project.streamed_sets(name):

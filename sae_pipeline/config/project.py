@@ -110,6 +110,8 @@ class Project:
 
     def streamed_sets(self, sae: str) -> dict[str, HarvestedSet]:
         """Those whose model runs while the SAE trains."""
+        if self.saes[sae].checkpoint:
+            return {}
         sets = {name: self.activations[name] for name in (each.partition("/")[0] for each in self.saes[sae].sources)}
         return {name: each for name, each in sets.items() if isinstance(each, HarvestedSet) and each.is_streamed}
 

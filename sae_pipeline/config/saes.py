@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from sae_pipeline import user_code
 from sae_pipeline.config.activations import Precision
 from sae_pipeline.config.architectures import built_in_settings
-from sae_pipeline.config.fields import Count, NonNegative, Number, Positive, Section, Share, Text, Whole
+from sae_pipeline.config.fields import Count, NonNegative, Number, OneOrMany, Positive, Section, Share, Text, Whole
 from sae_pipeline.config.labels import Labels
 from sae_pipeline.errors import suggest
 
@@ -113,9 +113,22 @@ class Training(Section, *_SETTINGS):  # type: ignore[misc]
         return self
 
 
-class SaeConfig(Training):
+class Conventions(Section):
+    """What another library's checkpoint needs, and may not state."""
+
+    norm_scaling_factor: Positive | None = None
+    """For a `checkpoint`: what its rows were multiplied by in training."""
+    center_writing_weights: bool | None = None
+    """For a `checkpoint`: whether each of its rows had its own mean subtracted."""
+
+
+class SaeConfig(Training, Conventions):
     data: Text | Annotated[dict[Text, Count], Field(min_length=1)]
     """`set/site`, or rows per batch from each of several."""
+    checkpoint: Text | None = None
+    """Judge this SAE, in a folder or at an `hf://` URL, and train none. A `*` stands for the layer."""
+    eval_data: Annotated[list[Text], OneOrMany] = []
+    """Further `set/site`s that it is scored on."""
     init_from: Text | None = None
     """Start from an SAE of this project, a checkpoint's folder or an `hf://` URL."""
     on_new_data: Literal["retrain", "continue"] = "retrain"
@@ -168,6 +181,15 @@ class SaeConfig(Training):
             raise ValueError(f"the batch of {self.stated_batch_size} rows must divide evenly among {ranks} devices")
         return self
 
+    @model_validator(mode="after")
+    def _trains_or_not(self) -> Self:
+        unused = _ONLY_FOR_TRAINING if self.checkpoint else Conventions.model_fields.keys()
+        for key in sorted(key for key in unused & self.model_fields_set if getattr(self, key) is not None):
+            raise ValueError(
+                f"`{key}` has no effect {'beside' if self.checkpoint else 'without'} `checkpoint`; remove it"
+            )
+        return self
+
     @property
     def sources(self) -> list[str]:
         return [self.data] if isinstance(self.data, str) else sorted(self.data)
@@ -181,7 +203,12 @@ class SaeConfig(Training):
         return sum(self.data.values()) if isinstance(self.data, dict) else self.batch_size
 
     def settings(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include={"data", "init_from", *Training.model_fields}, exclude_none=True)
+        keys = {"checkpoint", *Conventions.model_fields} if self.checkpoint else {"init_from", *Training.model_fields}
+        return self.model_dump(mode="json", include={"data", *keys}, exclude_none=True)
+
+
+_ONLY_FOR_TRAINING = {*Training.model_fields, "init_from", "on_new_data", "checkpoint_every", "devices", "cluster"}
+_ONLY_FOR_TRAINING |= {"tensorboard", "wandb"}
 
 
 def default_rows(config: Training, rows_per_epoch: float) -> int:

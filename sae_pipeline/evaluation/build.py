@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 
 from sae_pipeline.config.saes import SaeConfig
+from sae_pipeline.errors import ConfigError
 from sae_pipeline.evaluation import alignment
 from sae_pipeline.evaluation.coding import spread
 from sae_pipeline.evaluation.dictionary import decoder_overlap, duplicate_fraction
 from sae_pipeline.evaluation.flattery import describe_outliers, outlier_warning, source_warnings
 from sae_pipeline.evaluation.probe import probe_metrics
-from sae_pipeline.evaluation.reconstruction import Source, judge, summarize
+from sae_pipeline.evaluation.reconstruction import Source, densities, judge, summarize
 from sae_pipeline.evaluation.splice import ce_recovered, splice_metrics
 from sae_pipeline.evaluation.tracing import TracedRows
-from sae_pipeline.evaluation.uncertainty import ratio_error
+from sae_pipeline.evaluation.uncertainty import density_shifts, ratio_error
 from sae_pipeline.models.loading import load_adapter
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.sae.base import Sae
@@ -31,9 +32,39 @@ def evaluate(
     sae: Sae,
     config: SaeConfig,
     sources: dict[str, Source],
+    further: dict[str, Source],
     traces: dict[str, TracedRows | None],
     runtime: Runtime,
 ) -> None:
+    """`further` has the sites of `eval_data`."""
+    for name, source in further.items():
+        if source.train.width != sae.width:
+            raise ConfigError(
+                f"saes.{draft.key.partition('/')[2]}.eval_data: {name} has width {source.train.width}, and the SAE "
+                f"takes {sae.width}. Remove it."
+            )
+    metrics, flattery, usual = assess(sae, config, sources, traces, runtime)
+    if metrics["split"] == "train" and not config.checkpoint:
+        metrics["warnings"].append("There is no holdout, so these are metrics of training rows.")
+    metrics["eval_data"] = {}
+    for name, source in further.items():
+        own, _, density = assess(sae, config, {name: source}, traces, runtime)
+        shifts = density_shifts(usual, metrics["rows"], density, own["rows"])
+        own["shifted"] = [{"feature": at, "usual": usual[at], "here": density[at]} for at in shifts]
+        metrics["eval_data"][name] = own
+        metrics["warnings"] += own["warnings"]
+    draft.manifest.warnings += metrics["warnings"]
+    durable.write_json(draft.folder / METRICS, metrics)
+    numbers = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
+    numbers |= {f"fvu_on_{name}": own["fvu"] for name, own in metrics["eval_data"].items()}
+    draft.manifest.details |= {"metrics": numbers, "flattery": flattery}
+    draft.manifest.work = {"computed": metrics["rows"], "reused": 0}
+
+
+def assess(
+    sae: Sae, config: SaeConfig, sources: dict[str, Source], traces: dict[str, TracedRows | None], runtime: Runtime
+) -> tuple[dict[str, Any], dict[str, list[str]], np.ndarray]:
+    """The metrics, their warnings by cause, and each latent's density."""
     judged = {name: judge(sae, source, config.eval_rows) for name, source in sources.items()}
     metrics = summarize(sae, sources, judged)
     per_source, device, gaps, outliers = metrics["sources"], str(sae.b_dec.device), [], list[str]()
@@ -67,20 +98,14 @@ def evaluate(
     if gaps:
         metrics |= {"ce_recovered": ce_recovered(metrics), "ce_recovered_se": ratio_error(gaps)}
     metrics.setdefault("probe", None)
-    metrics["absent"] = _absent(metrics, config, any(traces.values()))
+    metrics["absent"] = _absent(metrics, config, any(map(traces.get, sources)))
     metrics |= {
         "decoder_overlap": decoder_overlap(sae.W_dec.data),
         "duplicate_fraction": duplicate_fraction(sae.W_dec.data),
     }
     metrics |= {"format": FORMAT, "ablation": "mean", "latents": sae.latents}
-    flattery = draft.manifest.details["flattery"] = {"outliers": outliers, "sources": source_warnings(metrics)}
-    metrics["warnings"] = [*outliers, *flattery["sources"]]
-    if metrics["split"] == "train":
-        metrics["warnings"].append("There is no holdout, so these are metrics of training rows.")
-    draft.manifest.warnings += metrics["warnings"]
-    durable.write_json(draft.folder / METRICS, metrics)
-    draft.manifest.details["metrics"] = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
-    draft.manifest.work = {"computed": metrics["rows"], "reused": 0}
+    flattery = {"outliers": outliers, "sources": source_warnings(metrics)}
+    return metrics | {"warnings": [*outliers, *flattery["sources"]]}, flattery, densities(sources, judged)
 
 
 def _absent(metrics: dict[str, Any], config: SaeConfig, has_model: bool) -> dict[str, str]:

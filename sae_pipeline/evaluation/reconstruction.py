@@ -30,13 +30,15 @@ class Source:
     share: float
     """Of a training batch."""
 
+    @classmethod
+    def of(cls, memmap: Artifact, share: float = 1.0) -> "Source":
+        train, val = Activations(memmap, "train"), Activations(memmap, "val")
+        return cls(train, val if len(val) else train, share)
+
 
 def open_sources(memmaps: dict[str, Artifact], config: SaeConfig) -> dict[str, Source]:
-    sources = {}
-    for name, share in Quotas(config.quotas(batch_size=1)).shares.items():
-        train, val = Activations(memmaps[name], "train"), Activations(memmaps[name], "val")
-        sources[name] = Source(train, val if len(val) else train, share)
-    return sources
+    shares = Quotas(config.quotas(batch_size=1)).shares
+    return {name: Source.of(memmaps[name], share) for name, share in shares.items()}
 
 
 @dataclass

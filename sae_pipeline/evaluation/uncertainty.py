@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+_SHIFTS, _SIGNIFICANT = 20, 4.0
+"""How many shifts in density are listed, and from how many standard errors."""
+
 
 class Groups(NamedTuple):
     """One source's sums, with an entry for each group."""
@@ -32,3 +35,9 @@ def ratio_error(sources: Sequence[Groups]) -> float | None:
         misses = misses - each.sizes * misses.sum() / max(each.sizes.sum(), 1)  # quotas are fixed, not drawn
         variance += weight**2 * (misses @ misses) * len(misses) / (len(misses) - 1)
     return math.sqrt(variance) / abs(float(denominator))
+
+
+def density_shifts(before: np.ndarray, rows_before: int, now: np.ndarray, rows_now: int) -> list[int]:
+    """The places that differ most, by the gap between the roots, whose noise is alike for rare and dense features."""
+    errors = 2 * np.abs(np.sqrt(now) - np.sqrt(before)) / np.sqrt(1 / rows_before + 1 / rows_now)
+    return [int(at) for at in np.argsort(-errors, kind="stable")[:_SHIFTS] if errors[at] >= _SIGNIFICANT]

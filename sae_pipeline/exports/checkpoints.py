@@ -3,21 +3,43 @@
 import json
 from pathlib import Path
 
+from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.errors import ConfigError
+from sae_pipeline.models.provenance import provenances
 from sae_pipeline.sae.base import Sae
-from sae_pipeline.sae.checkpoint import CONFIG, save_sae
-from sae_pipeline.sae.foreign import SPARSIFY_WEIGHTS, sparsify_form
+from sae_pipeline.sae.checkpoint import CONFIG, opens_in_saelens, save_sae
+from sae_pipeline.sae.foreign import sparsify
+from sae_pipeline.sae.saelens_metadata import saelens_metadata, site_names
 from sae_pipeline.sae.tensor_files import write_tensors
 
 
-def export_checkpoint(sae: Sae, folder: Path, library: str) -> None:
+def export_checkpoint(sae: Sae, folder: Path, library: str) -> str | None:
+    """Returns what the library will not be able to do with it."""
     if (folder / CONFIG).exists():
         raise ConfigError(f"{folder} holds a checkpoint already. Choose another folder.")
-    {"saelens": save_sae, "sparsify": _save_for_sparsify}[library](sae, folder)
+    if library == "sparsify":
+        description, tensors = sparsify.sparsify_form(sae)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_tensors(folder / sparsify.WEIGHTS, tensors)
+        (folder / CONFIG).write_text(json.dumps(description, indent=1) + "\n")
+        return None
+    limit = prepare_for_saelens(sae)
+    for name, source in provenances(sae.metadata).items():  # the copy lies outside the project
+        record = sae.metadata["sources"][name]
+        for keys, key in ((record, "model"), (record["text"], "tokenizer")):
+            if source.spec(sae.project_root).config.is_pretrained and key in keys:
+                path = resolve_path(sae.project_root, keys[key])
+                keys[key] = str(path) if path.is_dir() else keys[key]
+    save_sae(sae, folder)
+    return limit
 
 
-def _save_for_sparsify(sae: Sae, folder: Path) -> None:
-    description, tensors = sparsify_form(sae)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_tensors(folder / SPARSIFY_WEIGHTS, tensors)
-    (folder / CONFIG).write_text(json.dumps(description, indent=1) + "\n")
+def prepare_for_saelens(sae: Sae) -> str | None:
+    """Names the site of an earlier release's checkpoint. Returns what SAELens will not be able to do with it."""
+    if not sae.metadata.get("site_names") and (names := site_names(sae.metadata, sae.project_root)):
+        sae.metadata["site_names"] = names
+    if not opens_in_saelens(sae):
+        return "SAELens cannot load it, since it has no such architecture, `standardize` or `soft_cap`."
+    if "model_class_name" not in saelens_metadata(sae.metadata):
+        return "SAELens loads its weights, but has no hook for its model and site."
+    return None

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from safetensors.torch import load_file
 
 from sae_pipeline.errors import PipelineError
+from sae_pipeline.evaluation.uncertainty import density_shifts
 from sae_pipeline.features import tables
 from sae_pipeline.features.matching import STATUSES, Matches, match, match_continued
 from sae_pipeline.sae.base import Sae
@@ -26,8 +27,6 @@ from sae_pipeline.store.manifest import check_format
 
 FORMAT = 1
 LATENTS, LINEAGE = "latents.parquet", "lineage.json"
-_SHIFTS, _SIGNIFICANT = 20, 4.0
-"""How many shifts in density are listed, and from how many standard errors."""
 
 
 def _ids_at_birth(weights: str, latents: int) -> NDArray[np.str_]:
@@ -75,7 +74,10 @@ def read_lineage(version: Artifact) -> dict[str, Any]:
 
 
 def _entry(weights: str, origin: dict[str, Any], training: dict[str, Any]) -> dict[str, Any]:
-    how = {"how": "continued" if "continues" in origin else "trained", "weights": weights}
+    how = {
+        "how": "continued" if "continues" in origin else "trained" if training["steps"] else "imported",
+        "weights": weights,
+    }
     return how | origin | {key: training[key] for key in ("steps", "rows")}
 
 
@@ -122,9 +124,9 @@ def record_version(
 
 
 def _shifted(matches: Matches, before: Any, now: Any, rows: int) -> list[dict[str, Any]]:
-    """By the gap between the roots of the counts, whose noise is the same for rare and dense features."""
     heirs = np.flatnonzero(matches.heirs)
     old, new = before[matches.previous[heirs]], now[heirs]
-    errors = np.abs(np.sqrt(2 * rows * new) - np.sqrt(2 * rows * old))
-    order = [at for at in np.argsort(-errors, kind="stable")[:_SHIFTS] if errors[at] >= _SIGNIFICANT]
-    return [{"feature": int(heirs[at]), "before": float(old[at]), "now": float(new[at])} for at in order]
+    return [
+        {"feature": int(heirs[at]), "before": float(old[at]), "now": float(new[at])}
+        for at in density_shifts(old, rows, new, rows)
+    ]

@@ -4,7 +4,7 @@ import io
 import operator
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow
 from PIL import Image
 
-from sae_pipeline.features import schemas, search, tables
+from sae_pipeline.features import display, schemas, search, tables
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.store import store_of
 
@@ -67,6 +67,24 @@ class Feature:
         """The strongest first, and then some from each quarter of the range."""
         return self._features._examples_of(self.number)
 
+    def __str__(self) -> str:
+        return display.feature_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.feature_html(self)
+
+
+class FeatureList(list[Feature]):
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return FeatureList(found) if isinstance(index, slice) else found
+
+    def __repr__(self) -> str:
+        return display.list_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.list_html(self)
+
 
 class Features:
     """It keeps reading the version that it opened."""
@@ -89,7 +107,15 @@ class Features:
     def __repr__(self) -> str:
         return f"<{len(self):,} features of {self._artifact.manifest.key.partition('/')[2]}>"
 
-    def __getitem__(self, number: int) -> Feature:
+    def _repr_html_(self) -> str:
+        return display.list_html(self)
+
+    def __getitem__(self, number: Any) -> Any:
+        """One feature for a number, and a list of them for a slice or several numbers."""
+        if isinstance(number, slice):
+            number = range(len(self))[number]
+        if isinstance(number, Iterable) and getattr(number, "ndim", None) != 0:
+            return FeatureList(map(self.__getitem__, number))
         if not -len(self) <= operator.index(number) < len(self):
             raise IndexError(f"There is no feature {number}. This SAE has {len(self):,}, numbered from 0.")
         (row,) = self.table.slice(operator.index(number) % len(self), 1).to_pylist()
@@ -97,10 +123,11 @@ class Features:
         values: dict[str, Any] = row | pairs | {"number": row["feature"], "_features": self}
         return Feature(**{name: values[name] for name in Feature.__dataclass_fields__})
 
-    def search(self, query: str, limit: int | None = None) -> list[Feature]:
+    def search(self, query: str, limit: int | None = None) -> FeatureList:
         """By number, label, note, the words that a feature fires on, and its examples' file names. Best first."""
         ranks = ((search.rank(query.strip(), *entry[:4]), -entry[4], entry[0]) for entry in self._index)
-        return [self[number] for _, _, number in sorted(each for each in ranks if each[0] < search.MISSED)[:limit]]
+        found = sorted(each for each in ranks if each[0] < search.MISSED)[:limit]
+        return FeatureList(self[number] for _, _, number in found)
 
     @cached_property
     def _index(self) -> list[tuple[int, str, list[str], list[str], float]]:

@@ -1,36 +1,42 @@
 """An SAE attached to its site in a live model."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sae_pipeline.datasets.chat.modality import prompt_ids
-from sae_pipeline.datasets.text.modality import framed_ids
+from sae_pipeline.config.activations import Site
 from sae_pipeline.errors import ConfigError, suggest
 from sae_pipeline.identities import Identities
-from sae_pipeline.inference.inputs import as_items
+from sae_pipeline.inference.attribution import Attribution
+from sae_pipeline.inference.edits import Amount, Edit, Features, Positions, as_numbers, as_positions
+from sae_pipeline.inference.inputs import as_items, as_prompt, as_token
+from sae_pipeline.inference.passes import Pass, text_tower
+from sae_pipeline.inference.stated import stated_provenance
+from sae_pipeline.inference.top import Top
 from sae_pipeline.models.adapter import Items, ModelAdapter, find_module
-from sae_pipeline.models.hooks import capture, edit_signal, first_tensor, intercept, run_checked, to_rows
+from sae_pipeline.models.foreign import Foreign
+from sae_pipeline.models.hooks import capture, edit_signal, intercept, run_checked, to_rows
 from sae_pipeline.models.loading import is_diffusion, load_adapter, wrap_adapter
 from sae_pipeline.models.positions import eligible, pool
 from sae_pipeline.models.provenance import Provenance, provenances
+from sae_pipeline.models.tokens import read_passage
 from sae_pipeline.pretrained import Pretrained, vocabulary_digest
 
-Features = int | Iterable[int]
-Amount = float | Sequence[float] | Tensor
-"""One for all the features, or one for each."""
+_ATTACHED = "_sae_pipeline_attached"
+"""The attribute of a model that lists what is attached to it."""
 
 
 class Coder(Protocol):
     """What attaching needs of an SAE."""
 
+    width: int
     latents: int
     metadata: dict[str, Any]
     project_root: Path
@@ -38,13 +44,18 @@ class Coder(Protocol):
     @property
     def b_dec(self) -> Tensor: ...
 
+    @property
+    def W_dec(self) -> Tensor: ...
+
+    def restore(self, decoded: Tensor, like: Tensor | None) -> Tensor: ...
+
     def encode(self, x: Tensor) -> Tensor: ...
 
     def decode(self, codes: Tensor, like: Tensor | None = None) -> Tensor: ...
 
 
 class Attached:
-    """Edits apply to every forward pass of `model` inside the `with` block, at the positions the SAE was trained on."""
+    """Edits apply to every forward pass of `model` until it is detached, at the positions the SAE was trained on."""
 
     def __init__(
         self, sae: Coder, provenance: Provenance, model: nn.Module | None, dtype: torch.dtype | None = None
@@ -53,15 +64,50 @@ class Attached:
         self._spec, self._site, self._layout = provenance.spec(sae.project_root), provenance.site, provenance.layout
         self._resize = provenance.resize or ""
         self._given = model
-        self._roles: Tensor | None = None
         self._precision = str(dtype).removeprefix("torch.") if dtype else "own"
         if not dtype and model is None and is_diffusion(self._spec):  # its files state no type
             self._precision = provenance.precision
         self.model = self._adapter.module if model is None else model
         """The model that is hooked."""
-        self._edits: list[tuple[list[int], Callable[[Tensor], Tensor]]] = []
-        self._keeps_error = True
-        self._tokens: tuple[Tensor, Tensor, Tensor] | None = None
+        self._edits: list[Edit] = []
+        self._pass, self._hooks = Pass(self._spec, self._layout), ExitStack()
+        self._unmatched: set[int] = set()
+        self._find_features: Callable[[], Any] | None = None
+
+    def __enter__(self) -> Self:
+        if self not in self._company:
+            prefix = getattr(self.model, "base_model_prefix", "unet")
+            module = find_module(self.model, self._site.module, prefix, "The SAE's site: the model")
+            if self._spec.modality.has_tokens:
+                self._hooks.enter_context(
+                    text_tower(self.model).register_forward_pre_hook(self._note, with_kwargs=True)
+                )
+            self._hooks.enter_context(intercept(module, self._site, self._handle))
+            self._company.append(self)
+            self._hooks.callback(self._company.remove, self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.detach()
+
+    def __repr__(self) -> str:
+        state = "attached to" if self in self._company else "detached from"
+        return f"<SAE of {self.sae.latents:,} latents, {state} {self._site.module}, with {len(self._edits)} edits>"
+
+    def detach(self, everything: bool = False) -> None:
+        """Takes its hooks off the model, or those of every SAE that is attached to it."""
+        for each in list(self._company) if everything else [self]:
+            each._hooks.close()
+
+    @property
+    def _company(self) -> list["Attached"]:
+        company: list[Attached] = vars(self.model).setdefault(_ATTACHED, [])
+        return company
+
+    @cached_property
+    def features(self) -> Any:
+        """As `open_features` gives them, or None unless the SAE came from a store that has them."""
+        return self._find_features() if self._find_features else None
 
     @cached_property
     def _adapter(self) -> ModelAdapter:
@@ -71,7 +117,7 @@ class Attached:
         if spec.config.is_pretrained:
             _check_present(spec.pretrained, otherwise)
         on_hub = spec.pretrained.revision is not None
-        if not on_hub and Identities.under(spec.root).model(spec.config, spec.where) != spec.identity:
+        if spec.identity and not on_hub and Identities.under(spec.root).model(spec.config, spec.where) != spec.identity:
             raise _changed(spec.config.model, otherwise)
         return load_adapter(spec, str(self.sae.b_dec.device), self._precision)
 
@@ -88,19 +134,14 @@ class Attached:
     def token_ids(self, text: str | list[dict[str, Any]]) -> Tensor:
         """[1, length] with one BOS or the tokenizer's template, as in training: ready for `model.generate`.
 
-        An SAE that was trained on chat also takes a list of turns, and then asks for the assistant's if it is due.
+        It also takes a chat's turns, and then asks for the assistant's if it is due.
         """
-        if self._spec.kind == "chat" and isinstance(text, list) and text and isinstance(text[0], Mapping):
-            ids = prompt_ids(self.tokenizer, text)
-        elif isinstance(text, str):
-            ids = framed_ids(self.tokenizer, text)
-        else:
-            raise ConfigError(f"token_ids takes one string, not {type(text).__name__}. Pad several with `tokenizer`.")
+        ids = as_prompt(text, self._spec, self.tokenizer)
         return torch.tensor(ids[None], dtype=torch.int64, device=self._adapter.device)
 
     @torch.no_grad()
     def codes(self, inputs: Any) -> Tensor:
-        """[items, positions, latents] for texts, token ids, prompts, pictures or their paths, before any edit.
+        """[items, positions, latents] for texts, chats, token ids, prompts, pictures or their paths, before any edit.
 
         Positions that the token policy leaves out hold zeros. Diffusion adds a timestep axis after the items.
         """
@@ -108,54 +149,106 @@ class Attached:
             return self._apply(self._codes, self._items(inputs))
 
     @torch.no_grad()
+    def top(self, text: Any, k: int = 5) -> Top:
+        """The k strongest features on each token of one text or chat, or each patch of a picture, before any edit."""
+        items = self._one(text, "top")
+        with self._unedited():
+            codes = self._codes(items)[0]
+        has_tokens = self._spec.modality.has_tokens and len(codes) == items.inputs.shape[1]
+        tokens = read_passage(self.tokenizer, items.inputs[0].tolist()) if has_tokens else None
+        return Top.of(codes.amax(0) if codes.ndim == 3 else codes, tokens, k, self.features)
+
+    @torch.no_grad()
+    def attribute(self, text: Any, target: str | int, *, versus: str | int | None = None, exact: int = 0) -> Tensor:
+        """[positions, latents]: how much each code adds to the logit of `target` after the text, before any edit.
+
+        That is the code times its gradient, but the `exact` largest are measured by ablating each alone.
+        With `versus`, it is the effect on the gap between the two tokens' logits.
+        """
+        if not self._adapter.predicts_tokens or self._spec.config.positions == "pooled":
+            raise ConfigError("attribute needs a language model, and an SAE on single tokens. Use `ablate` and `run`.")
+        items = self._one(text, "attribute", asks=True)
+        wanted, other = as_token(target, self.tokenizer), None if versus is None else as_token(versus, self.tokenizer)
+        job = Attribution(self._adapter, self._site, items, wanted, other)
+        with self._unedited():
+            x, gradient = (each.to(self.sae.b_dec.device) for each in job.gradient())
+            codes = self.sae.encode(x) * eligible(self._spec, self._layout, items)[0, :, None].to(x.device)
+            scales = (self.sae.restore(torch.ones_like(x), x) - self.sae.restore(torch.zeros_like(x), x))[:, :1]
+            effects = codes * scales * (gradient @ self.sae.W_dec.T)
+            if count := min(exact, int(effects.count_nonzero())):
+                at, number = torch.unravel_index(effects.abs().flatten().topk(count).indices, effects.shape)
+                removed = codes[at, number, None] * scales[at] * self.sae.W_dec[number]
+                effects[at, number] = job.ablations(at, removed).to(effects)
+        return effects
+
+    @torch.no_grad()
     def run(self, inputs: Any) -> Tensor:
         """The model's output for such inputs, with the edits: logits, hidden states or the predicted noise."""
-        return self._apply(self._run, self._items(inputs))
+        items, company = self._items(inputs), self._company
+        for each in company:
+            each._unmatched = {at for at, edit in enumerate(each._edits) if edit.positions is not None}
+        output = self._apply(self._run, items)
+        for each in company:
+            for at in each._unmatched:
+                message = f"The input has no position {each._edits[at].positions}, so that edit had no effect."
+                warnings.warn(message, stacklevel=3)
+        return output
 
     def _run(self, items: Items) -> Tensor:
-        self._roles = items.roles
+        for each in self._company:
+            each._pass.items = items
         try:
             return run_checked(self._adapter, items)
         finally:
-            self._roles = None
+            for each in self._company:
+                each._pass.items = None
 
-    def splice(self) -> None:
+    def splice(self, positions: Positions = None) -> None:
         """Replaces the signal with its reconstruction, which drops the error term."""
-        self._keeps_error = False
+        self._append([], None, positions)
 
-    def scale(self, features: Features, factor: Amount) -> None:
-        self._add(features, factor, torch.mul)
+    def scale(self, features: Features, factor: Amount, positions: Positions = None) -> None:
+        self._add(features, factor, torch.mul, positions)
 
-    def clamp(self, features: Features, value: Amount) -> None:
+    def clamp(self, features: Features, value: Amount, positions: Positions = None) -> None:
         """Holds the features at that value, whether or not they fire."""
-        self._add(features, value, lambda codes, values: values)
+        self._add(features, value, lambda codes, values: values, positions)
 
-    def ablate(self, features: Features) -> None:
-        self.clamp(features, 0.0)
+    def steer(self, features: Features, amount: Amount, positions: Positions = None) -> None:
+        """Adds so many times each feature's decoder row, as if its code were that much larger."""
+        self._add(features, amount, torch.add, positions)
+
+    def ablate(self, features: Features, positions: Positions = None) -> None:
+        self.clamp(features, 0.0, positions)
 
     def reset(self) -> None:
-        self._edits, self._keeps_error = [], True
+        self._edits = []
 
-    def _add(self, features: Features, amount: Amount, change: Callable[[Tensor, Tensor], Tensor]) -> None:
-        listed: Any = features.tolist() if hasattr(features, "tolist") else features
-        numbers = np.ravel(list(listed) if isinstance(listed, Iterable) else listed).tolist()
-        if not all(type(number) is int and 0 <= number < self.sae.latents for number in numbers):
-            raise ConfigError(f"Features are numbered from 0 to {self.sae.latents - 1}, and {numbers} is not in that.")
+    def _add(
+        self, features: Features, amount: Amount, change: Callable[[Tensor, Tensor], Tensor], positions: Positions
+    ) -> None:
+        numbers = as_numbers(features, self.sae.latents)
         amounts = torch.as_tensor(amount, dtype=self.sae.b_dec.dtype).flatten()
         if len(amounts) not in (1, len(numbers)):
             raise ConfigError(
                 f"There are {len(numbers)} features and {len(amounts)} values. Give one, or one for each."
             )
-        self._edits.append((numbers, lambda codes: change(codes, amounts.to(codes))))
+        self._append(numbers, lambda codes: change(codes, amounts.to(codes)), positions)
+
+    def _append(self, numbers: list[int], change: Callable[[Tensor], Tensor] | None, positions: Positions) -> None:
+        if self not in self._company:
+            raise ConfigError("This SAE is detached, so an edit would do nothing. Attach it again, without `with`.")
+        if positions is not None and self._spec.config.positions == "pooled":
+            raise ConfigError("This SAE sees one pooled vector for each input. Remove `positions`.")
+        self._edits.append(Edit(numbers, change, as_positions(positions)))
 
     @contextmanager
     def _unedited(self) -> Iterator[None]:
-        kept = self._edits, self._keeps_error
-        self.reset()
+        kept, self._edits = self._edits, []
         try:
             yield
         finally:
-            self._edits, self._keeps_error = kept
+            self._edits = kept
 
     def _apply(self, function: Callable[[Items], Tensor], items: Items) -> Tensor:
         """A model that takes no mask would read the padding, so it gets texts of unequal length one by one."""
@@ -169,6 +262,7 @@ class Attached:
 
     def _codes(self, items: Items) -> Tensor:
         signal = capture(self._adapter, {"site": self._site}, items)["site"].float().to(self.sae.b_dec.device)
+        self._check_width(signal)
         mask = eligible(self._spec, self._layout, items)[:, None].to(signal.device)
         pooled = self._spec.config.positions == "pooled"
         codes = self.sae.encode(pool(signal, mask)) if pooled else self.sae.encode(signal) * mask[..., None]
@@ -177,47 +271,46 @@ class Attached:
     def _items(self, inputs: Any) -> Items:
         return as_items(inputs, self._spec, self._resize, lambda: self.tokenizer)
 
-    def _note_tokens(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Under `generate`, a pass sees only the newest tokens, and may be padded on the left."""
-        ids = first_tensor((kwargs.get("input_ids"), kwargs.get("inputs_embeds"), args, kwargs))
-        if ids is None:
-            self._tokens = None
-            return
-        if ids.is_floating_point():  # embeddings, which count as plain tokens
-            ids = torch.full(ids.shape[:2], -1)
-        # The cache's keyword differs between models and releases.
-        cache = next((each for each in (*args, *kwargs.values()) if hasattr(each, "get_seq_length")), None)
-        seen = kwargs.get("attention_mask")
-        if not isinstance(seen, Tensor) or seen.ndim != 2:
-            seen = ids.new_ones((len(ids), ids.shape[1] + (0 if cache is None else int(cache.get_seq_length()))))
-        self._tokens = ids.cpu(), (seen.cumsum(1) - 1)[:, -ids.shape[1] :].cpu(), seen[:, -ids.shape[1] :].bool().cpu()
+    def _one(self, given: Any, method: str, asks: bool = False) -> Items:
+        items = as_items(given, self._spec, self._resize, lambda: self.tokenizer, asks)
+        if len(items) > 1:
+            raise ConfigError(f"{method} takes one input, and this is {len(items)}. Call it for each.")
+        return items
 
-    def _mask(self, rows: Tensor) -> Tensor:
-        count, positions, _ = rows.shape
-        if not self._spec.modality.has_tokens or self._layout.positions:
-            layout = dataclasses.replace(self._layout, positions=positions)
-            return eligible(self._spec, layout, Items(None, [0] * count))
-        if self._tokens is None:
-            return torch.ones((count, positions), dtype=torch.bool)
-        ids, position, real = self._tokens
-        return eligible(
-            self._spec, self._layout, Items(ids, [0] * len(ids), position.amax(1) + 1, self._roles), position, real
-        )
+    def _check_width(self, rows: Tensor) -> None:
+        if rows.shape[-1] != self.sae.width:
+            raise ConfigError(
+                f"This SAE takes rows of width {self.sae.width}, and {self._site.module} has {rows.shape[-1]}. "
+                "Attach it to the model and site that it was trained on."
+            )
+
+    def _note(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._edits:
+            self._pass.note(args, kwargs)
 
     def _handle(self, signal: Tensor) -> Tensor | None:
-        if self._keeps_error and not self._edits:
+        if not self._edits:
             return None
-        mask = self._mask(to_rows(signal, self._site))
-        return edit_signal(signal, self._site, mask, self._spec.config.positions == "pooled", self._edit)
+        self._check_width(rows := to_rows(signal, self._site))
+        places, pooled = self._pass.places(*rows.shape[:2]), self._spec.config.positions == "pooled"
+        masks = torch.stack([edit.mask(places) for edit in self._edits])
+        self._unmatched -= set(masks.flatten(1).any(1).nonzero()[:, 0].tolist())
+        anywhere = masks.any(0)
+        own = masks.any(2) if pooled else masks[:, anywhere]
+        return edit_signal(signal, self._site, anywhere, pooled, lambda rows: self._edit(rows, own))
 
-    def _edit(self, rows: Tensor) -> Tensor:
+    def _edit(self, rows: Tensor, masks: Tensor) -> Tensor:
+        """`masks` is [edits, rows]."""
         x = rows.to(self.sae.b_dec.device)
         codes = self.sae.encode(x)
-        edited = codes.clone()
-        for features, change in self._edits:
-            edited[:, features] = change(edited[:, features])
+        edited, is_spliced = codes.clone(), torch.zeros((len(x), 1), dtype=torch.bool, device=x.device)
+        for (features, change, _), mask in zip(self._edits, masks.to(x.device)[..., None], strict=True):
+            if change:
+                edited[:, features] = torch.where(mask, change(edited[:, features]), edited[:, features])
+            else:
+                is_spliced |= mask
         rebuilt = self.sae.decode(edited, like=x)
-        return (x + (rebuilt - self.sae.decode(codes, like=x)) if self._keeps_error else rebuilt).to(rows.device)
+        return torch.where(is_spliced, rebuilt, x + (rebuilt - self.sae.decode(codes, like=x))).to(rows.device)
 
 
 def _check_present(pretrained: Pretrained, otherwise: str) -> None:
@@ -231,30 +324,32 @@ def _changed(name: str, otherwise: str) -> ConfigError:
     return ConfigError(f"This SAE was trained with {name}, which has changed since. Train it again, or {otherwise}.")
 
 
-@contextmanager
 def attach(
-    sae: Coder, model: nn.Module | None = None, source: str | None = None, dtype: torch.dtype | None = None
-) -> Iterator[Attached]:
+    sae: Coder,
+    model: nn.Module | None = None,
+    source: str | None = None,
+    dtype: torch.dtype | None = None,
+    site: Site | None = None,
+    find_features: Callable[[], Any] | None = None,
+) -> Attached:
     if model is not None and not isinstance(model, nn.Module):
         raise ConfigError(
             f"attach() takes a loaded nn.Module, not {type(model).__name__}. Load the model, or pass none."
         )
-    sources = provenances(sae.metadata)
-    if not sources:
-        raise ConfigError("This SAE records no model: its rows were imported, or another library trained it.")
-    if source is None and len(sources) == 1:
-        (source,) = sources
-    if source not in sources:
-        raise ConfigError(f"Name the site to attach to with `source`. {suggest(source or '', sources)}")
-    attached = Attached(sae, sources[source], model, dtype)
-    model, site = attached.model, attached._site
-    prefix = getattr(model, "base_model_prefix", "unet")
-    with ExitStack() as hooks:
-        if attached._spec.modality.has_tokens:
-            tower = getattr(model, "text_model", None) or getattr(model, "base_model", model)
-            if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-                tower = model.get_encoder()  # type: ignore[operator]
-            hooks.enter_context(tower.register_forward_pre_hook(attached._note_tokens, with_kwargs=True))
-        module = find_module(model, site.module, prefix, "The SAE's site: the model")
-        hooks.enter_context(intercept(module, site, attached._handle))
-        yield attached
+    if sources := provenances(sae.metadata):
+        if source is None and len(sources) == 1:
+            (source,) = sources
+        if source not in sources:
+            raise ConfigError(f"Name the site to attach to with `source`. {suggest(source or '', sources)}")
+        provenance = dataclasses.replace(sources[source], site=site or sources[source].site)
+    else:
+        provenance = stated_provenance(Foreign.of(sae.metadata), sae.width, model, site)
+    attached = Attached(sae, provenance, model, dtype)
+    attached._find_features = find_features
+    if any(each._edits and each._site == attached._site for each in attached._company):
+        warnings.warn(
+            f"An SAE that was attached to {attached._site.module} before still edits it. If you no longer have it, "
+            "call `detach(everything=True)` on this one, and attach again.",
+            stacklevel=3,
+        )
+    return attached.__enter__()

@@ -1,17 +1,27 @@
 """What a user hands to an attached SAE, as items like those of a dataset."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
+from sae_pipeline.datasets.chat.modality import prompt_ids
+from sae_pipeline.datasets.text.modality import framed_ids
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import Items, ModelSpec
+from sae_pipeline.models.tokens import read_token
 
 
-def as_items(inputs: Any, spec: ModelSpec, resize: str, tokenizer: Callable[[], Any]) -> Items:
+def as_items(inputs: Any, spec: ModelSpec, resize: str, tokenizer: Callable[[], Any], asks: bool = False) -> Items:
+    """`asks` ends a chat with the opening of the assistant's turn, if that is due."""
+    if spec.modality.has_tokens and _is_chat(inputs) and asks:
+        inputs = as_prompt(inputs, spec, tokenizer())
+    elif spec.modality.has_tokens and (_is_chat(inputs) or (isinstance(inputs, list) and any(map(_is_chat, inputs)))):
+        spec = dataclasses.replace(spec, kind="chat")
     if isinstance(inputs, Mapping):
         inputs = _unpadded(inputs)
     modality = spec.modality
@@ -19,9 +29,43 @@ def as_items(inputs: Any, spec: ModelSpec, resize: str, tokenizer: Callable[[], 
     inputs = [inputs] if one or not isinstance(inputs, Iterable) else list(inputs)
     if not inputs:
         raise ConfigError("There is no input. Give at least one text or picture.")
+    if spec.text.get("unframed"):
+        inputs = [as_prompt(each, spec, tokenizer()) if isinstance(each, str) else each for each in inputs]
     items = modality.from_user(inputs, spec, resize, tokenizer)
     spec = dataclasses.replace(spec, text=spec.text | {"context": max(map(modality.length, items))})
     return Items.of(spec, items, list(range(len(items))))
+
+
+def _is_chat(given: Any) -> bool:
+    return isinstance(given, list) and bool(given) and isinstance(given[0], Mapping)
+
+
+def as_prompt(text: Any, spec: ModelSpec, tokenizer: Any) -> np.ndarray:
+    if _is_chat(text):
+        return prompt_ids(tokenizer, text)
+    if not isinstance(text, str):
+        raise ConfigError(
+            f"token_ids takes one string or chat, not {type(text).__name__}. Pad several with `tokenizer`."
+        )
+    if spec.text.get("unframed"):
+        return np.array(tokenizer(text, add_special_tokens=False)["input_ids"], np.int32)
+    return framed_ids(tokenizer, text)
+
+
+def as_token(token: str | int, tokenizer: Any) -> int:
+    if not isinstance(token, str):
+        if not 0 <= operator.index(token) < len(tokenizer):
+            raise ConfigError(f"Token ids are from 0 to {len(tokenizer) - 1}, and {token} is not in that.")
+        return int(token)
+    # After other text, since some tokenizers put a space in front of the first word.
+    before, ids = (tokenizer(text, add_special_tokens=False)["input_ids"] for text in ("=", f"={token}"))
+    ids = (
+        ids[len(before) :] if ids[: len(before)] == before else tokenizer(token, add_special_tokens=False)["input_ids"]
+    )
+    if len(ids) != 1:
+        pieces = ", ".join(f"{read_token(tokenizer, each)!r} ({each})" for each in ids)
+        raise ConfigError(f"{token!r} is {len(ids)} tokens: {pieces}. Give one token, or its id.")
+    return int(ids[0])
 
 
 def _unpadded(encoding: Mapping[Any, Any]) -> Any:

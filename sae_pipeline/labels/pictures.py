@@ -64,7 +64,7 @@ class Towers:
             inputs = processor(
                 images=[Image.open(io.BytesIO(each)).convert("RGB") for each in batch], return_tensors="pt"
             )
-            return model.get_image_features(**inputs.to(self._device))
+            return model.get_image_features(**inputs.to(self._device), interpolate_pos_encoding=True)
 
         return self._embedded("pictures", pictures, embed)
 

@@ -38,3 +38,8 @@ def read_token(tokenizer: Any, token: int) -> str:
     if all(character in _BYTE_OF for character in name) and not name.startswith("<0x"):
         return bytes(_BYTE_OF[character] for character in name).decode("utf-8", "backslashreplace")
     return str(name)
+
+
+def printable(text: str) -> str:
+    """For a terminal, which would obey the control characters in untrusted text."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

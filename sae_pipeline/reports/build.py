@@ -64,10 +64,13 @@ def build_report(
         "lost": lineage["lost"][:_MOST_LOST],
         "shifted": lineage["shifted"],
         "advice": sae.details.get("retraining_is_better"),
+        "doubts": sae.details.get("doubts", []),
+        "isForeign": "checkpoint" in record,
         "people": durable.read_json(labels.checked(schemas.PEOPLE)),
     }
     site.write_data("summary", summary)
     shape = {"config": record["config"], "latents": description["d_sae"], "width": description["d_in"]}
+    shape["checkpoint"] = record.get("checkpoint")
     site.write_page("report.html", _SCRIPTS, name=draft.key.split("/")[1], sources=sources, **shape)
     write_links(draft.folder, sweep, is_inside=False)
     pictures.draw_preview(points, metrics, draft.folder / "preview.png")

@@ -46,8 +46,9 @@ def draw_curves(history: list[dict[str, float]], path: Path) -> None:
 
 
 def draw_preview(history: list[dict[str, float]], metrics: dict[str, Any], path: Path) -> None:
-    figure, (curve, against, density) = panels(1, 3)
-    _curve(curve, history, "fvu")
+    figure, (*curve, against, density) = panels(1, 2 + bool(history))
+    for each in curve:
+        _curve(each, history, "fvu")
     against.bar_label(against.bar(["SAE", "PCA"], [metrics["fvu"], metrics["pca_fvu"]], color=[BLUE, GREY]), fmt="%.3f")
     against.margins(y=0.15)
     against.set_title(f"{SPLITS[metrics['split']]} FVU at L0 {metrics['l0']:.0f}", loc="left", fontsize=10)

@@ -1,16 +1,16 @@
 """What every architecture shares."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sae_pipeline.config.activations import Site
 from sae_pipeline.config.saes import Training
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.inference.attach import Attached, attach
@@ -112,6 +112,7 @@ class Sae(nn.Module):
         """Where the checkpoint's rows came from."""
         self.project_root = Path.cwd()
         """What local models and code in `metadata` are relative to."""
+        self._find_features: Callable[[], Any] | None = None
         self.encoder = nn.Parameter(torch.zeros(self.latents, width))
         self.b_enc = nn.Parameter(torch.zeros(self.latents))
         self.W_dec = nn.Parameter(torch.zeros(self.latents, width))
@@ -158,6 +159,8 @@ class Sae(nn.Module):
 
     def restore(self, decoded: Tensor, like: Tensor | None) -> Tensor:
         if not self.config.standardize:
+            if like is not None and self.metadata.get("foreign", {}).get("center_writing_weights"):
+                return decoded + self._given(like, self.width, "rows").to(decoded.dtype).mean(-1, keepdim=True)
             return decoded
         if like is None:
             raise ConfigError("This SAE standardizes each row, so call decode(codes, like=x).")
@@ -168,13 +171,20 @@ class Sae(nn.Module):
         return self.decode(self.encode(x), like=x)
 
     def attach(
-        self, model: nn.Module | None = None, source: str | None = None, dtype: torch.dtype | None = None
-    ) -> AbstractContextManager[Attached]:
-        """Hooks the site that it was trained on, in `model` or else in a newly loaded one, for a `with` block.
+        self,
+        model: nn.Module | None = None,
+        source: str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        module: str | None = None,
+        signal: Literal["output", "input", "diff"] = "output",
+    ) -> Attached:
+        """Hooks its site in `model`, or else in a newly loaded one, until `detach()` or the end of a `with` block.
 
-        That is loaded in `dtype`, or else in the type that it was saved in.
+        That is loaded in `dtype`, or else in the type that it was saved in. `module` names another site.
         """
-        return attach(self, model, source, dtype)
+        site = Site(module=module, signal=signal) if module else None
+        return attach(self, model, source, dtype, site, self._find_features)
 
     def capped(self, values: Tensor) -> Tensor:
         cap = self.config.soft_cap

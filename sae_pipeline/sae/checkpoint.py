@@ -2,30 +2,42 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import cast
+from zipfile import BadZipFile
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from sae_pipeline.config.saes import Training
-from sae_pipeline.errors import DataError, first_line
-from sae_pipeline.models.provenance import provenances
-from sae_pipeline.sae import foreign
+from sae_pipeline.config.saes import Conventions, Training
+from sae_pipeline.errors import ConfigError, DataError, PipelineError, first_line
+from sae_pipeline.hub_urls import LAYOUTS, LAYOUTS_IN_WORDS
 from sae_pipeline.sae.base import Sae
+from sae_pipeline.sae.foreign import dictionary_learning, gemma_scope, saelens, sparsify
+from sae_pipeline.sae.foreign.weights import Weights, load_saelens_tensors
 from sae_pipeline.sae.registry import BUILT_IN, architecture_class
+from sae_pipeline.sae.saelens_metadata import saelens_metadata
 from sae_pipeline.sae.tensor_files import write_tensors
 
 FORMAT = 1
 CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
 _SHARED = ("encoder", "W_dec", "b_dec")
+_AS_STATED = Conventions()
+
+
+def opens_in_saelens(sae: Sae) -> bool:
+    config = sae.config
+    is_plain = config.architecture in BUILT_IN and not config.standardize and config.soft_cap is None
+    return is_plain and sae.saelens_form() is not None
 
 
 def save_sae(sae: Sae, folder: Path) -> None:
+    """Whatever SAELens would compute differently gets an architecture name that it refuses."""
     config = sae.config
-    # Whatever SAELens would compute differently gets an architecture name that it refuses.
-    expressible = config.architecture in BUILT_IN and not config.standardize and config.soft_cap is None
     own = {name: tensor for name, tensor in sae.state_dict().items() if name not in _SHARED}
-    name, tensors = (sae.saelens_form() if expressible else None) or (f"sae_pipeline:{config.architecture}", own)
+    name, tensors = (sae.saelens_form() if opens_in_saelens(sae) else None) or (
+        f"sae_pipeline:{config.architecture}",
+        own,
+    )
     record = {"format": FORMAT, "config": config.model_dump(mode="json", exclude_none=True), **sae.metadata}
     description = {
         "architecture": name,
@@ -37,46 +49,58 @@ def save_sae(sae: Sae, folder: Path) -> None:
         "apply_b_dec_to_input": True,
         "normalize_activations": "none",
         # SAELens drops metadata that names no version of its own.
-        "metadata": {"sae_lens_version": "6.0.0", **_saelens_metadata(sae.metadata), "sae_pipeline": record},
+        "metadata": {"sae_lens_version": "6.0.0", **saelens_metadata(sae.metadata), "sae_pipeline": record},
     }
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder / WEIGHTS, {"W_enc": sae.W_enc, "W_dec": sae.W_dec, "b_dec": sae.b_dec, **tensors})
     (folder / CONFIG).write_text(json.dumps(description, indent=1, sort_keys=True) + "\n")
 
 
-def _saelens_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
-    if (first := next(iter(provenances(metadata).values()), None)) is None:
-        return {}
-    site = first.site
-    hook = site.module if site.signal == "output" else f"{site.module}:{site.signal}"
-    found: dict[str, Any] = {"model_name": first.model, "hook_name": hook}
-    if "@" in first.identity:
-        found["model_from_pretrained_kwargs"] = {"revision": first.identity.rpartition("@")[2]}
-    if first.layout.class_is_last and not site.module.startswith("text_model."):  # which is CLIP's
-        found |= {"model_class_name": "AutoModelForCausalLM", "prepend_bos": bool(first.text["prefix"])}
-    return found | ({"context_size": first.text["context"]} if first.text else {})
-
-
-def read_sae(folder: Path, project_root: Path) -> Sae:
-    """Opens our checkpoints, and those of SAELens and sparsify."""
-    weights = next((folder / name for name in (WEIGHTS, foreign.SPARSIFY_WEIGHTS) if (folder / name).is_file()), None)
-    if weights is None or not (folder / CONFIG).is_file():
-        raise DataError(f"{folder} is no checkpoint. Give a folder with {CONFIG} and {WEIGHTS} or sae.safetensors.")
+def read_sae(folder: Path, project_root: Path, given: Conventions = _AS_STATED, location: str | None = None) -> Sae:
+    """Opens ours, and other libraries'. `location` is its URL, if the folder is a download."""
+    location = location or str(folder.absolute())
     try:
-        description, tensors = json.loads((folder / CONFIG).read_bytes()), load_file(weights)
-        record = dict((description.get("metadata") or {}).get("sae_pipeline") or {})
-        if not record:
-            read = foreign.from_saelens if weights.name == WEIGHTS else foreign.from_sparsify
-            return read(description, {name: tensor.float() for name, tensor in tensors.items()}, folder)
-        if record.pop("format") > FORMAT:
-            raise DataError(f"{folder} was written by a later release. Upgrade sae-pipeline.")
-        config = Training.model_validate(record.pop("config"))
-        sae = architecture_class(config.architecture, project_root)(description["d_in"], config)
-        sae.metadata = record
-        if description["architecture"].startswith("sae_pipeline:"):
-            sae.load_state_dict({"encoder": tensors.pop("W_enc").T, **tensors})
-        else:
-            foreign.load_saelens_tensors(sae, tensors)
-        return sae
-    except (json.JSONDecodeError, SafetensorError, KeyError, RuntimeError) as error:
-        raise DataError(f"{folder} is damaged or incomplete ({first_line(error)}). Copy or train it again.") from error
+        found = _read(folder, project_root, location)
+        if isinstance(found, Weights):
+            return found.as_sae(given, location)
+    except PipelineError:
+        raise
+    except (
+        SafetensorError,
+        KeyError,
+        RuntimeError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        EOFError,
+        BadZipFile,
+    ) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise DataError(f"{location} is damaged or incomplete ({cause}). Copy or train it again.") from error
+    for key in given.model_dump(include=set(Conventions.model_fields), exclude_none=True):
+        raise ConfigError(f"{location} was saved by sae-pipeline, and takes raw rows as it is. Remove `{key}`.")
+    return found
+
+
+def _read(folder: Path, project_root: Path, location: str) -> Sae | Weights:
+    files = next((names for names in LAYOUTS if all((folder / name).is_file() for name in names)), None)
+    if files is None:
+        raise DataError(f"{location} is no checkpoint. Give a folder with {LAYOUTS_IN_WORDS}.")
+    if reader := {dictionary_learning.WEIGHTS: dictionary_learning, gemma_scope.WEIGHTS: gemma_scope}.get(files[0]):
+        return cast(Weights, reader.read(folder, location))
+    description, tensors = json.loads((folder / CONFIG).read_bytes()), load_file(folder / files[0])
+    if not (record := dict((description.get("metadata") or {}).get("sae_pipeline") or {})):
+        tensors = {name: tensor.float() for name, tensor in tensors.items()}
+        if files[0] == WEIGHTS:
+            return saelens.read(description, tensors, location)
+        return sparsify.read(description, tensors, folder.absolute(), location)
+    if record.pop("format") > FORMAT:
+        raise DataError(f"{location} was written by a later release. Upgrade sae-pipeline.")
+    config = Training.model_validate(record.pop("config"))
+    sae = architecture_class(config.architecture, project_root)(description["d_in"], config)
+    sae.metadata = record
+    if description["architecture"].startswith("sae_pipeline:"):
+        sae.load_state_dict({"encoder": tensors.pop("W_enc").T, **tensors})
+    else:
+        load_saelens_tensors(sae, tensors)
+    return sae

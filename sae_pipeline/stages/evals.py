@@ -27,7 +27,9 @@ class EvalNode(SaeReader):
     description = "Metrics on held-out rows."
 
     def __init__(self, name: str, project: Project) -> None:
-        super().__init__(STAGE, name, project.saes[name].model_dump(include={"eval_rows", "eval_items"}), project)
+        config = project.saes[name]
+        settings = config.model_dump(include={"eval_rows", "eval_items", *["eval_data"] * bool(config.eval_data)})
+        super().__init__(STAGE, name, settings, project, further=config.eval_data)
 
     def checks(self) -> list[Check]:
         limits = self.config.model_dump(include=_THRESHOLDS, exclude_none=True)
@@ -41,9 +43,11 @@ class EvalNode(SaeReader):
 
     def build(self, build: Build) -> None:
         from sae_pipeline.evaluation.build import evaluate
+        from sae_pipeline.evaluation.reconstruction import Source
 
         with self.opened(build) as (sae, sources, traces):
-            evaluate(build.draft(self.key), sae, self.config, sources, traces, build.runtime)
+            further = {name: Source.of(build.parent(f"memmaps/{name}")) for name in self.config.eval_data}
+            evaluate(build.draft(self.key), sae, self.config, sources, further, traces, build.runtime)
 
 
 def _unflattered(cause: str, name: str, description: str) -> Check:

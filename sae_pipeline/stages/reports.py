@@ -57,7 +57,8 @@ class ReportNode(_Page):
         from sae_pipeline.training import history
 
         parents = dict(zip(_PARENTS, map(build.parent, self.parents), strict=True))
-        points = history.read_history(parents["saes"].checked(history.METRICS).parent)
+        is_trained = history.METRICS in parents["saes"].manifest.files
+        points = history.read_history(parents["saes"].checked(history.METRICS).parent) if is_trained else []
         build_report(build.draft(self.key), parents, points, self.settings["sweep"], build.runtime)
 
 

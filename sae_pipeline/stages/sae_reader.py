@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.project import Project
 from sae_pipeline.pipeline.stage import Build, Node, Stage
-from sae_pipeline.stages.saes import SaeNode, check_code_unchanged, open_checkpoint, version_of
+from sae_pipeline.stages.saes import SaeNode, check_code_unchanged, open_checkpoint, sae_node, version_of
 from sae_pipeline.store.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -19,11 +19,20 @@ if TYPE_CHECKING:
 
 class SaeReader(Node):
     def __init__(
-        self, stage: Stage, name: str, settings: dict[str, Any], project: Project, also: Sequence[str] = ()
+        self,
+        stage: Stage,
+        name: str,
+        settings: dict[str, Any],
+        project: Project,
+        also: Sequence[str] = (),
+        further: Sequence[str] = (),
     ) -> None:
+        """`also` has more parents, and `further` more sites."""
         self.config, self.checkpoint = project.saes[name], f"saes/{name}"
         self._project = project
-        self._sets = {source: project.activations[source.partition("/")[0]] for source in self.config.sources}
+        self._sets = {
+            source: project.activations[source.partition("/")[0]] for source in (*self.config.sources, *further)
+        }
         self._datasets = {
             dataset: project.datasets[dataset] for each in self._sets.values() if (dataset := each.dataset_name())
         }
@@ -40,7 +49,7 @@ class SaeReader(Node):
 
     @property
     def sae(self) -> SaeNode:
-        return SaeNode(self.name, self._project)
+        return sae_node(self.name, self._project)
 
     @contextmanager
     def opened(self, build: Build) -> "Iterator[tuple[Sae, dict[str, Source], dict[str, TracedRows | None]]]":

@@ -9,6 +9,7 @@ from sae_pipeline import user_code
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.saes import RECIPE
 from sae_pipeline.errors import ConfigError, StoreError, suggest
+from sae_pipeline.hub_urls import without_file
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
 from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
@@ -34,7 +35,7 @@ class Saes(Stage):
 
     def nodes(self, project: Project) -> Iterator[Node]:
         depths = {name: len(project.ancestors(name)) for name in project.saes}
-        nodes = [SaeNode(name, project) for name in sorted(depths, key=depths.__getitem__)]
+        nodes = [sae_node(name, project) for name in sorted(depths, key=depths.__getitem__)]
         # SAEs that share a streamed set, directly or through a mixture, are one step, unless one must wait for another.
         steps: list[tuple[set[tuple[str, int]], list[SaeNode]]] = []
         for node in (node for node in nodes if node.streamed):
@@ -54,7 +55,10 @@ STAGE = Saes()
 
 
 class SaeNode(Node):
-    op = "train", "Trains on a device that the GPU resource leases, from the last checkpoint if there is one."
+    op: tuple[str, str] | None = (
+        "train",
+        "Trains on a device that the GPU resource leases, from the last checkpoint if there is one.",
+    )
     plots = MappingProxyType(
         {name: f"train/{name}" for name in ("fvu", "l0", "loss", "lr", "rows", "rows_per_second", "step")}
         | {"dead_fraction": "train/share_dead", "coefficient": "train/sparsity_coefficient"}
@@ -91,7 +95,7 @@ class SaeNode(Node):
         location, where = str(self.config.init_from), f"{self.where}.init_from"
         if location in self.project.saes:
             return {}
-        if not location.startswith("hf://") and not self.project.path(location).is_dir():
+        if not location.startswith("hf://") and not self.project.path(location).exists():
             raise ConfigError(
                 f"{where}: {location!r} is no SAE of this project, no folder and no hf:// URL. "
                 f"{suggest(location, self.project.saes)}"
@@ -166,11 +170,60 @@ class SaeNode(Node):
         train_step(build, {node.key: node for node in build.stale if isinstance(node, SaeNode)}, self.project)
 
 
+class CheckpointNode(SaeNode):
+    """One that was trained elsewhere."""
+
+    op, plots = None, MappingProxyType({})
+
+    def __init__(self, name: str, project: Project) -> None:
+        super().__init__(name, project)
+        self.description, self.location = "An SAE that was trained elsewhere.", str(self.config.checkpoint)
+
+    def outside_inputs(self, identities: Identities) -> dict[str, str]:
+        where = f"{self.where}.checkpoint"
+        if not self.location.startswith("hf://") and not (path := self.project.path(self.location)).exists():
+            raise ConfigError(
+                f"{where}: there is no {path}. Give a checkpoint's folder, or hf://owner/repository/folder."
+            )
+        return {"checkpoint": identities.checkpoint(self.location, where)}
+
+    def raw_paths(self) -> list[Path]:
+        return [self.project.path(without_file(self.location))]
+
+    def upgrade_note(self, current: Manifest) -> None:
+        return None
+
+    def checks(self) -> list[Check]:
+        return [
+            NOT_EMPTY,
+            FINITE,
+            Check("fits_site", "Nothing suggests that it is for other rows.", _fits_site, "warn"),
+        ]
+
+    def estimate(self, asked: Estimating) -> Estimate:
+        return Estimate()
+
+    def metadata(self, artifact: Artifact) -> dict[str, Any]:
+        shown = super().metadata(artifact).items()
+        own = {key: value for key, value in shown if not key.startswith(("curves", "training_"))}
+        return own | {"checkpoint": self.location, "pinned_to": artifact.manifest.inputs["checkpoint"]}
+
+    def build(self, build: Build) -> None:
+        from sae_pipeline.stages.checkpoint_step import checkpoint_step
+
+        checkpoint_step(build, self)
+
+
+def sae_node(name: str, project: Project) -> SaeNode:
+    return (CheckpointNode if project.saes[name].checkpoint else SaeNode)(name, project)
+
+
 def version_of(parent: Manifest) -> str:
     """What a child depends on. An SAE that continued has other weights than one that was retrained on those rows."""
     names = _OF_ITS_PAST.get(parent.key.partition("/")[0], ())
-    digests = [parent.files[name]["digest"] for name in names if name in parent.files]
-    return fingerprint(parent.fingerprint, *digests) if digests else parent.fingerprint
+    if not names or names[-1] not in parent.files:  # an earlier release's has no past
+        return parent.fingerprint
+    return fingerprint(parent.fingerprint, *(parent.files[name]["digest"] for name in names))
 
 
 def check_code_unchanged(build: Build, reader: str, keys: list[str]) -> None:
@@ -196,6 +249,11 @@ def open_checkpoint(build: Build, key: str) -> "Sae":
 def _worth_continuing(manifest: Manifest) -> Verdict:
     advice = manifest.details.get("retraining_is_better")
     return not advice, advice or "Nothing calls for retraining"
+
+
+def _fits_site(manifest: Manifest) -> Verdict:
+    doubts = manifest.details["doubts"]
+    return not doubts, " ".join(doubts).removesuffix(".") or "Nothing suggests that it is for other rows"
 
 
 def _beats_pca(manifest: Manifest) -> Verdict:

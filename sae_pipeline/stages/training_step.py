@@ -2,14 +2,19 @@
 
 from collections.abc import Mapping
 from itertools import chain
+from logging import Logger
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sae_pipeline.config.project import Project
-from sae_pipeline.errors import StoreError
+from sae_pipeline.config.saes import SaeConfig
+from sae_pipeline.errors import ConfigError, StoreError
 from sae_pipeline.pipeline.stage import Build
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.draft import Draft
 
 if TYPE_CHECKING:
+    from sae_pipeline.sae.base import Sae
     from sae_pipeline.stages.saes import SaeNode
     from sae_pipeline.training.build import SaeBuild
     from sae_pipeline.training.job import StreamedSet
@@ -56,7 +61,11 @@ def _start(node: "SaeNode", build: Build) -> "SaeBuild":
             return build.parent(f"saes/{config.init_from}").checked(WEIGHTS).parent
         return build.identities.checkpoint_folder(str(config.init_from), f"{node.where}.init_from")
 
-    return SaeBuild(build.draft(node.key), config, build.identities.root, memmaps, tables, initial, build.runtime.log)
+    root, log = build.identities.root, build.runtime.log
+    started = SaeBuild(build.draft(node.key), config, root, memmaps, tables, initial, log)
+    if started.is_needed:
+        started.job.metadata |= named_site(started.job.metadata, root, log)
+    return started
 
 
 def _streamed_sets(node: "SaeNode", build: Build) -> "dict[str, StreamedSet]":
@@ -74,10 +83,18 @@ def _streamed_sets(node: "SaeNode", build: Build) -> "dict[str, StreamedSet]":
     return found
 
 
+def named_site(metadata: dict[str, Any], root: Path, log: Logger) -> dict[str, Any]:
+    """Stored rows need no model, so a training goes on without its config."""
+    from sae_pipeline.sae.saelens_metadata import site_names
+
+    try:
+        return {"site_names": names} if (names := site_names(metadata, root)) else {}
+    except ConfigError as error:
+        log.warning(f"{error} SAELens will not find this SAE's site until you run `export --format saelens`.")
+        return {}
+
+
 def _finish(trained: "SaeBuild", device: str) -> None:
-    from sae_pipeline.evaluation.reconstruction import densities, judge, open_sources, summarize
-    from sae_pipeline.evaluation.repeats import l0_without_repeats
-    from sae_pipeline.features.lineage import record_version
     from sae_pipeline.reports.pictures import draw_curves
     from sae_pipeline.sae.checkpoint import read_sae
     from sae_pipeline.training.history import read_history
@@ -85,7 +102,24 @@ def _finish(trained: "SaeBuild", device: str) -> None:
 
     trained.fill_draft()
     draft, manifest, job = trained.draft, trained.draft.manifest, trained.job
-    sae, sources = read_sae(draft.folder, job.project_root).to(device), open_sources(trained.memmaps, job.config)
+    sae = read_sae(draft.folder, job.project_root).to(device)
+    judge_draft(draft, sae, trained.memmaps, job.config, trained.reborn, job.project_root)
+    draw_curves(read_history(draft.folder), draft.folder / "curves.png")
+    trained.release()
+    if said := advice(sae.metadata.get("lineage", {}), manifest.details.get("changes", {}), draft.key):
+        manifest.details["retraining_is_better"] = said
+        manifest.warnings.append(f"{said}.")
+
+
+def judge_draft(
+    draft: Draft, sae: "Sae", memmaps: dict[str, Artifact], config: SaeConfig, reborn: list[int], root: Path
+) -> None:
+    """Adds quick metrics, and matches it against the version before."""
+    from sae_pipeline.evaluation.reconstruction import densities, judge, open_sources, summarize
+    from sae_pipeline.evaluation.repeats import l0_without_repeats
+    from sae_pipeline.features.lineage import record_version
+
+    manifest, sources = draft.manifest, open_sources(memmaps, config)
 
     def judged(each: Any) -> dict[str, Any]:
         return {name: judge(each, source, _QUICK_ROWS) for name, source in sources.items()}
@@ -96,20 +130,15 @@ def _finish(trained: "SaeBuild", device: str) -> None:
         manifest.details["l0_without_repeats"] = repeats.l0
         manifest.warnings.append(repeats.warning)
     for split in ("train", "val"):
-        streamed = (each.details.get("stream") if split == "train" else None for each in trained.memmaps.values())
-        pairs = zip(streamed, trained.memmaps.values(), strict=True)
+        streamed = (each.details.get("stream") if split == "train" else None for each in memmaps.values())
+        pairs = zip(streamed, memmaps.values(), strict=True)
         manifest.counts[split] = sum(
             stream["rows"] if stream else each.manifest.counts[split] for stream, each in pairs
         )
-    if metrics["split"] == "train":
+    if metrics["split"] == "train" and not config.checkpoint:
         manifest.warnings.append("There is no holdout, so the FVU is that of training rows.")
-    draw_curves(read_history(draft.folder), draft.folder / "curves.png")
 
     def densities_of(each: Any) -> Any:
         return densities(sources, own if each is sae else judged(each))
 
-    record_version(draft, sae, trained.reborn, densities_of, metrics["rows"], job.project_root)
-    trained.release()
-    if said := advice(sae.metadata.get("lineage", {}), manifest.details.get("changes", {}), draft.key):
-        manifest.details["retraining_is_better"] = said
-        manifest.warnings.append(f"{said}.")
+    record_version(draft, sae, reborn, densities_of, metrics["rows"], root)

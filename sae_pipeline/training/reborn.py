@@ -23,7 +23,7 @@ class Reborn:
     def hastened(self) -> Iterator[None]:
         """The kernels have one rate for a whole weight, so the step within is lengthened afterwards."""
         sae, numbers = self._sae, self.numbers
-        weights = (sae.encoder.data, sae.b_enc.data, sae.W_dec.data) if len(numbers) else ()
+        weights = [sae.encoder.data, sae.b_enc.data, sae.W_dec.data] if len(numbers) else []
         before = [weight[numbers] for weight in weights]
         yield
         for weight, old in zip(weights, before, strict=True):

@@ -94,7 +94,7 @@ def test_roles_pick_the_rows_and_the_report_and_attach_know_them(bench, chat):
     replies = {talk[-1]["content"] for talk in TALKS}
     assert all(chat.decode(windows[item][places]) in replies for item, places in positions.items())
     assert bench.manifest("evals/s")["details"]["metrics"]["ce_clean"] > 0
-    assert '"assistant"' in next((bench.store / "reports/s").rglob("examples-0*")).read_text()
+    assert '"assistant"' in next((bench.store / "reports/s").rglob("contexts-0*")).read_text()
     with load_sae(bench.store / "saes/s").attach() as attached:
         ids = torch.tensor(own_ids(chat, TALKS[0]))
         assert chat.decode(ids[attached.codes(TALKS[0])[0].any(1)]) == TALKS[0][-1]["content"]

@@ -34,7 +34,7 @@ def test_plan_build_verify_and_gc_in_a_projects_folder(command, bench):
     status, output = command("plan")
     assert status == 0
     assert "memmaps/px/patches  not built yet (about 1,024 rows, " in output
-    assert "7 to build: about" in output
+    assert "9 to build: about" in output
 
     status, output = command("build")
     assert status == 0

@@ -34,7 +34,7 @@ def test_loading_the_definitions_imports_no_torch_and_touches_no_network(bench):
     output = run([sys.executable, "-c", LOAD], bench.root)
     assert output.splitlines() == [
         "There is no ./sae.yaml and no $SAE_PROJECT, so this is the demo, in ./sae-demo/.",
-        "14 []",
+        "18 []",
     ]
     assert list(bench.root.iterdir()) == []
 
@@ -50,7 +50,7 @@ def test_an_unchanged_rerun_imports_no_torch_and_rewrites_nothing(text_bench, tm
     imported = set(re.findall(r"^import time:.*\| +(\S+)$", output, re.MULTILINE))
     assert "sae_pipeline.pipeline.runner" in imported
     assert imported.isdisjoint({"torch", "litdata", "transformers", "numba"})
-    assert len(re.findall(r" - (\S+) is up to date", output)) == 7
+    assert len(re.findall(r" - (\S+) is up to date", output)) == 9
     assert "BetaWarning" not in output
     assert stamps(text_bench.root) == before
 

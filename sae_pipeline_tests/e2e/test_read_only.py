@@ -41,7 +41,7 @@ def test_a_read_only_store_that_is_up_to_date_passes(bench, unprivileged, protec
     (bench.root / "images/red/image000.png").touch()  # as any copy of the data would
     shutil.rmtree(bench.store / ".locks")
     protect(bench.store)
-    assert command("build").count("is up to date") == 7
+    assert command("build").count("is up to date") == 9
     assert command("verify").endswith("Every artifact is sound.\n")
     planned = command("gc", "--dry-run")
     assert ".versions/datasets/images/" in planned

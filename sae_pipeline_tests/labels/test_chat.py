@@ -54,7 +54,9 @@ def test_throttled_requests_are_retried_and_counted_ahead(asking, server):
     assert (set(table.by), len(tries), set(tries.values())) == ({"mock"}, 48, {3})
     assert table.label.str.startswith("token").all()
     evidence = Evidence(Artifact(asking.store / "features/s"))
-    for row in table.itertuples():
+    plain = table[table.label.str.fullmatch(r"token [a-z]+")]  # the mock does not undo a prompt's escapes
+    assert len(plain) > 12
+    for row in plain.itertuples():
         trials = evidence.of(row.feature).unseen
         tokens = [evidence.texts[context]["tokens"][at].strip() for context, at in zip(*trials[:2], strict=True)]
         fits, fires = np.array([f"token {token}" == row.label for token in tokens]), trials.activations > 0

@@ -84,9 +84,10 @@ def test_after_continuing_only_changed_features_are_labelled_again(text_bench, m
     text_bench.build("labels")
     after, work = labels(text_bench), text_bench.manifest("labels/s")["work"]
     has_turned = (torch.cosine_similarity(old, load_sae(text_bench.store / "saes/s").W_dec) < 0.89).numpy()
+    has_turned &= after.label.notna().to_numpy()
     assert 0 < has_turned.sum() <= work["computed"] < work["reused"]
     assert (after.label == before.label).sum() >= work["reused"]
-    assert (after.label != before.label)[has_turned & after.label.notna()].mean() > 0.9
+    assert (after.label != before.label)[has_turned].mean() > 0.9
 
 
 @torch.no_grad()

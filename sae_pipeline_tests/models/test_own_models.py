@@ -116,7 +116,7 @@ def test_pixels_are_patches(bench, study, reported):
     del settings["sites"]
     metrics = reported()
     assert metrics["probe"]["raw_accuracy"] == 1
-    assert (bench.store / "reports/s/atoms.png").is_file()
+    assert len(list((bench.store / "reports/s").glob("atoms-*.png"))) == 1
 
     def patches(image):
         return torch.stack([image[8][:, y : y + 4, x : x + 4].flatten() for y in (0, 4) for x in (0, 4)]) / 255

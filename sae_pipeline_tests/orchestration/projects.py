@@ -5,7 +5,17 @@ import numpy as np
 from sae_pipeline_tests import tiny
 
 SAE = {"latents": 32, "k": 4, "rows": 2048, "batch_size": 128, "report_rows": 512}
-PIXEL_KEYS = ["files/images", "datasets/images", "shards/px", "memmaps/px/patches", "saes/s", "evals/s", "reports/s"]
+PIXEL_KEYS = [
+    "files/images",
+    "datasets/images",
+    "shards/px",
+    "memmaps/px/patches",
+    "saes/s",
+    "evals/s",
+    "features/s",
+    "labels/s",
+    "reports/s",
+]
 
 
 def with_arrays(bench, **sae):

@@ -95,7 +95,7 @@ def test_an_edited_setting_is_seen_without_a_reload_and_a_new_asset_asks_for_one
     lab.edit("saes", new={"data": "a/x"})
     assert lab.tick() == "saes/new is new in the project file; reload the definitions."
     lab.edit("saes", s={"data": "px/patches", **SAE, "k": 2})
-    assert lab.tick() == ["saes/s", "evals/s", "reports/s"]
+    assert lab.tick() == PIXEL_KEYS[4:]
 
 
 def test_a_folder_that_is_still_changing_is_waited_for(lab):
@@ -153,7 +153,7 @@ def test_a_repair_requests_the_damaged_assets_and_what_puts_them_in_order(lab):
     (lab.bench.store / "saes/s/cfg.json").unlink()
     assert lab.tick() == ["saes/s"]
     (lab.bench.store / "reports/s/index.html").unlink()
-    assert lab.tick() == ["saes/s", "evals/s", "reports/s"]
+    assert lab.tick() == PIXEL_KEYS[4:]
 
 
 def test_an_sae_can_opt_out(lab):
@@ -167,13 +167,13 @@ def test_an_sae_can_opt_out(lab):
 def test_no_tick_publishes_the_report_of_an_sae_that_misses_a_threshold(lab):
     lab.edit("saes", s={"data": "px/patches", **SAE, "k": 2, "max_fvu": 0.001})
     lab.definitions, report = load_definitions(lab.bench.file), versions(lab.bench)["reports/s"]
-    assert lab.tick() == ["saes/s", "evals/s", "reports/s"]
+    assert lab.tick() == PIXEL_KEYS[4:]
     assert not lab.run()
     for _ in range(2):
         assert re.fullmatch(r"evals/s fails a check, .* fvu is 0\.\d+, and `max_fvu` is 0\.001\. Improve.*", lab.tick())
     assert versions(lab.bench)["reports/s"] == report
     lab.edit("saes", s={"data": "px/patches", **SAE, "k": 2, "max_fvu": 2})
-    assert lab.tick() == ["evals/s", "reports/s"]
+    assert lab.tick() == PIXEL_KEYS[5:]
     assert lab.run()
     assert lab.tick() == "Everything is up to date."
 

@@ -44,7 +44,9 @@ def test_the_graph_has_one_described_asset_per_named_thing(bench):
         "memmaps/clip/image": {"files/clip"},
         "saes/mix": {"memmaps/lm/a", "memmaps/clip/image"},
         "evals/mix": {"saes/mix", "datasets/books", "memmaps/lm/a", "memmaps/clip/image"},
-        "reports/mix": {"evals/mix"},
+        "features/mix": {"saes/mix"},
+        "labels/mix": {"features/mix"},
+        "reports/mix": {"evals/mix", "labels/mix"},
     }
     assert all(spec.description and spec.group_name != "default" and not spec.partitions_def for spec in found.values())
     dg.Definitions.validate_loadable(load_definitions(bench.file))
@@ -55,7 +57,7 @@ def test_an_sae_is_a_graph_whose_op_uses_the_gpu_resource(bench):
     assets = {asset.key.to_user_string(): asset for asset in load_definitions(with_pixels(bench).file).assets}
     assert isinstance(assets["saes/s"].node_def, dg.GraphDefinition)
     users = {key for key, op in ops(bench).items() if "sae_gpu" in op.required_resource_keys}
-    assert users == {"shards/px", "saes/s", "evals/s", "reports/s"}
+    assert users == {"shards/px", "saes/s", "evals/s", "features/s", "labels/s", "reports/s"}
 
 
 def test_steps_with_a_device_carry_a_queue_kubernetes_limits_and_the_pool(bench):
@@ -74,7 +76,7 @@ def test_only_a_setting_that_changes_the_result_changes_a_code_version(bench):
     assert {key: spec.code_version for key, spec in specs(bench).items()} == before
     bench.settings["saes"]["s"]["k"] = 5
     changed = {key for key, spec in specs(bench).items() if spec.code_version != before[key]}
-    assert changed == {"saes/s", "evals/s", "reports/s"}
+    assert changed == {"saes/s", "evals/s", "features/s", "labels/s", "reports/s"}
 
 
 def test_a_harvest_that_keeps_no_shards_is_one_step_with_an_asset_each(text_bench):

@@ -57,7 +57,7 @@ def test_adding_a_value_to_a_sweep_trains_only_the_new_variant(bench):
     before = versions(bench)
     bench.settings["saes"]["s"]["sweep"]["k"].append(6)
     build(bench.write().file, "*reports/s")
-    assert rebuilt(bench, before) == {"saes/s__k6", "evals/s__k6", "reports/s"}
+    assert rebuilt(bench, before) == {"reports/s", *(key.replace("/s", "/s__k6") for key in PIXEL_KEYS[4:])}
 
 
 def test_a_missed_threshold_fails_every_run_until_it_is_changed(bench):
@@ -77,7 +77,7 @@ def test_a_missed_threshold_fails_every_run_until_it_is_changed(bench):
 @pytest.mark.parametrize("select", ["reports/s__k4", "reports/s"])
 def test_no_selection_gets_a_report_past_a_missed_threshold(bench, select):
     with_arrays(bench, max_fvu=0.001, sweep={"k": [4]}).build("evals")
-    with pytest.raises(TrainingError, match=rf"`max_fvu` is 0\.001.*Until then {select} is not built"):
+    with pytest.raises(TrainingError, match=rf"`max_fvu` is 0\.001.*Until then {select}(__k4)? is not built"):
         build(bench.file, select, force=True)
     assert not (bench.store / "reports").exists()
 

@@ -56,11 +56,11 @@ def test_lost_rows_that_were_not_kept_as_shards_are_harvested_again(bench):
     with_pixels(bench).settings["activations"]["px"]["keep_shards"] = False
     bench.build("saes")
     assert [path.name for path in (bench.store / "shards/px").iterdir()] == ["manifest.json"]
-    assert list(reasons(bench)) == ["evals/s", "reports/s"]
+    assert list(reasons(bench)) == PIXEL_KEYS[5:]
     next((bench.store / "memmaps/px/patches/train").glob("*.npy")).unlink()
-    assert list(reasons(bench)) == ["memmaps/px/patches", "evals/s", "reports/s"]
+    assert list(reasons(bench)) == ["memmaps/px/patches", *PIXEL_KEYS[5:]]
     assert bench.build("saes") == ["memmaps/px/patches"]
-    assert list(reasons(bench)) == ["evals/s", "reports/s"]
+    assert list(reasons(bench)) == PIXEL_KEYS[5:]
 
 
 @pytest.mark.parametrize(("fixture", "key"), [("text_bench", "lm/resid"), ("image_bench", "vit/late")])

@@ -7,7 +7,7 @@ from sae_pipeline import load_sae
 from sae_pipeline.config.saes import ARCHITECTURES, Training
 from sae_pipeline.errors import ConfigError, DataError
 from sae_pipeline.sae.checkpoint import save_sae
-from sae_pipeline.sae.foreign import sparsify_form
+from sae_pipeline.sae.foreign.sparsify import sparsify_form
 from sae_pipeline.sae.registry import BUILT_IN
 from sae_pipeline_tests.torch_settings import default_dtype
 
@@ -60,8 +60,8 @@ def test_bad_checkpoints_are_named(tmp_path):
     config.write_text(json.dumps(description))
     with pytest.raises(DataError, match="later release"):
         load_sae(tmp_path)
-    config.write_text(json.dumps({"architecture": "topk", "k": 4, "normalize_activations": "layer_norm"}))
-    with pytest.raises(DataError, match="layer_norm cannot be opened"):
+    config.write_text(json.dumps({"architecture": "topk", "k": 4, "normalize_activations": "constant_norm_rescale"}))
+    with pytest.raises(DataError, match="constant_norm_rescale`, which cannot be opened"):
         load_sae(tmp_path)
     weights.write_bytes(weights.read_bytes()[:-9])
     with pytest.raises(DataError, match="damaged"):

@@ -146,7 +146,7 @@ def test_forcing_sets_an_unfinished_training_aside_too(array_bench, monkeypatch,
 
 
 @pytest.mark.parametrize(
-    "failing", ["evaluation.reconstruction.measure", "reports.pictures.draw_curves", "store.draft.Draft.publish"]
+    "failing", ["evaluation.reconstruction.summarize", "reports.pictures.draw_curves", "store.draft.Draft.publish"]
 )
 def test_a_failure_after_the_last_step_costs_no_training(array_bench, monkeypatch, failing):
     array_bench.build("memmaps")

@@ -41,12 +41,13 @@ def lm(text_bench):
 @pytest.fixture
 def rounds(monkeypatch):
     """The span and the sites of each round that is computed."""
-    seen, compute = [], Rounds.compute
+    seen, spans, load, compute = [], [], Rounds.load, Rounds.compute
 
-    def noting(self, adapter, sites, span, *rest):
-        seen.append((span, sorted(sites)))
-        return compute(self, adapter, sites, span, *rest)
+    def noting(self, adapter, sites, *rest):
+        seen.append((spans.pop(), sorted(sites)))
+        return compute(self, adapter, sites, *rest)
 
+    monkeypatch.setattr(Rounds, "load", lambda self, span, *rest: spans.append(span) or load(self, span, *rest))
     monkeypatch.setattr(Rounds, "compute", noting)
     return seen
 

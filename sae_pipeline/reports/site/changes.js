@@ -44,5 +44,6 @@ async function changesPage(summary) {
 }
 
 function howMade({how, new_fraction, init_from}) {
+  if (how === "imported") return "Importing a checkpoint";
   return how === "continued" ? `Continuing, with ${percent(new_fraction)} new rows` : `Training${init_from ? ` from ${init_from}` : ""}`;
 }

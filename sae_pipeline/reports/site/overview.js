@@ -5,8 +5,8 @@ let overview;
 async function overviewPage(summary, query) {
   if (!overview) {
     const features = featureTable(summary);
-    const warnings = [...summary.metrics.warnings, summary.advice].filter(Boolean).map(text => el("p", "card warning", text.replaceAll("`", "")));
-    const node = el("div", "", warnings, unplaced(summary), metricTiles(summary), changesLine(summary), curves(summary), sourceTable(summary.metrics), atomSheet(summary), features.node);
+    const warnings = [...summary.doubts, ...summary.metrics.warnings, summary.advice].filter(Boolean).map(text => el("p", "card warning", text.replaceAll("`", "")));
+    const node = el("div", "", warnings, unplaced(summary), metricTiles(summary), changesLine(summary), curves(summary), sourceTable(summary.metrics), otherData(summary), atomSheet(summary), features.node);
     overview = {node, features};
   }
   await overview.features.show(query);
@@ -19,7 +19,7 @@ function metricTiles(summary) {
   const tile = (title, value, ...notes) => el("div", "card", el("h3", "", title), el("b", "", value), notes.filter(Boolean).map(note => el("p", "note", note)));
   const error = (value, unit = "") => value !== null && `± ${+value.toPrecision(1)}${unit} standard error`;
   return el("div", "tiles",
-    tile(m.split === "val" ? "Held-out FVU" : "Training FVU", m.fvu.toFixed(3), error(m.fvu_se), `PCA at this L0: ${m.pca_fvu.toFixed(3)}`),
+    tile(summary.isForeign ? "FVU" : m.split === "val" ? "Held-out FVU" : "Training FVU", m.fvu.toFixed(3), error(m.fvu_se), `PCA at this L0: ${m.pca_fvu.toFixed(3)}`),
     m.outlier_fraction > 0 && tile("Without outliers", m.fvu_typical.toFixed(3), `FVU on ${percent(1 - m.outlier_fraction)} of the rows`),
     m.ce_recovered !== null && tile("CE recovered", percent(m.ce_recovered), error(m.ce_recovered_se && 100 * m.ce_recovered_se, "%"), `${m.ce_clean.toFixed(2)} → ${m.ce_spliced.toFixed(2)} nats · KL ${m.kl.toFixed(2)}`),
     m.output_change !== null && tile("Output change", percent(m.output_change), `Mean ablation: ${percent(m.output_change_ablated)}`),
@@ -32,18 +32,31 @@ function metricTiles(summary) {
 
 function curves({history, curves: titles, columns}) {
   const steps = history.map(point => point.step);
-  const lines = ["fvu", "l0", "dead_fraction"].map(key => lineChart(`Training ${titles[key].replace("Dead", "dead")}`, steps, history.map(point => point[key])));
+  const lines = (history.length ? ["fvu", "l0", "dead_fraction"] : []).map(key => lineChart(`Training ${titles[key].replace("Dead", "dead")}`, steps, history.map(point => point[key])));
   const counts = Array(24).fill(0);
   for (const each of columns.density) if (each) counts[Math.min(Math.max(Math.floor(4 * Math.log10(each) + 24), 0), 23)]++;
   const density = barChart("Latents by share of rows", counts, ["10⁻⁶", "10⁻⁴", "10⁻²", "1"]);
   return card("", el("div", "charts", lines, density));
 }
 
+function metricTable(title, byName) {
+  const columns = {fvu: "FVU", fvu_typical: "Without outliers", pca_fvu: "PCA FVU", l0: "L0", dead_fraction: "Unused share", ce_recovered: "CE recovered", rows: "Rows"};
+  const rows = byName.map(([name, own]) => [name, ...Object.keys(columns).map(key => own[key] == null ? "–" : short(own[key]))]);
+  return table([title, ...Object.values(columns)], rows, [1, 2, 3, 4, 5, 6, 7]);
+}
+
 function sourceTable({sources}) {
-  if (Object.keys(sources).length < 2) return null;
-  const columns = {fvu: "FVU", fvu_typical: "Without outliers", pca_fvu: "PCA FVU", l0: "L0", dead_fraction: "Unused share", ce_recovered: "CE recovered"};
-  const rows = Object.entries(sources).map(([name, own]) => [name, ...Object.keys(columns).map(key => own[key] == null ? "–" : short(own[key]))]);
-  return card("By source", table(["Source", ...Object.values(columns)], rows, [1, 2, 3, 4, 5, 6]));
+  return Object.keys(sources).length > 1 && card("By source", metricTable("Source", Object.entries(sources)));
+}
+
+function otherData(summary) {
+  const {metrics} = summary, others = Object.entries(metrics.eval_data || {}), own = Object.keys(metrics.sources).join(" + ");
+  const shifts = others.map(([name, {shifted}]) => {
+    const rows = shifted.map(({feature, usual, here}) => [featureLink(feature), lazyLabel(summary, feature), percent(usual), percent(here)]);
+    return el("details", {open: others.length === 1}, el("summary", "", `Features whose density differs most on ${name}`),
+      rows.length ? table(["Feature", "Label", own, name], rows, [2, 3]) : "None differs by more than chance.");
+  });
+  return others.length > 0 && card("On other data", metricTable("Data", [[own, metrics], ...others]), shifts);
 }
 
 function atomSheet(summary) {

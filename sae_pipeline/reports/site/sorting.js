@@ -1,4 +1,4 @@
-// Sorting the sweep's table by a column. The choice is in the URL.
+// Sorting a page's main table by a column. The choice is in the URL.
 
 const headings = [...document.querySelectorAll("#variants th")], body = document.querySelector("#variants tbody"), rows = [...body.rows];
 
@@ -10,7 +10,7 @@ function sortAsNamed() {
   headings.forEach((heading, at) => heading.ariaSort = at !== column ? null : sign > 0 ? "ascending" : "descending");
 }
 
-for (const heading of headings) {
+for (const heading of headings.filter(each => each.dataset.key)) {
   heading.querySelector("button").onclick = () => {
     history.replaceState(null, "", `#?sort=${heading.ariaSort === "ascending" ? "-" : ""}${heading.dataset.key}`);
     sortAsNamed();

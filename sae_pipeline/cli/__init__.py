@@ -1,0 +1,58 @@
+"""The `sae-pipeline` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from sae_pipeline.cli.building import build, demo, init, join, plan, sites, submit, train
+from sae_pipeline.cli.checkpoints import compare, encode, export, publish
+from sae_pipeline.cli.upkeep import gc, keep, verify
+from sae_pipeline.errors import PipelineError
+from sae_pipeline.runtime import Runtime
+
+app = typer.Typer(help="From raw folders to trained sparse autoencoders.", no_args_is_help=True, add_completion=False)
+for command in (
+    train,
+    init,
+    build,
+    demo,
+    plan,
+    submit,
+    sites,
+    compare,
+    export,
+    publish,
+    encode,
+    verify,
+    gc,
+    keep,
+    join,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"sae-pipeline {version('sae-pipeline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    log = Runtime().log
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    try:
+        app()
+    except (PipelineError, OSError) as error:
+        sys.exit(f"Error: {error}")

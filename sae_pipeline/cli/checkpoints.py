@@ -1,0 +1,144 @@
+"""The commands that take a trained SAE."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sae_pipeline import api
+from sae_pipeline.cli.names import is_checkpoint, memmap_of, named, own_data
+from sae_pipeline.cli.options import Device, ProjectFile
+from sae_pipeline.config.finding import current_project
+from sae_pipeline.config.project import Project
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.runtime import Runtime
+from sae_pipeline.stages.saes import version_of
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.durable import read_json
+from sae_pipeline.store.manifest import MANIFEST
+from sae_pipeline.store.store import store_of
+
+if TYPE_CHECKING:
+    from sae_pipeline.exports.hub import Upload
+
+Checkpoint = Annotated[str, typer.Argument(help="An SAE's name, a checkpoint's folder, or an hf:// URL.")]
+ExportFormat = StrEnum("ExportFormat", ["sparsify", "saelens", "site"])
+CodeFormat = StrEnum("CodeFormat", ["sparse", "msae"])
+Split = StrEnum("Split", ["all", "train", "val"])
+
+
+def export(
+    checkpoint: Annotated[str, typer.Argument(help="An SAE's or a sweep's name, a folder, or an hf:// URL.")],
+    output: Annotated[Path, typer.Argument(help="The folder to write.")],
+    form: Annotated[ExportFormat, typer.Option("--format", help="The library that will load it, or site.")],
+    project: ProjectFile = None,
+) -> None:
+    """Write a checkpoint for another library, or a report as one folder that works anywhere."""
+    if form == ExportFormat.site:
+        from sae_pipeline.exports.sites import export_site
+
+        export_site(Path(named(checkpoint, "reports", project)), output)
+        print(output / "index.html")
+    else:
+        from sae_pipeline.exports.checkpoints import export_checkpoint
+
+        if limit := export_checkpoint(api.load_sae(named(checkpoint, "saes", project)), output, form):
+            Runtime().log.warning(limit)
+        print(output)
+
+
+def encode(
+    checkpoint: Checkpoint,
+    memmaps: Annotated[Path, typer.Argument(help="The rows, such as artifacts/memmaps/SET/SITE.")],
+    output: Annotated[Path, typer.Argument(help="The file to write, or for msae the start of both files' names.")],
+    form: Annotated[CodeFormat, typer.Option("--format", help="A SciPy matrix, or dense arrays.")] = CodeFormat.sparse,
+    split: Annotated[Split, typer.Option(help="`all` keeps an imported array in its own order.")] = Split.all,
+    device: Device = "auto",
+) -> None:
+    """Write the codes of every row of a data set."""
+    from sae_pipeline.activations.storage.reader import Activations
+    from sae_pipeline.exports.codes import write_msae, write_sparse
+    from sae_pipeline.pipeline.devices import candidates
+
+    rows = Activations(Artifact(memmaps), None if split == Split.all else split)
+    if rows.stream and split != Split.val:
+        Runtime().log.warning(f"{memmaps} has `cache: false`, so only a sample of its training rows is encoded.")
+    sae = api.load_sae(named(checkpoint, "saes", None), next(iter(candidates(device))))
+    print(*(write_sparse if form == CodeFormat.sparse else write_msae)(sae, rows, output, Runtime()), sep="\n")
+
+
+def compare(
+    a: Checkpoint,
+    b: Checkpoint,
+    data: Annotated[str | None, typer.Option(help="SET/SITE, or a folder of memmaps. Default: the SAEs' own.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The page's folder. Default: ./compare-A-B.")] = None,
+    project: ProjectFile = None,
+    device: Device = "auto",
+) -> None:
+    """Write one page for two SAEs of one site: their metrics on the same rows, and their matched features."""
+    from sae_pipeline.config.saes import SaeConfig
+    from sae_pipeline.evaluation.reconstruction import Source
+    from sae_pipeline.pipeline.devices import candidates
+    from sae_pipeline.reports.pair import RECORD, Side, build_pair_page
+
+    out = out or Path(f"compare-{Path(a).name}-{Path(b).name}")
+    if out.exists() and not (out / RECORD).exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ConfigError(f"{out} exists, and is no comparison. Choose another folder with --out.")
+    locations, sides = [named(each, "saes", project) for each in (a, b)], []
+    for name, location in zip((a, b), locations, strict=True):
+        sae = api.load_sae(location, next(iter(candidates(device))))
+        features = sae._find_features and sae._find_features()
+        sides.append(Side(name, sae, features.table["label"].to_pylist() if features else None))
+    memmap, trace = memmap_of(data or own_data(locations, [side.sae for side in sides]), project)
+    config = SaeConfig(data=memmap.manifest.key.removeprefix("memmaps/"))
+    record = build_pair_page(sides, config, Source.of(memmap), trace, out, Runtime())
+    for name, metrics in ((record[key]["name"], record[key]["metrics"]) for key in "ab"):
+        print(f"{name}: FVU {metrics['fvu']:.3f} at L0 {metrics['l0']:.0f}, with {metrics['latents']:,} latents")
+    print(f"{record['matched']:,} features match: {out / 'index.html'}")
+
+
+def publish(
+    name: Annotated[str, typer.Argument(help="An SAE's or a sweep's name, or a checkpoint's folder.")],
+    repo: Annotated[str, typer.Argument(help="OWNER/NAME on the Hugging Face hub. It is created if need be.")],
+    public: Annotated[bool, typer.Option("--public", help="Let everyone see it.")] = False,
+    examples: Annotated[
+        bool, typer.Option("--examples", help="Add labels and examples, which quote your text.")
+    ] = False,
+    model: Annotated[str | None, typer.Option(help="The hub's name for a model that you have in a folder.")] = None,
+    project: ProjectFile = None,
+) -> None:
+    """Upload an SAE to the hub with a card, for `load_sae` and SAELens. It is private unless you say otherwise."""
+    from sae_pipeline.exports import hub
+
+    if Path(name).name == name and not is_checkpoint(name):
+        loaded = current_project(project)
+        uploads = [_upload(named(each, "saes", project), loaded, examples) for each in loaded.sweeps.get(name, [name])]
+    else:
+        uploads = [_upload(name, None, examples)]
+    print(*hub.publish(uploads, repo.removeprefix("hf://"), model, public=public), sep="\n")
+
+
+def _upload(location: str, project: Project | None, examples: bool) -> "Upload":
+    from sae_pipeline.evaluation.build import METRICS
+    from sae_pipeline.exports.hub import Upload
+    from sae_pipeline.models.provenance import provenances
+
+    sae, folder = api.load_sae(location), Path(location).expanduser()
+    features = sae._find_features() if examples and sae._find_features else None
+    if examples and not features:
+        raise ConfigError(f"The features of {location} are not built. Build the project, or leave out --examples.")
+    if not (folder / MANIFEST).exists():
+        return Upload(folder.resolve().name, sae, {}, 0, {}, None)
+    manifest, store = Artifact(folder).manifest, store_of(folder)
+    name, details = manifest.key.removeprefix("saes/"), manifest.details
+    metrics, data = details["metrics"] | {"split": "val" if manifest.counts["val"] else "train"}, {}
+    for each in store.readable_versions(f"evals/{name}") if store else ():
+        if each.manifest.inputs[manifest.key] == version_of(manifest):
+            metrics = read_json(each.checked(METRICS))
+            break
+    for source, provenance in provenances(sae.metadata).items():
+        dataset = project and project.datasets.get(provenance.dataset)
+        if dataset and isinstance(dataset.path, str) and dataset.path.startswith("hf://"):
+            data[source] = dataset.path
+    return Upload(name, sae, metrics, details["training"]["rows"], data, features)

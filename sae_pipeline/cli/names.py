@@ -1,0 +1,73 @@
+"""From what a user types to a checkpoint, and to the rows that it is judged on."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sae_pipeline.config.finding import current_project
+from sae_pipeline.errors import ConfigError, StoreError, suggest
+from sae_pipeline.hub_urls import CHECKPOINT_FILES
+from sae_pipeline.identities import Identities
+from sae_pipeline.runtime import Runtime
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.manifest import MANIFEST
+from sae_pipeline.store.store import Store, project_root_of, store_of
+
+if TYPE_CHECKING:
+    from sae_pipeline.evaluation.tracing import TracedRows
+    from sae_pipeline.sae.base import Sae
+
+
+def is_checkpoint(given: str) -> bool:
+    return given in CHECKPOINT_FILES or any(Path(given, name).exists() for name in (MANIFEST, *CHECKPOINT_FILES))
+
+
+def named(given: str, stage: str, project: Path | None) -> str:
+    """The folder or URL that is given, or else the asset of that name."""
+    if len(Path(given).parts) != 1 or is_checkpoint(given):
+        return given
+    loaded, name = current_project(project), Path(given).name
+    if name not in (names := [*loaded.saes, *(loaded.sweeps if stage == "reports" else ())]):
+        raise ConfigError(f"{name!r} is no checkpoint's folder, and no SAE of {loaded.file}. {suggest(name, names)}")
+    return str(Store(loaded.store_path).require(f"{stage}/{name}").folder)
+
+
+def own_data(locations: list[str], saes: "list[Sae]") -> str:
+    """The folder of the one site that those of the SAEs which lie in a store were trained on."""
+    stores = [store_of(Path(each).expanduser()) for each in locations]
+    found = {
+        source: store.require(f"memmaps/{source}").folder
+        for store, sae in zip(stores, saes, strict=True)
+        if store
+        for source in sae.metadata.get("sources", ())
+    }
+    if len(found) != 1:
+        cause = f"They have several sites ({', '.join(found)})" if found else "Neither SAE lies in a project's store"
+        raise ConfigError(f"{cause}. Name the rows to compare them on, with --data SET/SITE.")
+    return str(found.popitem()[1])
+
+
+def memmap_of(data: str, project: Path | None) -> "tuple[Artifact, TracedRows | None]":
+    """With the way back to its model, if its project still has that."""
+    from sae_pipeline.evaluation.tracing import trace_rows
+
+    if Path(data, MANIFEST).exists():
+        memmap = Artifact(data).expect("memmaps")
+        project = project or project_root_of(memmap.folder)
+    else:
+        loaded = current_project(project)
+        if data not in (
+            sites := [f"{name}/{site}" for name, each in loaded.activations.items() for site in each.sites]
+        ):
+            raise ConfigError(f"--data: {loaded.file} has no site {data!r}. {suggest(data, sites)}")
+        memmap = Store(loaded.store_path).require(f"memmaps/{data}")
+    if memmap.details["source"]["kind"] == "imported":
+        return memmap, None
+    try:
+        loaded = current_project(project)
+        store, name = Store(loaded.store_path), memmap.details["source"]["dataset"]
+        datasets = {name: (loaded.datasets[name], store.require(f"datasets/{name}"))}
+        identities = Identities(loaded.root, store, read_only=True, most_read=None)
+        return memmap, trace_rows(memmap, loaded.activations[memmap.manifest.key.split("/")[1]], datasets, identities)
+    except (ConfigError, StoreError, KeyError) as error:
+        Runtime().log.warning(f"The effect on the model is left out, since its project does not give it: {error}")
+        return memmap, None

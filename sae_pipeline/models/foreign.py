@@ -1,0 +1,35 @@
+"""What another library's checkpoint says about the rows that it was trained on."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from sae_pipeline.config.activations import Site
+from sae_pipeline.models import hook_names
+
+
+@dataclass(frozen=True)
+class Foreign:
+    library: str
+    model: str | None = None
+    hook: str | None = None
+    """In TransformerLens's names."""
+    module: str | None = None
+    signal: Literal["output", "input"] = "output"
+    context: int | None = None
+    prepend_bos: bool | None = None
+    l0: float | None = None
+    center_writing_weights: bool = False
+    """Each of its rows had its own mean subtracted."""
+
+    @classmethod
+    def of(cls, metadata: dict[str, Any]) -> Self | None:
+        return cls(**metadata["foreign"]) if "foreign" in metadata else None
+
+    def record(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def site(self, model_type: str) -> Site | None:
+        if self.hook and (found := hook_names.site_of(self.hook, model_type)):
+            return found
+        return Site(module=self.module, signal=self.signal) if self.module else None

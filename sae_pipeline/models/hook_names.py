@@ -1,0 +1,93 @@
+"""TransformerLens's names for the sites of Hugging Face language models.
+
+Names whose module would be read right but edited wrong, such as `hook_resid_mid`, are left out.
+"""
+
+import re
+from typing import NamedTuple
+
+from sae_pipeline.config.activations import Site
+
+
+class Family(NamedTuple):
+    """The list of blocks, and modules within a block."""
+
+    blocks: str = "model.layers"
+    attention_out: str = "self_attn"
+    heads_to: str = "self_attn.o_proj"
+    """It takes the heads' values, side by side."""
+    mlp: str | None = "mlp"
+    mlp_out: str | None = "mlp"
+    neurons_to: str | None = "mlp.down_proj"
+
+    def sites(self, layer: int) -> dict[str, Site]:
+        block = f"{self.blocks}.{layer}"
+        inner = {
+            "hook_attn_out": (self.attention_out, "output"),
+            "attn.hook_z": (self.heads_to, "input"),
+            "mlp.hook_in": (self.mlp, "input"),
+            "hook_mlp_out": (self.mlp_out, "output"),
+            "mlp.hook_post": (self.neurons_to, "input"),
+        }
+        found = {"hook_resid_post": (block, "output"), "hook_resid_pre": (block, "input")}
+        found |= {name: (f"{block}.{module}", signal) for name, (module, signal) in inner.items() if module}
+        return {
+            f"blocks.{layer}.{name}": Site.model_validate({"module": module, "signal": signal})
+            for name, (module, signal) in found.items()
+        }
+
+
+_NORMED_AFTER = Family(attention_out="post_attention_layernorm", mlp_out="post_feedforward_layernorm")
+FAMILIES = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "phi3"), Family()),
+    **dict.fromkeys(("gemma2", "gemma3_text", "olmo2"), _NORMED_AFTER),
+    "gemma3": _NORMED_AFTER._replace(blocks="model.language_model.layers"),
+    "gpt2": Family("transformer.h", "attn", "attn.c_proj", neurons_to="mlp.c_proj"),
+    "gptj": Family("transformer.h", "attn", "attn.out_proj", neurons_to="mlp.fc_out"),
+    "gpt_neox": Family("gpt_neox.layers", "attention", "attention.dense", neurons_to="mlp.dense_4h_to_h"),
+}
+"""By the `model_type` in a model's config."""
+_SHORT_NAMES = {
+    r"gpt2(?:-small)?": "openai-community/gpt2",
+    r"gpt2-(?:medium|large|xl)": "openai-community/{}",
+    r"distill?gpt2": "distilbert/distilgpt2",
+    r"pythia-.*": "EleutherAI/{}",
+    r"gemma-.*": "google/{}",
+    r"mistral-7b": "mistralai/Mistral-7B-v0.1",
+    r"qwen\d.*": "Qwen/{}",
+}
+
+
+def hub_name(name: str) -> str:
+    """Of a model that TransformerLens knows by a short name."""
+    return next((full.format(name) for short, full in _SHORT_NAMES.items() if re.fullmatch(short, name)), name)
+
+
+def _sites_near(name: str, model_type: str) -> dict[str, Site]:
+    layer = re.search(r"\.(\d+)(?:\.|$)", name)
+    return FAMILIES[model_type].sites(int(layer[1])) if layer and model_type in FAMILIES else {}
+
+
+def site_of(hook: str, model_type: str) -> Site | None:
+    if hook == "hook_embed" and FAMILIES.get(model_type, Family("")).blocks.endswith("layers"):
+        hook = "blocks.0.hook_resid_pre"  # these families add no position to the embedding
+    return _sites_near(hook, model_type).get(hook)
+
+
+def hook_of(site: Site, model_type: str) -> str | None:
+    """The site's module may have its short name."""
+    own = "." + site.module.replace("language_model.", "")
+    for hook, each in _sites_near(site.module, model_type).items():
+        if each.signal == site.signal and f".{each.module.replace('language_model.', '')}".endswith(own):
+            return hook
+    return None
+
+
+def same_rows(first: str, second: str) -> bool:
+    """What one block gives, the next one takes."""
+
+    def as_input(hook: str) -> str:
+        hook = hook.replace("hook_embed", "blocks.0.hook_resid_pre")
+        return re.sub(r"(\d+)\.hook_resid_post", lambda found: f"{int(found[1]) + 1}.hook_resid_pre", hook)
+
+    return as_input(first) == as_input(second)

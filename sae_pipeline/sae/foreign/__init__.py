@@ -1,0 +1,1 @@
+"""Other libraries' checkpoints. Each reader gives `Weights` in SAELens's layout."""

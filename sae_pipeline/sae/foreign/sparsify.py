@@ -1,0 +1,58 @@
+"""sparsify's `cfg.json` and `sae.safetensors`, in a folder that is named after the module."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from sae_pipeline.errors import ConfigError, DataError
+from sae_pipeline.models.foreign import Foreign
+from sae_pipeline.models.hook_names import hub_name
+from sae_pipeline.sae.base import Sae
+from sae_pipeline.sae.foreign.weights import Weights
+from sae_pipeline.sae.registry import BUILT_IN
+
+WEIGHTS = "sae.safetensors"
+
+
+def read(description: dict[str, Any], tensors: dict[str, Tensor], folder: Path, location: str) -> Weights:
+    for key, plain in {"activation": "topk", "transcode": False, "skip_connection": False, "signed": False}.items():
+        if (value := description.get(key, plain)) != plain:
+            raise DataError(
+                f"{location} has `{key}: {json.dumps(value)}`, which cannot be opened. Give a plain TopK SAE."
+            )
+    tensors["W_enc"], tensors["b_enc"] = tensors.pop("encoder.weight").T, tensors.pop("encoder.bias")
+    run = json.loads(file.read_bytes()) if (file := folder.parent / "config.json").is_file() else {}
+    module = re.fullmatch(r"(?:\w+\.)+\d+(?:\.\w+)*|embed_tokens|wte", folder.name)
+    foreign = Foreign(
+        "sparsify",
+        model=hub_name(run["model"]) if run.get("model") else None,
+        module=module[0] if module else None,
+        context=run.get("ctx_len"),
+        l0=description["k"],
+    )
+    return Weights("topk", tensors, foreign)
+
+
+def sparsify_form(sae: Sae) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    config = sae.config
+    if BUILT_IN.get(config.architecture, Sae).opens_saelens != "topk" or config.standardize or config.soft_cap:
+        raise ConfigError(
+            f"sparsify has only plain TopK, and this SAE is {config.architecture} or has `standardize` or `soft_cap`. "
+            "Load it with sae_pipeline.load_sae instead."
+        )
+    description = {
+        "d_in": sae.width,
+        "num_latents": sae.latents,
+        "k": sae.k,
+        "activation": "topk",
+        "normalize_decoder": False,
+    }
+    return description, {
+        "encoder.weight": sae.encoder,
+        "encoder.bias": sae.b_enc,
+        "W_dec": sae.W_dec,
+        "b_dec": sae.b_dec,
+    }

@@ -1,0 +1,44 @@
+"""The step that brings in an SAE which was trained elsewhere."""
+
+from typing import TYPE_CHECKING
+
+from sae_pipeline.errors import ConfigError, PipelineError
+from sae_pipeline.pipeline.stage import Build
+from sae_pipeline.stages.training_step import judge_draft, named_site
+
+if TYPE_CHECKING:
+    from sae_pipeline.stages.saes import CheckpointNode
+
+
+def checkpoint_step(build: Build, node: "CheckpointNode") -> None:
+    from sae_pipeline.evaluation.misfit import doubts, foreign_record
+    from sae_pipeline.sae.checkpoint import read_sae, save_sae
+
+    config, root, where = node.config, build.identities.root, f"{node.where}.checkpoint"
+    folder = build.identities.checkpoint_folder(node.location, where)
+    try:
+        sae = read_sae(folder, root, config, node.location if node.location.startswith("hf://") else None)
+    except PipelineError as error:
+        raise type(error)(f"{where}: {error}") from error
+    memmaps = {source: build.parent(f"memmaps/{source}") for source in config.sources}
+    for source, memmap in memmaps.items():
+        if (width := memmap.details["width"]) != sae.width:
+            raise ConfigError(
+                f"{where}: it takes rows of width {sae.width}, and {source} has {width}. "
+                "Set `data` to the model and site that it was trained on."
+            )
+    draft, foreign = build.draft(node.key), foreign_record(sae)
+    sae.metadata = {key: value for key, value in sae.metadata.items() if key == "code"} | {
+        "foreign": foreign.record(),
+        "checkpoint": node.location,
+        "data": {source: memmap.manifest.parts["train"] for source, memmap in memmaps.items()},
+        "sources": {source: memmap.details["source"] for source, memmap in memmaps.items()},
+    }
+    sae.metadata |= named_site(sae.metadata, root, build.runtime.log)
+    save_sae(sae, draft.folder)
+    draft.manifest.parts["weights"] = draft.manifest.inputs["checkpoint"]
+    draft.manifest.details["training"] = {"latents": sae.latents, "steps": 0, "rows": 0}
+    with build.runtime.lease(1) as (device, *_):
+        judge_draft(draft, sae.to(device), memmaps, config, [], root)
+    draft.manifest.details["doubts"] = doubts(foreign, sae, draft.manifest.details["metrics"])
+    draft.manifest.warnings += draft.manifest.details["doubts"]
