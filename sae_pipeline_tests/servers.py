@@ -62,8 +62,9 @@ class _Handler(BaseHTTPRequestHandler):
         """As much of creating a repository and committing to it as a client needs."""
         server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
         server.requests.append((self.command, self.path))
-        if status := server.failure(self.command, self.path):
-            return self._send(status)
+        self._failure = server.failure(self.command, self.path)
+        if self._failure:
+            return self._send(self._failure)
         if self.path == "/api/repos/create":
             asked = json.loads(body)
             if server.private is None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-MISSED = 5
+MISSED = 6
 
 
 def rank(query: str, number: int, label: str, words: Sequence[str], files: Sequence[str]) -> int:
@@ -15,13 +15,15 @@ def rank(query: str, number: int, label: str, words: Sequence[str], files: Seque
 
     def of_term(term: str) -> int:
         in_label = term in label and re.search(rf"(?<!\w){re.escape(term)}(?!\w)", label.partition(";")[0])
-        if term in words[:1] or (in_label and '"' not in label):
+        if in_label and (term in words[:1] or '"' not in label):
             return 1
-        if in_label or term in words:
+        if term in words[:1]:
             return 2
-        if term in label or any(term in word for word in words):
+        if in_label or term in words:
             return 3
-        return 4 if any(term in file.lower() for file in files) else MISSED
+        if term in label or any(term in word for word in words):
+            return 4
+        return 5 if any(term in file.lower() for file in files) else MISSED
 
     return max(map(of_term, query.lower().split()), default=MISSED)
 

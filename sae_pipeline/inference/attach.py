@@ -116,7 +116,7 @@ class Attached:
         spec, otherwise = self._spec, "pass the model to attach()"
         if spec.config.is_pretrained:
             _check_present(spec.pretrained, otherwise)
-        on_hub = spec.pretrained.revision is not None
+        on_hub = "@" in spec.identity
         if spec.identity and not on_hub and Identities.under(spec.root).model(spec.config, spec.where) != spec.identity:
             raise _changed(spec.config.model, otherwise)
         return load_adapter(spec, str(self.sae.b_dec.device), self._precision)
@@ -126,7 +126,10 @@ class Attached:
         if not self._spec.text:
             raise ConfigError("This SAE was not trained on text, so it has no tokenizer.")
         pretrained, otherwise = self._spec.pretrained_tokenizer(), "set `attached.tokenizer`"
-        _check_present(pretrained, otherwise)
+        if _is_gone(pretrained) and (name := getattr(self._given, "name_or_path", None)):
+            pretrained = Pretrained(name, None, "The model's tokenizer", name)
+        else:
+            _check_present(pretrained, otherwise)
         if vocabulary_digest(tokenizer := pretrained.tokenizer()) != self._spec.text["vocabulary"]:
             raise _changed(f"the vocabulary of {pretrained.location}", otherwise)
         return tokenizer
@@ -159,7 +162,7 @@ class Attached:
         return Top.of(codes.amax(0) if codes.ndim == 3 else codes, tokens, k, self.features)
 
     @torch.no_grad()
-    def attribute(self, text: Any, target: str | int, *, versus: str | int | None = None, exact: int = 0) -> Tensor:
+    def attribute(self, text: Any, target: str | int, *, versus: str | int | None = None, exact: int = 32) -> Tensor:
         """[positions, latents]: how much each code adds to the logit of `target` after the text, before any edit.
 
         That is the code times its gradient, but the `exact` largest are measured by ablating each alone.
@@ -313,8 +316,13 @@ class Attached:
         return torch.where(is_spliced, rebuilt, x + (rebuilt - self.sae.decode(codes, like=x))).to(rows.device)
 
 
+def _is_gone(pretrained: Pretrained) -> bool:
+    """A folder's path is absolute, and a hub model's name is not."""
+    return Path(pretrained.location).is_absolute() and not Path(pretrained.location).is_dir()
+
+
 def _check_present(pretrained: Pretrained, otherwise: str) -> None:
-    if pretrained.revision is None and not Path(pretrained.location).is_dir():
+    if _is_gone(pretrained):
         raise ConfigError(
             f"This SAE was trained with {pretrained.location}, which is gone. Restore it, or {otherwise}."
         )

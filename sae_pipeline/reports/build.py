@@ -74,6 +74,7 @@ def build_report(
     site.write_page("report.html", _SCRIPTS, name=draft.key.split("/")[1], sources=sources, **shape)
     write_links(draft.folder, sweep, is_inside=False)
     pictures.draw_preview(points, metrics, draft.folder / "preview.png")
+    draft.manifest.work = {"computed": description["d_sae"], "reused": 0}
     draft.manifest.details |= {"alive": features.details["alive"], "metrics": parents["evals"].details["metrics"]}
 
 

@@ -48,7 +48,7 @@ def build_pair_page(
     for key, table in zip("ab", paired, strict=True):
         tables.write(table, folder / f"{key}.parquet")
     durable.write_json(folder / RECORD, record)
-    figure, axes = pictures.panels(1, 2, 4.5, 2.6)
+    figure, axes = pictures.panels(1, 2, 6, 2.2)
     for each, key, table in zip(axes, ("A", "B"), paired, strict=True):
         each.hist(table["cosine"].to_numpy().clip(0, 1), np.linspace(0, 1, 41), color=pictures.BLUE)
         each.axvline(SAME_FEATURE, color=pictures.GREY, linestyle=":")

@@ -9,8 +9,8 @@ from sae_pipeline.sae.base import Defaults, Sae
 from sae_pipeline.sae.registry import BUILT_IN
 
 _STAIRS, _FALLING_SHARE = 8, 0.8
-_SHORTEST_UPDATE, _UPDATE_PER_NEW, _FEWEST_UPDATE_STEPS, _LOWEST_UPDATE_RATE = 0.1, 2.5, 32, 0.05
-_UPDATE_ENCODER_RATE = 4
+_SHORTEST_UPDATE, _UPDATE_PER_NEW, _FEWEST_UPDATE_STEPS = 0.1, 2.5, 32
+_LOWEST_UPDATE_RATE, _USUAL_UPDATE_RATE, _UPDATE_ENCODER_RATE = 0.015, 0.05, 4
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Recipe:
         """Long enough to replay some old rows beside each new one. Latents wander at the full rate, so it has less."""
         share = max(_SHORTEST_UPDATE, _UPDATE_PER_NEW * new_fraction)
         steps = min(max(int(self.steps * share), _FEWEST_UPDATE_STEPS), self.steps)
-        rate = max(_LOWEST_UPDATE_RATE, new_fraction**2 / 2)
+        rate = max(_LOWEST_UPDATE_RATE, min(new_fraction, _USUAL_UPDATE_RATE), new_fraction**2 / 2)
         return replace(
             self,
             steps=steps,

@@ -1,7 +1,9 @@
 import re
 import runpy
+import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -37,3 +39,25 @@ def test_upscaler(tmp_path, monkeypatch, capsys):
     rows = open_activations(out / "artifacts/memmaps/upscaler/first", "val")[:64]
     assert (rows - model.blocks[0](model.stem(pixels) + model.places)[0]).norm() < 0.02 * rows.norm()
     assert (load_sae(out / "artifacts/saes/features")(rows) - rows).norm() < (rows - rows.mean(0)).norm()
+
+
+@pytest.mark.slow
+def test_the_tour_of_a_chat_model(bench, data_dir, monkeypatch, capsys):
+    book = (data_dir / "books/moby-dick.txt").read_text()
+    (bench.root / "whales.txt").write_text(book[book.index("Cetology", 30_000) :][:50_000])
+    harvest = {"dataset": "text", "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "sites": {"x": "layers.8"}}
+    bench.settings = {
+        "datasets": {"text": {"kind": "text", "path": "whales.txt", "context": 64}},
+        "activations": {"lm": harvest | {"precision": "float32"}},
+        "saes": {"s": {"data": "lm/x", "latents": 1024, "k": 16, "eval_items": 0}},
+    }
+    bench.build("labels")
+    monkeypatch.setattr(sys, "argv", ["chat_tour.py", str(bench.store / "saes/s")])
+    tour, output = runpy.run_path(str(EXAMPLES / "chat_tour.py")), capsys.readouterr().out
+    assert "whale" in tour["feature"].label
+    plain, steered = (re.search(rf"{name}: +(.*)", output)[1] for name in ("Plain", "Steered"))
+    assert plain != steered
+    probe, arguments = tour["probe"], (tour["prompt"], " him")
+    estimated, measured = (probe.attribute(*arguments, versus=" her", exact=count) for count in (0, 48))
+    largest = estimated.abs().flatten().topk(48).indices
+    assert torch.corrcoef(torch.stack([each.flatten()[largest] for each in (estimated, measured)]))[0, 1] > 0.8

@@ -163,6 +163,9 @@ def test_a_model_that_has_moved_can_be_passed_in(sae, model, gpt2):
     with pytest.raises(ConfigError, match=r"moved, which is gone.*pass the model"), sae.attach():
         pass
     with sae.attach(model) as attached:
+        assert attached.codes(TEXT).any()
+    model.name_or_path = ""
+    with sae.attach(model) as attached:
         with pytest.raises(ConfigError, match=r"set `attached\.tokenizer`"):
             attached.codes(TEXT)
         attached.tokenizer = AutoTokenizer.from_pretrained(gpt2)

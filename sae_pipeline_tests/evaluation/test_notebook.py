@@ -98,7 +98,7 @@ def test_attributions_are_the_slopes_and_the_effects_of_real_ablations(built, gp
         probe.reset()
         return float(clean[7] - clean[9] - (logits[7] - logits[9]))
 
-    clean, linear = probe.run(TEXT)[0, -1], probe.attribute(TEXT, 7, versus=9)
+    clean, linear = probe.run(TEXT)[0, -1], probe.attribute(TEXT, 7, versus=9, exact=0)
     exact = probe.attribute(TEXT, 7, versus=9, exact=1000)
     assert torch.equal(linear != 0, probe.codes(TEXT)[0] != 0)
     for position, feature in linear.nonzero().tolist():

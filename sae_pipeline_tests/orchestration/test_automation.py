@@ -173,7 +173,7 @@ def test_no_tick_publishes_the_report_of_an_sae_that_misses_a_threshold(lab):
         assert re.fullmatch(r"evals/s fails a check, .* fvu is 0\.\d+, and `max_fvu` is 0\.001\. Improve.*", lab.tick())
     assert versions(lab.bench)["reports/s"] == report
     lab.edit("saes", s={"data": "px/patches", **SAE, "k": 2, "max_fvu": 2})
-    assert lab.tick() == PIXEL_KEYS[5:]
+    assert lab.tick() == ["evals/s", "reports/s"]
     assert lab.run()
     assert lab.tick() == "Everything is up to date."
 

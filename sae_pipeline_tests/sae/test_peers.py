@@ -60,7 +60,7 @@ def test_our_metrics_agree_with_saelens(exchanged, name):
     fvu = (peer["reconstruction"] - x).square().sum() / (x - x.mean(0)).square().sum()
     assert metrics["fvu"] == pytest.approx(float(fvu), rel=1e-4)
     assert metrics["l0"] == pytest.approx(torch.count_nonzero(peer["codes"]).item() / len(x), rel=1e-3)
-    assert (root / name / "hook.txt").read_text() == "transformer.h.1"
+    assert (root / name / "hook.txt").read_text() == "blocks.1.hook_resid_post"
 
 
 @pytest.mark.parametrize("name", INEXPRESSIBLE)

@@ -41,7 +41,7 @@ function curves({history, curves: titles, columns}) {
 
 function metricTable(title, byName) {
   const columns = {fvu: "FVU", fvu_typical: "Without outliers", pca_fvu: "PCA FVU", l0: "L0", dead_fraction: "Unused share", ce_recovered: "CE recovered", rows: "Rows"};
-  const rows = byName.map(([name, own]) => [name, ...Object.keys(columns).map(key => own[key] == null ? "–" : short(own[key]))]);
+  const rows = byName.map(([name, own]) => [name, ...Object.keys(columns).map(key => own[key] == null ? "–" : (key === "rows" ? whole : short)(own[key]))]);
   return table([title, ...Object.values(columns)], rows, [1, 2, 3, 4, 5, 6, 7]);
 }
 

@@ -1,6 +1,6 @@
 // Finding features by words. `features/search.py` ranks them the same way.
 
-const MISSED = 5;
+const MISSED = 6;
 
 // A function from a feature's number to its rank. Lower is better, and every term must match.
 function ranker(query, {features, files}) {
@@ -10,10 +10,11 @@ function ranker(query, {features, files}) {
     const inFile = files.map(file => file.toLowerCase().includes(term));
     return (label, words, own) => {
       const inLabel = label.includes(term) && asWord.test(label.split(";")[0]);
-      if (words[0] === term || (inLabel && !label.includes('"'))) return 1;
-      if (inLabel || words.includes(term)) return 2;
-      if (label.includes(term) || words.some(word => word.includes(term))) return 3;
-      return own.some(file => inFile[file]) ? 4 : MISSED;
+      if (inLabel && (words[0] === term || !label.includes('"'))) return 1;
+      if (words[0] === term) return 2;
+      if (inLabel || words.includes(term)) return 3;
+      if (label.includes(term) || words.some(word => word.includes(term))) return 4;
+      return own.some(file => inFile[file]) ? 5 : MISSED;
     };
   });
   return feature => {
