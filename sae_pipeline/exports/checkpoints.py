@@ -36,10 +36,13 @@ def export_checkpoint(sae: Sae, folder: Path, library: str) -> str | None:
 
 def prepare_for_saelens(sae: Sae) -> str | None:
     """Names the site of an earlier release's checkpoint. Returns what SAELens will not be able to do with it."""
-    if not sae.metadata.get("site_names") and (names := site_names(sae.metadata, sae.project_root)):
-        sae.metadata["site_names"] = names
     if not opens_in_saelens(sae):
         return "SAELens cannot load it, since it has no such architecture, `standardize` or `soft_cap`."
+    try:
+        if not sae.metadata.get("site_names") and (names := site_names(sae.metadata, sae.project_root)):
+            sae.metadata["site_names"] = names
+    except ConfigError:
+        return "SAELens loads its weights, but will not find its site, since the model's config could not be read."
     if "model_class_name" not in saelens_metadata(sae.metadata):
         return "SAELens loads its weights, but has no hook for its model and site."
     return None

@@ -132,3 +132,22 @@ def test_compare_matches_a_shuffled_copy_on_the_same_rows(text_bench, monkeypatc
     assert "--data" in str(CliRunner().invoke(app, ["compare", "twin", "theirs"]).exception)
     assert "64 features match" in CliRunner().invoke(app, ["compare", "twin", "theirs", "--data", "lm/resid"]).output
     assert "no comparison" in str(CliRunner().invoke(app, ["compare", "s", "theirs", "--out", "text"]).exception)
+
+
+def test_a_site_with_no_hook_name_is_saved_under_its_full_name(text_bench):
+    text_bench.settings["activations"]["lm"]["sites"]["resid"] = "h.1.ln_2"
+    text_bench.settings["saes"]["s"]["rows"] = 256
+    text_bench.build("saes")
+    stated = json.loads((text_bench.store / "saes/s/cfg.json").read_text())["metadata"]
+    assert (stated["hook_name"], stated["model_class_name"]) == ("transformer.h.1.ln_2", "AutoModelForCausalLM")
+
+
+def test_one_name_goes_from_a_checkpoint_to_a_training_and_back(array_bench):
+    trained = array_bench.settings["saes"]["s"] | {"on_new_data": "continue", "rows": 2560}
+    write_saelens(array_bench.root / "theirs", tensors())
+    for settings in ({"data": "rows/x", "checkpoint": "theirs"}, trained) * 2:
+        array_bench.settings["saes"]["s"] = settings
+        assert "reports/s" in array_bench.build()
+    versions = json.loads((array_bench.store / "saes/s/lineage.json").read_text())["versions"]
+    assert [each["how"] for each in versions] == ["imported", "trained"] * 2
+    assert "recipe" in array_bench.manifest("saes/s")["inputs"]

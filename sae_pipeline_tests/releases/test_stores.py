@@ -8,8 +8,10 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 from sae_pipeline import load_sae
+from sae_pipeline.cli import app
 from sae_pipeline.pipeline.maintenance import verify
 from sae_pipeline.pipeline.plan import make_plan
 from sae_pipeline.runtime import Runtime
@@ -98,3 +100,12 @@ def test_a_card_that_the_first_release_read_stays_and_is_named(first):
     assert "read as data, as the first release did" in first.manifest("files/text")["warnings"][0]
     first.build("datasets", Runtime(force=True))
     assert "README.md" not in paths(built(first))
+
+
+def test_export_gives_saelens_the_hook_name_that_the_release_did_not(released, tmp_path):
+    checkpoint, exported = released.store / "saes/text", tmp_path / "exported"
+    CliRunner().invoke(app, ["export", str(checkpoint), str(exported), "--format", "saelens"], catch_exceptions=False)
+    before, after = (json.loads((each / "cfg.json").read_text())["metadata"] for each in (checkpoint, exported))
+    assert after["hook_name"] == f"blocks.{before['hook_name'].rpartition('.')[2]}.hook_resid_post"
+    assert (Path(after["model_name"]) / "config.json").is_file()
+    assert torch.equal(load_sae(exported).attach().codes("kalo mine"), load_sae(checkpoint).attach().codes("kalo mine"))

@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
+from typer.testing import CliRunner
 
-from sae_pipeline import open_features
+from sae_pipeline import load_sae, open_features
+from sae_pipeline.cli import app
+from sae_pipeline.exports.checkpoints import export_checkpoint
 from sae_pipeline.exports.sites import export_site
 from sae_pipeline_tests import browser, tiny
 from sae_pipeline_tests.workbench import Workbench
@@ -260,3 +263,28 @@ def test_pixel_report_shows_atoms_and_heat_maps_that_leave_the_picture_visible(i
     assert ".png" in page.inner_text(".pictures .note")
     page.get_by_label("Show heat maps").uncheck()
     expect(page.locator(".pictures canvas").first).to_be_hidden()
+
+
+def test_a_checkpoint_on_other_data_and_beside_another(array_bench, page, monkeypatch):
+    array_bench.build("saes")
+    export_checkpoint(load_sae(array_bench.store / "saes/s"), array_bench.root / "theirs", "sparsify")
+    np.save(array_bench.root / "other.npy", np.load(array_bench.root / "rows.npy")[:, ::-1])
+    array_bench.settings["activations"]["other"] = {"arrays": {"x": "other.npy"}}
+    array_bench.settings["saes"]["t"] = {"checkpoint": "theirs", "data": "other/x", "eval_data": "rows/x"}
+    (array_bench.root / "t.labels.yaml").write_text("\n".join(f"{number}: '{MARKUP}'" for number in range(64)))
+    array_bench.build()
+    page.goto((array_bench.store / "reports/t/index.html").as_uri())
+    expect(page.locator("p.card.warning")).to_contain_text("may be for other rows")
+    fvu = array_bench.manifest("evals/t")["details"]["metrics"]["fvu_on_rows/x"]
+    expect(page.locator(".card:has(h2:text('On other data')) > table")).to_contain_text(f"rows/x{fvu:.3g}")
+    expect(page.locator("details .label").first).to_contain_text("<img")
+    fits_a_phone_and_has_a_dark_theme(page)
+    monkeypatch.chdir(array_bench.root)
+    CliRunner().invoke(app, ["compare", "s", "t", "--data", "rows/x"], catch_exceptions=False)
+    page.goto((array_bench.root / "compare-s-t/index.html").as_uri())
+    assert "64 matched features" in (shown := page.inner_text("main"))
+    assert "<img" in shown
+    page.get_by_role("button", name="Density in B").click()
+    densities = [float(each.rstrip("%")) for each in page.locator("#variants td:nth-child(6)").all_inner_texts()]
+    assert densities == sorted(densities) != densities[::-1]
+    fits_a_phone_and_has_a_dark_theme(page)
