@@ -70,9 +70,9 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
     return SAETrainer(settings, sae, batches)
 
 
-def _hold_l0(trainer: Any, k: int) -> None:
+def _hold_l0(trainer: Any, k: int, start: float) -> None:
     """Adjusts a penalty's coefficient until L0 is k, as SynthSAEBench's authors do, and hardly while L0 nears k."""
-    step, names, integral, excess, earlier = trainer.step, list(trainer.get_coefficients()), 0.0, 0.0, 4.0
+    step, names, integral, excess, earlier = trainer.step, list(trainer.get_coefficients()), math.log(start), 0.0, 4.0
 
     def controlled(batch: torch.Tensor) -> Any:
         nonlocal integral, excess, earlier
@@ -96,7 +96,7 @@ def saelens_train(job: Job) -> Job:
     autocast = measuring.bfloat16_is_faster(job["device"])
     trainer = _saelens_trainer(job, _shuffled(rows, job["batch_size"]), rows.shape[1], autocast)
     if job.get("loss") != "quadratic":  # which aims at k itself
-        _hold_l0(trainer, job["k"])
+        _hold_l0(trainer, job["k"], 0.02 if job["architecture"] == "jumprelu" else 1)  # more would kill its latents
     start = time.perf_counter()
     sae = trainer.fit()
     measuring.wait(job["device"])

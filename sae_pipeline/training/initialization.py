@@ -11,6 +11,7 @@ from sae_pipeline.training.normalizer import Normalizer
 
 _CALIBRATION_ROWS = 1024
 _DATA_SHARE = 0.7
+_ALIKE, _MOST_RESERVED = 0.9, 4
 _LATENTS_AT_ONCE = 2048
 """All at once, the temporaries would set the run's peak memory."""
 
@@ -30,6 +31,25 @@ def initialize(sae: Sae, normalizer: Normalizer, sample: Tensor) -> None:
     best = (rebuilt * trial).sum() / rebuilt.square().sum().clamp(min=1e-30)
     sae.encoder.mul_(best.clamp(0.02, 1))
     calibrate(sae, inputs)
+
+
+@torch.no_grad()
+def reserve_for_outliers(sae: Sae, normalizer: Normalizer, outliers: Tensor) -> None:
+    """Each direction that outliers share gets a latent, which the others start blind to.
+
+    Otherwise half the dictionary fires on such a row, and an L1 penalty silences all of it there for good.
+    """
+    left = normalize(normalizer.targets(outliers[:256]))
+    for latent in range(sae.latents - 1, sae.latents - 1 - min(_MOST_RESERVED, sae.latents // 32), -1):
+        alike = left @ left.T > _ALIKE
+        if not len(left) or alike.sum(1).max() < 2:
+            return
+        chosen = alike[alike.sum(1).argmax()]
+        direction, left = normalize(left[chosen].mean(0, keepdim=True)), left[~chosen]
+        seen = normalizer.inputs(direction, torch.float32)[0]
+        reader = seen / seen.square().sum()
+        sae.encoder.addr_(sae.encoder @ seen, reader, alpha=-1)
+        sae.W_dec[latent], sae.encoder[latent] = direction[0], reader
 
 
 @torch.no_grad()

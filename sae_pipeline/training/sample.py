@@ -22,6 +22,8 @@ class Sample:
     """The number of each row's source."""
     quotas: list[int]
     """Each source's rows in a batch, in the batch's order."""
+    outliers: Tensor | None = None
+    """Those that `typical` left out."""
 
     @classmethod
     def of_one_source(cls, rows: Tensor, stats: Stats, batch_size: int) -> Self:
@@ -41,4 +43,4 @@ class Sample:
         # Outliers may also be too rare for the sample to hold one.
         if variance.any() and (not kept.all() or stats.variance.sum() > 1.5 * variance.sum()):
             stats = Stats(mean.numpy(), variance.numpy(), len(rows), stats.normalized)
-        return Sample(rows, stats, self.sources[kept], self.quotas)
+        return Sample(rows, stats, self.sources[kept], self.quotas, self.rows[~kept])

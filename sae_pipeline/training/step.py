@@ -12,7 +12,7 @@ from sae_pipeline.sae.auxk import aux_errors
 from sae_pipeline.sae.base import Batch, Loss, Sae
 from sae_pipeline.sae.registry import BUILT_IN
 from sae_pipeline.training.cuda_graph import CudaGraphStep
-from sae_pipeline.training.initialization import calibrate, initialize
+from sae_pipeline.training.initialization import calibrate, initialize, reserve_for_outliers
 from sae_pipeline.training.normalizer import Normalizer
 from sae_pipeline.training.optimizer import Optimizer
 from sae_pipeline.training.ranking import Ranking, kept_prefixes
@@ -58,6 +58,8 @@ class Trainer:
         normalizer = start.normalizer(normalizer) if start else normalizer
         if start is None or start.sae.latents < sae.latents:
             initialize(sae, normalizer, sample.rows)
+        if start is None and sample.outliers is not None:
+            reserve_for_outliers(sae, normalizer, sample.outliers)
         if start:
             start.load_into(sae, normalizer, sample.rows)
         self._keeps_numbers = start is not None

@@ -92,6 +92,8 @@ def test_two_workers_share_a_run_by_queue_follow_the_project_file_and_stop(bench
             "memmaps__a__x": "dagster@here",
             "saes__s.train_saes__s": "gpu@here",
             "evals__s": "gpu@here",
+            "features__s": "gpu@here",
+            "labels__s": "dagster@here",
             "reports__s": "gpu@here",
         }
         assert "reports/s" in versions(bench)

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -76,10 +77,15 @@ def test_a_job_that_is_pre_empted_or_out_of_time_resumes_from_a_checkpoint(array
     def said(pattern):
         return re.findall(pattern, Path(log).read_text()) if Path(log).exists() else []
 
+    def hurry():
+        """Slurm would wait for two minutes. It holds a job that starts again too soon, so this may take a few tries."""
+        if "PENDING" in run(["squeue", "-j", job, "-o", "%T"], env=cluster):
+            for order in (["release", job], ["update", f"JobId={job}", "StartTime=now"]):
+                subprocess.run(["scontrol", *order], env=cluster)
+
     def start_again(count):
         wait_for(lambda: len(said("wrote a checkpoint at step")) == count)
-        wait_for(lambda: "PENDING" in run(["squeue", "-j", job, "-o", "%T"], env=cluster))
-        run(["scontrol", "update", f"JobId={job}", "StartTime=now"], env=cluster)  # Slurm would wait for two minutes
+        wait_for(lambda: hurry() or len(said("Resuming from")) == count, lambda _: time.sleep(3))
 
     wait_for(lambda: said("Training: "))
     run(["sbatch", "--partition=high", "--output=/dev/null", "--wrap=true"], env=cluster)
