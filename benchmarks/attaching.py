@@ -28,9 +28,7 @@ def main() -> None:
         estimated, measured = (probe.attribute(text, target, versus=versus, exact=n).flatten() for n in (0, 10**6))
         correlation = torch.corrcoef(torch.stack([estimated, measured])[:, estimated != 0])[0, 1]
         found = torch.isin(measured.abs().topk(10).indices, estimated.abs().topk(32).indices).sum()
-        print(
-            f"{text!r}: correlation {correlation:.2f}; {found} of the 10 largest effects are in the 32 largest estimates"
-        )
+        print(f"{text!r}: correlation {correlation:.2f}; its 32 largest hold {found} of the 10 largest effects")
     probe.detach()
 
     def seconds(ids: torch.Tensor) -> float:

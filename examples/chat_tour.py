@@ -15,7 +15,7 @@ from sae_pipeline import load_sae
 parser = argparse.ArgumentParser(description="A tour of an SAE on a chat model.")
 parser.add_argument("checkpoint", help="an SAE in a project's store, with its features built")
 parser.add_argument("--phrase", default="whale", help="a word of the text that it was trained on")
-parser.add_argument("--strength", type=float, default=0.6, help="times the feature's largest activation")
+parser.add_argument("--strength", type=float, default=0.8, help="times the feature's largest activation")
 arguments = parser.parse_args()
 probe = load_sae(arguments.checkpoint).attach()
 
@@ -41,7 +41,7 @@ def reply(question: str) -> str:
     return probe.tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)
 
 
-question = "Tell me a very short story."
+question = "What did you see today?"
 print(f"\nPlain:   {reply(question)!r}")
 probe.steer(feature, arguments.strength * feature.max)
 print(f"Steered: {reply(question)!r}")

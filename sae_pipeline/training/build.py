@@ -171,7 +171,9 @@ def train_in_passes(
 
 
 def _has_checkpoint(version: Artifact) -> bool:
-    return not any(version.fault(name, deep=True) for name in (CONFIG, WEIGHTS, METRICS))
+    """One that was imported has no history, and cannot be continued."""
+    files = version.manifest.files
+    return METRICS in files and not any(version.fault(name, deep=True) for name in (CONFIG, WEIGHTS, METRICS))
 
 
 def _is_sound(previous: Artifact, name: str) -> bool:

@@ -271,6 +271,7 @@ def test_a_checkpoint_on_other_data_and_beside_another(array_bench, page, monkey
     np.save(array_bench.root / "other.npy", np.load(array_bench.root / "rows.npy")[:, ::-1])
     array_bench.settings["activations"]["other"] = {"arrays": {"x": "other.npy"}}
     array_bench.settings["saes"]["t"] = {"checkpoint": "theirs", "data": "other/x", "eval_data": "rows/x"}
+    array_bench.build("labels")
     (array_bench.root / "t.labels.yaml").write_text("\n".join(f"{number}: '{MARKUP}'" for number in range(64)))
     array_bench.build()
     page.goto((array_bench.store / "reports/t/index.html").as_uri())
