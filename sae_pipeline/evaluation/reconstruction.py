@@ -1,6 +1,7 @@
 """How well an SAE reconstructs held-out rows, beside PCA."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,10 @@ class Source:
     """The training rows again, where there is no holdout."""
     share: float
     """Of a training batch."""
+
+    @cached_property
+    def usual(self) -> Spread:
+        return Spread.of(self.train[spread(len(self.train), _SPREAD_ROWS)])
 
     @classmethod
     def of(cls, memmap: Artifact, share: float = 1.0) -> "Source":
@@ -94,7 +99,7 @@ def summarize(sae: Sae, sources: dict[str, Source], judged: dict[str, Judged]) -
 
 
 def judge(sae: Sae, source: Source, most_rows: int, batch_size: int | None = None) -> Judged:
-    rows, usual = source.held_out, Spread.of(source.train[spread(len(source.train), _SPREAD_ROWS)])
+    rows, usual = source.held_out, source.usual
     indexes, errors, outliers = spread(len(rows), most_rows), [], []
     sums: dict[str, Any] = {}
     for coded in encode_rows(sae, rows, indexes, batch_size):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sae_pipeline.activations.storage.outliers import Spread
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.evaluation.coding import spread
 from sae_pipeline.evaluation.reconstruction import Source
@@ -26,6 +27,7 @@ class Part:
     indexes: np.ndarray
     trace: TracedRows | None
     split: str
+    usual: Spread
 
 
 class Corpus:
@@ -110,6 +112,6 @@ def _parts(name: str, source: Source, trace: TracedRows | None, most_rows: int, 
         units = free[spread(len(free), min(-(-most_rows * (len(starts) - 1) // len(rows)), pictures))]
         if len(units):
             runs = [np.arange(starts[unit], min(starts[unit + 1], starts[unit] + most_rows)) for unit in units]
-            parts.append(Part(name, rows, np.concatenate(runs)[:most_rows], trace, split))
+            parts.append(Part(name, rows, np.concatenate(runs)[:most_rows], trace, split, source.usual))
             most_rows, pictures = most_rows - len(parts[-1].indexes), pictures - len(units)
     return parts

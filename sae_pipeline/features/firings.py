@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from sae_pipeline.evaluation.coding import encode_rows
+from sae_pipeline.activations.storage.outliers import FIRING, Spread
+from sae_pipeline.evaluation.coding import Coded, encode_rows
 from sae_pipeline.features.corpus import Corpus, Part
 from sae_pipeline.runtime import Progress, Runtime
 from sae_pipeline.sae.base import Sae
@@ -46,7 +47,7 @@ class Firings:
                 columns = (coded.pattern.latents, coded.pattern.rows + first_row + coded.start, coded.values.abs())
                 entries = np.rec.fromarrays([column.cpu().numpy() for column in columns], dtype=_ENTRY)
                 entries["latent"] = numbers[entries["latent"]]
-                waiting.append(entries[entries["latent"] >= 0])
+                waiting.append(entries[(entries["latent"] >= 0) & ~_by_the_way(sae, coded, part.usual)])
                 if sum(map(len, waiting)) >= _SPILL_ENTRIES:
                     self._append(waiting)
                 progress.advance(len(coded.x))
@@ -72,6 +73,15 @@ class Firings:
             order, cuts = np.argsort(entries["latent"], kind="stable"), self.counts[numbers].cumsum()[:-1]
             rows, values = (np.split(entries[column][order], cuts) for column in ("row", "value"))
             yield list(zip(numbers, rows, values, strict=True))
+
+
+def _by_the_way(sae: Sae, coded: Coded, usual: Spread) -> np.ndarray:
+    """The codes on outlier rows that explain little of them. One such row would be most features' strongest example."""
+    floors = FIRING * usual.distances(coded.x) * usual.outliers(coded.x)
+    if sae.config.standardize or not floors.any():
+        return np.zeros(len(coded.values), bool)
+    sizes = coded.values.abs() * sae.W_dec.data.norm(dim=1)[coded.pattern.latents]
+    return np.asarray((sizes < floors[coded.pattern.rows]).cpu())
 
 
 def _only(sae: Sae, latents: np.ndarray) -> Sae:

@@ -5,12 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sae_pipeline.activations.storage.outliers import MEDIANS, Spread
+from sae_pipeline.activations.storage.outliers import FIRING, MEDIANS, Spread
 from sae_pipeline.training.normalizer import Normalizer
 from sae_pipeline.training.sample import Sample
-
-_FIRING_ON_OUTLIERS = 0.25
-"""Thousands of latents may pass their thresholds on an outlier. Only one that explains this much of it is alive."""
 
 
 class Scaled(NamedTuple):
@@ -47,4 +44,4 @@ class RowScales:
             if targets.is_cuda or not kept.all():  # asking would make a GPU wait
                 targets.mul_(kept[:, None])
             scales = scales * kept
-        return Scaled(scales, is_typical, ~is_typical * (_FIRING_ON_OUTLIERS * distances))
+        return Scaled(scales, is_typical, ~is_typical * (FIRING * distances))

@@ -121,10 +121,11 @@ def test_a_word_of_several_tokens_is_found(text_bench):
 
 def test_the_order_of_matches():
     cases = [("sperm whale", []), ('"ship", "whale"', ["ship"]), ('"ship"; near "whale"', []), ("", ["whales"])]
-    assert [rank("Whale", 5, label, words, []) for label, words in cases] == [1, 2, 3, 3]
+    cases += [('"whale", "ship"', ["whale"]), ("starts of rare words", ["whale"])]
+    assert [rank("Whale", 5, label, words, []) for label, words in cases] == [1, 3, 4, 4, 1, 2]
     assert [rank(query, 4312, "white whale", [], ["moby.txt"]) for query in ("4,312", "moby whale", "white shark")] == [
         0,
-        4,
+        5,
         MISSED,
     ]
 
@@ -147,3 +148,18 @@ def test_every_token_has_a_word():
         tokens = random.choice(["", "a", " b", ".", " ", "x" * 20], random.integers(0, 9)).tolist()
         words = words_of(tokens)
         assert all(token.strip() in word for token, word in zip(tokens, words, strict=True))
+
+
+def test_outlier_rows_are_examples_only_of_the_latent_that_explains_them(array_bench):
+    rows = np.load(array_bench.root / "rows.npy")
+    rows[::400] = 60 * np.linalg.norm(rows, axis=1).mean() * np.eye(32)[0] + 8 * (rows[::400] - rows.mean(0))
+    np.save(array_bench.root / "rows.npy", rows)
+    array_bench.settings["saes"]["s"]["architecture"] = "batchtopk"
+    array_bench.build("features")
+    codes, found = load_sae(array_bench.store / "saes/s").encode(rows), table(array_bench, "features")
+    is_typical, lengths = np.arange(len(rows)) % 400 > 0, load_sae(array_bench.store / "saes/s").W_dec.norm(dim=1)
+    assert (codes[~is_typical].amax(0) > codes[is_typical].amax(0)).sum() > 10
+    explains = codes * lengths > 0.25 * torch.from_numpy(rows - np.median(rows, 0)).norm(dim=1, keepdim=True)
+    assert 1 <= explains[~is_typical].any(0).sum() <= 3
+    expected = (codes * (explains | torch.from_numpy(is_typical)[:, None])).amax(0)
+    assert found["max"].to_numpy() == pytest.approx(expected, rel=1e-2, abs=1e-2)

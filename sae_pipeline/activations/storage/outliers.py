@@ -9,6 +9,8 @@ MEDIANS = 5
 """An outlier is further from the centre than so many times the median row."""
 MOST = 0.05
 """Where a larger share of the rows is that far out, they are a part of the data like any other."""
+FIRING = 0.25
+"""Thousands of latents may pass their thresholds on an outlier. Only one that explains this much of it counts."""
 _CENTRE_ROWS = 2048
 
 
