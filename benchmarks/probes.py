@@ -15,6 +15,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 from scipy.stats import mannwhitneyu
 
+from benchmarks.measuring import bfloat16_is_faster
 from benchmarks.rows import model_up_to
 from sae_pipeline import Sae
 
@@ -33,13 +34,15 @@ def task_rows(wheel: Path, saved: Path) -> dict[int, torch.Tensor]:
         name, found, outputs = "openai-community/gpt2", {}, []
         tokenizer, model = AutoTokenizer.from_pretrained(name), model_up_to(name, "h.5")
         model.h[5].register_forward_hook(lambda _, __, out: outputs.append(out[:, -1].clone()))
+        is_quick = bfloat16_is_faster("cpu")
         for task in TASKS:
             ids = [[tokenizer.bos_token_id, *each[-_TOKENS:]] for each in tokenizer(_texts(wheel, task))["input_ids"]]
             found[str(task)], lengths = np.empty((len(ids), 768), np.float32), np.array(list(map(len, ids)))
             for length in np.unique(lengths):
                 (own,) = np.nonzero(lengths == length)
-                model(torch.tensor([ids[at] for at in own]))
-                found[str(task)][own] = outputs.pop()
+                with torch.autocast("cpu", torch.bfloat16, is_quick):
+                    model(torch.tensor([ids[at] for at in own]))
+                found[str(task)][own] = outputs.pop().float()
         np.savez(saved, **found)
     return {int(task): torch.from_numpy(rows) for task, rows in np.load(saved).items()}
 

@@ -13,15 +13,16 @@ import sae_pipeline
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.cli import app
-from sae_pipeline.config import activations, datasets, project, saes
+from sae_pipeline.config import activations, datasets, labels, project, saes
 from sae_pipeline.config.fields import Section
 from sae_pipeline.datasets.reader import DatasetSplit
+from sae_pipeline.features.reader import Example, Feature, Features
 from sae_pipeline.inference.attach import Attached
 from sae_pipeline.loaders.images import ImageBatch
 from sae_pipeline.loaders.mixed import MixedBatch
 from sae_pipeline.store.origins import Origin
 
-_RETURNED = (Activations, Attached, DatasetSplit, ImageBatch, MixedBatch, Origin, Stats)
+_RETURNED = (Activations, Attached, DatasetSplit, Example, Feature, Features, ImageBatch, MixedBatch, Origin, Stats)
 """Classes that users never name, and get from what they call."""
 _EVERY_KIND = """
 datasets:
@@ -82,7 +83,7 @@ def surface():
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"command {name}: {flag}" for argument in command.params for flag in argument.opts)
     yield from (f"command: {flag}" for argument in typer.main.get_command(app).params for flag in argument.opts)
-    for module in (activations, datasets, project, saes):
+    for module in (activations, datasets, labels, project, saes):
         for name, section in vars(module).items():
             if inspect.isclass(section) and issubclass(section, Section) and section.__module__ == module.__name__:
                 yield from (f"key {name}: {key}" for key in section.model_fields)
