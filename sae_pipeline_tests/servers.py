@@ -94,7 +94,7 @@ class _Handler(BaseHTTPRequestHandler):
             | {"size": each.stat().st_size, "oid": _hash(each) if each.is_file() else "0"}
             for each in sorted((root / inner).glob("**/*" if is_deep else "*"))
         ]
-        following = f'<{self.server.url}{urlsplit(self.path).path}?recursive={is_deep}&page={page + _PAGE}>; rel="next"'
+        following = f'<{self.server.url}{urlsplit(self.path).path}?page={page + _PAGE}&recursive={is_deep}>; rel="next"'
         return self._json(entries[page : page + _PAGE], {"Link": following} if page + _PAGE < len(entries) else {})
 
     def _file(self, path, headers):

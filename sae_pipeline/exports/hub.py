@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,7 +60,8 @@ def publish(uploads: list[Upload], repository: str, model: str | None, *, public
         files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
         outdated = {f"{each.name}/{name}" for each in uploads for name in _WITH_TEXT} & {*present} - {*files}
         operations = [*map(CommitOperationAdd, files, files.values()), *map(CommitOperationDelete, sorted(outdated))]
-        with _hub_errors(repository):
+        with _hub_errors(repository), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "It seems that you are about to commit a data file")
             api.create_commit(repository, operations, commit_message=f"Upload {', '.join(sections)}"[:200])  # type: ignore[arg-type]
     if public and is_private:
         notes.append(f"{repository} was private, and stays so. Make it public in its settings.")

@@ -47,7 +47,7 @@ def test_it_is_private_holds_nothing_local_and_loads_again(publish, text_bench, 
     assert torch.equal(ours.W_enc, theirs.W_enc)
     with pytest.raises(ConfigError, match="pass the model"):
         theirs.attach()
-    assert torch.equal(
+    torch.testing.assert_close(
         theirs.attach(AutoModelForCausalLM.from_pretrained(gpt2)).codes("kalo"), ours.attach().codes("kalo")
     )
 

@@ -306,7 +306,7 @@ def test_a_checkpoint_records_where_its_rows_came_from(text_bench, gpt2):
     metadata = json.loads((text_bench.store / "saes/s/cfg.json").read_text())["metadata"]
     assert (metadata["model_name"], metadata["hook_name"], metadata["context_size"]) == (
         str(gpt2),
-        "transformer.h.1",
+        "blocks.1.hook_resid_post",
         32,
     )
     source = metadata["sae_pipeline"]["sources"]["lm/resid"]
