@@ -5,6 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from benchmarks import measuring
@@ -21,16 +22,30 @@ from sae_pipeline.training.loop import train
 from sae_pipeline.training.preparation import prepare
 from sae_pipeline.training.ranks import Ranks
 
+_SITES = {
+    None: {"data": "rows/x"},
+    "transcoder": {"data": "rows/x", "target": "rows/y", "skip": True},
+    "crosscoder": {"crosscode": ["rows/x", "rows/y"]},
+}
+"""By a job's `family`, whose rows are two sites side by side."""
+
 
 def training_job(job: measuring.Job, folder: Path) -> Job:
     """Imports `train.npy` as a project would, and leaves every setting that the job does not name at its default."""
-    sets = {"rows": {"arrays": {"x": "train.npy"}, "val_fraction": 0}}
-    project = parse_project({"activations": sets}, Path(job["rows"]).absolute() / "sae.yaml")
+    folder_of_rows, family = Path(job["rows"]).absolute(), job.get("family")
+    arrays = {"x": "x.npy", "y": "y.npy"} if family else {"x": "train.npy"}
+    if family and not (folder_of_rows / "y.npy").exists():
+        for name, half in zip("xy", np.split(np.load(folder_of_rows / "train.npy", "r"), 2, 1), strict=True):
+            np.save(folder_of_rows / f"{name}.npy", half)
+    project = parse_project(
+        {"activations": {"rows": {"arrays": arrays, "val_fraction": 0}}}, folder_of_rows / "sae.yaml"
+    )
     pipeline = pipeline_of(project)
-    memmap = [materialize(pipeline, key, Runtime()) for key in pipeline.graph][-1].artifact.folder
+    built = {key: materialize(pipeline, key, Runtime()).artifact.folder for key in pipeline.graph}
     settings = {key: job[key] for key in Training.model_fields.keys() - {"rows"} if key in job}
-    config = SaeConfig(data="rows/x", rows=job["train_rows"], **settings)
-    return Job(config=config, memmaps={"rows/x": memmap}, folder=folder, project_root=project.root, metadata={})
+    config = SaeConfig(**_SITES[family], rows=job["train_rows"], **settings)
+    memmaps = {site: built[f"memmaps/{site}"] for site in config.sites}
+    return Job(config=config, memmaps=memmaps, folder=folder, project_root=project.root, metadata={})
 
 
 def train_one(job: measuring.Job) -> measuring.Job:
@@ -60,7 +75,10 @@ def speed(job: measuring.Job) -> measuring.Job:
 def product(job: measuring.Job) -> measuring.Job:
     """The encoder's product alone, by the fastest routine, into memory that is already there where it can be."""
     trainer, mixture = prepare(training_job(job, Path()), job["device"], Ranks())
-    x, weight = mixture.batch(0).to(job["device"], trainer.dtype), working_copy(trainer.sae.encoder)
+    x, weight = (
+        mixture.batch(0)[:, : trainer.sae.width].to(job["device"], trainer.dtype).contiguous(),
+        working_copy(trainer.sae.encoder),
+    )
     out, backend = x.new_empty((len(x), len(weight))), backend_for(x.device)
     routines = (lambda: torch.mm(x, weight.T, out=out), lambda: backend.product(x, weight))
     return {

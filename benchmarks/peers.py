@@ -123,18 +123,22 @@ def _sparsify_step(job: Job, batches: Iterator[torch.Tensor], width: int, autoca
 
     torch.set_float32_matmul_precision("high")
     device, dead = job["device"], round(job["dead"] * job["latents"])
-    sae = SparseCoder(width, SparseCoderConfig(num_latents=job["latents"], k=job["k"]), device)
+    transcode = job.get("family") == "transcoder"
+    config = SparseCoderConfig(num_latents=job["latents"], k=job["k"], transcode=transcode, skip_connection=transcode)
+    sae = SparseCoder(width // 2 if transcode else width, config, device)
     optimizer = torch.optim.Adam(sae.parameters(), 2e-4, fused=True)
     idle = torch.zeros(job["latents"], dtype=torch.int64, device=device)
     sae.encoder.bias.data[:dead], idle[:dead] = -1000, 1 << 40
 
     def step() -> None:
-        x = next(batches)
-        sae.set_decoder_norm_to_unit_norm()
+        x, *y = (half.contiguous() for half in next(batches).chunk(1 + transcode, 1))
+        if not transcode:
+            sae.set_decoder_norm_to_unit_norm()
         with torch.autocast(device, torch.bfloat16, autocast):
-            out = sae(x, dead_mask=idle > 10_000_000 if dead else None)
+            out = sae(x, *y, dead_mask=idle > 10_000_000 if dead else None)
         (out.fvu + out.auxk_loss / 32).backward()
-        sae.remove_gradient_parallel_to_decoder_directions()
+        if not transcode:
+            sae.remove_gradient_parallel_to_decoder_directions()
         optimizer.step()
         optimizer.zero_grad()
         idle.add_(len(x)).index_fill_(0, out.latent_indices.flatten(), 0)
@@ -142,9 +146,68 @@ def _sparsify_step(job: Job, batches: Iterator[torch.Tensor], width: int, autoca
     return step
 
 
+def _plain_crosscoder_step(job: Job, batches: Iterator[torch.Tensor], width: int, autocast: bool) -> Callable[[], Any]:
+    """BatchTopK as research code has it: dense products under autograd, here with fused Adam and without AuxK."""
+    device, latents = job["device"], job["latents"]
+    decoder = torch.nn.functional.normalize(torch.randn(latents, width, device=device))
+    weights = [
+        each.requires_grad_()
+        for each in (decoder.clone(), decoder.new_zeros(latents), decoder, decoder.new_zeros(width))
+    ]
+    optimizer, (encoder, b_enc, _, b_dec) = torch.optim.Adam(weights, 2e-4, fused=True), weights
+
+    def step() -> None:
+        x = next(batches)
+        with torch.autocast(device, torch.bfloat16, autocast):
+            codes = torch.nn.functional.linear(x, encoder, b_enc).relu()
+            with torch.no_grad():
+                scores = codes * decoder.view(latents, 2, -1).norm(dim=2).sum(1)
+                lowest = scores.flatten().topk(job["k"] * len(x), sorted=False).values.min()
+            loss = torch.nn.functional.mse_loss(torch.addmm(b_dec, codes * (scores >= lowest), decoder), x)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+class _StoredMlp(torch.nn.Module):
+    """A model for sparsify's `Trainer`. Its token ids are the numbers of stored rows, which its one MLP plays back."""
+
+    def __init__(self, rows: torch.Tensor) -> None:
+        super().__init__()
+        self._rows, self.device, self.mlp = rows, rows.device, torch.nn.Identity()
+        self.mlp.forward = lambda x: self._output
+        self.dummy_inputs = {"input_ids": torch.zeros((1, 1), dtype=torch.int64)}
+
+    @property
+    def base_model(self) -> torch.nn.Module:
+        return self
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        x, self._output = self._rows[input_ids].float().chunk(2, -1)
+        return self.mlp(x)
+
+
+def sparsify_transcoder(job: Job) -> Job:
+    """Its own `Trainer` on raw rows, which is how it gets them. Leaves the checkpoint in `out`."""
+    from sparsify import SparseCoderConfig, TrainConfig, Trainer
+
+    rows = torch.from_numpy(np.load(Path(job["rows"], "train.npy"))[: job["train_rows"]]).to(job["device"])
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).view(-1, job["batch_size"])
+    coder = SparseCoderConfig(num_latents=job["latents"], k=job["k"], transcode=True, skip_connection=True)
+    options = {"optimizer": job["optimizer"], "lr": job["lr"], "lr_warmup_steps": len(order) // 50, "batch_size": 1}
+    options |= {"hookpoints": ["mlp"], "log_to_wandb": False, "save_dir": str(Path(job["out"]).parent)}
+    config = TrainConfig(coder, run_name=Path(job["out"]).name, **options)
+    start = time.perf_counter()
+    Trainer(config, [{"input_ids": ids} for ids in order], _StoredMlp(rows)).fit()
+    return {"seconds": time.perf_counter() - start}
+
+
 def speed(job: Job) -> Job:
     rows, autocast = _normalized(job, 4 * job["batch_size"])[0], measuring.bfloat16_is_faster(job["device"])
     make = _sparsify_step if job["architecture"] == "topk" else _saelens_step
+    make = _plain_crosscoder_step if job.get("family") == "crosscoder" else make
     step = make(job, itertools.cycle(rows.split(job["batch_size"])), rows.shape[1], autocast)
     return {
         "ms": measuring.median_ms(step, job["device"], job["repeats"], job["seconds"]),
@@ -153,4 +216,4 @@ def speed(job: Job) -> Job:
 
 
 if __name__ == "__main__":
-    measuring.serve({"train": saelens_train, "speed": speed})
+    measuring.serve({"train": saelens_train, "speed": speed, "transcoder": sparsify_transcoder})

@@ -32,10 +32,17 @@ def cached(folder: Path, make: Callable[[], tuple[np.ndarray, np.ndarray]]) -> P
 
 @torch.no_grad()
 def _harvest(model: Any, site: str, batches: Iterable[torch.Tensor], rows: int) -> np.ndarray:
-    """Without position 0. Millions of rows are computed in bfloat16 where that is faster."""
+    """Without position 0. An MLP's input goes in front of its output.
+
+    Millions of rows are computed in bfloat16 where that is faster.
+    """
     is_quick = rows > 1 << 20 and measuring.bfloat16_is_faster(model.device.type)
     found: list[torch.Tensor] = []
-    with model.get_submodule(site).register_forward_hook(lambda _, __, out: found.append(out[:, 1:].half().cpu())):
+
+    def keep(_: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+        found.append((torch.cat([inputs[0], output], 2) if site.endswith(".mlp") else output)[:, 1:].half().cpu())
+
+    with model.get_submodule(site).register_forward_hook(keep):
         for batch in batches:
             with torch.autocast(model.device.type, torch.bfloat16, is_quick):
                 model(batch.to(model.device))
@@ -50,10 +57,10 @@ def with_source_code(text: Path) -> list[Path]:
 
 
 def text_rows(files: list[Path], name: str, site: str, device: str, train_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """A block's output on windows of BOS (or CLS) and 127 tokens, in shuffled runs of 16 windows."""
+    """A block's or an MLP's rows on windows of BOS (or CLS) and 127 tokens, in shuffled runs of 16 windows."""
     from transformers import AutoTokenizer
 
-    tokenizer, model = AutoTokenizer.from_pretrained(name), model_up_to(name, site).to(device)
+    tokenizer, model = AutoTokenizer.from_pretrained(name), model_up_to(name, site.removesuffix(".mlp")).to(device)
     texts = [path.read_text("utf-8-sig", "replace") for path in files]
     tokens = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     ids = torch.tensor([token for each in tokens for token in each])
@@ -74,5 +81,5 @@ def model_up_to(name: str, block: str) -> Any:
     return model
 
 
-def gpt2_rows(text: Path, name: str, device: str, train_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    return text_rows(sorted(text.rglob("*.txt")), name, "h.5", device, train_rows)
+def gpt2_rows(text: Path, name: str, device: str, train_rows: int, site: str = "h.5") -> tuple[np.ndarray, np.ndarray]:
+    return text_rows(sorted(text.rglob("*.txt")), name, site, device, train_rows)

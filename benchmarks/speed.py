@@ -15,11 +15,17 @@ CASES = {
     "relu": {"architecture": "relu"},
     "gated": {"architecture": "gated"},
     "topk_65536": {"latents": 65536},
+    "transcoder": {"family": "transcoder"},
+    "crosscoder": {"family": "crosscoder", "architecture": "batchtopk"},
 }
 
 
 def _ms(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _shape(job: measuring.Job) -> tuple[int, str | None]:
+    return job["latents"], job.get("family")
 
 
 def main() -> None:
@@ -33,16 +39,21 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
     flags = parser.parse_args()
     flags.text = flags.text or rows.python_docs(flags.work)
-    folder = rows.cached(
-        flags.work / "gpt2-speed", lambda: rows.gpt2_rows(flags.text, flags.model, flags.device, 32768)
-    )
-    base = {"task": "speed", "rows": folder.absolute(), "device": flags.device, "repeats": flags.repeats, "dead": 0}
+
+    def rows_for(case: str) -> Path:
+        name, site = ("gpt2-mlp-speed", "h.5.mlp") if "family" in CASES[case] else ("gpt2-speed", "h.5")
+        return rows.cached(
+            flags.work / name, lambda: rows.gpt2_rows(flags.text, flags.model, flags.device, 32768, site)
+        ).absolute()
+
+    base = {"task": "speed", "device": flags.device, "repeats": flags.repeats, "dead": 0}
     base["seconds"] = 0 if flags.device == "cuda" else 15
     base |= {"architecture": "topk", "latents": 12288, "k": 32, "batch_size": 4096, "train_rows": 1 << 24}
-    jobs = [base | CASES[case] for case in flags.cases]
-    sizes = sorted({job["latents"] for job in jobs})
-    products = [base | {"task": "product", "latents": size} for size in sizes]
-    limits = dict(zip(sizes, measuring.run_jobs(sys.executable, "benchmarks.ours", products), strict=True))
+    jobs = [base | CASES[case] | {"rows": rows_for(case)} for case in flags.cases]
+    products = {_shape(job): job | {"task": "product"} for job in jobs}
+    limits = dict(
+        zip(products, measuring.run_jobs(sys.executable, "benchmarks.ours", [*products.values()]), strict=True)
+    )
 
     print(measuring.hardware(flags.device), "\n")
     print("| Case | Ours, ms | Peer | Peer, ms | Speed-up | Product, ms | Ours / product | Peak GB, ours / peer | L0 |")
@@ -53,7 +64,8 @@ def main() -> None:
         sides = ((sys.executable, "benchmarks.ours"), (flags.peers, "benchmarks.peers"))
         results = [measuring.run_jobs(*side, jobs[start : start + size]) for side in sides]
         for case, ours, peer in zip(flags.cases[start:], *results, strict=False):
-            limit, name = limits[ours["latents"]]["ms"], "sparsify" if case.startswith("topk") else "SAELens"
+            limit, name = limits[_shape(ours)]["ms"], "sparsify" if ours["architecture"] == "topk" else "SAELens"
+            name = "plain autograd" if case == "crosscoder" else name
             print(
                 f"| {case} | {_ms(ours['ms'])} ({ours['precision']}) | {name} "
                 f"| {_ms(peer['ms'])} ({peer['precision']}) "

@@ -40,6 +40,17 @@ def stored_size(details: Mapping[str, Any]) -> SiteSize:
     return SiteSize(width, max(rows, 1) * width * item_size(details["dtype"]), stream["model_bytes"])
 
 
+def paired_widths(config: SaeConfig, sizes: Mapping[str, SiteSize]) -> tuple[int, ...]:
+    """The widest stands in for a site that is not known."""
+    widest = SiteSize(max(size.width for size in sizes.values()))
+    return tuple(sizes.get(site, widest).width for site in config.paired(config.sources[0]))
+
+
+def weight_bytes(config: SaeConfig, widths: tuple[int, ...]) -> int:
+    skip = widths[0] * widths[-1] if config.skip else 0
+    return 4 * ((config.latents or 8 * widths[0]) * sum(widths) * (1 if config.target else 2) + skip)
+
+
 class Footprint(NamedTuple):
     kept: int
     """For as long as the SAE trains."""
@@ -49,10 +60,11 @@ class Footprint(NamedTuple):
 
     @classmethod
     def of(cls, config: SaeConfig, sources: Mapping[str, SiteSize], on_gpu: bool) -> "Footprint":
-        width = max(size.width for size in sources.values())
-        latents, rows = config.latents or 8 * width, config.stated_batch_size or 1024
+        widths = paired_widths(config, sources)
+        width = max(widths) if config.target else sum(widths)
+        rows, weights = config.stated_batch_size or 1024, weight_bytes(config, widths)
+        latents = config.latents or 8 * widths[0]
         rows //= 1 if any(size.round_bytes for size in sources.values()) else config.devices * config.cluster.nodes
-        weights = 8 * width * latents
         kept = 3 * weights + 4 * width * (8192 + width)  # with Adam's moments, the calibration rows and the whitening
         step = 48 * rows * width + (16 if user_code.is_reference(config.architecture) else 4 * on_gpu) * rows * latents
         step += weights if config.clip or config.devices > 1 else 0

@@ -123,3 +123,25 @@ def save_siglip(folder):
     ).save_pretrained(folder)
     SiglipProcessor(SiglipImageProcessor(size={"height": 32, "width": 32}), tokenizer).save_pretrained(folder)
     return folder
+
+
+def planted_pair(rows, width=32, shared=48, own=8, active=3, seed=0):
+    """[rows, 2, width] at unlike scales; the directions; and for each its one source, or -1 if both have it."""
+    random, count = np.random.default_rng(seed), shared + 2 * own
+    directions = random.normal(size=(count, width))
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    owners = np.repeat([-1, 0, 1], [shared, own, own])
+    codes = random.uniform(0.5, 1.5, (rows, count)) * (random.random((rows, count)) < active / count)
+    x = np.stack([codes * (owners != 1 - source) @ directions for source in (0, 1)], 1)
+    x += random.normal(scale=0.01, size=x.shape)
+    return (x * [[1], [40]] + [[3], [-20]]).astype(np.float32), directions.astype(np.float32), owners
+
+
+def planted_map(rows, seed=0):
+    """Rows of width 32, and targets of width 20: a linear map of them, and a direction for each feature that fires."""
+    x, directions = planted_rows(rows, seed=seed)
+    random = np.random.default_rng(1)
+    fires = ((x - 3) @ directions.T / 5 - 0.6).clip(0)
+    return x, (0.02 * (x @ random.normal(size=(32, 20)) + 9 * fires @ random.normal(size=(64, 20))) - 7).astype(
+        np.float32
+    )

@@ -7,7 +7,9 @@ import numpy as np
 from sae_pipeline.activations.site_shards import SiteShards
 from sae_pipeline.activations.storage.formats import NpyFormat
 from sae_pipeline.activations.storage.memmaps import finish_memmap
+from sae_pipeline.activations.storage.paired import RECORD_KEYS
 from sae_pipeline.runtime import Progress, Runtime
+from sae_pipeline.store import durable
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.origins import Origins
@@ -27,5 +29,7 @@ def convert_shards(draft: Draft, shards: Artifact, site: str, roots: dict[str, P
         progress.advance(int(table["count"][unit]))
     for file in ("origins.npy", "paths.jsonl"):
         draft.link(shards.checked(f"{site}/{file}"), file, shards.manifest.files[f"{site}/{file}"])
+    if roots:
+        durable.write_array(draft.folder / RECORD_KEYS, stored.record_keys())
     names = Origins(shards, site).paths if roots else []
     finish_memmap(draft, collection.assemble(table), stored.facts, computed, ", ".join(names[:3]))

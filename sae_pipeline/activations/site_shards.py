@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from sae_pipeline.activations.imports.tars import read_records
 from sae_pipeline.activations.storage.formats import TarFormat
 from sae_pipeline.activations.storage.rows import Rows
 from sae_pipeline.config.paths import labelled_paths
 from sae_pipeline.errors import ConfigError, StoreError, suggest
+from sae_pipeline.store import units
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.segments import load_table, segment_paths
 
@@ -23,6 +26,11 @@ class SiteShards:
         self.facts, self.table = sites[site], load_table(shards, site)
         self._paths: dict[int, dict[str, Path]] = {}
         self._records = read_records(shards, site) if roots else []
+
+    def record_keys(self) -> units.Ids:
+        """For each unit of imported tars."""
+        by_module = "module" in self.facts["source"]["site"]
+        return np.array([record.key(by_module) for record in self._records], units.ID)
 
     def read(self, unit: int) -> Rows:
         if self._records:

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from sae_pipeline.cli.building import build, demo, init, join, plan, sites, submit, train
+from sae_pipeline.cli.building import build, demo, init, join, plan, sites, submit
 from sae_pipeline.cli.checkpoints import compare, encode, export, publish
+from sae_pipeline.cli.one_line import diff, train
 from sae_pipeline.cli.upkeep import gc, keep, verify
 from sae_pipeline.errors import PipelineError
 from sae_pipeline.runtime import Runtime
@@ -15,6 +16,7 @@ from sae_pipeline.runtime import Runtime
 app = typer.Typer(help="From raw folders to trained sparse autoencoders.", no_args_is_help=True, add_completion=False)
 for command in (
     train,
+    diff,
     init,
     build,
     demo,

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from sae_pipeline.cli.options import Device, ProjectFile
+from sae_pipeline.cli.results import print_results
 from sae_pipeline.config.finding import current_project, demo_project
 from sae_pipeline.config.project import Project
 from sae_pipeline.demo import prepare
@@ -18,31 +19,6 @@ from sae_pipeline.stages import pipeline_of
 from sae_pipeline.store.store import Store
 
 Kind = StrEnum("Kind", ["text", "images"])
-
-
-def train(
-    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
-    data: Annotated[str, typer.Argument(help="Text, chat or images: a folder, a file, a glob or a URL.")],
-    layers: Annotated[str | None, typer.Option(help="Such as 6,12 or 0-25 or all. Default: the middle one.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The project's folder. Default: ./sae-MODEL.")] = None,
-    max_tokens: Annotated[float | None, typer.Option(min=1, help="Read only this many, such as 5e8.")] = None,
-    max_items: Annotated[float | None, typer.Option(min=2, help="Read only this many images or prompts.")] = None,
-    context: Annotated[int | None, typer.Option(min=2, help="Tokens per window.")] = None,
-    latents: Annotated[int | None, typer.Option(min=1, help="Default: 8 times the model's width.")] = None,
-    k: Annotated[int | None, typer.Option(min=1, help="Active latents per row. Default: 32.")] = None,
-    cache: Annotated[bool | None, typer.Option(help="Store the activations. Default: if they are small.")] = None,
-    architecture: Annotated[str | None, typer.Option(help="Such as topk. Default: matryoshka.")] = None,
-    device: Device = "auto",
-) -> None:
-    """Train SAEs on a model's residual stream. Run it again to resume."""
-    from sae_pipeline.quickstart import Request, write_project
-
-    request = Request(model, data, layers, max_tokens, max_items, context, latents, k, cache, architecture)
-    project = current_project(write_project(request, out or request.default_folder(), device, print))
-    if _print_plan(project, device, shorten=True):
-        _build(project, "*", device, 0, False)
-    else:
-        _print_results(project, {key: project.store_path / key for key in pipeline_of(project).graph})
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
@@ -66,38 +42,19 @@ def build(
     force: Annotated[bool, typer.Option("--force", help="Build from nothing, even what is up to date.")] = False,
 ) -> None:
     """Materialize the assets one after another in this process, with a short log."""
-    _build(current_project(project), select, device, workers, force)
+    build_and_print(current_project(project), select, device, workers, force)
 
 
 def demo(device: Device = "auto") -> None:
     """Train SAEs on a language model and a vision model, with no data from you, under ./sae-demo/."""
-    _build(demo_project(), "*", device, 0, False)
+    build_and_print(demo_project(), "*", device, 0, False)
 
 
-def _build(project: Project, select: str, device: str, workers: int, force: bool) -> None:
+def build_and_print(project: Project, select: str, device: str, workers: int, force: bool) -> None:
     from sae_pipeline.orchestration.assembly import home_instance, run_in_process
 
     instance = home_instance()  # so that the UI shows this run
-    _print_results(project, run_in_process(pipeline_of(project), select, device, workers, force, instance))
-
-
-def _print_results(project: Project, built: dict[str, Path]) -> None:
-    store = Store(project.store_path)
-    for name in (name for name in project.saes if f"saes/{name}" in built):
-        judged = store.require(f"evals/{name}" if f"evals/{name}" in built else f"saes/{name}")
-        fvu, pca, l0 = (judged.details["metrics"][key] for key in ("fvu", "pca_fvu", "l0"))
-        split = "held-out" if store.require(f"saes/{name}").manifest.counts["val"] else "training"
-        print(f"\n{name}: {split} FVU {fvu:.3f} (PCA {pca:.3f}) at L0 {l0:.0f}")
-        if abs((typical := judged.details["metrics"].get("fvu_typical", fvu)) - fvu) > 0.1 * fvu:
-            print(f"  without outlier rows, FVU is {typical:.3f}")
-        if changes := store.require(f"saes/{name}").details.get("changes"):
-            counts = (f"{count:,} {what}" for what, count in changes.items() if count and what != "shifted")
-            print(f"  since the version before: {', '.join(counts)}")
-        print(f"  checkpoint: {built[f'saes/{name}']}")
-        if report := built.get(f"reports/{name}"):
-            print(f"  report:     {report / 'index.html'}")
-    for name in (name for name in project.sweeps if f"reports/{name}" in built):
-        print(f"\n{name}: all are compared in {built[f'reports/{name}'] / 'index.html'}")
+    print_results(project, run_in_process(pipeline_of(project), select, device, workers, force, instance))
 
 
 def plan(
@@ -108,10 +65,10 @@ def plan(
     """Print what would be rebuilt and why, with estimates of tokens, disk and device memory."""
     loaded = current_project(project)
     prepare(loaded)
-    _print_plan(loaded, device, measure)
+    print_plan(loaded, device, measure)
 
 
-def _print_plan(project: Project, device: str, measure: bool = False, shorten: bool = False) -> bool:
+def print_plan(project: Project, device: str, measure: bool = False, shorten: bool = False) -> bool:
     """Returns whether there is anything to do."""
     from sae_pipeline.pipeline.plan import make_plan
     from sae_pipeline.pipeline.printout import plan_lines

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sae_pipeline import api
-from sae_pipeline.cli.names import is_checkpoint, memmap_of, named, own_data
+from sae_pipeline.cli.names import is_checkpoint, memmap_of, named, own_data, several
 from sae_pipeline.cli.options import Device, ProjectFile
 from sae_pipeline.config.finding import current_project
 from sae_pipeline.config.project import Project
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from sae_pipeline.exports.hub import Upload
 
 Checkpoint = Annotated[str, typer.Argument(help="An SAE's name, a checkpoint's folder, or an hf:// URL.")]
-ExportFormat = StrEnum("ExportFormat", ["sparsify", "saelens", "site"])
+ExportFormat = StrEnum("ExportFormat", ["sparsify", "saelens", "site", "circuit-tracer"])
 CodeFormat = StrEnum("CodeFormat", ["sparse", "msae"])
 Split = StrEnum("Split", ["all", "train", "val"])
 
@@ -40,6 +40,12 @@ def export(
 
         export_site(Path(named(checkpoint, "reports", project)), output)
         print(output / "index.html")
+    elif form == "circuit-tracer":
+        from sae_pipeline.exports.circuit_tracer import export_set
+
+        locations = several(checkpoint, project)
+        model = export_set(list(locations), lambda name: api.load_sae(locations[name]), output)
+        print(f"{output}\nIn circuit-tracer: ReplacementModel.from_pretrained({model!r}, {str(output.absolute())!r})")
     else:
         from sae_pipeline.exports.checkpoints import export_checkpoint
 
@@ -55,30 +61,40 @@ def encode(
     form: Annotated[CodeFormat, typer.Option("--format", help="A SciPy matrix, or dense arrays.")] = CodeFormat.sparse,
     split: Annotated[Split, typer.Option(help="`all` keeps an imported array in its own order.")] = Split.all,
     device: Device = "auto",
+    beside: Annotated[
+        list[Path] | None, typer.Option(help="The rows of a crosscoder's next source. Repeat it.")
+    ] = None,
 ) -> None:
     """Write the codes of every row of a data set."""
-    from sae_pipeline.activations.storage.reader import Activations
+    from sae_pipeline.activations.storage.paired import open_rows, widths_of
     from sae_pipeline.exports.codes import write_msae, write_sparse
     from sae_pipeline.pipeline.devices import candidates
 
-    rows = Activations(Artifact(memmaps), None if split == Split.all else split)
+    rows = open_rows([Artifact(each) for each in (memmaps, *(beside or ()))], None if split == Split.all else split)
     if rows.stream and split != Split.val:
         Runtime().log.warning(f"{memmaps} has `cache: false`, so only a sample of its training rows is encoded.")
     sae = api.load_sae(named(checkpoint, "saes", None), next(iter(candidates(device))))
+    if (beside or sae.wiring.is_crosscoder) and widths_of(rows) != sae.wiring.widths:
+        raise ConfigError(
+            f"{checkpoint} is {sae.wiring}. Give the first source's rows, and each further one's with --beside."
+        )
     print(*(write_sparse if form == CodeFormat.sparse else write_msae)(sae, rows, output, Runtime()), sep="\n")
 
 
 def compare(
     a: Checkpoint,
     b: Checkpoint,
-    data: Annotated[str | None, typer.Option(help="SET/SITE, or a folder of memmaps. Default: the SAEs' own.")] = None,
+    data: Annotated[
+        str | None, typer.Option(help="SET/SITE or a folder of memmaps; paired ones with commas. Default: their own.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="The page's folder. Default: ./compare-A-B.")] = None,
     project: ProjectFile = None,
     device: Device = "auto",
 ) -> None:
     """Write one page for two SAEs of one site: their metrics on the same rows, and their matched features."""
+    from sae_pipeline.config.loading import parse_section
     from sae_pipeline.config.saes import SaeConfig
-    from sae_pipeline.evaluation.reconstruction import Source
+    from sae_pipeline.evaluation.sources import Source
     from sae_pipeline.pipeline.devices import candidates
     from sae_pipeline.reports.pair import RECORD, Side, build_pair_page
 
@@ -90,9 +106,21 @@ def compare(
         sae = api.load_sae(location, next(iter(candidates(device))))
         features = sae._find_features and sae._find_features()
         sides.append(Side(name, sae, features.table["label"].to_pylist() if features else None))
-    memmap, trace = memmap_of(data or own_data(locations, [side.sae for side in sides]), project)
-    config = SaeConfig(data=memmap.manifest.key.removeprefix("memmaps/"))
-    record = build_pair_page(sides, config, Source.of(memmap), trace, out, Runtime())
+    wiring = sides[0].sae.wiring
+    given = data and (data.split(",") if wiring.widths[1:] else [data])
+    memmaps, traces = zip(
+        *(memmap_of(each, project) for each in given or own_data(locations, [side.sae for side in sides])), strict=True
+    )
+    first, *partners = sites = [memmap.manifest.key.removeprefix("memmaps/") for memmap in memmaps]
+    pairing = {} if not partners else {"target": partners[0]} if wiring.is_transcoder else {"crosscode": sites}
+    config = parse_section(SaeConfig, {"data": first, **pairing}, "--data")
+    source = Source.of(memmaps, config)
+    traced = (
+        [each and each.of_pairs(source.train, source.held_out) for each in traces]
+        if all(traces)
+        else [None] * len(sites)
+    )
+    record = build_pair_page(sides, config, source, dict(zip(sites, traced, strict=True)), out, Runtime())
     for name, metrics in ((record[key]["name"], record[key]["metrics"]) for key in "ab"):
         print(f"{name}: FVU {metrics['fvu']:.3f} at L0 {metrics['l0']:.0f}, with {metrics['latents']:,} latents")
     print(f"{record['matched']:,} features match: {out / 'index.html'}")

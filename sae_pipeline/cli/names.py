@@ -1,5 +1,6 @@
 """From what a user types to a checkpoint, and to the rows that it is judged on."""
 
+import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,19 +32,31 @@ def named(given: str, stage: str, project: Path | None) -> str:
     return str(Store(loaded.store_path).require(f"{stage}/{name}").folder)
 
 
-def own_data(locations: list[str], saes: "list[Sae]") -> str:
-    """The folder of the one site that those of the SAEs which lie in a store were trained on."""
+def several(given: str, project: Path | None) -> dict[str, str]:
+    """The folders by name: of a sweep's or the layers' SAEs, of those that a pattern matches, or within a folder."""
+    if inside := [each for each in sorted(Path(given).glob("*")) if is_checkpoint(str(each))]:
+        return {each.name: str(each) for each in inside}
+    if len(Path(given).parts) != 1 or is_checkpoint(given):
+        return {given: given}
+    loaded = current_project(project)
+    if not (names := loaded.sweeps.get(given) or fnmatch.filter(loaded.saes, given)):
+        raise ConfigError(f"{given!r} names no SAE of {loaded.file}. {suggest(given, [*loaded.sweeps, *loaded.saes])}")
+    return {name: str(Store(loaded.store_path).require(f"saes/{name}").folder) for name in names}
+
+
+def own_data(locations: list[str], saes: "list[Sae]") -> list[str]:
+    """The folders of the one site, or the paired ones, that those of the SAEs which lie in a store were trained on."""
     stores = [store_of(Path(each).expanduser()) for each in locations]
     found = {
-        source: store.require(f"memmaps/{source}").folder
+        ",".join(sites): [str(store.require(f"memmaps/{site}").folder) for site in sites]
         for store, sae in zip(stores, saes, strict=True)
         if store
-        for source in sae.metadata.get("sources", ())
+        for sites in sae.metadata.get("paired", {}).values() or ([each] for each in sae.metadata.get("sources", ()))
     }
     if len(found) != 1:
         cause = f"They have several sites ({', '.join(found)})" if found else "Neither SAE lies in a project's store"
         raise ConfigError(f"{cause}. Name the rows to compare them on, with --data SET/SITE.")
-    return str(found.popitem()[1])
+    return found.popitem()[1]
 
 
 def memmap_of(data: str, project: Path | None) -> "tuple[Artifact, TracedRows | None]":

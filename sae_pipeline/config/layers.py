@@ -8,6 +8,7 @@ from sae_pipeline.errors import ConfigError
 MAX_LAYER = 9999
 Families = dict[str, dict[int, str]]
 """For each `set/site` that has a `*`: the source that it stands for at each layer."""
+_TRAINED_ON = ("data", "target", "crosscode")
 
 
 def parse_layers(value: Any) -> list[int]:
@@ -21,28 +22,35 @@ def parse_layers(value: Any) -> list[int]:
     return sorted(layers)
 
 
-def data_by_layer(data: Any, families: Families, where: str) -> dict[int, Any]:
-    """An SAE's `data` at each layer, or nothing if it names no site with a `*`."""
-    names = [name for name in (data if isinstance(data, dict) else [data]) if isinstance(name, str)]
-    starred = {name: families[name] for name in names if name in families}
+def keys_by_layer(keys: dict[str, Any], families: Families, where: str) -> dict[int, dict[str, Any]]:
+    """An SAE's keys at each layer, or nothing if it trains on no site with a `*`."""
+    named = [name for key in _TRAINED_ON for name in _names(keys.get(key))]
+    starred = {name: families[name] for name in named if name in families}
     if len({tuple(sources) for sources in starred.values()}) > 1:
-        raise ConfigError(f"{where}.data: {' and '.join(starred)} have different `layers`. Give them the same.")
-
-    def at(layer: int, name: str) -> str:
-        return starred[name][layer] if name in starred else name
-
-    return {
-        layer: {at(layer, name): quota for name, quota in data.items()} if isinstance(data, dict) else at(layer, data)
-        for layer in next(iter(starred.values()), {})
-    }
+        key = next(key for key in reversed(_TRAINED_ON) if key in keys)
+        raise ConfigError(f"{where}.{key}: {' and '.join(starred)} have different `layers`. Give them the same.")
+    return {layer: _at_layer(keys, layer, families) for layer in next(iter(starred.values()), {})}
 
 
-def keys_at_layer(keys: dict[str, Any], layer: int, families: Families) -> dict[str, Any]:
-    """An SAE's keys, with that layer's `checkpoint` and `eval_data`."""
-    own = dict(keys)
+def across_layers(keys: dict[str, Any], families: Families) -> dict[str, Any]:
+    """A `crosscode` of one site with a `*` stands for all its layers."""
+    names = _names(keys.get("crosscode"))
+    return keys | {"crosscode": [*families[names[0]].values()]} if len(names) == 1 and names[0] in families else keys
+
+
+def _names(value: Any) -> list[str]:
+    return [name for name in (value if isinstance(value, dict | list) else [value]) if isinstance(name, str)]
+
+
+def _at_layer(keys: dict[str, Any], layer: int, families: Families) -> dict[str, Any]:
+    def filled(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {filled(name): quota for name, quota in value.items()}
+        if isinstance(value, list):
+            return list(map(filled, value))
+        return families.get(value, {}).get(layer, value) if isinstance(value, str) else value
+
+    own = keys | {key: filled(keys[key]) for key in (*_TRAINED_ON, "eval_data") if key in keys}
     if isinstance(location := keys.get("checkpoint"), str):
         own["checkpoint"] = location.replace("*", str(layer))
-    if isinstance(names := keys.get("eval_data"), str | list):
-        names = [names] if isinstance(names, str) else names
-        own["eval_data"] = [families.get(str(name), {}).get(layer, name) for name in names]
     return own

@@ -12,7 +12,8 @@ from sae_pipeline.config.activations import TaggedSet
 from sae_pipeline.config.datasets import TaggedDataset, TokenDataset
 from sae_pipeline.config.fields import Name, Section
 from sae_pipeline.config.globs import glob_enters
-from sae_pipeline.config.layers import Families, data_by_layer, keys_at_layer
+from sae_pipeline.config.layers import Families, across_layers, keys_by_layer
+from sae_pipeline.config.pairs import check_pair
 from sae_pipeline.config.project import General, Project
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.config.sweeps import expand_sweep
@@ -115,10 +116,9 @@ def _variants(name: str, data: Any, families: Families) -> dict[str, tuple[dict[
         return {name: ({}, data)}
     shared, found = {key: value for key, value in data.items() if key != "sweep"}, {}
     for variant, values in (expand_sweep(name, data["sweep"]) if "sweep" in data else {name: {}}).items():
-        merged = shared | values
-        layers = data_by_layer(merged.get("data"), families, f"saes.{name}")
-        for layer, own in layers.items():
-            keys = keys_at_layer(merged, layer, families) | {"data": own}
+        merged = across_layers(shared | values, families)
+        layers = keys_by_layer(merged, families, f"saes.{name}")
+        for layer, keys in layers.items():
             found[f"{name}__layer{layer}{variant.removeprefix(name)}"] = {"layer": layer} | values, keys
         found |= {} if layers else {variant: (values, merged)}
     return found
@@ -170,9 +170,14 @@ def _check_references(project: Project) -> None:
             )
     sites = [f"{name}/{site}" for name, config in project.activations.items() for site in config.sites]
     for name, sae in project.saes.items():
-        for key, sources in (("data", sae.sources), ("eval_data", sae.eval_data)):
+        pairs, pairing = list(map(sae.paired, (*sae.sources, *sae.eval_data))), "target" if sae.target else "crosscode"
+        named = {"crosscode": sae.crosscode or [], "data": sae.sources, "eval_data": sae.eval_data}
+        for key, sources in (*named.items(), (pairing, [site for own in pairs for site in own])):
             for source in (source for source in sources if source not in sites):
                 raise ConfigError(f"saes.{name}.{key}: there is no site {source!r}. {suggest(source, sites)}")
+        for first, *partners in pairs:
+            for partner in partners:
+                check_pair(first, partner, project, f"saes.{name}.{pairing}")
         if name in (chain := project.ancestors(name)):
             raise ConfigError(f"saes.{name}.init_from: {' → '.join([name, *chain])} is a circle. Remove one of them.")
         if sae.cluster.nodes > 1 and project.streamed_sets(name):

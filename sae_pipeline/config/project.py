@@ -112,7 +112,7 @@ class Project:
         """Those whose model runs while the SAE trains."""
         if self.saes[sae].checkpoint:
             return {}
-        sets = {name: self.activations[name] for name in (each.partition("/")[0] for each in self.saes[sae].sources)}
+        sets = {name: self.activations[name] for name in (each.partition("/")[0] for each in self.saes[sae].sites)}
         return {name: each for name, each in sets.items() if isinstance(each, HarvestedSet) and each.is_streamed}
 
     def ancestors(self, sae: str) -> list[str]:

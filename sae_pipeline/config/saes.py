@@ -41,7 +41,7 @@ class Training(Section, *_SETTINGS):  # type: ignore[misc]
     architecture: Text = "topk"
     """A built-in name, or `module:Class` for your own."""
     latents: Count | None = None
-    """The dictionary's size: 8 times the width when unset."""
+    """The dictionary's size: 8 times the width of `data`, or of one crosscoded source, when unset."""
     k: Count = 32
     """Wanted active latents per row, for every architecture."""
     rows: Count | None = None
@@ -84,6 +84,8 @@ class Training(Section, *_SETTINGS):  # type: ignore[misc]
     """The weight of the AuxK loss that revives dead latents. 0 turns it off."""
     dead_window: Count | None = None
     """Rows without firing after which a latent counts as dead."""
+    skip: bool | None = None
+    """For a transcoder: add a linear map from the input to the prediction."""
     balance: bool | None = None
     """Weigh the sources of a mixture by their quotas alone, whatever their scales."""
     options: dict[str, JsonValue] | None = None
@@ -125,6 +127,10 @@ class Conventions(Section):
 class SaeConfig(Training, Conventions):
     data: Text | Annotated[dict[Text, Count], Field(min_length=1)]
     """`set/site`, or rows per batch from each of several."""
+    target: Text | None = None
+    """Makes it a transcoder, which predicts this `set/site` from `data`."""
+    crosscode: list[Text] | None = None
+    """In place of `data`, makes it a crosscoder: one dictionary for the paired rows of several `set/site`s."""
     checkpoint: Text | None = None
     """Judge this SAE, in a folder or at an `hf://` URL, and train none. A `*` stands for the layer."""
     eval_data: Annotated[list[Text], OneOrMany] = []
@@ -164,6 +170,17 @@ class SaeConfig(Training, Conventions):
     min_ce_recovered: Number | None = None
     """Fail if less of the cross-entropy is recovered."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _first_crosscoded_is_data(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or (names := keys.get("crosscode")) is None:
+            return keys
+        if not isinstance(names, list) or len({str(name) for name in names}) < max(len(names), 2):
+            raise ValueError("`crosscode` takes two or more different sites, such as [base/resid, tuned/resid]")
+        if keys.get("data", names[0]) != names[0]:
+            raise ValueError("give `data` or `crosscode`, not both")
+        return ({} if keys.get("checkpoint") else {"architecture": "batchtopk"}) | keys | {"data": names[0]}
+
     @field_validator("data", mode="wrap")
     @classmethod
     def _one_message_for_data(cls, value: Any, handler: Any) -> Any:
@@ -190,9 +207,41 @@ class SaeConfig(Training, Conventions):
             )
         return self
 
+    @model_validator(mode="after")
+    def _pairs_fit(self) -> Self:
+        if self.crosscode and self.target:
+            raise ValueError("give `target` or `crosscode`, not both")
+        if self.skip and not self.target:
+            raise ValueError("`skip` is for a transcoder; add `target`, or remove it")
+        if self.standardize and (self.target or self.crosscode):
+            raise ValueError("`standardize` is only for an SAE on one site; remove it")
+        if self.crosscode and self.eval_data:
+            raise ValueError("a crosscoder takes no `eval_data`; judge it on other sites with `checkpoint`")
+        if self.target and any(len({*self.paired(source)}) < 2 for source in (*self.sources, *self.eval_data)):
+            raise ValueError("`target` is also an input; name another site, or remove it for an SAE")
+        return self
+
     @property
     def sources(self) -> list[str]:
+        """Those that a batch mixes. One that is paired stands for its partners too."""
         return [self.data] if isinstance(self.data, str) else sorted(self.data)
+
+    @property
+    def family(self) -> str:
+        return "transcoder" if self.target else "crosscoder" if self.crosscode else "SAE"
+
+    def paired(self, source: str) -> list[str]:
+        """The sites whose rows lie side by side for a source. A site of another set gets that set's target."""
+        if not self.target:
+            return self.crosscode or [source]
+        own, _, site = self.target.partition("/")
+        is_within = any(each.partition("/")[0] == own for each in self.sources)
+        return [source, f"{source.partition('/')[0]}/{site}" if is_within else self.target]
+
+    @property
+    def sites(self) -> list[str]:
+        """All that it trains on, with the sources first."""
+        return list(dict.fromkeys([*self.sources, *(site for each in self.sources for site in self.paired(each))]))
 
     def quotas(self, batch_size: int) -> dict[str, int]:
         """Rows per batch by source. `batch_size` is for a single source that is named without a quota."""
@@ -204,7 +253,7 @@ class SaeConfig(Training, Conventions):
 
     def settings(self) -> dict[str, Any]:
         keys = {"checkpoint", *Conventions.model_fields} if self.checkpoint else {"init_from", *Training.model_fields}
-        return self.model_dump(mode="json", include={"data", *keys}, exclude_none=True)
+        return self.model_dump(mode="json", include={"data", "target", "crosscode", *keys}, exclude_none=True)
 
 
 _ONLY_FOR_TRAINING = {*Training.model_fields, "init_from", "on_new_data", "checkpoint_every", "devices", "cluster"}

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.evaluation.coding import encode_rows
-from sae_pipeline.sae.base import Sae
+from sae_pipeline.sae.base import Sae, evened
 
 MOST_ROWS, NEIGHBOURS = 10_000, 10
 _BLOCK = 1024
@@ -24,7 +24,7 @@ def cknna_of_rows(sae: Sae, rows: Activations, indexes: np.ndarray) -> float | N
     for coded in encode_rows(sae, rows, indexes):
         values, *places = (each.cpu().numpy() for each in (coded.values, coded.pattern.rows, coded.pattern.latents))
         codes.append(sparse.csr_array((values, places), (len(coded.x), sae.latents)))
-        inputs.append((coded.x.cpu() - shift) * scale)
+        inputs.append(evened(sae, coded.x.cpu() - shift[sae.wiring.inputs]) * scale)
     return cknna(torch.cat(inputs), sparse.vstack(codes, format="csr"))
 
 

@@ -1,5 +1,6 @@
 """Building `evals/<name>`."""
 
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,16 @@ from sae_pipeline.evaluation import alignment
 from sae_pipeline.evaluation.coding import spread
 from sae_pipeline.evaluation.dictionary import decoder_overlap, duplicate_fraction
 from sae_pipeline.evaluation.flattery import describe_outliers, outlier_warning, source_warnings
+from sae_pipeline.evaluation.paired_splice import paired_effects
 from sae_pipeline.evaluation.probe import probe_metrics
-from sae_pipeline.evaluation.reconstruction import Source, densities, judge, summarize
-from sae_pipeline.evaluation.splice import ce_recovered, splice_metrics
+from sae_pipeline.evaluation.reconstruction import densities, judge_together, summarize
+from sae_pipeline.evaluation.sources import Source
+from sae_pipeline.evaluation.splice import Effects, ce_recovered, splice_metrics
 from sae_pipeline.evaluation.tracing import TracedRows
-from sae_pipeline.evaluation.uncertainty import density_shifts, ratio_error
+from sae_pipeline.evaluation.uncertainty import Groups, density_shifts, ratio_error
 from sae_pipeline.models.loading import load_adapter
 from sae_pipeline.runtime import Runtime
-from sae_pipeline.sae.base import Sae
+from sae_pipeline.sae.base import Sae, evened
 from sae_pipeline.store import durable
 from sae_pipeline.store.draft import Draft
 
@@ -38,10 +41,11 @@ def evaluate(
 ) -> None:
     """`further` has the sites of `eval_data`."""
     for name, source in further.items():
-        if source.train.width != sae.width:
+        if source.wiring != sae.wiring:
+            has, takes = (" → ".join(map(str, each.wiring.widths)) for each in (source, sae))
             raise ConfigError(
-                f"saes.{draft.key.partition('/')[2]}.eval_data: {name} has width {source.train.width}, and the SAE "
-                f"takes {sae.width}. Remove it."
+                f"saes.{draft.key.partition('/')[2]}.eval_data: {name} has width {has}, and the SAE "
+                f"takes {takes}. Remove it."
             )
     metrics, flattery, usual = assess(sae, config, sources, traces, runtime)
     if metrics["split"] == "train" and not config.checkpoint:
@@ -65,9 +69,14 @@ def assess(
     sae: Sae, config: SaeConfig, sources: dict[str, Source], traces: dict[str, TracedRows | None], runtime: Runtime
 ) -> tuple[dict[str, Any], dict[str, list[str]], np.ndarray]:
     """The metrics, their warnings by cause, and each latent's density."""
-    judged = {name: judge(sae, source, config.eval_rows) for name, source in sources.items()}
+    views = next(iter(sources.values())).by_site() if config.crosscode else []
+    judged, by_site = {}, dict[str, dict[str, Any]]()
+    for name, source in sources.items():
+        judged[name], *each_alone = judge_together(sae, [source, *views], config.eval_rows)
+        for site, own in zip(config.crosscode or (), each_alone, strict=True):
+            by_site |= summarize(sae, {site: own.source}, {site: own})["sources"]
     metrics = summarize(sae, sources, judged)
-    per_source, device, gaps, outliers = metrics["sources"], str(sae.b_dec.device), [], list[str]()
+    per_source, gaps, outliers = metrics["sources"], [], list[str]()
     for name, source in sources.items():
         own, trace, indexes, is_outlier = per_source[name], traces[name], judged[name].indexes, judged[name].is_outlier
         typical = indexes[~is_outlier]
@@ -79,33 +88,48 @@ def assess(
         if trace is None:
             continue
         if config.eval_items:
-            adapter = load_adapter(trace.batcher.spec, device, trace.provenance.precision)
-            mean = source.train.stats.mean
-            found, by_item = splice_metrics(
-                adapter, trace, lambda x: sae(x.to(device)).to(x.device), mean, config.eval_items, runtime
-            )
-            own |= found
-            gaps += [by_item._replace(share=source.share)] if by_item else []
-            del adapter
+            paired = [traces[site] for site in config.paired(name)]
+            found = _effects(sae, [each for each in paired if each], source, config.eval_items, runtime)
+            for scores, (values, by_item) in zip(by_site.values() or [own], found, strict=True):
+                scores |= values
+                gaps += [by_item._replace(share=source.share)] if by_item else []
         if probe := probe_metrics(sae, source, config.eval_rows):
             noun = "images" if trace.batcher.spec.modality.has_pictures else "texts"
             probe[noun] = probe.pop("units")
             own["probe"] = metrics["probe"] = probe
+    weighed = [(per_source[name], source.share) for name, source in sources.items()]
     for key in ("cknna", *_TOKEN_METRICS, *_OUTPUT_METRICS):
-        names = [name for name in sources if per_source[name].get(key) is not None]
-        values, shares = [per_source[name][key] for name in names], [sources[name].share for name in names]
-        metrics[key] = float(np.average(values, weights=shares)) if names else None
+        known = [
+            (own[key], share)
+            for own, share in [*weighed, *zip(by_site.values(), repeat(1.0))]
+            if own.get(key) is not None
+        ]
+        metrics[key] = (
+            float(np.average([value for value, _ in known], weights=[w for _, w in known])) if known else None
+        )
     if gaps:
-        metrics |= {"ce_recovered": ce_recovered(metrics), "ce_recovered_se": ratio_error(gaps)}
+        # A crosscoder's sources have the same items, so those are not drawn apart.
+        errors = [Groups(*np.sum([each[:3] for each in gaps], 0))] if by_site else gaps
+        metrics |= {"ce_recovered": ce_recovered(metrics), "ce_recovered_se": ratio_error(errors)}
     metrics.setdefault("probe", None)
     metrics["absent"] = _absent(metrics, config, any(map(traces.get, sources)))
     metrics |= {
-        "decoder_overlap": decoder_overlap(sae.W_dec.data),
-        "duplicate_fraction": duplicate_fraction(sae.W_dec.data),
+        "decoder_overlap": decoder_overlap(decoder := evened(sae, sae.W_dec.data)),
+        "duplicate_fraction": duplicate_fraction(decoder),
     }
     metrics |= {"format": FORMAT, "ablation": "mean", "latents": sae.latents}
     flattery = {"outliers": outliers, "sources": source_warnings(metrics)}
+    metrics |= {"sources": by_site} if by_site else {}
     return metrics | {"warnings": [*outliers, *flattery["sources"]]}, flattery, densities(sources, judged)
+
+
+def _effects(sae: Sae, traces: list[TracedRows], source: Source, most_items: int, runtime: Runtime) -> list[Effects]:
+    """For each site that it predicts."""
+    (trace, *partners), device, mean = traces, str(sae.b_dec.device), source.train.stats.mean
+    if partners:
+        return paired_effects(sae, traces, mean, most_items, runtime)
+    adapter = load_adapter(trace.batcher.spec, device, trace.provenance.precision)
+    return [splice_metrics(adapter, trace, lambda x: sae(x.to(device)).to(x.device), mean, most_items, runtime)]
 
 
 def _absent(metrics: dict[str, Any], config: SaeConfig, has_model: bool) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """Signs that an SAE from elsewhere was trained on other rows than it is given."""
 
+from dataclasses import replace
 from typing import Any
 
 from sae_pipeline.config.activations import Site
 from sae_pipeline.models import hook_names
 from sae_pipeline.models.foreign import Foreign
-from sae_pipeline.models.provenance import provenances
+from sae_pipeline.models.provenance import inputs_of
 from sae_pipeline.sae.base import Sae
 
 _HOPELESS, _L0_FACTOR = 0.9, 1.5
@@ -15,11 +16,12 @@ def foreign_record(sae: Sae) -> Foreign:
     """Also for one of ours, from another project."""
     if found := Foreign.of(sae.metadata):
         return found
-    first, hook = next(iter(provenances(sae.metadata).values()), None), sae.metadata.get("site_names", {}).get("hook")
+    first, hook = next(iter(inputs_of(sae.metadata).values()), None), sae.metadata.get("site_names", {}).get("hook")
     if first is None:
         return Foreign("sae-pipeline", l0=sae.k)
     model, module = first.model if "@" in first.identity else None, first.site.module * (first.site.signal == "output")
-    return Foreign("sae-pipeline", model, hook, module or None, context=first.text.get("context"), l0=sae.k)
+    found = Foreign("sae-pipeline", model, hook, module or None, context=first.text.get("context"), l0=sae.k)
+    return replace(found, target_hook=sae.metadata.get("site_names", {}).get("target_hook"))
 
 
 def doubts(foreign: Foreign, sae: Sae, metrics: dict[str, Any]) -> list[str]:
@@ -27,14 +29,21 @@ def doubts(foreign: Foreign, sae: Sae, metrics: dict[str, Any]) -> list[str]:
     found, fvu, l0 = [], metrics["fvu_typical"], metrics["l0_typical"]
     place = " of ".join(filter(None, [foreign.hook or foreign.module, foreign.model]))
     fix = f"{f'It was trained on {place}. ' * bool(place)}Check the model and the site in `data`."
-    if first := next(iter(provenances(sae.metadata).values()), None):
+    if first := next(iter(inputs_of(sae.metadata).values()), None):
         if _is_elsewhere(foreign, first.site, sae.metadata.get("site_names", {}).get("hook")):
             found.append(f"Its rows here are the {first.site.signal} of {first.site.module}, which is another site.")
+        target = sae.metadata.get("site_names", {}).get("target_hook")
+        if foreign.target_hook and target and not hook_names.same_rows(foreign.target_hook, target):
+            found.append(f"It predicts {foreign.target_hook}, and `target` is {target}.")
         longer = foreign.context and first.text.get("context", 0) > foreign.context
         no_bos = foreign.prepend_bos is not None and first.text and foreign.prepend_bos != bool(first.text["prefix"])
     else:
         longer = no_bos = False
-    if fvu > _HOPELESS or metrics["fvu"] > metrics["pca_fvu"]:
+    if sae.wiring.is_transcoder:  # PCA sees the target, so it is no fair rival
+        found += [f"Its FVU is {metrics['fvu']:.3g}, where a linear map has {metrics['linear_fvu']:.3g}."] * (
+            fvu > _HOPELESS
+        )
+    elif fvu > _HOPELESS or metrics["fvu"] > metrics["pca_fvu"]:
         found.append(
             f"Its FVU is {metrics['fvu']:.3g}, where PCA with as many components has {metrics['pca_fvu']:.3g}."
         )

@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.evaluation.coding import encode_rows, spread
-from sae_pipeline.evaluation.reconstruction import Source
+from sae_pipeline.evaluation.sources import Source
 from sae_pipeline.sae.base import Sae
 
 FEATURES_PER_CLASS = 4

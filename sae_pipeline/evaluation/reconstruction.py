@@ -1,56 +1,34 @@
-"""How well an SAE reconstructs held-out rows, beside PCA."""
+"""How well an SAE reconstructs held-out rows, beside PCA, or for a transcoder the best linear map."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
-from sae_pipeline.activations.batches.quotas import Quotas
-from sae_pipeline.activations.storage.outliers import Spread
 from sae_pipeline.activations.storage.reader import Activations
-from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.evaluation.coding import encode_rows, spread
+from sae_pipeline.evaluation.linear import LeastSquares
+from sae_pipeline.evaluation.sources import Source
 from sae_pipeline.evaluation.uncertainty import Groups, ratio_error
+from sae_pipeline.kernels.pattern import Pattern
 from sae_pipeline.sae.base import Sae
-from sae_pipeline.store.artifact import Artifact
 
 DENSE = 0.1
 """A latent that fires on a larger share of rows is very dense."""
-_PCA_ROWS, _SPREAD_ROWS = 32768, 8192
+_PCA_ROWS, _LINEAR_ROWS_PER_INPUT = 32768, 128
+"""With fewer, the linear map would be more than 1% worse than it could be."""
 _DENSITY_EDGES = np.arange(-28, 1) / 4
-
-
-@dataclass
-class Source:
-    train: Activations
-    held_out: Activations
-    """The training rows again, where there is no holdout."""
-    share: float
-    """Of a training batch."""
-
-    @cached_property
-    def usual(self) -> Spread:
-        return Spread.of(self.train[spread(len(self.train), _SPREAD_ROWS)])
-
-    @classmethod
-    def of(cls, memmap: Artifact, share: float = 1.0) -> "Source":
-        train, val = Activations(memmap, "train"), Activations(memmap, "val")
-        return cls(train, val if len(val) else train, share)
-
-
-def open_sources(memmaps: dict[str, Artifact], config: SaeConfig) -> dict[str, Source]:
-    shares = Quotas(config.quotas(batch_size=1)).shares
-    return {name: Source.of(memmaps[name], share) for name, share in shares.items()}
 
 
 @dataclass
 class Judged:
     """The evaluated rows of one source."""
 
-    rows: Activations
+    source: Source
     indexes: np.ndarray
     errors: np.ndarray
     is_outlier: np.ndarray
@@ -60,8 +38,9 @@ class Judged:
     def groups(self, centre: Tensor, share: float = 1.0) -> Groups:
         """Squared errors and squared distances from `centre`, by unit."""
         parts = np.array_split(self.indexes, len(self.indexes) // 4096 + 1)
-        distances = torch.cat([(self.rows[part].double() - centre).square().sum(1) for part in parts]).numpy()
-        unit = np.unique(np.searchsorted(self.rows.unit_starts, self.indexes, "right"), return_inverse=True)[1]
+        rows, targets = self.source.held_out, self.source.targets
+        distances = torch.cat([(targets(rows[part]).double() - centre).square().sum(1) for part in parts]).numpy()
+        unit = np.unique(np.searchsorted(rows.unit_starts, self.indexes, "right"), return_inverse=True)[1]
         return Groups(np.bincount(unit, self.errors), np.bincount(unit, distances), np.bincount(unit), share)
 
 
@@ -76,6 +55,8 @@ def densities(sources: dict[str, Source], judged: dict[str, Judged]) -> np.ndarr
 
 
 def summarize(sae: Sae, sources: dict[str, Source], judged: dict[str, Judged]) -> dict[str, Any]:
+    if sae.wiring.is_transcoder:
+        _add_linear_errors(sources, judged, sae.b_dec.device)
     keys = next(iter(judged.values())).means
     mixed: dict[str, Any] = {
         key: sum(judged[name].means[key] * sources[name].share for name in sources) for key in keys
@@ -99,31 +80,62 @@ def summarize(sae: Sae, sources: dict[str, Source], judged: dict[str, Judged]) -
 
 
 def judge(sae: Sae, source: Source, most_rows: int, batch_size: int | None = None) -> Judged:
-    rows, usual = source.held_out, source.usual
-    indexes, errors, outliers = spread(len(rows), most_rows), [], []
-    sums: dict[str, Any] = {}
+    return judge_together(sae, [source], most_rows, batch_size)[0]
+
+
+def judge_together(sae: Sae, views: Sequence[Source], most_rows: int, batch_size: int | None = None) -> list[Judged]:
+    """Sources with the same rows, which are encoded once."""
+    rows = views[0].held_out
+    indexes, sums = spread(len(rows), most_rows), [dict[str, Any]() for _ in views]
+    errors, outliers = [list[Tensor]() for _ in views], [list[Tensor]() for _ in views]
     for coded in encode_rows(sae, rows, indexes, batch_size):
-        x, rebuilt = coded.x.cpu().double(), coded.reconstruction(sae).cpu().double()
-        size, rebuilt_size = x.norm(dim=1), rebuilt.norm(dim=1)
-        errors.append((x - rebuilt).square().sum(1))
-        outliers.append(usual.outliers(x))
-        typical = (~outliers[-1]).double()
-        parts = {
-            "error": errors[-1].sum(),
-            "x": x.sum(0),
-            "outer": x.T @ x,
-            "cosine": ((x * rebuilt).sum(1) / (size * rebuilt_size).clamp(min=1e-300)).sum(),
-            "shrinkage": torch.where(size > 0, rebuilt_size / size, 1).sum(),
-            "fired": coded.pattern.latents.bincount(minlength=sae.latents).cpu().double(),
-            "outliers": outliers[-1].double().sum(),
-            "typical_error": typical @ errors[-1],
-            "typical_x": typical @ x,
-            "typical_square": typical @ size.square(),
-            "typical_fired": typical[coded.pattern.rows.cpu()].sum(),
-        }
-        sums = {key: sums.get(key, 0) + part for key, part in parts.items()}
-    means = {key: total / len(indexes) for key, total in sums.items()}
-    return Judged(rows, indexes, torch.cat(errors).numpy(), torch.cat(outliers).numpy(), means)
+        targets, predicted = coded.targets.cpu(), coded.reconstruction(sae).cpu()
+        for at, view in enumerate(views):
+            x, rebuilt = view.judged(targets).double(), view.judged(predicted).double()
+            errors[at].append((x - rebuilt).square().sum(1))
+            outliers[at].append(view.usual.outliers(x))
+            parts = _sums(x, rebuilt, errors[at][-1], outliers[at][-1], coded.pattern)
+            sums[at] = {key: sums[at].get(key, 0) + part for key, part in parts.items()}
+    means = [{key: total / len(indexes) for key, total in own.items()} for own in sums]
+    return [
+        Judged(view, indexes, torch.cat(errors[at]).numpy(), torch.cat(outliers[at]).numpy(), means[at])
+        for at, view in enumerate(views)
+    ]
+
+
+def _sums(x: Tensor, rebuilt: Tensor, errors: Tensor, is_outlier: Tensor, pattern: Pattern) -> dict[str, Tensor]:
+    size, rebuilt_size, typical = x.norm(dim=1), rebuilt.norm(dim=1), (~is_outlier).double()
+    return {
+        "error": errors.sum(),
+        "x": x.sum(0),
+        "outer": x.T @ x,
+        "cosine": ((x * rebuilt).sum(1) / (size * rebuilt_size).clamp(min=1e-300)).sum(),
+        "shrinkage": torch.where(size > 0, rebuilt_size / size, 1).sum(),
+        "fired": pattern.latents.bincount(minlength=pattern.size).cpu().double(),
+        "outliers": is_outlier.double().sum(),
+        "typical_error": typical @ errors,
+        "typical_x": typical @ x,
+        "typical_square": typical @ size.square(),
+        "typical_fired": typical[pattern.rows.cpu()].sum(),
+    }
+
+
+def _add_linear_errors(sources: dict[str, Source], judged: dict[str, Judged], device: torch.device) -> None:
+    """One map is fitted to the mixture's training rows."""
+    wiring, fit = next(iter(sources.values())).wiring, LeastSquares()
+
+    def pairs(rows: Activations, indexes: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        parts = (rows[part].to(device) for part in np.array_split(indexes, len(indexes) // 4096 + 1))
+        return ((part[:, wiring.inputs], part[:, wiring.targets]) for part in parts)
+
+    for source in sources.values():
+        indexes = spread(len(source.train), max(_PCA_ROWS, _LINEAR_ROWS_PER_INPUT * wiring.input_width))
+        for x, y in pairs(source.train, indexes):
+            fit.add(x, y, source.share / len(indexes))
+    weight, bias = fit.solve()
+    for own in judged.values():
+        errors = ((linear(x, weight, bias) - y).square().sum() for x, y in pairs(own.source.held_out, own.indexes))
+        own.means["linear_error"] = sum(map(float, errors)) / len(own.indexes)
 
 
 def _summarize(means: dict[str, Any], pca: "_Pca") -> dict[str, Any]:
@@ -140,6 +152,7 @@ def _summarize(means: dict[str, Any], pca: "_Pca") -> dict[str, Any]:
         "outlier_fraction": float(means["outliers"]),
         "outlier_variance": 1 - around_all / variance if means["outliers"] else 0.0,
         "pca_fvu": pca.error(means["x"], means["outer"], round(l0)) / variance,
+        **({"linear_fvu": float(means["linear_error"]) / variance} if "linear_error" in means else {}),
         "cosine": float(means["cosine"]),
         "shrinkage": float(means["shrinkage"]),
         "l0": l0,
@@ -150,14 +163,14 @@ def _summarize(means: dict[str, Any], pca: "_Pca") -> dict[str, Any]:
 
 class _Pca:
     def __init__(self, sources: dict[str, Source], device: torch.device) -> None:
-        self._mean = torch.stack([source.train.stats.mean.double() * source.share for source in sources.values()]).sum(
-            0
-        )
+        self._mean = torch.stack(
+            [each.targets(each.train.stats.mean).double() * each.share for each in sources.values()]
+        ).sum(0)
         covariance: Any = 0
         for source in sources.values():
             indexes = spread(len(source.train), _PCA_ROWS)
             for start in range(0, len(indexes), 4096):
-                centred = (source.train[indexes[start : start + 4096]] - self._mean.float()).to(device)
+                centred = (source.targets(source.train[indexes[start : start + 4096]]) - self._mean.float()).to(device)
                 covariance += (centred.T @ centred).cpu().double() * source.share / len(indexes)
         self._directions = torch.linalg.eigh(covariance).eigenvectors.flip(1)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sae_pipeline.activations.storage.repeats import SAMPLE_ROWS, find_repeat
 from sae_pipeline.evaluation.coding import encode_rows, spread
-from sae_pipeline.evaluation.reconstruction import Source
+from sae_pipeline.evaluation.sources import Source
 from sae_pipeline.sae.base import Sae
 
 

@@ -1,8 +1,8 @@
 """What happens to the model's output when a site's rows are replaced."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 
 import numpy as np
@@ -16,9 +16,14 @@ from sae_pipeline.evaluation.uncertainty import Groups, ratio_error
 from sae_pipeline.models.adapter import Items, ModelAdapter
 from sae_pipeline.models.hooks import Edit, edit_signal, intercept, run_checked
 from sae_pipeline.models.positions import Layout, eligible
+from sae_pipeline.models.provenance import Provenance
 from sae_pipeline.runtime import Progress, Runtime
 
 _LOGITS_PER_BATCH, _LOGITS_AT_ONCE = 1 << 25, 1 << 21
+Editor = Callable[[Items], AbstractContextManager[object]]
+"""Changes the model for a pass on those items."""
+Effects = tuple[dict[str, float | None], Groups | None]
+"""Metrics, and for a language model the two gaps in cross-entropy of each item, whose ratio is `ce_recovered`."""
 
 
 @contextmanager
@@ -37,14 +42,27 @@ def spliced(adapter: ModelAdapter, site: Site, layout: Layout, items: Items, edi
         yield
 
 
-@torch.no_grad()
+def replacing(adapter: ModelAdapter, provenance: Provenance, edit: Edit) -> Editor:
+    return lambda items: spliced(adapter, provenance.site, provenance.layout, items, edit)
+
+
+def constant(mean: Tensor) -> Edit:
+    return lambda x: mean.to(x.device).expand_as(x)
+
+
 def splice_metrics(
     adapter: ModelAdapter, trace: TracedRows, reconstruct: Edit, mean: Tensor, most_items: int, runtime: Runtime
-) -> tuple[dict[str, float | None], Groups | None]:
-    """Beside the reconstruction, the site is ablated to the training mean.
+) -> Effects:
+    """Beside the reconstruction, the site is ablated to the training mean."""
+    splice, ablate = (replacing(adapter, trace.provenance, edit) for edit in (reconstruct, constant(mean)))
+    return effects(adapter, trace, splice, ablate, most_items, runtime)
 
-    For a language model, it also gives the two gaps in cross-entropy of each item, whose ratio is `ce_recovered`.
-    """
+
+@torch.no_grad()
+def effects(
+    adapter: ModelAdapter, trace: TracedRows, splice: Editor, ablate: Editor, most_items: int, runtime: Runtime
+) -> Effects:
+    """On the held-out items of `trace`."""
     batcher, parts = trace.batcher, defaultdict[str, list[Tensor]](list)
     numbers = trace.numbers["val"] if len(trace.numbers["val"]) else trace.numbers["train"]
     items, seeds = batcher.load(numbers[spread(len(numbers), most_items)].tolist())
@@ -55,8 +73,8 @@ def splice_metrics(
     for _, batch in batcher.batches(adapter, [items[at] for at in picks], [seeds[at] for at in picks], size):
         compare = _token_sums if adapter.predicts_tokens else _output_sums
         clean = run_checked(adapter, batch)
-        for name, edit in (("spliced", reconstruct), ("ablated", lambda x: mean.to(x.device).expand_as(x))):
-            with spliced(adapter, trace.provenance.site, trace.provenance.layout, batch, edit):
+        for name, editor in (("spliced", splice), ("ablated", ablate)):
+            with editor(batch):
                 for key, value in compare(clean, name, run_checked(adapter, batch), batch).items():
                     parts[key].append(value.cpu().double())
         del clean

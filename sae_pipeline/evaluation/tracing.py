@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sae_pipeline.activations.storage.paired import PairedRows
+from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.config.activations import ActivationSet, HarvestedSet
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.datasets.reader import DatasetUnits
@@ -24,6 +26,17 @@ class TracedRows:
     batcher: InputBatcher
     numbers: dict[str, np.ndarray]
     """Per split, where each of the memmap's units stands in the dataset's table."""
+
+    def of_pairs(self, train: Activations, held_out: Activations) -> "TracedRows":
+        """Paired rows have only the units that all their sites have."""
+        if not isinstance(train, PairedRows) or not isinstance(held_out, PairedRows):
+            return self
+        ids = {
+            "train": train.unit_table["id"],
+            "val": held_out.unit_table["id"][: None if held_out is not train else 0],
+        }
+        numbers = {split: units.find(self.batcher.dataset.table["id"], own) for split, own in ids.items()}
+        return dataclasses.replace(self, numbers=numbers)
 
 
 def trace_rows(

@@ -10,6 +10,7 @@ _METRICS = {
     "fvu": "Fraction of variance unexplained",
     "fvu_typical": "The same, without outlier rows",
     "pca_fvu": "The same for PCA, at this L0",
+    "linear_fvu": "The same for the best linear map",
     "l0": "L0",
     "ce_clean": "Cross-entropy of the model",
     "ce_spliced": "Cross-entropy with the SAE spliced in",
@@ -22,10 +23,13 @@ _METRICS = {
 def section(name: str, repository: str, sae: Sae, facts: dict[str, Any], limit: str | None) -> str:
     """`facts` has `metrics`, the `rows` of its training, `data` by source, and whether it has `examples`."""
     config, metrics, known = sae.config, facts["metrics"], provenances(sae.metadata)
+    skip = " and a skip" * bool(config.skip)
     lines = [
         f"## {name}",
         "",
-        f"A {config.architecture} sparse autoencoder with {sae.latents:,} latents, for rows of width {sae.width}.",
+        f"A {config.architecture} sparse autoencoder with {sae.latents:,} latents, for rows of width {sae.width}."
+        if len(sae.wiring.widths) == 1
+        else f"It is {sae.wiring}, with {sae.latents:,} {config.architecture} latents{skip}.",
     ]
     lines[-1] += f" It was trained on {facts['rows']:,} rows." if facts["rows"] else ""
     if foreign := sae.metadata.get("foreign"):
@@ -39,6 +43,7 @@ def section(name: str, repository: str, sae: Sae, facts: dict[str, Any], limit: 
             windows = f", in windows of {each.text['context']} tokens" if each.text else ""
             data = facts["data"].get(source) or f"Unpublished {each.kind}"
             model, site = f"{each.model}{commit and f' at {commit}'}", f"The {each.site.signal} of `{each.site.module}`"
+            site += " (the target)" * (sae.wiring.is_transcoder and source not in sae.metadata["paired"])
             lines.append(f"| {model} | {site} | {data}{windows} |")
         else:
             lines.append("| Not recorded | Not recorded | Imported activations |")

@@ -37,6 +37,8 @@ def export_checkpoint(sae: Sae, folder: Path, library: str) -> str | None:
 def prepare_for_saelens(sae: Sae) -> str | None:
     """Names the site of an earlier release's checkpoint. Returns what SAELens will not be able to do with it."""
     if not opens_in_saelens(sae):
+        if sae.wiring.is_transcoder:
+            return "SAELens cannot load it, since its transcoders have only thresholds or a ReLU, and no `soft_cap`."
         return "SAELens cannot load it, since it has no such architecture, `standardize` or `soft_cap`."
     try:
         if not sae.metadata.get("site_names") and (names := site_names(sae.metadata, sae.project_root)):

@@ -33,7 +33,7 @@ def write_sparse(sae: Sae, rows: Activations, target: Path, runtime: Runtime) ->
 
 def write_msae(sae: Sae, rows: Activations, target: Path, runtime: Runtime) -> list[Path]:
     """Headerless float32 codes and reconstructions, with their shapes in their names."""
-    shapes = (f"repr_{len(rows)}_{sae.latents}", f"output_{len(rows)}_{sae.width}")
+    shapes = (f"repr_{len(rows)}_{sae.latents}", f"output_{len(rows)}_{len(sae.b_dec)}")
     paths = [target.with_name(f"{target.name}_{shape}.npy") for shape in shapes]
     with ExitStack() as stack:
         codes, outputs = (stack.enter_context(stack.enter_context(_whole_or_absent(path)).open("wb")) for path in paths)

@@ -10,8 +10,11 @@ import numpy as np
 import pyarrow
 from torch import Tensor
 
+from sae_pipeline.evaluation.coding import encode_rows
+from sae_pipeline.evaluation.tracing import TracedRows
 from sae_pipeline.features import schemas, tables
 from sae_pipeline.features.corpus import Corpus
+from sae_pipeline.features.diff import diff_columns, verdicts
 from sae_pipeline.features.firings import Firings
 from sae_pipeline.features.relations import relations
 from sae_pipeline.features.selection import STRONGEST, Samples, Selector
@@ -26,9 +29,15 @@ _SILENT = {"max": 0.0, "mean": 0.0, "histogram": [], "tokens": [], "words": [], 
 
 
 def build_features(
-    draft: Draft, sae: Sae, corpus: Corpus, latents: pyarrow.Table, other_seeds: Iterable[Tensor], runtime: Runtime
+    draft: Draft,
+    sae: Sae,
+    corpus: Corpus,
+    sites: dict[str, TracedRows | None],
+    latents: pyarrow.Table,
+    other_seeds: Iterable[Tensor],
+    runtime: Runtime,
 ) -> None:
-    """`latents` is the SAE's own table, with each feature's id."""
+    """`sites` are the paired ones. `latents` is the SAE's own table, with each feature's id."""
     folder, statistics = draft.folder, []
     with ExitStack() as stack:
         firings = Firings(sae, corpus, Path(stack.enter_context(tempfile.TemporaryDirectory(dir=draft.work))), runtime)
@@ -52,8 +61,16 @@ def build_features(
     table = pyarrow.concat_tables(statistics)
     columns = {name: latents[name] for name in ("feature", "id")}
     columns |= {"density": firings.counts / firings.searched, "count": firings.counts, "rows": firings.searched}
-    columns |= {name: table[name] for name in table.column_names} | relations(sae.W_dec.data, corpus, other_seeds)
+    columns |= {name: table[name] for name in table.column_names} | relations(
+        sae, corpus, list(sites.values()), other_seeds
+    )
     columns |= {name: latents[name] for name in ("status", "previous", "cosine")}
+    if sae.wiring.is_crosscoder:
+        batches = (coded for part in corpus.main for coded in encode_rows(sae, part.rows, part.indexes))
+        columns |= diff_columns(sae, list(sites), corpus.main[0].rows.stats.mean, batches)
+        owners = columns["owner"].to_pylist()
+        draft.manifest.details["own_features"] = {site: owners.count(site) for site in sites}
+        draft.manifest.details["artefacts"] = verdicts(pyarrow.table(columns)).count("artefact")
     tables.write(pyarrow.table(columns), folder / schemas.FEATURES)
     draft.manifest.details |= {"latents": sae.latents, "alive": int((firings.counts > 0).sum())}
     draft.manifest.details |= {"rows": corpus.main_rows, "rare_rows": int(firings.searched.max()) - corpus.main_rows}

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from sae_pipeline.activations.storage.outliers import Spread
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.evaluation.coding import spread
-from sae_pipeline.evaluation.reconstruction import Source
+from sae_pipeline.evaluation.sources import Source
 from sae_pipeline.evaluation.tracing import TracedRows
 from sae_pipeline.models.tokens import read_passage, read_token
 
@@ -27,7 +26,7 @@ class Part:
     indexes: np.ndarray
     trace: TracedRows | None
     split: str
-    usual: Spread
+    judged_as: Source
 
 
 class Corpus:
@@ -112,6 +111,6 @@ def _parts(name: str, source: Source, trace: TracedRows | None, most_rows: int, 
         units = free[spread(len(free), min(-(-most_rows * (len(starts) - 1) // len(rows)), pictures))]
         if len(units):
             runs = [np.arange(starts[unit], min(starts[unit + 1], starts[unit] + most_rows)) for unit in units]
-            parts.append(Part(name, rows, np.concatenate(runs)[:most_rows], trace, split, source.usual))
+            parts.append(Part(name, rows, np.concatenate(runs)[:most_rows], trace, split, source))
             most_rows, pictures = most_rows - len(parts[-1].indexes), pictures - len(units)
     return parts

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from sae_pipeline.activations.storage.outliers import FIRING, Spread
+from sae_pipeline.activations.storage.outliers import FIRING
 from sae_pipeline.evaluation.coding import Coded, encode_rows
+from sae_pipeline.evaluation.sources import Source
 from sae_pipeline.features.corpus import Corpus, Part
 from sae_pipeline.runtime import Progress, Runtime
-from sae_pipeline.sae.base import Sae
+from sae_pipeline.sae.base import NOT_PER_LATENT, Sae
 from sae_pipeline.sae.registry import BUILT_IN
 
 BUCKET = 256
@@ -47,7 +48,7 @@ class Firings:
                 columns = (coded.pattern.latents, coded.pattern.rows + first_row + coded.start, coded.values.abs())
                 entries = np.rec.fromarrays([column.cpu().numpy() for column in columns], dtype=_ENTRY)
                 entries["latent"] = numbers[entries["latent"]]
-                waiting.append(entries[(entries["latent"] >= 0) & ~_by_the_way(sae, coded, part.usual)])
+                waiting.append(entries[(entries["latent"] >= 0) & ~_by_the_way(sae, coded, part.judged_as)])
                 if sum(map(len, waiting)) >= _SPILL_ENTRIES:
                     self._append(waiting)
                 progress.advance(len(coded.x))
@@ -75,12 +76,13 @@ class Firings:
             yield list(zip(numbers, rows, values, strict=True))
 
 
-def _by_the_way(sae: Sae, coded: Coded, usual: Spread) -> np.ndarray:
+def _by_the_way(sae: Sae, coded: Coded, source: Source) -> np.ndarray:
     """The codes on outlier rows that explain little of them. One such row would be most features' strongest example."""
-    floors = FIRING * usual.distances(coded.x) * usual.outliers(coded.x)
+    targets, usual = source.judged(coded.targets), source.usual
+    floors = FIRING * usual.distances(targets) * usual.outliers(targets)
     if sae.config.standardize or not floors.any():
         return np.zeros(len(coded.values), bool)
-    sizes = coded.values.abs() * sae.W_dec.data.norm(dim=1)[coded.pattern.latents]
+    sizes = coded.values.abs() * source.judged(sae.W_dec.data).norm(dim=1)[coded.pattern.latents]
     return np.asarray((sizes < floors[coded.pattern.rows]).cpu())
 
 
@@ -89,6 +91,6 @@ def _only(sae: Sae, latents: np.ndarray) -> Sae:
     part = copy.copy(sae)
     part._parameters, part._buffers, part.latents = dict(sae._parameters), dict(sae._buffers), len(latents)
     for name, tensor in sae.state_dict().items():
-        if name != "b_dec":
+        if name not in NOT_PER_LATENT:
             setattr(part, name, nn.Parameter(tensor[latents], False) if name in sae._parameters else tensor[latents])
     return part

@@ -106,7 +106,7 @@ def record_version(
         is_continued = origin.get("continues") == _digest(previous)
         matches = match_continued(old, sae.W_dec.data, restarted) if is_continued else match(old, sae.W_dec.data)
         before = np.nan_to_num(table["density"].to_numpy())
-        if table["density"].null_count and old.shape[1] == sae.width:
+        if table["density"].null_count and old.shape[1] == len(sae.b_dec):
             with suppress(PipelineError):  # the code of a user's architecture may be gone
                 before = densities_of(read_sae(previous.folder, root).to(old.device))
         inherited = matches.previous[matches.heirs]

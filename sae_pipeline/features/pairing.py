@@ -20,7 +20,8 @@ def pair_features(first: Sae, second: Sae, rows: Activations, most_rows: int) ->
     sums = [torch.zeros((4, sae.latents), dtype=torch.float64) for sae in saes]
     size = max(_CODES_AT_ONCE // max(first.latents, second.latents), 64)
     for start in range(0, len(indexes), size):
-        codes = [sae.encode(rows[indexes[start : start + size]]) for sae in saes]
+        x = first.wiring.shaped(rows[indexes[start : start + size]][:, first.wiring.inputs])
+        codes = [sae.encode(x) for sae in saes]
         for side, own in enumerate(codes):
             terms = (own != 0, own, own.square(), own * codes[1 - side][:, others[side]])
             sums[side] += torch.stack([each.sum(0) for each in terms]).cpu() / len(indexes)

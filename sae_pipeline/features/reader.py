@@ -60,6 +60,10 @@ class Feature:
     neighbours: dict[int, float] = field(repr=False)
     reproduced: float | None = field(repr=False)
     status: str = field(repr=False)
+    relative_norm: float | None = field(repr=False)
+    """A crosscoder's: 0 if it is only in other sources than the last, and 1 if it is only in that."""
+    owner: str | None = field(repr=False)
+    """The one source of a crosscoder that has it, if latent scaling agrees."""
     _features: "Features" = field(repr=False, compare=False)
 
     @cached_property
@@ -120,7 +124,9 @@ class Features:
             raise IndexError(f"There is no feature {number}. This SAE has {len(self):,}, numbered from 0.")
         (row,) = self.table.slice(operator.index(number) % len(self), 1).to_pylist()
         pairs = {key: dict(each.values() for each in row[key]) for key in ("promotes", "suppresses", "neighbours")}
-        values: dict[str, Any] = row | pairs | {"number": row["feature"], "_features": self}
+        values: dict[str, Any] = (
+            {"relative_norm": None, "owner": None} | row | pairs | {"number": row["feature"], "_features": self}
+        )
         return Feature(**{name: values[name] for name in Feature.__dataclass_fields__})
 
     def search(self, query: str, limit: int | None = None) -> FeatureList:

@@ -22,10 +22,10 @@ from sae_pipeline.inference.stated import stated_provenance
 from sae_pipeline.inference.top import Top
 from sae_pipeline.models.adapter import Items, ModelAdapter, find_module
 from sae_pipeline.models.foreign import Foreign
-from sae_pipeline.models.hooks import capture, edit_signal, intercept, run_checked, to_rows
+from sae_pipeline.models.hooks import capture, edit_signal, intercept, masked_rows, run_checked, to_rows
 from sae_pipeline.models.loading import is_diffusion, load_adapter, wrap_adapter
 from sae_pipeline.models.positions import eligible, pool
-from sae_pipeline.models.provenance import Provenance, provenances
+from sae_pipeline.models.provenance import Provenance, inputs_of, target_of
 from sae_pipeline.models.tokens import read_passage
 from sae_pipeline.pretrained import Pretrained, vocabulary_digest
 
@@ -40,6 +40,9 @@ class Coder(Protocol):
     latents: int
     metadata: dict[str, Any]
     project_root: Path
+
+    @property
+    def wiring(self) -> Any: ...
 
     @property
     def b_dec(self) -> Tensor: ...
@@ -58,10 +61,19 @@ class Attached:
     """Edits apply to every forward pass of `model` until it is detached, at the positions the SAE was trained on."""
 
     def __init__(
-        self, sae: Coder, provenance: Provenance, model: nn.Module | None, dtype: torch.dtype | None = None
+        self,
+        sae: Coder,
+        provenance: Provenance,
+        model: nn.Module | None,
+        dtype: torch.dtype | None = None,
+        target: Site | None = None,
     ) -> None:
+        """A transcoder reads at its own site, and edits at `target`."""
         self.sae = sae
         self._spec, self._site, self._layout = provenance.spec(sae.project_root), provenance.site, provenance.layout
+        self._target, self._edited = target, target or provenance.site
+        self._input: Tensor | None = None
+        """A transcoder's, from this forward pass."""
         self._resize = provenance.resize or ""
         self._given = model
         self._precision = str(dtype).removeprefix("torch.") if dtype else "own"
@@ -77,12 +89,17 @@ class Attached:
     def __enter__(self) -> Self:
         if self not in self._company:
             prefix = getattr(self.model, "base_model_prefix", "unet")
-            module = find_module(self.model, self._site.module, prefix, "The SAE's site: the model")
+            read, edited = (
+                find_module(self.model, site.module, prefix, "The SAE's site: the model")
+                for site in (self._site, self._edited)
+            )
             if self._spec.modality.has_tokens:
                 self._hooks.enter_context(
                     text_tower(self.model).register_forward_pre_hook(self._note, with_kwargs=True)
                 )
-            self._hooks.enter_context(intercept(module, self._site, self._handle))
+            if self._target:
+                self._hooks.enter_context(intercept(read, self._site, self._keep_input))
+            self._hooks.enter_context(intercept(edited, self._edited, self._handle))
             self._company.append(self)
             self._hooks.callback(self._company.remove, self)
         return self
@@ -92,7 +109,10 @@ class Attached:
 
     def __repr__(self) -> str:
         state = "attached to" if self in self._company else "detached from"
-        return f"<SAE of {self.sae.latents:,} latents, {state} {self._site.module}, with {len(self._edits)} edits>"
+        family = "Transcoder" if self._target else "SAE"
+        return (
+            f"<{family} of {self.sae.latents:,} latents, {state} {self._edited.module}, with {len(self._edits)} edits>"
+        )
 
     def detach(self, everything: bool = False) -> None:
         """Takes its hooks off the model, or those of every SAE that is attached to it."""
@@ -172,11 +192,14 @@ class Attached:
             raise ConfigError("attribute needs a language model, and an SAE on single tokens. Use `ablate` and `run`.")
         items = self._one(text, "attribute", asks=True)
         wanted, other = as_token(target, self.tokenizer), None if versus is None else as_token(versus, self.tokenizer)
-        job = Attribution(self._adapter, self._site, items, wanted, other)
+        job = Attribution(self._adapter, self._edited, items, wanted, other)
         with self._unedited():
             x, gradient = (each.to(self.sae.b_dec.device) for each in job.gradient())
-            codes = self.sae.encode(x) * eligible(self._spec, self._layout, items)[0, :, None].to(x.device)
-            scales = (self.sae.restore(torch.ones_like(x), x) - self.sae.restore(torch.zeros_like(x), x))[:, :1]
+            if self._target:
+                codes, scales = self._codes(items)[0], torch.ones_like(x[:, :1])
+            else:
+                codes = self.sae.encode(x) * eligible(self._spec, self._layout, items)[0, :, None].to(x.device)
+                scales = (self.sae.restore(torch.ones_like(x), x) - self.sae.restore(torch.zeros_like(x), x))[:, :1]
             effects = codes * scales * (gradient @ self.sae.W_dec.T)
             if count := min(exact, int(effects.count_nonzero())):
                 at, number = torch.unravel_index(effects.abs().flatten().topk(count).indices, effects.shape)
@@ -207,7 +230,7 @@ class Attached:
                 each._pass.items = None
 
     def splice(self, positions: Positions = None) -> None:
-        """Replaces the signal with its reconstruction, which drops the error term."""
+        """Replaces the signal (a transcoder's target) with its reconstruction, which drops the error term."""
         self._append([], None, positions)
 
     def scale(self, features: Features, factor: Amount, positions: Positions = None) -> None:
@@ -265,7 +288,7 @@ class Attached:
 
     def _codes(self, items: Items) -> Tensor:
         signal = capture(self._adapter, {"site": self._site}, items)["site"].float().to(self.sae.b_dec.device)
-        self._check_width(signal)
+        _check_width(signal, self._site, self.sae.width)
         mask = eligible(self._spec, self._layout, items)[:, None].to(signal.device)
         pooled = self._spec.config.positions == "pooled"
         codes = self.sae.encode(pool(signal, mask)) if pooled else self.sae.encode(signal) * mask[..., None]
@@ -280,13 +303,6 @@ class Attached:
             raise ConfigError(f"{method} takes one input, and this is {len(items)}. Call it for each.")
         return items
 
-    def _check_width(self, rows: Tensor) -> None:
-        if rows.shape[-1] != self.sae.width:
-            raise ConfigError(
-                f"This SAE takes rows of width {self.sae.width}, and {self._site.module} has {rows.shape[-1]}. "
-                "Attach it to the model and site that it was trained on."
-            )
-
     def _note(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._edits:
             self._pass.note(args, kwargs)
@@ -294,17 +310,33 @@ class Attached:
     def _handle(self, signal: Tensor) -> Tensor | None:
         if not self._edits:
             return None
-        self._check_width(rows := to_rows(signal, self._site))
+        _check_width(rows := to_rows(signal, self._edited), self._edited, len(self.sae.b_dec))
         places, pooled = self._pass.places(*rows.shape[:2]), self._spec.config.positions == "pooled"
         masks = torch.stack([edit.mask(places) for edit in self._edits])
         self._unmatched -= set(masks.flatten(1).any(1).nonzero()[:, 0].tolist())
         anywhere = masks.any(0)
         own = masks.any(2) if pooled else masks[:, anywhere]
-        return edit_signal(signal, self._site, anywhere, pooled, lambda rows: self._edit(rows, own))
+        x = masked_rows(self._take_input(), self._site, anywhere, pooled) if self._target else None
+        return edit_signal(signal, self._edited, anywhere, pooled, lambda rows: self._edit(rows, x, own))
 
-    def _edit(self, rows: Tensor, masks: Tensor) -> Tensor:
-        """`masks` is [edits, rows]."""
-        x = rows.to(self.sae.b_dec.device)
+    def _keep_input(self, signal: Tensor) -> None:
+        if self._edits:
+            _check_width(to_rows(signal, self._site), self._site, self.sae.width)
+            self._input = signal.clone()  # later layers may work in place
+
+    def _take_input(self) -> Tensor:
+        signal, self._input = self._input, None
+        if signal is None:
+            raise ConfigError(
+                f"The model reaches {self._edited.module} before {self._site.module}, which this transcoder reads, so "
+                "it cannot be edited. `codes` and `top` still work."
+            )
+        return signal
+
+    def _edit(self, rows: Tensor, inputs: Tensor | None, masks: Tensor) -> Tensor:
+        """`inputs` are a transcoder's, and `masks` is [edits, rows]."""
+        y = rows.to(self.sae.b_dec.device)
+        x = y if inputs is None else inputs.to(y.device)
         codes = self.sae.encode(x)
         edited, is_spliced = codes.clone(), torch.zeros((len(x), 1), dtype=torch.bool, device=x.device)
         for (features, change, _), mask in zip(self._edits, masks.to(x.device)[..., None], strict=True):
@@ -313,7 +345,15 @@ class Attached:
             else:
                 is_spliced |= mask
         rebuilt = self.sae.decode(edited, like=x)
-        return torch.where(is_spliced, rebuilt, x + (rebuilt - self.sae.decode(codes, like=x))).to(rows.device)
+        return torch.where(is_spliced, rebuilt, y + (rebuilt - self.sae.decode(codes, like=x))).to(rows.device)
+
+
+def _check_width(rows: Tensor, site: Site, width: int) -> None:
+    if rows.shape[-1] != width:
+        raise ConfigError(
+            f"This SAE takes rows of width {width}, and {site.module} has {rows.shape[-1]}. "
+            "Attach it to the model and site that it was trained on."
+        )
 
 
 def _is_gone(pretrained: Pretrained) -> bool:
@@ -338,25 +378,34 @@ def attach(
     source: str | None = None,
     dtype: torch.dtype | None = None,
     site: Site | None = None,
+    target: Site | None = None,
     find_features: Callable[[], Any] | None = None,
 ) -> Attached:
     if model is not None and not isinstance(model, nn.Module):
         raise ConfigError(
             f"attach() takes a loaded nn.Module, not {type(model).__name__}. Load the model, or pass none."
         )
-    if sources := provenances(sae.metadata):
+    if sources := inputs_of(sae.metadata):
         if source is None and len(sources) == 1:
             (source,) = sources
         if source not in sources:
             raise ConfigError(f"Name the site to attach to with `source`. {suggest(source or '', sources)}")
         provenance = dataclasses.replace(sources[source], site=site or sources[source].site)
+        if not target and (own := target_of(sae.metadata, source)):
+            target = own.site
     else:
-        provenance = stated_provenance(Foreign.of(sae.metadata), sae.width, model, site)
-    attached = Attached(sae, provenance, model, dtype)
+        provenance, stated = stated_provenance(Foreign.of(sae.metadata), sae.width, model, site)
+        target = target or stated
+    if sae.wiring.is_transcoder and not target:
+        raise ConfigError(
+            "This transcoder names no target in the model that it reads. Name the module that it stands in for, as in "
+            "`attach(module='model.layers.12.mlp')`."
+        )
+    attached = Attached(sae, provenance, model, dtype, target)
     attached._find_features = find_features
-    if any(each._edits and each._site == attached._site for each in attached._company):
+    if any(each._edits and each._edited == attached._edited for each in attached._company):
         warnings.warn(
-            f"An SAE that was attached to {attached._site.module} before still edits it. If you no longer have it, "
+            f"An SAE that was attached to {attached._edited.module} before still edits it. If you no longer have it, "
             "call `detach(everything=True)` on this one, and attach again.",
             stacklevel=3,
         )

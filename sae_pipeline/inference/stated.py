@@ -15,8 +15,10 @@ from sae_pipeline.pretrained import Pretrained, Template, vocabulary_digest
 _WHERE = "attach()"
 
 
-def stated_provenance(foreign: Foreign | None, width: int, model: nn.Module | None, site: Site | None) -> Provenance:
-    """For a text model of transformers. The tokenizer is found by the model's name."""
+def stated_provenance(
+    foreign: Foreign | None, width: int, model: nn.Module | None, site: Site | None
+) -> tuple[Provenance, Site | None]:
+    """With a transcoder's target. For a text model of transformers. The tokenizer is found by the model's name."""
     name = getattr(model, "name_or_path", None) or (foreign and foreign.model)
     if not name or not (foreign or site):
         raise ConfigError(
@@ -40,7 +42,7 @@ def stated_provenance(foreign: Foreign | None, width: int, model: nn.Module | No
     template, has_bos = Template.of(tokenizer), not foreign or foreign.prepend_bos is not False
     text = {"tokenizer": name, "tokenizer_identity": identity, "vocabulary": vocabulary_digest(tokenizer), "context": 1}
     text |= {"vocabulary_size": len(tokenizer), "special_ids": template.special_ids, "pad_id": template.pad_id}
-    return Provenance(
+    provenance = Provenance(
         set=_WHERE,
         model=name,
         weights=None,
@@ -56,3 +58,4 @@ def stated_provenance(foreign: Foreign | None, width: int, model: nn.Module | No
         resolution=None,
         resize=None,
     )
+    return provenance, foreign.target(config.model_type) if foreign else None

@@ -1,7 +1,7 @@
 """Differentiable sparse operations, from which architectures are written.
 
 Selecting costs one dense product. Everything after it, backward included, is in proportion to the entries kept.
-Inputs get no gradient.
+Inputs get no gradient. Targets do, which is how a transcoder's skip learns.
 """
 
 from dataclasses import dataclass
@@ -72,6 +72,11 @@ def squared_errors(codes: Codes, decoder: Tensor, bias: Tensor, target: Tensor) 
     return errors, residual
 
 
+def dense(x: Tensor, weight: Tensor) -> Tensor:
+    """x · weightᵀ, in the precision of x."""
+    return _apply(_Dense, weight, x)
+
+
 def take_rows(weight: Tensor, numbers: Tensor) -> Tensor:
     """weight[numbers] for distinct numbers, in the working precision, without a gradient of the weight's size."""
     return _apply(_TakeRows, weight, numbers) if deferred_of(weight) else weight[numbers]
@@ -106,6 +111,17 @@ class _Selected(Function):
         encoder, x, pattern = ctx.kept
         to_bias = backend_for(x.device).latent_sums(pattern, grad)
         return _weight_gradient(encoder, Outer(pattern, grad, x)), to_bias, None, None, None
+
+
+class _Dense(Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, x: Tensor) -> Tensor:
+        ctx.x = x
+        return backend_for(x.device).product(x, weight.to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return (grad.T @ ctx.x).float(), None
 
 
 class _PerEntry(Function):
@@ -150,7 +166,8 @@ class _SquaredErrors(Function):
         per_row = 2 * grad
         per_entry = per_row[pattern.rows]
         to_decoder = _weight_gradient(decoder, Outer(pattern, values * per_entry, residual))
-        return dots * per_entry, to_decoder, (per_row.to(residual.dtype) @ residual).float(), None, None
+        to_target = -per_row[:, None] * residual if ctx.needs_input_grad[3] else None
+        return dots * per_entry, to_decoder, (per_row.to(residual.dtype) @ residual).float(), to_target, None
 
 
 class _TakeRows(Function):

@@ -21,6 +21,9 @@ class Foreign:
     l0: float | None = None
     center_writing_weights: bool = False
     """Each of its rows had its own mean subtracted."""
+    target_hook: str | None = None
+    target_module: str | None = None
+    """These two are a transcoder's."""
 
     @classmethod
     def of(cls, metadata: dict[str, Any]) -> Self | None:
@@ -33,3 +36,6 @@ class Foreign:
         if self.hook and (found := hook_names.site_of(self.hook, model_type)):
             return found
         return Site(module=self.module, signal=self.signal) if self.module else None
+
+    def target(self, model_type: str) -> Site | None:
+        return Foreign(self.library, hook=self.target_hook, module=self.target_module).site(model_type)

@@ -63,6 +63,11 @@ def hub_name(name: str) -> str:
     return next((full.format(name) for short, full in _SHORT_NAMES.items() if re.fullmatch(short, name)), name)
 
 
+def lens_name(name: str) -> str:
+    """Of a hub model. TransformerLens knows the GPT-2s only without their owners."""
+    return re.sub(r"^(openai-community|distilbert)/(?=.*gpt2)", "", name)
+
+
 def _sites_near(name: str, model_type: str) -> dict[str, Site]:
     layer = re.search(r"\.(\d+)(?:\.|$)", name)
     return FAMILIES[model_type].sites(int(layer[1])) if layer and model_type in FAMILIES else {}

@@ -127,6 +127,12 @@ def from_rows(rows: Tensor, like: Tensor, site: Site) -> Tensor:
     return rows.reshape(like.movedim(axes, (0, -1)).shape).movedim((0, -1), axes)
 
 
+def masked_rows(signal: Tensor, site: Site, mask: Tensor, pooled: bool) -> Tensor:
+    """Those that `edit_signal` gives to its edit."""
+    rows, mask = to_rows(signal, site).float().reshape(*mask.shape, -1), mask.to(signal.device)
+    return pool(rows, mask)[:, 0] if pooled else rows[mask]
+
+
 def edit_signal(signal: Tensor, site: Site, mask: Tensor, pooled: bool, edit: Edit) -> Tensor:
     """Edits the positions in `mask` [n, positions]. For a pooled vector, they all move by as much as it does."""
     rows, mask = to_rows(signal, site).float(), mask.to(signal.device)

@@ -55,3 +55,15 @@ def provenances(metadata: dict[str, Any]) -> dict[str, Provenance]:
     """Of a checkpoint's sources that have a model."""
     records = metadata.get("sources", {})
     return {name: found for name, record in records.items() if (found := Provenance.read(record))}
+
+
+def inputs_of(metadata: dict[str, Any]) -> dict[str, Provenance]:
+    """The same without a transcoder's targets, and with only the first of a crosscoder's sources."""
+    return {name: each for name, each in provenances(metadata).items() if name in metadata.get("paired", [name])}
+
+
+def target_of(metadata: dict[str, Any], source: str) -> Provenance | None:
+    """A transcoder's, if it is a site of the model that its input is from."""
+    known, paired = provenances(metadata), metadata.get("paired", {}).get(source)
+    target = known.get(paired[-1]) if paired else None
+    return target if target and target.identity == known[source].identity else None

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow
 from PIL import Image
 from safetensors.numpy import load_file
 
 from sae_pipeline.config.activations import PIXELS
 from sae_pipeline.evaluation.build import METRICS
 from sae_pipeline.evaluation.reconstruction import DENSE
-from sae_pipeline.features import schemas
+from sae_pipeline.features import diff, schemas
 from sae_pipeline.features.lineage import read_lineage
 from sae_pipeline.features.reader import Features
 from sae_pipeline.reports import pictures
@@ -30,6 +31,7 @@ _SCRIPTS = [
     "examples.js",
     "search.js",
     "table.js",
+    "diff.js",
     "overview.js",
     "feature.js",
     "changes.js",
@@ -49,8 +51,10 @@ def build_report(
     metrics, description = durable.read_json(parents["evals"].checked(METRICS)), durable.read_json(sae.checked(CONFIG))
     record = description["metadata"]["sae_pipeline"]
     sources, lineage = record["sources"], read_lineage(sae)
-    is_pixels = all(source.get("model") == PIXELS for source in sources.values())
-    summary = write_features(site, Features(features, labels).table, features, runtime) | {
+    is_pixels = all(source.get("model") == PIXELS for source in sources.values()) and "paired" not in record
+    table, paired = Features(features, labels).table, next(iter(record.get("paired", {}).values()), list[str]())
+    summary = write_features(site, table, features, runtime) | {
+        "diff": _diff(table, paired) if "owner" in table.column_names else None,
         "rows": features.details["rows"],
         "rareRows": features.details["rare_rows"],
         "dense": DENSE,
@@ -71,11 +75,28 @@ def build_report(
     site.write_data("summary", summary)
     shape = {"config": record["config"], "latents": description["d_sae"], "width": description["d_in"]}
     shape["checkpoint"] = record.get("checkpoint")
+    if paired:
+        is_transcoder, widths = "d_out" in description, record["widths"]
+        shape["family"] = f"{'skip ' * bool(record['config'].get('skip'))}transcoder" if is_transcoder else "crosscoder"
+        shape["width"] = " → ".join(map(str, widths)) if is_transcoder else widths[0]
+        sources = {name: sources[name] for own in record["paired"].values() for name in own}
     site.write_page("report.html", _SCRIPTS, name=draft.key.split("/")[1], sources=sources, **shape)
     write_links(draft.folder, sweep, is_inside=False)
     pictures.draw_preview(points, metrics, draft.folder / "preview.png")
     draft.manifest.work = {"computed": description["d_sae"], "reused": 0}
     draft.manifest.details |= {"alive": features.details["alive"], "metrics": parents["evals"].details["metrics"]}
+
+
+def _diff(table: pyarrow.Table, sources: list[str]) -> dict[str, Any]:
+    relative = np.array(table["relative_norms"].to_pylist())
+    limits = {"only": diff.ONLY, "shared": diff.SHARED, "firings": diff.FEWEST_FIRINGS}
+    limits |= {"reconstruction": diff.MOST_IN_RECONSTRUCTION, "error": diff.MOST_IN_ERROR}
+    return {
+        "sources": sources,
+        "norms": relative.T.round(3).tolist(),
+        "verdicts": diff.verdicts(table),
+        "limits": limits,
+    }
 
 
 def _draw_atoms(sae: Artifact, path: Path) -> dict[str, Any]:

@@ -42,9 +42,8 @@ def write_features(site: Site, table: pyarrow.Table, features: Artifact, runtime
     ):
         site.write_data(f"contexts-{file}", {row["context"]: _context(row) for row in own})
 
-    columns = {
-        key: table[key].to_pylist() for key in ("density", "max", "score", "reproduced", "by", "reliable", "status")
-    }
+    keys = ("density", "max", "score", "reproduced", "relative_norm", "by", "reliable", "status")
+    columns = {key: table[key].to_pylist() for key in keys if key in table.column_names}
     states = [_state(*pair) for pair in zip(columns.pop("by"), columns.pop("reliable"), strict=True)]
     statuses = [STATUSES.index(status) for status in columns.pop("status")]
     return {

@@ -9,7 +9,7 @@ import pyarrow
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.evaluation.build import assess
-from sae_pipeline.evaluation.reconstruction import Source
+from sae_pipeline.evaluation.sources import Source
 from sae_pipeline.evaluation.tracing import TracedRows
 from sae_pipeline.features import tables
 from sae_pipeline.features.matching import SAME_FEATURE
@@ -30,17 +30,26 @@ class Side(NamedTuple):
 
 
 def build_pair_page(
-    sides: list[Side], config: SaeConfig, source: Source, trace: TracedRows | None, folder: Path, runtime: Runtime
+    sides: list[Side],
+    config: SaeConfig,
+    source: Source,
+    traces: dict[str, TracedRows | None],
+    folder: Path,
+    runtime: Runtime,
 ) -> dict[str, Any]:
     """`config` names the rows. Returns what it also writes to `comparison.json`."""
     (data,) = config.sources
     for side in sides:
-        if side.sae.width != source.train.width:
+        if side.sae.wiring != source.wiring and (side.sae.wiring.widths[1:] or source.wiring.widths[1:]):
+            raise ConfigError(
+                f"{side.name} is {side.sae.wiring}, and the rows are for {source.wiring}. Compare two alike."
+            )
+        if side.sae.wiring != source.wiring:
             raise ConfigError(
                 f"{side.name} takes rows of width {side.sae.width}, and {data} has {source.train.width}. "
                 "Compare two SAEs of one site."
             )
-    metrics = [assess(side.sae, config, {data: source}, {data: trace}, runtime)[0] for side in sides]
+    metrics = [assess(side.sae, config, {data: source}, traces, runtime)[0] for side in sides]
     paired = pair_features(sides[0].sae, sides[1].sae, source.held_out, config.eval_rows)
     record = {"format": 1, "data": data, "matched": int(paired[0]["matched"].to_numpy().sum())}
     record |= {key: {"name": side.name, "metrics": own} for key, side, own in zip("ab", sides, metrics, strict=True)}
@@ -55,6 +64,7 @@ def build_pair_page(
         each.set_title(f"Latents of {key}, by cosine to their nearest", loc="left", fontsize=10)
     values = {"sides": sides, "metrics": metrics, "data": data, "matched": record["matched"], "cosine": SAME_FEATURE}
     values |= {"pairs": _densest(paired[0], True, _PAIRS), "alone": [_densest(each, False, _ALONE) for each in paired]}
+    values["baseline"] = pictures.baseline(metrics[0])
     pages.Site(folder, "").write_page("pair.html", ["sorting.js"], chart=pictures.as_svg(figure), **values)
     return record
 

@@ -45,11 +45,19 @@ def draw_curves(history: list[dict[str, float]], path: Path) -> None:
     figure.savefig(path)
 
 
+def baseline(metrics: dict[str, Any]) -> tuple[str, str]:
+    """The key and the name of what an FVU is set beside."""
+    return ("linear_fvu", "Linear map") if "linear_fvu" in metrics else ("pca_fvu", "PCA")
+
+
 def draw_preview(history: list[dict[str, float]], metrics: dict[str, Any], path: Path) -> None:
     figure, (*curve, against, density) = panels(1, 2 + bool(history))
     for each in curve:
         _curve(each, history, "fvu")
-    against.bar_label(against.bar(["SAE", "PCA"], [metrics["fvu"], metrics["pca_fvu"]], color=[BLUE, GREY]), fmt="%.3f")
+    key, title = baseline(metrics)
+    against.bar_label(
+        against.bar(["Dictionary", title], [metrics["fvu"], metrics[key]], color=[BLUE, GREY]), fmt="%.3f"
+    )
     against.margins(y=0.15)
     against.set_title(f"{SPLITS[metrics['split']]} FVU at L0 {metrics['l0']:.0f}", loc="left", fontsize=10)
     histogram = metrics["density_histogram"]

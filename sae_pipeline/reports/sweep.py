@@ -36,7 +36,7 @@ def _place(row: dict[str, Any]) -> tuple[float, float]:
 
 
 def _data(row: dict[str, Any]) -> str:
-    return json.dumps([row["swept"].get(key) for key in ("data", "layer")])
+    return json.dumps([row["swept"].get(key) for key in ("data", "target", "crosscode", "layer")])
 
 
 def build_comparison(
@@ -45,6 +45,7 @@ def build_comparison(
     metrics: dict[str, dict[str, Any]],
     decoder: Callable[[str], Tensor],
     reports: dict[str, Artifact],
+    all_layers: list[dict[str, Any]],
 ) -> None:
     """The variants' reports are linked into its folder, so that it works wherever it is opened or copied."""
     for name, report in reports.items():
@@ -71,6 +72,7 @@ def build_comparison(
     values = {"name": draft.key.split("/")[1], "rows": rows, "stability": stability, "cosine": SAME_FEATURE}
     values |= {"layers": len(layers) * by_layer, "has_rivals": len(set(map(_data, rows))) < len(rows)}
     values["has_outliers"] = any(row["outlier_fraction"] for row in rows)
+    values |= {"baseline": _baseline(rows), "all_layers": [(_label(each["swept"]), each) for each in all_layers]}
     site = pages.Site(draft.folder, draft.manifest.fingerprint[:12])
     site.write_page("sweep.html", ["sorting.js"], chart=pictures.as_svg(figure), judged_on=_judged_on(rows), **values)
     draft.manifest.details = {"variants": len(rows), "best_fvu": min(row["fvu"] for row in rows)}
@@ -79,6 +81,11 @@ def build_comparison(
 def _label(values: dict[str, Any], *without: str) -> str:
     shown = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
     return ", ".join(f"{key} {value}" for key, value in shown.items() if key not in without)
+
+
+def _baseline(rows: list[dict[str, Any]]) -> tuple[str, str]:
+    """One that all of them have."""
+    return max(map(pictures.baseline, rows))
 
 
 def _judged_on(rows: list[dict[str, Any]]) -> str:
@@ -97,7 +104,7 @@ def _draw_layers(rows: list[dict[str, Any]]) -> Any:
     figure, axes = pictures.panels(1, len(keys), 3.8, 3.2)
     series = defaultdict(list)
     for row in sorted(rows, key=lambda row: row["swept"]["layer"]):
-        series[_label(row["swept"], "layer") or "SAE"].append(row)
+        series[_label(row["swept"], "layer") or "Dictionary"].append(row)
     for each, key in zip(axes, keys, strict=True):
         for label, own in series.items():
             each.plot([row["swept"]["layer"] for row in own], [row.get(key) for row in own], marker="o", label=label)
@@ -107,10 +114,10 @@ def _draw_layers(rows: list[dict[str, Any]]) -> Any:
     if len(series) == 1 and "fvu" in titles:
         axes[0].plot(
             [row["swept"]["layer"] for row in own],
-            [row["pca_fvu"] for row in own],
+            [row[_baseline(rows)[0]] for row in own],
             ":.",
             color=pictures.GREY,
-            label="PCA",
+            label=_baseline(rows)[1],
         )
     if len(series) <= 12:
         axes[0].legend(fontsize=8, frameon=False)
@@ -124,7 +131,7 @@ def _draw(rows: list[dict[str, Any]]) -> Any:
     figure, axes = pictures.panels(1, len(keys), 5, 3.4)
     series, front = defaultdict(list), [row for row in rows if row["on_front"]]
     for row in rows:
-        series[_label(row["swept"], "k", "coefficient") or "SAE"].append(row)
+        series[_label(row["swept"], "k", "coefficient") or "Dictionary"].append(row)
 
     def points(own: list[dict[str, Any]], key: str) -> tuple[list[float], list[float]]:
         return [row["l0_typical"] for row in own], [row.get(key, math.nan) for row in own]
@@ -137,7 +144,7 @@ def _draw(rows: list[dict[str, Any]]) -> Any:
         each.set_xlabel("L0")
     axes[0].plot(*points(front, keys[0]), "o", markersize=12, fillstyle="none", color="black", label="unbeaten")
     if "fvu" in titles:
-        axes[0].plot(*points(rows, "pca_fvu"), ":.", color=pictures.GREY, label="PCA")
+        axes[0].plot(*points(rows, _baseline(rows)[0]), ":.", color=pictures.GREY, label=_baseline(rows)[1])
     if len(series) <= 12:
         axes[0].legend(fontsize=8, frameon=False)
     return figure

@@ -17,8 +17,11 @@ from sae_pipeline.inference.attach import Attached, attach
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
 from sae_pipeline.kernels.pattern import Pattern
+from sae_pipeline.sae.wiring import Wiring
 
 ROW_EPSILON = 1e-5
+NOT_PER_LATENT = ("b_dec", "W_skip", "source_scales")
+"""Whatever their shape."""
 
 
 @dataclass
@@ -28,7 +31,7 @@ class Batch:
     inputs: Tensor
     """[rows, d] for the encoder: centred and preconditioned, so `b_dec` is not subtracted from them."""
     targets: Tensor
-    """[rows, d] to reconstruct."""
+    """[rows, d] to reconstruct. For a transcoder with a skip, what that leaves, with the gradient that trains it."""
     weights: Tensor
     """[rows]: with these, squared errors sum to the batch's FVU, or to its row-normalized error."""
     coefficient: Tensor
@@ -87,7 +90,13 @@ class Sae(nn.Module):
     """pre = (x - b_dec) · W_enc + b_enc;  codes = activate(pre);  x̂ = codes · W_dec + b_dec
 
     An architecture defines `activate`. For speed it also defines `sparse_codes`, the same on sparse operations.
+    Any may be a transcoder, which does not subtract `b_dec` and may add x · W_skipᵀ, or a crosscoder.
     """
+
+    W_skip: nn.Parameter
+    """[target width, width], with `skip`."""
+    source_scales: Tensor
+    """[sources] of a crosscoder: with these, its sources have equal variance."""
 
     penalty_start: ClassVar[float | None] = None
     """Set where sparsity comes from `penalty`: the coefficient, times the width, that training starts from."""
@@ -108,6 +117,7 @@ class Sae(nn.Module):
         self.config, self.width, self.latents, self.k = config, width, config.latents or 8 * width, config.k
         if self.k > self.latents:
             raise ConfigError(f"`k` is {self.k}, and there are {self.latents} latents. Lower it, or set `latents`.")
+        self.wiring = Wiring((width,))
         self.metadata: dict[str, Any] = {}
         """Where the checkpoint's rows came from."""
         self.project_root = Path.cwd()
@@ -128,18 +138,25 @@ class Sae(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define activate(pre).")
 
     def encode(self, x: Tensor) -> Tensor:
+        if self.wiring.is_crosscoder:
+            x = self._given(x, (len(self.wiring.widths), self.wiring.widths[0]), "rows").flatten(-2)
         x = self._given(x, self.width, "rows")
         if self.config.standardize:
             x = standardize(x)
-        pre = nn.functional.linear(x - self.b_dec, self.encoder, self.b_enc)
+        pre = nn.functional.linear(x if self.wiring.is_transcoder else x - self.b_dec, self.encoder, self.b_enc)
         return self.capped(self._activated(pre.reshape(-1, self.latents))).reshape(pre.shape)
 
-    def _given(self, values: Tensor, width: int, what: str) -> Tensor:
+    def _given(self, values: Tensor, width: int | tuple[int, int], what: str) -> Tensor:
         if not isinstance(values, Tensor | np.ndarray):
             raise ConfigError(
                 f"Give {what} as a tensor or an array, not {type(values).__name__}; index a reader first."
             )
-        if tuple(values.shape[-1:]) != (width,):
+        if isinstance(width, tuple) and tuple(values.shape[-2:]) != width:
+            raise ConfigError(
+                f"This crosscoder takes [..., {width[0]}, {width[1]}], not the shape {list(values.shape)}. "
+                "Stack its sources' rows, as in torch.stack([a, b], -2)."
+            )
+        if isinstance(width, int) and tuple(values.shape[-1:]) != (width,):
             raise ConfigError(f"This SAE takes {what} of width {width}, not the shape {list(values.shape)}.")
         return (values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))).to(self.b_dec)
 
@@ -154,10 +171,15 @@ class Sae(nn.Module):
         return codes
 
     def decode(self, codes: Tensor, like: Tensor | None = None) -> Tensor:
-        """`like` is the input, which per-row standardization needs in order to be undone."""
-        return self.restore(self._given(codes, self.latents, "codes") @ self.W_dec + self.b_dec, like)
+        """`like` is the input, which a skip needs, and per-row standardization in order to be undone."""
+        decoded = self._given(codes, self.latents, "codes") @ self.W_dec + self.b_dec
+        return self.wiring.shaped(self.restore(decoded, like))
 
     def restore(self, decoded: Tensor, like: Tensor | None) -> Tensor:
+        if self.config.skip:
+            if like is None:
+                raise ConfigError("This transcoder has a skip from its input, so call decode(codes, like=x).")
+            return decoded + nn.functional.linear(self._given(like, self.width, "rows"), self.W_skip).to(decoded.dtype)
         if not self.config.standardize:
             if like is not None and self.metadata.get("foreign", {}).get("center_writing_weights"):
                 return decoded + self._given(like, self.width, "rows").to(decoded.dtype).mean(-1, keepdim=True)
@@ -178,13 +200,27 @@ class Sae(nn.Module):
         *,
         module: str | None = None,
         signal: Literal["output", "input", "diff"] = "output",
+        target: str | None = None,
     ) -> Attached:
         """Hooks its site in `model`, or else in a newly loaded one, until `detach()` or the end of a `with` block.
 
         That is loaded in `dtype`, or else in the type that it was saved in. `module` names another site.
+        For a transcoder it is the module to stand in for, or else the input's, with `target` as the one to predict.
         """
-        site = Site(module=module, signal=signal) if module else None
-        return attach(self, model, source, dtype, site, self._find_features)
+        if self.wiring.is_crosscoder:
+            raise ConfigError(
+                "A crosscoder reads several sites at once, so it cannot be attached to one. "
+                "Call `encode` on their rows, stacked as [..., sources, width]."
+            )
+        if target and not self.wiring.is_transcoder:
+            raise ConfigError("This is no transcoder, so it has no `target`. Remove that.")
+        if self.wiring.is_transcoder and module and not target:
+            signal, target = "input", module
+        site, predicted = (
+            Site(module=module, signal=signal) if module else None,
+            Site(module=target) if target else None,
+        )
+        return attach(self, model, source, dtype, site, predicted, self._find_features)
 
     def capped(self, values: Tensor) -> Tensor:
         cap = self.config.soft_cap
@@ -219,7 +255,7 @@ class Sae(nn.Module):
         """[groups, rows] squared errors, and the residuals, of reconstructing from the first 1, 2, ... groups."""
         grouped = codes.with_values(self.capped(codes.values)).in_groups(group, groups)
         residuals = [self.b_dec - batch.targets]
-        for part in ops.decode(grouped, self.W_dec).view(groups, -1, self.width).unbind():
+        for part in ops.decode(grouped, self.W_dec).view(groups, *batch.targets.shape).unbind():
             residuals.append(residuals[-1] + part)
         errors = torch.stack([torch.linalg.vecdot(each, each) for each in residuals[1:]])
         return errors, [each.detach() for each in residuals[1:]]
@@ -239,7 +275,7 @@ class Sae(nn.Module):
     def reorder(self, order: Tensor) -> None:
         """Renumbers the latents, so that `order` lists their old numbers."""
         for name, tensor in self.state_dict().items():
-            if name != "b_dec" and tensor.shape[:1] == (self.latents,):
+            if name not in NOT_PER_LATENT and tensor.shape[:1] == (self.latents,):
                 tensor.copy_(tensor[order])
 
     def saelens_form(self) -> tuple[str, dict[str, Tensor]] | None:
@@ -254,3 +290,24 @@ class Sae(nn.Module):
 def standardize(x: Tensor) -> Tensor:
     deviation, mean = torch.std_mean(x, -1, keepdim=True)
     return (x - mean) / (deviation + ROW_EPSILON)
+
+
+def new_sae(architecture: type[Sae], wiring: Wiring, config: Training) -> Sae:
+    """An architecture's own constructor knows of one width only."""
+    sae = architecture(wiring.input_width, config)
+    sae.wiring = wiring
+    if wiring.is_transcoder:
+        sae.W_dec = nn.Parameter(torch.zeros(sae.latents, wiring.target_width))
+        sae.b_dec = nn.Parameter(torch.zeros(wiring.target_width))
+    if config.skip:
+        sae.W_skip = nn.Parameter(torch.zeros(wiring.target_width, wiring.input_width))
+    if wiring.is_crosscoder:
+        sae.register_buffer("source_scales", torch.ones(len(wiring.widths)))
+    return sae
+
+
+def evened(sae: Sae, targets: Tensor) -> Tensor:
+    """A crosscoder's targets or decoder rows, flat, with its sources at one scale. Others' are as they were."""
+    if not sae.wiring.is_crosscoder:
+        return targets
+    return targets * sae.source_scales.to(targets.device).repeat_interleave(sae.wiring.widths[0])

@@ -11,14 +11,16 @@ from safetensors.torch import load_file
 from sae_pipeline.config.saes import Conventions, Training
 from sae_pipeline.errors import ConfigError, DataError, PipelineError, first_line
 from sae_pipeline.hub_urls import LAYOUTS, LAYOUTS_IN_WORDS
-from sae_pipeline.sae.base import Sae
+from sae_pipeline.sae.base import Sae, new_sae
 from sae_pipeline.sae.foreign import dictionary_learning, gemma_scope, saelens, sparsify
 from sae_pipeline.sae.foreign.weights import Weights, load_saelens_tensors
 from sae_pipeline.sae.registry import BUILT_IN, architecture_class
 from sae_pipeline.sae.saelens_metadata import saelens_metadata
 from sae_pipeline.sae.tensor_files import write_tensors
+from sae_pipeline.sae.wiring import Wiring
 
-FORMAT = 1
+FORMAT = 2
+"""An SAE on one site is still written as format 1, which every release opens."""
 CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
 _SHARED = ("encoder", "W_dec", "b_dec")
 _AS_STATED = Conventions()
@@ -27,7 +29,8 @@ _AS_STATED = Conventions()
 def opens_in_saelens(sae: Sae) -> bool:
     config = sae.config
     is_plain = config.architecture in BUILT_IN and not config.standardize and config.soft_cap is None
-    return is_plain and sae.saelens_form() is not None
+    form = sae.saelens_form() if is_plain and not sae.wiring.is_crosscoder else None
+    return form is not None and (not sae.wiring.is_transcoder or (form[0], bool(config.skip)) in saelens.TRANSCODERS)
 
 
 def save_sae(sae: Sae, folder: Path) -> None:
@@ -38,15 +41,22 @@ def save_sae(sae: Sae, folder: Path) -> None:
         f"sae_pipeline:{config.architecture}",
         own,
     )
-    record = {"format": FORMAT, "config": config.model_dump(mode="json", exclude_none=True), **sae.metadata}
+    record = {"format": 1, "config": config.model_dump(mode="json", exclude_none=True), **sae.metadata}
+    wiring = sae.wiring
+    if wiring.widths[1:]:
+        record |= {"format": FORMAT, "widths": wiring.widths}
+    if wiring.is_transcoder and opens_in_saelens(sae):
+        name = saelens.TRANSCODERS[name, bool(config.skip)]
+        tensors |= {"W_skip": sae.W_skip} if config.skip else {}
     description = {
         "architecture": name,
         "d_in": sae.width,
+        **({"d_out": wiring.target_width} if wiring.is_transcoder else {}),
         "d_sae": sae.latents,
         **({"k": sae.k, "rescale_acts_by_decoder_norm": False} if name == "topk" else {}),
         "dtype": "float32",
         "device": "cpu",
-        "apply_b_dec_to_input": True,
+        "apply_b_dec_to_input": not wiring.is_transcoder,
         "normalize_activations": "none",
         # SAELens drops metadata that names no version of its own.
         "metadata": {"sae_lens_version": "6.0.0", **saelens_metadata(sae.metadata), "sae_pipeline": record},
@@ -97,7 +107,8 @@ def _read(folder: Path, project_root: Path, location: str) -> Sae | Weights:
     if record.pop("format") > FORMAT:
         raise DataError(f"{location} was written by a later release. Upgrade sae-pipeline.")
     config = Training.model_validate(record.pop("config"))
-    sae = architecture_class(config.architecture, project_root)(description["d_in"], config)
+    wiring = Wiring(tuple(record.pop("widths", [description["d_in"]])), "d_out" in description)
+    sae = new_sae(architecture_class(config.architecture, project_root), wiring, config)
     sae.metadata = record
     if description["architecture"].startswith("sae_pipeline:"):
         sae.load_state_dict({"encoder": tensors.pop("W_enc").T, **tensors})

@@ -82,8 +82,8 @@ class _PrefixErrors(torch.autograd.Function):
         return residuals.norm(dim=2).square(), last
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor, Tensor, Tensor | None]:
         to_parts, factors = ctx.residuals, 2 * grad[..., None]
         whole = to_parts[-1].mul_(factors[-1])
         torch.addcmul(whole, to_parts[:-1], factors[:-1], out=to_parts[:-1])
-        return to_parts.flatten(0, 1), to_parts[0].sum(0), None
+        return to_parts.flatten(0, 1), to_parts[0].sum(0), -to_parts[0] if ctx.needs_input_grad[2] else None

@@ -1,10 +1,12 @@
 """`evals/<name>`: an SAE's metrics, and the thresholds that the project file sets on them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from sae_pipeline.config.project import Project
 from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
 from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.stages.all_layers import AllLayersNode, stacks_of
 from sae_pipeline.stages.estimates.saes import estimate_evaluation
 from sae_pipeline.stages.sae_reader import SaeReader
 from sae_pipeline.store.manifest import Manifest
@@ -17,7 +19,11 @@ class Evals(Stage):
     version = 2
 
     def nodes(self, project: Project) -> Iterator[Node]:
-        return (EvalNode(name, project) for name in project.saes)
+        own = {name: EvalNode(name, project) for name in project.saes}
+        yield from own.values()
+        for name in project.sweeps:
+            if stacks := stacks_of(name, project):
+                yield AllLayersNode(self, name, [[own[each] for each in stack] for stack in stacks], project)
 
 
 STAGE = Evals()
@@ -43,11 +49,11 @@ class EvalNode(SaeReader):
 
     def build(self, build: Build) -> None:
         from sae_pipeline.evaluation.build import evaluate
-        from sae_pipeline.evaluation.reconstruction import Source
 
         with self.opened(build) as (sae, sources, traces):
-            further = {name: Source.of(build.parent(f"memmaps/{name}")) for name in self.config.eval_data}
-            evaluate(build.draft(self.key), sae, self.config, sources, further, traces, build.runtime)
+            further = {name: replace(sources[name], share=1.0) for name in self.config.eval_data}
+            own = {name: sources[name] for name in self.config.sources}
+            evaluate(build.draft(self.key), sae, self.config, own, further, traces, build.runtime)
 
 
 def _unflattered(cause: str, name: str, description: str) -> Check:

@@ -30,7 +30,7 @@ STAGE = Features()
 
 class FeatureNode(SaeReader):
     description = "Each feature's statistics, examples, promoted tokens and neighbours, in Parquet."
-    facts = ("latents", "alive", "rows", "rare_rows")
+    facts = ("latents", "alive", "rows", "rare_rows", "own_features", "artefacts")
 
     def __init__(self, name: str, other_seeds: list[str], project: Project) -> None:
         self._others = [f"saes/{each}" for each in other_seeds]
@@ -56,4 +56,5 @@ class FeatureNode(SaeReader):
         )
         with self.opened(build) as (sae, sources, traces):
             corpus = Corpus(sources, traces, self.config.report_rows, self.config.rare_rows)
-            build_features(build.draft(self.key), sae, corpus, latents, others, build.runtime)
+            sites = {site: traces[site] for site in self.config.paired(self.config.sources[0])}
+            build_features(build.draft(self.key), sae, corpus, sites, latents, others, build.runtime)

@@ -125,6 +125,7 @@ class LabelNode(Node):
             if (model.read_json("config.json") or {}).get("model_type") in FAMILIES:
                 towers, identity = model, known
         mean = Activations(memmap, "train").stats.mean.numpy()
+        mean = mean if self._project.saes[self.name].family == "SAE" else mean[:0]  # its decoder is of other rows
         return Pictures(towers, identity, self._words(), mean, memmap.details["source"]["dataset"])
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from sae_pipeline.config.project import Project
 from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.stages.all_layers import stacks_of
 from sae_pipeline.stages.estimates.saes import estimate_report
 from sae_pipeline.stages.features import FeatureNode
 from sae_pipeline.stages.saes import check_code_unchanged, open_checkpoint, version_of
@@ -26,7 +27,8 @@ class Reports(Stage):
         reports = {name: ReportNode(name, sweeps.get(name), project) for name in project.saes}
         yield from reports.values()
         for name, variants in project.sweeps.items():
-            yield ComparisonNode(name, variants, max(reports[each].devices for each in variants))
+            devices = max(reports[each].devices for each in variants)
+            yield ComparisonNode(name, variants, devices, [f"evals/{name}"] if stacks_of(name, project) else [])
 
 
 STAGE = Reports()
@@ -66,11 +68,13 @@ class ComparisonNode(_Page):
     description = "A page that compares the layers or the sweep."
     facts = ("variants", "best_fvu")
 
-    def __init__(self, name: str, variants: dict[str, dict[str, Any]], devices: int) -> None:
+    def __init__(self, name: str, variants: dict[str, dict[str, Any]], devices: int, all_layers: list[str]) -> None:
+        """`all_layers` has the key of that evaluation, if there is one."""
         parents = [f"{stage}/{variant}" for variant in variants for stage in ("evals", "saes", "reports")]
-        super().__init__(STAGE, name, {"variants": variants}, parents)
+        super().__init__(STAGE, name, {"variants": variants}, [*parents, *all_layers])
         self._variants, self.where, self.devices = variants, f"saes.{name}", devices
-        self.edges = self.brings = tuple(f"reports/{variant}" for variant in variants)
+        self.brings = tuple(f"reports/{variant}" for variant in variants)
+        self.edges, self._all_layers = (*self.brings, *all_layers), all_layers
 
     def build(self, build: Build) -> None:
         from sae_pipeline.evaluation.build import METRICS
@@ -87,4 +91,9 @@ class ComparisonNode(_Page):
             },
             lambda name: open_checkpoint(build, f"saes/{name}").W_dec.data,
             {name: build.parent(f"reports/{name}") for name in self._variants},
+            [
+                row
+                for key in self._all_layers
+                for row in durable.read_json(build.parent(key).checked(METRICS))["all_layers"]
+            ],
         )

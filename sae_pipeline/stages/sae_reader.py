@@ -1,6 +1,6 @@
 """What the stages share that run a trained SAE on its rows and its model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from sae_pipeline.stages.saes import SaeNode, check_code_unchanged, open_checkpo
 from sae_pipeline.store.manifest import Manifest
 
 if TYPE_CHECKING:
-    from sae_pipeline.evaluation.reconstruction import Source
+    from sae_pipeline.evaluation.sources import Source
     from sae_pipeline.evaluation.tracing import TracedRows
     from sae_pipeline.sae.base import Sae
 
@@ -27,12 +27,12 @@ class SaeReader(Node):
         also: Sequence[str] = (),
         further: Sequence[str] = (),
     ) -> None:
-        """`also` has more parents, and `further` more sites."""
+        """`also` has more parents, and `further` more sources."""
         self.config, self.checkpoint = project.saes[name], f"saes/{name}"
         self._project = project
-        self._sets = {
-            source: project.activations[source.partition("/")[0]] for source in (*self.config.sources, *further)
-        }
+        self._sources = (*self.config.sources, *further)
+        sites = (*self._sources, *(site for source in self._sources for site in self.config.paired(source)))
+        self._sets = {site: project.activations[site.partition("/")[0]] for site in sites}
         self._datasets = {
             dataset: project.datasets[dataset] for each in self._sets.values() if (dataset := each.dataset_name())
         }
@@ -51,19 +51,34 @@ class SaeReader(Node):
     def sae(self) -> SaeNode:
         return sae_node(self.name, self._project)
 
-    @contextmanager
-    def opened(self, build: Build) -> "Iterator[tuple[Sae, dict[str, Source], dict[str, TracedRows | None]]]":
-        """The SAE on a leased device, and for each source its rows and the way back to their model and items."""
-        from sae_pipeline.evaluation.reconstruction import open_sources
+    def rows(self, build: Build) -> "tuple[dict[str, Source], dict[str, TracedRows | None]]":
+        """Each source's rows, further ones too, and for each site the way back to its model and items."""
+        from sae_pipeline.evaluation.sources import open_source, open_sources
         from sae_pipeline.evaluation.tracing import trace_rows
 
         check_code_unchanged(build, self.key, [self.checkpoint])
-        memmaps = {source: build.parent(f"memmaps/{source}") for source in self._sets}
+        memmaps = {site: build.parent(f"memmaps/{site}") for site in self._sets}
         datasets = {name: (config, build.parent(f"datasets/{name}")) for name, config in self._datasets.items()}
         traces = {
             name: trace_rows(memmaps[name], each, datasets, build.identities) for name, each in self._sets.items()
         }
+        sources = open_sources(memmaps, self.config)
+        sources |= {name: open_source(memmaps, self.config, name) for name in self._sources if name not in sources}
+        for name, source in sources.items():
+            traces[name] = (trace := traces[name]) and trace.of_pairs(source.train, source.held_out)
+        return sources, traces
+
+    @contextmanager
+    def leased(self, build: Build, traces: "Iterable[TracedRows | None]") -> Iterator[str]:
+        """The device for the SAE. The models may use all that are leased."""
         with build.runtime.lease(0 if 0 in self._spans else self.devices) as devices:
-            for trace in filter(None, traces.values()):
+            for trace in filter(None, traces):
                 trace.batcher.spec = replace(trace.batcher.spec, leased=tuple(devices))
-            yield open_checkpoint(build, self.checkpoint).to(devices[0]), open_sources(memmaps, self.config), traces
+            yield devices[0]
+
+    @contextmanager
+    def opened(self, build: Build) -> "Iterator[tuple[Sae, dict[str, Source], dict[str, TracedRows | None]]]":
+        """The SAE on a leased device, with its `rows`."""
+        sources, traces = self.rows(build)
+        with self.leased(build, traces.values()) as device:
+            yield open_checkpoint(build, self.checkpoint).to(device), sources, traces

@@ -68,7 +68,7 @@ class SaeNode(Node):
 
     def __init__(self, name: str, project: Project) -> None:
         config, self.streamed = project.saes[name], project.streamed_sets(name)
-        memmaps = tuple(f"memmaps/{source}" for source in config.sources)
+        memmaps = tuple(f"memmaps/{site}" for site in config.sites)
         datasets = dict.fromkeys(f"datasets/{each.dataset}" for each in self.streamed.values())
         start = [f"saes/{config.init_from}"] if config.init_from in project.saes else []
         super().__init__(STAGE, name, config.settings(), [*memmaps, *start, *datasets])
@@ -79,7 +79,7 @@ class SaeNode(Node):
         """The SAEs of its step."""
         self._is_custom = user_code.is_reference(config.architecture)
         kind = "custom" if self._is_custom else config.architecture
-        self.description = f"A trained {kind} SAE with {config.k} active latents per row."
+        self.description = f"A trained {kind} {config.family} with {config.k} active latents per row."
         self.devices = max([config.devices, *(each.leased_devices for each in self.streamed.values())])
         self.earlier_versions = config.keep_checkpoints
         self.manual_because = None if config.auto_retrain else "has `auto_retrain: false`"
@@ -144,7 +144,9 @@ class SaeNode(Node):
         return [
             NOT_EMPTY,
             FINITE,
-            Check("beats_pca", "Held-out FVU is below PCA's at the same L0.", _beats_pca, "warn"),
+            Check("beats_linear_map", "Held-out FVU is below the best linear map's.", _beats_linear_map, "warn")
+            if self.config.target
+            else Check("beats_pca", "Held-out FVU is below PCA's at the same L0.", _beats_pca, "warn"),
             Check("l0_near_k", "Held-out L0 is within 10% of k.", _l0_near_k, "warn"),
             *[continuing] * (self.config.on_new_data == "continue"),
         ]
@@ -260,6 +262,16 @@ def _beats_pca(manifest: Manifest) -> Verdict:
     fvu, pca = (manifest.details["metrics"][key] for key in ("fvu", "pca_fvu"))
     advice = "" if fvu < pca else ". Train on more rows, or lower `k`"
     return fvu < pca, f"FVU {fvu:.4f}, against {pca:.4f} for PCA{advice}"
+
+
+def _beats_linear_map(manifest: Manifest) -> Verdict:
+    fvu, linear = (manifest.details["metrics"][key] for key in ("fvu", "linear_fvu"))
+    advice = (
+        ""
+        if fvu < linear
+        else f". Train on more rows, or {'raise `k`' if manifest.config.get('skip') else 'set `skip: true`'}"
+    )
+    return fvu < linear, f"FVU {fvu:.4f}, against {linear:.4f} for the best linear map{advice}"
 
 
 def _l0_near_k(manifest: Manifest) -> Verdict:

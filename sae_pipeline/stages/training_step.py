@@ -1,6 +1,6 @@
 """The step that trains one SAE, or all that share a pass of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from logging import Logger
 from pathlib import Path
@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.saes import SaeConfig
-from sae_pipeline.errors import ConfigError, StoreError
+from sae_pipeline.errors import ConfigError, DataError, StoreError
 from sae_pipeline.pipeline.stage import Build
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.draft import Draft
 
 if TYPE_CHECKING:
+    from sae_pipeline.evaluation.sources import Source
     from sae_pipeline.sae.base import Sae
     from sae_pipeline.stages.saes import SaeNode
     from sae_pipeline.training.build import SaeBuild
@@ -48,13 +49,17 @@ def _start(node: "SaeNode", build: Build) -> "SaeBuild":
     from sae_pipeline.training.build import SaeBuild
     from sae_pipeline.training.updates import units_of
 
-    config, memmaps, tables = node.config, {}, {}
-    for source in config.sources:
-        memmap = memmaps[source] = build.parent(f"memmaps/{source}")
-        streamed = node.streamed.get(source.partition("/")[0])
-        if bool(streamed) != ("stream" in memmap.details):
-            raise StoreError(f"memmaps/{source} was built with another `cache`. Materialize '*'.")
-        tables[source] = units_of(memmap, build.parent(f"datasets/{streamed.dataset}") if streamed else None)
+    config, tables = node.config, {}
+    memmaps = {site: build.parent(f"memmaps/{site}") for site in config.sites}
+    for site, memmap in memmaps.items():
+        if (site.partition("/")[0] in node.streamed) != ("stream" in memmap.details):
+            raise StoreError(f"memmaps/{site} was built with another `cache`. Materialize '*'.")
+    if config.family != "SAE":
+        check_pairs(config, memmaps, node.where)
+    for site in config.sites:
+        streamed = node.streamed.get(site.partition("/")[0])
+        own = [memmaps[each] for each in (config.paired(site) if site in config.sources else [site])]
+        tables[site] = units_of(own, build.parent(f"datasets/{streamed.dataset}") if streamed else None)
 
     def initial() -> Path:
         if config.init_from in node.project.saes:
@@ -68,12 +73,32 @@ def _start(node: "SaeNode", build: Build) -> "SaeBuild":
     return started
 
 
+def check_pairs(config: SaeConfig, memmaps: dict[str, Artifact], where: str) -> None:
+    from sae_pipeline.evaluation.sources import open_sources
+
+    try:
+        open_sources(memmaps, config)
+    except (ConfigError, DataError) as error:
+        raise type(error)(f"{where}: {error}") from error
+
+
+def _unpaired(config: SaeConfig, memmaps: dict[str, Artifact], sources: "dict[str, Source]") -> Iterator[str]:
+    for name, source in sources.items():
+        paired = len(source.train) + len(source.held_out) * (source.held_out is not source.train)
+        for site in config.paired(name) if not source.train.stream else ():
+            if (stored := sum(memmaps[site].manifest.counts.values())) > paired:
+                yield (
+                    f"Only {paired:,} of the {stored:,} rows of {site} have a partner, and the others are left out. "
+                    "Give the paired sets the same `max_rows` and `max_val_rows`."
+                )
+
+
 def _streamed_sets(node: "SaeNode", build: Build) -> "dict[str, StreamedSet]":
     from sae_pipeline.evaluation.tracing import trace_rows
     from sae_pipeline.training.job import StreamedSet
 
     found = {}
-    for source in node.config.sources:
+    for source in node.config.sites:
         if config := node.streamed.get(name := source.partition("/")[0]):
             dataset = build.parent(f"datasets/{config.dataset}")
             datasets = {config.dataset: (node.project.datasets[config.dataset], dataset)}
@@ -115,8 +140,10 @@ def judge_draft(
     draft: Draft, sae: "Sae", memmaps: dict[str, Artifact], config: SaeConfig, reborn: list[int], root: Path
 ) -> None:
     """Adds quick metrics, and matches it against the version before."""
-    from sae_pipeline.evaluation.reconstruction import densities, judge, open_sources, summarize
+    from sae_pipeline.activations.batches.mixture import training_rows
+    from sae_pipeline.evaluation.reconstruction import densities, judge, summarize
     from sae_pipeline.evaluation.repeats import l0_without_repeats
+    from sae_pipeline.evaluation.sources import open_sources
     from sae_pipeline.features.lineage import record_version
 
     manifest, sources = draft.manifest, open_sources(memmaps, config)
@@ -125,16 +152,13 @@ def judge_draft(
         return {name: judge(each, source, _QUICK_ROWS) for name, source in sources.items()}
 
     metrics, repeats = summarize(sae, sources, own := judged(sae)), l0_without_repeats(sae, sources)
-    manifest.details["metrics"] = {key: metrics[key] for key in _QUICK_METRICS}
+    manifest.details["metrics"] = {key: metrics[key] for key in (*_QUICK_METRICS, "linear_fvu") if key in metrics}
+    manifest.warnings += _unpaired(config, memmaps, sources)
     if repeats:
         manifest.details["l0_without_repeats"] = repeats.l0
         manifest.warnings.append(repeats.warning)
-    for split in ("train", "val"):
-        streamed = (each.details.get("stream") if split == "train" else None for each in memmaps.values())
-        pairs = zip(streamed, memmaps.values(), strict=True)
-        manifest.counts[split] = sum(
-            stream["rows"] if stream else each.manifest.counts[split] for stream, each in pairs
-        )
+    manifest.counts["train"] = sum(training_rows(source.train) for source in sources.values())
+    manifest.counts["val"] = sum(len(each.held_out) for each in sources.values() if each.held_out is not each.train)
     if metrics["split"] == "train" and not config.checkpoint:
         manifest.warnings.append("There is no holdout, so the FVU is that of training rows.")
 

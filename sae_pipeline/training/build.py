@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from logging import Logger
 from pathlib import Path
+from typing import Any
 
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.errors import ConfigError, DeviceMemoryError, TrainingError
@@ -23,7 +24,7 @@ from sae_pipeline.training.launch import launch, launch_pass
 from sae_pipeline.training.loop import REBORN, SUMMARY, train
 from sae_pipeline.training.overtaken import set_other_runs_aside
 from sae_pipeline.training.shared_pass import run_pass
-from sae_pipeline.training.updates import obstacle, plan_update, record_of, units_file
+from sae_pipeline.training.updates import obstacle, plan_update, record_of, training_data, units_file
 
 
 class SaeBuild:
@@ -39,15 +40,14 @@ class SaeBuild:
         initial: Callable[[], Path],
         log: Logger,
     ) -> None:
-        """`tables` has each source's training units, and `initial` gives the folder of `init_from`."""
+        """`tables` has each site's training units, and `initial` gives the folder of `init_from`."""
         self.draft, self.memmaps, self._tables, manifest = draft, memmaps, tables, draft.manifest
-        data = {source: memmaps[source].manifest.parts["train"] for source in config.sources}
-        own_code = manifest.inputs.get("architecture")
+        data, own_code = training_data(config, memmaps), manifest.inputs.get("architecture")
         identity = manifest.parts["weights"] = weights_identity(manifest.inputs, manifest.config, data)
-        metadata = {"data": data, "sources": {source: memmaps[source].details["source"] for source in config.sources}}
+        metadata = rows_record(config, memmaps)
         self.job = Job(
             config=config,
-            memmaps={source: memmaps[source].folder for source in config.sources},
+            memmaps={site: memmaps[site].folder for site in config.sites},
             folder=draft.work / run_name(identity),
             project_root=root,
             metadata=metadata | ({"code": own_code} if own_code else {}),
@@ -77,7 +77,8 @@ class SaeBuild:
     def _continues(self, log: Logger) -> bool:
         if self.job.config.on_new_data != "continue" or self.draft.force or self.previous is None:
             return False
-        if cause := obstacle(self.previous, self.draft, next(iter(self.memmaps.values())).details["width"]):
+        sites = self.job.config.paired(self.job.config.sources[0])
+        if cause := obstacle(self.previous, self.draft, [self.memmaps[site].details["width"] for site in sites]):
             log.warning(f"{self.draft.key} cannot continue, since {cause}. It is trained anew, with other numbers.")
         return not cause
 
@@ -85,10 +86,13 @@ class SaeBuild:
         assert self.previous is not None
         job, parent = self.job, self.previous.manifest.files[WEIGHTS]["digest"]
         job.start, job.folder = self.previous.folder, self.draft.work / run_name(fingerprint(identity, parent))
-        job.update = plan_update(self.previous, self.draft, self.memmaps, self._tables)
+        job.update = plan_update(self.previous, self.draft, job.config, self.memmaps, self._tables)
         fraction = job.update.new_fraction(job.config)
         job.metadata["lineage"] = {"continues": parent, "update": job.update.number, "new_fraction": fraction}
-        log.info(f"{self.draft.key}: Continuing from the published SAE. {fraction:.1%} of the rows are new to it.")
+        why = f"{fraction:.1%} of the rows are new to it"
+        if job.update.fvu_before is not None:
+            job.metadata["lineage"]["model_moved"], why = True, "A model's weights have changed"
+        log.info(f"{self.draft.key}: Continuing from the published {job.config.family}. {why}.")
 
     def release(self) -> None:
         """Lets the version before be dropped."""
@@ -138,6 +142,13 @@ class SaeBuild:
         summary["resumed_from_step"] = self._finished or summary["resumed_from_step"]
         reused = summary["rows"] * summary["resumed_from_step"] // summary["steps"]
         manifest.work = {"computed": summary["rows"] - reused, "reused": reused}
+
+
+def rows_record(config: SaeConfig, memmaps: dict[str, Artifact]) -> dict[str, Any]:
+    """What a checkpoint says of its rows."""
+    sources = {site: memmaps[site].details["source"] for site in config.sites}
+    paired = {"paired": {source: config.paired(source) for source in config.sources}} if config.family != "SAE" else {}
+    return {"data": training_data(config, memmaps), "sources": sources, **paired}
 
 
 def train_in_passes(

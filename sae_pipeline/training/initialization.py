@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import linear, normalize
 
+from sae_pipeline.evaluation.linear import LeastSquares
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.sae.base import Sae
@@ -18,19 +19,42 @@ _LATENTS_AT_ONCE = 2048
 
 @torch.no_grad()
 def initialize(sae: Sae, normalizer: Normalizer, sample: Tensor) -> None:
-    """Tied directions from data rows and noise, with the encoder scaled so that k of them add up to about a row."""
-    random = torch.Generator().manual_seed(sae.config.seed)
-    trial, pool = normalizer.targets(sample[:256]), sample[256:] if len(sample) > 512 else sample
+    """Directions from data rows and noise, with the encoder scaled so that k of them add up to about a row.
+
+    A transcoder's latent reads a row's input, and writes what the skip leaves of that row's target. Others are tied.
+    """
+    random, wiring = torch.Generator().manual_seed(sae.config.seed), sae.wiring
+    trial, pool = normalizer.normalized(sample[:256]), sample[256:] if len(sample) > 512 else sample
+    if sae.config.skip:
+        _start_skip(sae, normalizer, sample)
+
+    def unexplained(rows: Tensor) -> Tensor:
+        skipped = linear(normalizer.inputs(rows, torch.float32), sae.W_skip, sae.b_dec) if sae.config.skip else 0
+        return rows[:, wiring.targets] - skipped
+
+    def near(rows: Tensor) -> Tensor:
+        copies = len(wiring.widths) if wiring.is_crosscoder else 1  # noise must not set sources apart
+        noise = normalize(torch.randn((len(rows), rows.shape[1] // copies), generator=random).repeat(1, copies))
+        return normalize(_DATA_SHARE * normalize(rows) + (1 - _DATA_SHARE) * noise)
+
     for latents in torch.arange(sae.latents).split(_LATENTS_AT_ONCE):
-        rows = normalize(normalizer.targets(pool[latents % len(pool)]))
-        noise = normalize(torch.randn(rows.shape, generator=random))
-        sae.W_dec[latents] = directions = normalize(_DATA_SHARE * rows + (1 - _DATA_SHARE) * noise)
-        sae.encoder[latents] = normalize(normalizer.inputs(directions, torch.float32))
+        rows = normalizer.normalized(pool[latents % len(pool)])
+        sae.W_dec[latents] = directions = near(unexplained(rows))
+        read = near(rows[:, wiring.inputs]) if wiring.is_transcoder else directions
+        sae.encoder[latents] = normalize(normalizer.inputs(read, torch.float32))
     inputs = normalizer.inputs(trial, torch.float32)
     rebuilt = ops.decode(ops.top_k(inputs, sae.encoder, sae.b_enc, sae.k).relu(), sae.W_dec)
-    best = (rebuilt * trial).sum() / rebuilt.square().sum().clamp(min=1e-30)
+    best = (rebuilt * unexplained(trial)).sum() / rebuilt.square().sum().clamp(min=1e-30)
     sae.encoder.mul_(best.clamp(0.02, 1))
     calibrate(sae, inputs)
+
+
+def _start_skip(sae: Sae, normalizer: Normalizer, sample: Tensor) -> None:
+    fit = LeastSquares()
+    for rows in map(normalizer.normalized, sample.split(4096)):
+        fit.add(normalizer.inputs(rows, torch.float32), rows[:, sae.wiring.targets])
+    for weight, value in zip((sae.W_skip, sae.b_dec), fit.solve(), strict=True):
+        weight.copy_(value)
 
 
 @torch.no_grad()
@@ -39,7 +63,7 @@ def reserve_for_outliers(sae: Sae, normalizer: Normalizer, outliers: Tensor) -> 
 
     Otherwise half the dictionary fires on such a row, and an L1 penalty silences all of it there for good.
     """
-    left = normalize(normalizer.targets(outliers[:256]))
+    left = normalize(normalizer.normalized(outliers[:256]))
     for latent in range(sae.latents - 1, sae.latents - 1 - min(_MOST_RESERVED, sae.latents // 32), -1):
         alike = left @ left.T > _ALIKE
         if not len(left) or alike.sum(1).max() < 2:

@@ -28,6 +28,8 @@ class Update(BaseModel):
     """For the sources where that is known, and some may be old."""
     coefficient: float | None = None
     """The sparsity penalty's, as it ended."""
+    fvu_before: float | None = None
+    """A crosscoder's, if the weights of one of its models have changed since."""
 
     def new_fraction(self, config: SaeConfig) -> float:
         quotas = config.quotas(batch_size=1)
@@ -37,7 +39,7 @@ class Update(BaseModel):
 class Job(BaseModel):
     config: SaeConfig
     memmaps: dict[str, Path]
-    """The version folder of each source."""
+    """The version folder of each site."""
     folder: Path
     """Where it works. Its name is a fingerprint, so other data or settings never find its state."""
     project_root: Path

@@ -66,8 +66,9 @@ class Run:
         self._summary = {"steps": recipe.steps, "rows": self.rows, "resumed_from_step": first}
         self._summary |= {"batch_size": recipe.batch_size, "latents": trainer.sae.latents}
         self._setup = {"lr": recipe.lr, "device": device, "precision": precision}
+        kind = config.architecture if config.family == "SAE" else f"a {config.architecture} {config.family}"
         runtime.log.info(
-            f"{self._label}Training {config.architecture} with {trainer.sae.latents:,} latents for {recipe.steps:,} "
+            f"{self._label}Training {kind} with {trainer.sae.latents:,} latents for {recipe.steps:,} "
             f"steps of {self.rows_per_step:,} rows on {device}, in {precision} with {trainer.kernels}"
         )
         if not (config.balance or config.standardize) and (outweighed := _outweighed(mixture)):

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sae_pipeline.activations.storage.stats import Stats
+from sae_pipeline.activations.storage.stats import Stats, of_columns
 from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.sae.base import Sae, standardize
+from sae_pipeline.sae.wiring import Wiring
 
 
 def geometric_median(points: Tensor, tolerance: float = 1e-5, most_steps: int = 100) -> Tensor:
@@ -30,7 +31,7 @@ def geometric_median(points: Tensor, tolerance: float = 1e-5, most_steps: int = 
 
 @dataclass
 class Normalizer:
-    """targets = scale · (x - origin), and inputs = targets · preconditioner.
+    """normalized = scale · (rows - origin). Targets are columns of that, and inputs are columns times `preconditioner`.
 
     `origin` is where `b_dec` starts, so the trained bias is what it has moved by.
     """
@@ -39,53 +40,73 @@ class Normalizer:
     start: Tensor
     """`origin` in the user's normalized space."""
     preconditioner: Tensor | None
-    scale: float
+    scale: Tensor
+    """By column, with one value for each site."""
     deviation: float
     """The targets' deviation per dimension."""
     standardize: bool
+    wiring: Wiring
 
     @classmethod
-    def fit(cls, config: Training, stats: Stats, sample: Tensor, whiten: float) -> "Normalizer":
+    def fit(cls, config: Training, stats: Stats, sample: Tensor, whiten: float, wiring: Wiring) -> "Normalizer":
         if config.standardize:  # the stored statistics are of other rows than these
             sample = standardize(sample)
             variance, mean = torch.var_mean(sample.double(), 0, correction=0)
             stats = Stats(mean.numpy(), variance.numpy() + 1e-12, len(sample), stats.normalized)
-        shift, scale = stats.transform(config.mean_center, config.target_norm)
-        origin = stats.mean if config.b_dec_init == "mean" else shift
-        if config.b_dec_init == "geometric_median":
-            origin = geometric_median(sample[:8192])
-        preconditioner = _covariance_power((sample - stats.mean) * stats.scale, -whiten) if whiten else None
-        return cls(origin, scale * (origin - shift), preconditioner, scale, scale / stats.scale, config.standardize)
+        origin, shift, scale, to_unit = torch.zeros((4, sample.shape[1]))
+        deviations = []
+        for site in wiring.sites:
+            own = of_columns(stats, site)
+            shift[site], factor = own.transform(config.mean_center, config.target_norm)
+            origin[site] = own.mean if config.b_dec_init == "mean" else shift[site]
+            if config.b_dec_init == "geometric_median":
+                origin[site] = geometric_median(sample[:8192, site])
+            scale[site], to_unit[site] = factor, own.scale
+            deviations.append(factor / own.scale)
+        read = wiring.inputs
+        preconditioner = (
+            _covariance_power((sample[:, read] - stats.mean[read]) * to_unit[read], -whiten) if whiten else None
+        )
+        deviation = deviations[-1] if wiring.is_transcoder else sum(deviations) / len(deviations)
+        return cls(origin, scale * (origin - shift), preconditioner, scale, deviation, config.standardize, wiring)
 
     def on(self, device: str, dtype: torch.dtype) -> "Normalizer":
         preconditioner = None if self.preconditioner is None else self.preconditioner.to(device, dtype)
-        return Normalizer(
-            self.origin.to(device), self.start.to(device), preconditioner, self.scale, self.deviation, self.standardize
-        )
+        origin, start, scale = (each.to(device) for each in (self.origin, self.start, self.scale))
+        return replace(self, origin=origin, start=start, scale=scale, preconditioner=preconditioner)
 
-    def rescaled(self, scale: float) -> "Normalizer":
-        growth = scale / self.scale
-        return replace(self, start=self.start * growth, scale=scale, deviation=self.deviation * growth)
+    def grown(self, growth: float) -> "Normalizer":
+        return replace(self, start=self.start * growth, scale=self.scale * growth, deviation=self.deviation * growth)
 
-    def targets(self, raw: Tensor) -> Tensor:
+    def normalized(self, raw: Tensor) -> Tensor:
         rows = raw.to(torch.float32, copy=True)
         return (standardize(rows) if self.standardize else rows).sub_(self.origin).mul_(self.scale)
 
-    def inputs(self, targets: Tensor, dtype: torch.dtype) -> Tensor:
+    def inputs(self, normalized: Tensor, dtype: torch.dtype) -> Tensor:
+        read = normalized[:, self.wiring.inputs].to(dtype)
         if self.preconditioner is None:
-            return targets.to(dtype)
-        return backend_for(targets.device).product(targets.to(dtype), self.preconditioner.to(dtype))
+            return read.contiguous()
+        return backend_for(read.device).product(read, self.preconditioner.to(dtype))
 
     @torch.no_grad()
     def fold(self, sae: Sae) -> None:
-        """Makes `sae` give the same codes for raw rows that it gave for inputs."""
+        """Makes `sae` give the same codes and predictions for raw rows that it gave for inputs."""
+        read, predicted = self.wiring.inputs, self.wiring.targets
         if self.preconditioner is not None:
-            for part in sae.encoder.split(8192):
+            for part in (*sae.encoder.split(8192), *([sae.W_skip] if sae.config.skip else ())):
                 part.copy_(part @ self.preconditioner.float())
-        sae.b_enc.add_(sae.encoder @ sae.b_dec)
-        sae.encoder.mul_(self.scale)
-        sae.W_dec.div_(self.scale)
-        sae.b_dec.div_(self.scale).add_(self.origin)
+        if not self.wiring.is_transcoder:
+            sae.b_enc.add_(sae.encoder @ sae.b_dec)
+        sae.encoder.mul_(self.scale[read])
+        sae.W_dec.div_(self.scale[predicted])
+        sae.b_dec.div_(self.scale[predicted]).add_(self.origin[predicted])
+        if self.wiring.is_transcoder:
+            sae.b_enc.sub_(sae.encoder @ self.origin[read])
+        if sae.config.skip:
+            sae.W_skip.mul_(self.scale[read]).div_(self.scale[predicted, None])
+            sae.b_dec.sub_(sae.W_skip @ self.origin[read])
+        if self.wiring.is_crosscoder:
+            sae.source_scales.copy_(self.scale[:: self.wiring.widths[0]])
 
 
 def _covariance_power(centred: Tensor, power: float) -> Tensor:

@@ -8,25 +8,29 @@ from torch import Tensor
 
 from sae_pipeline.activations.batches.blend import Blend
 from sae_pipeline.activations.batches.mixture import Mixture, training_rows
-from sae_pipeline.activations.storage.reader import open_activations
+from sae_pipeline.activations.storage.paired import open_rows
 from sae_pipeline.config.saes import Training, default_batch_size, default_rows
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.sae.checkpoint import read_sae
 from sae_pipeline.sae.registry import architecture_class
+from sae_pipeline.sae.wiring import Wiring
+from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.training.job import Job, Update
 from sae_pipeline.training.ranks import Ranks
 from sae_pipeline.training.recipe import Recipe
 from sae_pipeline.training.sample import SAMPLE_ROWS, Sample
 from sae_pipeline.training.step import Trainer
-from sae_pipeline.training.warm_start import WarmStart
+from sae_pipeline.training.warm_start import Usage, WarmStart
 
 _NEW_ROWS = 16384
+_LEAST_CHANGE = 0.05
 
 
 def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
     config = job.config
-    sources = {name: open_activations(path, "train") for name, path in job.memmaps.items()}
+    memmaps = {site: Artifact(path) for site, path in job.memmaps.items()}
+    sources = {name: open_rows([memmaps[site] for site in config.paired(name)], "train") for name in config.sources}
     size = config.batch_size or default_batch_size(default_rows(config, training_rows(sources[config.sources[0]])))
     quotas = config.quotas(size)
     mixture = Mixture(sources, quotas, config.seed, config.shuffle_rows, config.buffer_rows)
@@ -39,17 +43,18 @@ def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
         rows = max(rows - rows % (mixture.batch_size * config.accumulate), 1)
     training = Training(**config.model_dump(include=set(Training.model_fields)))
     previous = read_sae(job.start, job.project_root).requires_grad_(False).to(device) if job.start else None
-    if previous and not training.latents:
-        training = training.model_copy(update={"latents": previous.latents})
-    recipe = Recipe.of(training, mixture.width, rows, mixture.batch_size, job.recipe)
+    wiring = Wiring.of(config, mixture.widths)
+    if not training.latents and (previous or wiring.is_crosscoder):
+        training = training.model_copy(update={"latents": previous.latents if previous else 8 * wiring.widths[0]})
+    recipe = Recipe.of(training, wiring.input_width, rows, mixture.batch_size, job.recipe)
     architecture = architecture_class(config.architecture, job.project_root)
     drawn, numbers = mixture.sample(SAMPLE_ROWS)
-    sample = Sample(drawn, mixture.stats, numbers, mixture.quotas)
+    sample = Sample(drawn, mixture.stats, numbers, mixture.quotas, wiring)
     start = None
     if previous and job.update:
         recipe, start = _for_update(job, job.update, previous, recipe, mixture, drawn)
     elif previous:
-        start = WarmStart.from_other(previous, training, drawn)
+        start = WarmStart.from_other(previous, training, wiring, drawn)
     recipe = replace(recipe, k_start=1) if start else recipe
     return Trainer(architecture, training, recipe, sample, device, ranks, start), mixture
 
@@ -59,7 +64,11 @@ def _for_update(
 ) -> tuple[Recipe, WarmStart]:
     """Also turns the mixture towards the new rows."""
     config, fraction = job.config, update.new_fraction(job.config)
-    recipe, new_rows, random = whole.for_update(fraction), [], np.random.default_rng(config.seed)
+    usage = Usage.of(previous, sample)
+    # Every row of a model that has moved is new, however little it has changed. The rise in error tells how much.
+    old_error = None if update.fvu_before is None else update.fvu_before * usage.variance
+    change = fraction if old_error is None else min(max(2 * (1 - old_error / usage.error), _LEAST_CHANGE), 1)
+    recipe, new_rows, random = whole.for_update(change), [], np.random.default_rng(config.seed)
     for source, quota in config.quotas(whole.batch_size).items():
         length = recipe.steps * config.accumulate * quota
         blend = Blend.of(update.new[source], recipe.steps / whole.steps, length, update.number)
@@ -68,4 +77,4 @@ def _for_update(
         new_rows.append(new[np.sort(random.choice(len(new), min(count, len(new)), replace=False))])
     drawn, dead_rows = torch.cat(new_rows), whole.dead_steps * whole.batch_size * config.accumulate
     drawn = drawn[random.permutation(len(drawn))]
-    return recipe, WarmStart.from_own(previous, sample, drawn, fraction, dead_rows, update.coefficient)
+    return recipe, WarmStart.from_own(previous, usage, drawn, fraction, old_error, dead_rows, update.coefficient)

@@ -9,6 +9,8 @@ from sae_pipeline.sae.base import Defaults, Sae
 from sae_pipeline.sae.registry import BUILT_IN
 
 _STAIRS, _FALLING_SHARE = 8, 0.8
+_SKIP_RATE = 0.1
+"""Every row moves all of a skip, and only a few latents."""
 _SHORTEST_UPDATE, _UPDATE_PER_NEW, _FEWEST_UPDATE_STEPS = 0.1, 2.5, 32
 _LOWEST_UPDATE_RATE, _USUAL_UPDATE_RATE, _UPDATE_ENCODER_RATE = 0.015, 0.05, 4
 
@@ -53,6 +55,7 @@ class Recipe:
         aux_weight = architecture.default_aux_weight if config.aux_weight is None else config.aux_weight
         defaults = architecture.defaults if version > 1 else Defaults()
         defaults = defaults._replace(**config.model_dump(include=set(Defaults._fields) - {"lr"}, exclude_none=True))
+        skip_rate = {"W_skip": _SKIP_RATE} if config.skip else {}
         return cls(
             steps=steps,
             batch_size=batch_size,
@@ -65,7 +68,7 @@ class Recipe:
             dead_steps=math.ceil(dead_rows / rows_per_step),
             version=version,
             nested_dropout=defaults.nested_dropout,
-            rates={"encoder": defaults.encoder_rate, "b_enc": defaults.bias_rate},
+            rates={"encoder": defaults.encoder_rate, "b_enc": defaults.bias_rate} | skip_rate,
             lift=defaults.lift if aux_weight else 0,
             k_start=defaults.k_start,
             recorded={key: value for key, value in defaults.recorded.items() if getattr(config, key) is None},

@@ -22,7 +22,7 @@ class RowScales:
     """For one rank's share of each batch."""
 
     def __init__(self, typical: Sample, normalizer: Normalizer, share: slice, balance: bool, device: str) -> None:
-        parts = [normalizer.targets(rows[:8192]) for rows in typical.by_source()]
+        parts = [normalizer.normalized(rows[:8192]) for rows in typical.by_source()]
         spreads, quotas = [Spread.of(part) for part in parts], torch.tensor(typical.quotas)
         source = torch.repeat_interleave(quotas)[share]
         variances = torch.stack([part.var(0, correction=0).mean() for part in parts])

@@ -21,7 +21,7 @@ from sae_pipeline.hardware import on_device
 from sae_pipeline.models.adapter import ModelAdapter
 from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.loading import load_adapter
-from sae_pipeline.models.provenance import provenances
+from sae_pipeline.models.provenance import Provenance, provenances
 from sae_pipeline.runtime import Progress, Runtime
 from sae_pipeline.store import durable
 from sae_pipeline.store.artifact import Artifact
@@ -33,7 +33,7 @@ from sae_pipeline.training.ranks import Ranks
 
 class _Round(NamedTuple):
     set: str
-    precision: str
+    """Its items are in this set's order, also for the paired sites of other sets."""
     span: tuple[int, int]
     blend: Blend
     seen: str
@@ -44,7 +44,7 @@ class _Request(NamedTuple):
     visit: int
     """The lowest is served first, so that an SAE that resumes further back catches up with the others."""
     round: _Round
-    source: str
+    sites: tuple[str, ...]
     needed: int | None
     units: str
 
@@ -63,7 +63,7 @@ class _SharedPass:
         self._ranks, self._interrupts = ranks, interrupts
         self._sites = {name: each for job in shared.jobs.values() for name, each in provenances(job.metadata).items()}
         self._runs: dict[str, Run] = {}
-        self._rounds: dict[str, Rounds] = {}
+        self._rounds: dict[tuple[str, int | None], Rounds] = {}
         updates = [job.update for job in shared.jobs.values() if job.update]
         self._seen = {seen.digest: seen.path for update in updates for seen in update.seen.values()}
         self._models: dict[tuple[str, str], ModelAdapter] = {}
@@ -108,43 +108,54 @@ class _SharedPass:
         return {self._request(run, source) for run in self._runs.values() for source in run.lacking()}
 
     def _request(self, run: Run, source: str) -> _Request:
-        rows, site = run.mixture.streamed[source], self._sites[source]
+        rows, sites = run.mixture.streamed[source], tuple(run.job.config.paired(source))
         seen = run.job.update.seen[source].digest if run.job.update and source in run.job.update.seen else ""
-        wanted = _Round(source.partition("/")[0], site.precision, rows.stream.span(rows.next_visit), rows.blend, seen)
-        return _Request(rows.next_visit, wanted, source, rows.stream.needed, rows.stream.units)
+        wanted = _Round(source.partition("/")[0], rows.stream.span(rows.next_visit), rows.blend, seen)
+        return _Request(rows.next_visit, wanted, sites, rows.stream.needed, rows.stream.units)
 
     def _compute(self, requests: list[_Request]) -> dict[str, Tensor]:
-        (name, precision, span, blend, seen), log, ranks = requests[0].round, self._runtime.log, self._ranks
-        streamed = self._shared.sets[name]
-        if name not in self._rounds:
-            batcher = InputBatcher(streamed.spec, DatasetUnits(Artifact(streamed.dataset)))
-            self._rounds[name] = Rounds(batcher, requests[0].needed)
-        if any(request.units != self._rounds[name].digest for request in requests):
-            raise StoreError(f"The dataset has changed since shards/{name} was built. Materialize '*'.")
-        if (name, precision) not in self._models:
-            log.info(f"Loading {streamed.spec.config.model} in {precision} on {self._devices[0]}")
-            spec = replace(streamed.spec, leased=tuple(self._devices))
-            self._models[name, precision] = load_adapter(spec, self._devices[0], precision)
+        (leader, span, blend, seen), needed, ranks = requests[0].round, requests[0].needed, self._ranks
+        if any(request.units != self._rounds_of(leader, needed).digest for request in requests):
+            raise StoreError(f"The dataset has changed since shards/{leader} was built. Materialize '*'.")
+        by_model: dict[tuple[str, str], dict[str, Provenance]] = {}
+        for name in sorted({name for request in requests for name in request.sites}):
+            by_model.setdefault((name.partition("/")[0], self._sites[name].precision), {})[name] = self._sites[name]
 
         def is_mine(batch: int) -> bool:
             return batch % ranks.count == ranks.number and not self._interrupts.pending
 
-        sites = {request.source: self._sites[request.source] for request in requests}
-        loaded = self._rounds[name].load(span, blend, self._seen.get(seen))
-        found = self._rounds[name].compute(self._models[name, precision], sites, loaded, is_mine, log)
+        loaded, found = self._rounds_of(leader, needed).load(span, blend, self._seen.get(seen)), dict[str, Tensor]()
+        for (name, precision), sites in by_model.items():
+            model = self._model(name, precision)
+            found |= self._rounds_of(name, needed).compute(model, sites, loaded, is_mine, self._runtime.log)
         self._stop_if_asked()
-        return {source: ranks.sum(rows.to(self._devices[0])) for source, rows in found.items()}
+        return {site: ranks.sum(rows.to(self._devices[0])) for site, rows in found.items()}
+
+    def _rounds_of(self, name: str, needed: int | None) -> Rounds:
+        if (name, needed) not in self._rounds:
+            streamed = self._shared.sets[name]
+            batcher = InputBatcher(streamed.spec, DatasetUnits(Artifact(streamed.dataset)))
+            self._rounds[name, needed] = Rounds(batcher, needed)
+        return self._rounds[name, needed]
+
+    def _model(self, name: str, precision: str) -> ModelAdapter:
+        if (name, precision) not in self._models:
+            spec = replace(self._shared.sets[name].spec, leased=tuple(self._devices))
+            self._runtime.log.info(f"Loading {spec.config.model} in {precision} on {self._devices[0]}")
+            self._models[name, precision] = load_adapter(spec, self._devices[0], precision)
+        return self._models[name, precision]
 
     def _deliver(self, computed: _Round, found: dict[str, Tensor]) -> None:
         checked: set[str] = set()
         for key, run in list(self._runs.items()):
             with self._alone(key):
                 for source in run.lacking():
-                    if source in found and self._request(run, source).round == computed:
-                        if source not in checked:
-                            check_finite(found[source], f"activations.{source.replace('/', '.sites.')}")
-                            checked.add(source)
-                        run.mixture.streamed[source].receive(found[source])
+                    request = self._request(run, source)
+                    if request.round == computed and found.keys() >= set(request.sites):
+                        for site in (site for site in request.sites if site not in checked):
+                            check_finite(found[site], f"activations.{site.replace('/', '.sites.')}")
+                            checked.add(site)
+                        run.mixture.streamed[source].receive(*(found[site] for site in request.sites))
 
     def _advance(self, key: str) -> int:
         """Returns the rows that it trained on."""

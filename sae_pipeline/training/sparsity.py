@@ -14,7 +14,7 @@ class SparsityController:
     def __init__(self, sae: Sae, device: str, known: float | None = None) -> None:
         fixed, self._k = sae.config.coefficient, sae.k
         self.active = sae.penalty_start is not None and fixed is None
-        start = (known or (sae.penalty_start or 1) / sae.width) if fixed is None else fixed
+        start = (known or (sae.penalty_start or 1) / len(sae.b_dec)) if fixed is None else fixed
         self.coefficient = torch.tensor(float(start), device=device)
         self._integral = self.coefficient.log()
 

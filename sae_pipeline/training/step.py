@@ -7,9 +7,10 @@ from torch import Tensor
 
 from sae_pipeline.config.saes import Training
 from sae_pipeline.hardware import has_native_bfloat16
+from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.choice import backend_for, use_fastest_selection
 from sae_pipeline.sae.auxk import aux_errors
-from sae_pipeline.sae.base import Batch, Loss, Sae
+from sae_pipeline.sae.base import Batch, Loss, Sae, new_sae
 from sae_pipeline.sae.registry import BUILT_IN
 from sae_pipeline.training.cuda_graph import CudaGraphStep
 from sae_pipeline.training.initialization import calibrate, initialize, reserve_for_outliers
@@ -50,15 +51,15 @@ class Trainer:
         """Only then is its state fit to be saved."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(config.seed)  # for whatever a user's class draws
-            self.sae = sae = architecture(sample.rows.shape[1], config.model_copy(update=recipe.recorded))
+            self.sae = sae = new_sae(architecture, sample.wiring, config.model_copy(update=recipe.recorded))
         self.dtype = compute_dtype(config, sae.encoder.numel(), device)
         is_first_recipe, share = recipe.version == 1, ranks.share(recipe.batch_size)
         sample = sample if is_first_recipe else sample.typical(config.standardize)
-        normalizer = Normalizer.fit(config, sample.stats, sample.rows, recipe.whiten)
+        normalizer = Normalizer.fit(config, sample.stats, sample.rows, recipe.whiten, sample.wiring)
         normalizer = start.normalizer(normalizer) if start else normalizer
         if start is None or start.sae.latents < sae.latents:
             initialize(sae, normalizer, sample.rows)
-        if start is None and sample.outliers is not None:
+        if start is None and sample.outliers is not None and not sample.wiring.is_transcoder:
             reserve_for_outliers(sae, normalizer, sample.outliers)
         if start:
             start.load_into(sae, normalizer, sample.rows)
@@ -71,8 +72,8 @@ class Trainer:
             normalizer.on(device, self.dtype),
             sample.rows[-8192:].to(device, copy=True),
         )
-        for shared in (self._normalizer.origin, self._normalizer.start, self._normalizer.preconditioner):
-            if shared is not None:
+        for shared in vars(self._normalizer).values():
+            if isinstance(shared, Tensor):
                 ranks.from_first(shared)
         self.positions: dict[str, Tensor] = {}
         """Where it stands in each streamed source."""
@@ -91,7 +92,7 @@ class Trainer:
         self._totals = torch.zeros(4, device=device)
         """Since the last `metrics`: loss, FVU, L0, steps."""
         rows = recipe.batch_size // ranks.count
-        self._row_weights = torch.full((rows,), 1 / sae.width / normalizer.deviation**2 / rows, device=device)
+        self._row_weights = torch.full((rows,), 1 / len(sae.b_dec) / normalizer.deviation**2 / rows, device=device)
         # On an outlier, half the dictionary may pass its thresholds. So few leave most of a batch's codes to the rest.
         has_thresholds = sae.firing_margin(sae.b_enc) is not None
         self._most_outliers = max(sae.k * rows // (4 * sae.latents), 1) if has_thresholds else None
@@ -147,15 +148,18 @@ class Trainer:
 
     def _prepare(self, raw: Tensor, prefixes: Tensor) -> tuple[Batch, Scaled | None]:
         normalizer, ranks, weights = self._normalizer, self._ranks, self._row_weights
-        targets = normalizer.targets(raw)
-        scaled = self._scales.of(targets, self._most_outliers) if self._scales else None
+        rows, predicted = normalizer.normalized(raw), self.sae.wiring.targets
+        scaled = self._scales.of(rows, self._most_outliers) if self._scales else None
+        targets = rows[:, predicted]
         if self.sae.config.loss == "normalized_mse":
-            floor = 1e-6 * self.sae.width * normalizer.deviation**2
-            weights = 1 / len(raw) / (targets + normalizer.start).square().sum(1).clamp(min=floor)
+            floor = 1e-6 * targets.shape[1] * normalizer.deviation**2
+            weights = 1 / len(raw) / (targets + normalizer.start[predicted]).square().sum(1).clamp(min=floor)
             weights = weights * (scaled.scales > 0) if scaled else weights
         elif scaled:
             weights = weights * scaled.scales.square()
-        inputs = normalizer.inputs(targets, self.dtype)
+        inputs = normalizer.inputs(rows, self.dtype)
+        if self.sae.config.skip:
+            targets = targets - ops.dense(inputs, self.sae.W_skip)
         batch = Batch(
             inputs,
             targets,
@@ -238,10 +242,10 @@ class Trainer:
     def export(self) -> Sae:
         """The SAE as it stands, on the CPU, for raw rows."""
         with torch.random.fork_rng(devices=[]):
-            sae = type(self.sae)(self.sae.width, self.sae.config).to(self.sae.b_dec.device)
+            sae = new_sae(type(self.sae), self.sae.wiring, self.sae.config).to(self.sae.b_dec.device)
         sae.load_state_dict(self.sae.state_dict())
         if sae.config.coefficient is None:
-            calibrate(sae, self._normalizer.inputs(self._normalizer.targets(self._calibration_rows), torch.float32))
+            calibrate(sae, self._normalizer.inputs(self._normalizer.normalized(self._calibration_rows), torch.float32))
         if sae.is_ordered and self._ranking and not self._keeps_numbers:
             sae.reorder(self._ranking.places.argsort())
         self._normalizer.fold(sae)

@@ -11,28 +11,36 @@ from sae_pipeline.config.saes import SaeConfig, Training
 from sae_pipeline.hardware import on_device
 from sae_pipeline.models.timing import seconds_each
 from sae_pipeline.sae.registry import architecture_class
+from sae_pipeline.sae.wiring import Wiring
 from sae_pipeline.training.recipe import Recipe
 from sae_pipeline.training.sample import SAMPLE_ROWS, Sample
 from sae_pipeline.training.step import Trainer
 
 
 def time_training(
-    config: SaeConfig, width: int, rows: int, batch_size: int, root: Path, device: str
+    config: SaeConfig, widths: tuple[int, ...], rows: int, batch_size: int, root: Path, device: str
 ) -> dict[str, float]:
     """Seconds to `start`, to `train` on a row and to `encode` one, on random rows."""
-    training = Training(**config.model_dump(include=set(Training.model_fields)))
+    wiring, width = Wiring.of(config, widths), sum(widths)
+    keys = config.model_dump(include=set(Training.model_fields))
+    training = Training.model_validate(keys | {"latents": config.latents or 8 * widths[0]})
     sample = torch.randn((max(SAMPLE_ROWS, batch_size), width), generator=torch.Generator().manual_seed(0))
-    stats, recipe = Stats(np.zeros(width), np.ones(width), len(sample)), Recipe.of(training, width, rows, batch_size)
+    stats, recipe = (
+        Stats(np.zeros(width), np.ones(width), len(sample)),
+        Recipe.of(training, wiring.input_width, rows, batch_size),
+    )
     with on_device(device):
         began = time.perf_counter()
         architecture = architecture_class(config.architecture, root)
-        trainer = Trainer(architecture, training, recipe, Sample.of_one_source(sample, stats, batch_size), device)
+        trainer = Trainer(
+            architecture, training, recipe, Sample.of_one_source(sample, stats, batch_size, wiring), device
+        )
         start, batches = time.perf_counter() - began, sample[: len(sample) // batch_size * batch_size].to(device)
         batches = batches.view(-1, batch_size, width)
         step = seconds_each(
             lambda: trainer.step([batches[trainer.steps_done % len(batches)]] * config.accumulate), device
         )
-        sae, some = trainer.export().to(device), batches[0, :1024]
+        sae, some = trainer.export().to(device), wiring.shaped(batches[0, :1024, wiring.inputs])
         with torch.no_grad():
             encode = seconds_each(lambda: sae.encode(some).nonzero(), device, 0.5) / len(some)
     return {"start": start, "train": step / batch_size / config.accumulate, "encode": encode}

@@ -1,16 +1,20 @@
 """Whether an SAE can continue from its last version, and which of its rows are new."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from sae_pipeline.activations.batches.blend import are_new
 from sae_pipeline.activations.harvest.streaming import training_units
+from sae_pipeline.activations.storage.paired import PairedRows
+from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.models.provenance import IMPORTED
 from sae_pipeline.sae.checkpoint import CONFIG
 from sae_pipeline.store import durable, units
 from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.segments import load_table
 from sae_pipeline.training.history import read_history
@@ -20,6 +24,8 @@ MOST_NEW = 0.5
 """Beyond this share of new rows, retraining is better."""
 _MAKES_ROWS = ("identity", "site", "policy", "items")
 """With another of these in a source's provenance, the same unit gives other rows."""
+_OWN_SPLITS = 0.05
+"""Imported sites are each split by themselves, so their shares of new rows differ a little."""
 
 
 def units_file(number: int) -> str:
@@ -27,44 +33,73 @@ def units_file(number: int) -> str:
     return f"units/{number}.npy"
 
 
-def units_of(memmap: Artifact, dataset: Artifact | None) -> units.Table:
-    """Those of its training rows. A streamed source comes with its dataset."""
+def units_of(memmaps: Sequence[Artifact], dataset: Artifact | None) -> units.Table:
+    """Those of the training rows of a site, or of paired ones. A streamed source comes with its dataset."""
     if dataset:
         items = DatasetUnits(dataset)
-        return items.table[training_units(items, memmap.details["stream"]["needed"])]
-    table = load_table(memmap)
+        return items.table[training_units(items, memmaps[0].details["stream"]["needed"])]
+    if memmaps[1:]:
+        return PairedRows(memmaps, "train").unit_table
+    table = load_table(memmaps[0])
     return table.compress((table["split"] == units.TRAIN) & (table["count"] > 0))
+
+
+def training_data(config: SaeConfig, memmaps: Mapping[str, Artifact]) -> dict[str, str]:
+    """The fingerprint of each site's training rows. An imported partner follows another's split, so all rows count."""
+    found = {site: memmaps[site].manifest.parts["train"] for site in config.sites}
+    for site in found.keys() - config.sources:
+        if memmaps[site].details["source"]["kind"] == IMPORTED:
+            found[site] = fingerprint(found[site], memmaps[site].manifest.parts["val"])
+    return found
 
 
 def record_of(checkpoint: Artifact) -> dict[str, Any]:
     return dict(durable.read_json(checkpoint.folder / CONFIG)["metadata"]["sae_pipeline"])
 
 
-def obstacle(previous: Artifact, draft: Draft, width: int) -> str | None:
+def obstacle(previous: Artifact, draft: Draft, widths: list[int]) -> str | None:
     """Why it cannot continue from that version."""
     old, new = previous.manifest, draft.manifest
     if changed := sorted(key for key in {*old.config, *new.config} if old.config.get(key) != new.config.get(key)):
         return f"`{changed[0]}` has changed"
     if old.inputs.get("architecture") != new.inputs.get("architecture"):
         return "the architecture's code has changed"
-    return None if durable.read_json(previous.folder / CONFIG)["d_in"] == width else "the rows have another width"
+    before = record_of(previous).get("widths") or [durable.read_json(previous.folder / CONFIG)["d_in"]]
+    return None if before == widths else "the rows have another width"
 
 
 def plan_update(
-    previous: Artifact, draft: Draft, memmaps: Mapping[str, Artifact], tables: Mapping[str, units.Table]
+    previous: Artifact,
+    draft: Draft,
+    config: SaeConfig,
+    memmaps: Mapping[str, Artifact],
+    tables: Mapping[str, units.Table],
 ) -> Update:
-    record, new, seen = record_of(previous), {}, {}
+    record, data, new, seen, changed = record_of(previous), training_data(config, memmaps), {}, {}, set[str]()
     for number, (source, table) in enumerate(tables.items()):
         before, now = record["sources"][source], memmaps[source].details["source"]
-        if any(before.get(key) != now.get(key) for key in _MAKES_ROWS):
-            new[source] = 1.0
+        if keys := {key for key in _MAKES_ROWS if before.get(key) != now.get(key)}:
+            new[source], changed = 1.0, changed | keys
+        elif source not in config.sources and now["kind"] != IMPORTED:  # it has the units of the one that it follows
+            new[source] = 0.0
         elif found := _seen_units(previous, number, draft, f"memmaps/{source}", record["data"][source]):
             is_new, seen[source] = are_new(table["id"], found.path, 0), found
             new[source] = float(table["count"][is_new].sum() / table["count"].sum())
         else:
-            new[source] = float(record["data"][source] != memmaps[source].manifest.parts["train"])
+            new[source] = float(record["data"][source] != data[source])
+    for source in config.sources:
+        if any(new[site] > min(new[source] + _OWN_SPLITS, 0.999) for site in config.paired(source)[1:]):
+            new[source] = 1.0  # rows that it has seen have other partners now
+            seen.pop(source, None)
     number = record.get("lineage", {}).get("update", 0) + 1
-    return Update(number=number, new=new, seen=seen, coefficient=read_history(previous.folder)[-1].get("coefficient"))
+    metrics, has_moved = previous.details["metrics"], config.crosscode and changed == {"identity"}
+    return Update(
+        number=number,
+        new={source: new[source] for source in config.sources},
+        seen={source: seen[source] for source in config.sources if source in seen},
+        coefficient=read_history(previous.folder)[-1].get("coefficient"),
+        fvu_before=metrics["fvu_typical"] if has_moved else None,
+    )
 
 
 def _seen_units(previous: Artifact, number: int, draft: Draft, key: str, trained_on: str) -> SeenUnits | None:
@@ -74,7 +109,7 @@ def _seen_units(previous: Artifact, number: int, draft: Draft, key: str, trained
         return SeenUnits(path=previous.folder / name, digest=previous.manifest.files[name]["digest"])
     for memmap in draft.store.readable_versions(key):
         if memmap.manifest.parts["train"] == trained_on and "stream" not in memmap.details:
-            np.save(path := draft.work / f"seen-{number}.npy", units_of(memmap, None)["id"])
+            np.save(path := draft.work / f"seen-{number}.npy", units_of([memmap], None)["id"])
             return SeenUnits(path=path, digest=trained_on)
     return None
 
@@ -84,7 +119,7 @@ def advice(lineage: Mapping[str, Any], changes: Mapping[str, Any], key: str) -> 
     if "continues" not in lineage:
         return None
     kept, gone = changes.get("kept", 1), changes.get("lost", 0) + changes.get("moved", 0)
-    if lineage["new_fraction"] > MOST_NEW:
+    if lineage["new_fraction"] > MOST_NEW and not lineage.get("model_moved"):
         cause = f"{lineage['new_fraction']:.0%} of the rows were new"
     elif gone > kept:
         cause = f"Only {kept / (kept + gone):.0%} of the features were kept"

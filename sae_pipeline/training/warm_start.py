@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from sae_pipeline.activations.storage.outliers import Spread
+from sae_pipeline.activations.storage.outliers import outliers_at_any
 from sae_pipeline.config.saes import Training
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.sae.base import Sae, standardize
+from sae_pipeline.sae.base import NOT_PER_LATENT, Sae, evened, standardize
+from sae_pipeline.sae.wiring import Wiring
 from sae_pipeline.training.initialization import calibrate
 from sae_pipeline.training.normalizer import Normalizer
 
@@ -26,6 +27,9 @@ class Usage:
 
     rows: Tensor
     residuals: Tensor
+    """With a crosscoder's sources at one scale, as in all that follows."""
+    variance: float
+    """Of the targets, summed over their dimensions."""
     frequencies: Tensor
     energies: Tensor
     """[latents]: about what the error per row would rise by without each."""
@@ -35,18 +39,21 @@ class Usage:
     def of(cls, sae: Sae, rows: Tensor) -> "Usage":
         rows = rows[: max(_FEWEST_ROWS, _FIRINGS_PER_LATENT * sae.latents // sae.k)]
         rows = standardize(rows) if sae.config.standardize else rows
-        rows, residuals = rows[~Spread.of(rows).outliers(rows)], []
+        rows, residuals = rows[~outliers_at_any(rows, sae.wiring.sites)], []
         fired, squares = torch.zeros((2, sae.latents), device=sae.b_dec.device)
         for part in rows.to(sae.b_dec.device).split(max((1 << 22) // sae.latents, 64)):
-            codes = sae.encode(part)
+            x, targets = part[:, sae.wiring.inputs], part[:, sae.wiring.targets]
+            codes = sae.encode(sae.wiring.shaped(x))
             row, latent = codes.nonzero(as_tuple=True)
             starts = torch.searchsorted(row, torch.arange(len(part), device=row.device))
             rebuilt = torch.embedding_bag(sae.W_dec, latent, starts, per_sample_weights=codes[row, latent])[0]
-            residuals.append((part - sae.b_dec - rebuilt).cpu())
+            rebuilt = sae.restore(rebuilt, x) if sae.config.skip else rebuilt
+            residuals.append(evened(sae, targets - sae.b_dec - rebuilt).cpu())
             fired += latent.bincount(minlength=sae.latents)
             squares += codes.square_().sum(0)
-        energies = squares * sae.W_dec.square().sum(1)
-        return cls(rows, torch.cat(residuals), fired.cpu() / len(rows), energies.cpu() / len(rows))
+        energies = squares * evened(sae, sae.W_dec).square().sum(1)
+        variance = float(evened(sae, rows[:, sae.wiring.targets]).var(0, correction=0).sum())
+        return cls(rows, torch.cat(residuals), variance, fired.cpu() / len(rows), energies.cpu() / len(rows))
 
     @property
     def error(self) -> float:
@@ -66,9 +73,13 @@ class WarmStart:
     """The rows that reborn latents start from."""
 
     @classmethod
-    def from_other(cls, sae: Sae, config: Training, rows: Tensor) -> "WarmStart":
+    def from_other(cls, sae: Sae, config: Training, wiring: Wiring, rows: Tensor) -> "WarmStart":
         """It is moved to the rows' centre, and to their scale, if that fits them better: as at another layer."""
-        if sae.width != rows.shape[1]:
+        if sae.wiring != wiring and (sae.wiring.widths[1:] or wiring.widths[1:]):
+            raise ConfigError(f"`init_from` is {sae.wiring}, and this is {wiring}. Name another.")
+        if sae.config.skip and not config.skip:
+            raise ConfigError("`init_from` has a skip. Set `skip: true`.")
+        if sae.wiring != wiring:
             raise ConfigError(f"`init_from` has width {sae.width}, and the rows {rows.shape[1]}. Name another SAE.")
         if sae.latents > (config.latents or sae.latents):
             raise ConfigError(
@@ -76,6 +87,8 @@ class WarmStart:
             )
         if sae.config.standardize != config.standardize:
             raise ConfigError(f"`init_from` has `standardize: {str(sae.config.standardize).lower()}`. Set the same.")
+        if wiring.widths[1:]:
+            return cls(sae, Usage.of(sae, rows))
         typical = Usage.of(sae, rows[:2048]).rows
         # We train on rows of unit variance, and fold their scale into the decoder.
         ratio = float(sae.W_dec.norm(dim=1).mean()) / float(typical.var(0).mean().sqrt().clamp(min=1e-30))
@@ -85,14 +98,23 @@ class WarmStart:
 
     @classmethod
     def from_own(
-        cls, sae: Sae, rows: Tensor, new_rows: Tensor, new_fraction: float, dead_rows: int, coefficient: float | None
+        cls,
+        sae: Sae,
+        usage: Usage,
+        new_rows: Tensor,
+        new_fraction: float,
+        old_error: float | None,
+        dead_rows: int,
+        coefficient: float | None,
     ) -> "WarmStart":
-        """`rows` are drawn from all the data. The least useful latents make way, as far as the new rows need it."""
-        usage = Usage.of(sae, rows)
+        """`usage` is on all the data. The least useful latents make way, as far as the new rows need it."""
         if len(new_rows) < 2:
             return cls(sae, usage, True, coefficient)
         new = usage if new_fraction == 1 else Usage.of(sae, new_rows)
-        old_error = (usage.error - new_fraction * new.error) / (1 - new_fraction) if new_fraction < 0.9 else new.error
+        if old_error is None:
+            old_error = (
+                (usage.error - new_fraction * new.error) / (1 - new_fraction) if new_fraction < 0.9 else new.error
+            )
         excess = new_fraction * (new.error - _FAMILIAR * max(old_error, 0))
         novelty = max(excess / max(usage.error, 1e-30), 0)  # the share of the error that is due to their kind
         energies = usage.energies + new_fraction * new.energies
@@ -102,30 +124,40 @@ class WarmStart:
         return cls(sae, usage, True, coefficient, reborn, new)
 
     def normalizer(self, fitted: Normalizer) -> Normalizer:
-        return fitted.rescaled(1 / float(self.sae.W_dec.norm(dim=1).mean())) if self.keeps_scale else fitted
+        decoder = self.sae.W_dec.cpu() * fitted.scale[fitted.wiring.targets]
+        return fitted.grown(1 / float(decoder.norm(dim=1).mean())) if self.keeps_scale else fitted
 
     @torch.no_grad()
     def load_into(self, sae: Sae, normalizer: Normalizer, sample: Tensor) -> None:
         """Undoes `Normalizer.fold`. Any further latents of `sae` stay as they are."""
         old, first = {name: each.cpu() for name, each in self.sae.state_dict().items()}, slice(self.sae.latents)
-        norms = old["W_dec"].norm(dim=1).clamp(min=1e-12)
-        growth = norms * normalizer.scale  # of each code, once its decoder row has unit norm
+        read, predicted = sae.wiring.inputs, sae.wiring.targets
+        decoder, origin, scale = old["W_dec"] * normalizer.scale[predicted], normalizer.origin, normalizer.scale
+        growth = decoder.norm(dim=1).clamp(min=1e-12)  # of each code, once its decoder row has unit norm
         for name, tensor in sae.state_dict().items():
             if name not in old:
                 continue
-            if tensor.shape == (sae.latents,) and name != "b_dec":
+            if tensor.shape == (sae.latents,) and name not in NOT_PER_LATENT:
                 tensor[first] = old[name] * (growth if name in ("threshold", *sae.signal_scaled) else 1)
             elif tensor.shape == old[name].shape:
                 tensor.copy_(old[name])
-        sae.b_dec.copy_((old["b_dec"] - normalizer.origin) * normalizer.scale)
-        sae.W_dec[first], sae.encoder[first] = old["W_dec"] / norms[:, None], old["encoder"] * norms[:, None]
-        sae.b_enc[first] -= sae.encoder[first] @ sae.b_dec
-        if normalizer.preconditioner is not None:
-            sae.encoder[first] @= normalizer.preconditioner.double().inverse().float()
+        sae.b_dec.copy_((old["b_dec"] - origin[predicted]) * scale[predicted])
+        sae.W_dec[first], sae.encoder[first] = decoder / growth[:, None], old["encoder"] * growth[:, None]
+        sae.b_enc[first] += sae.encoder[first] @ (origin[read] - (0 if sae.wiring.is_transcoder else old["b_dec"]))
+        readers = [sae.encoder[first]]
+        if sae.config.skip:
+            sae.W_skip.copy_(old.get("W_skip", 0) * scale[predicted, None])
+            sae.b_dec.add_(sae.W_skip @ origin[read])
+            readers.append(sae.W_skip.data)
+        inverse = None if normalizer.preconditioner is None else normalizer.preconditioner.double().inverse().float()
+        for weight in readers:
+            weight /= scale[read]
+            if inverse is not None:
+                weight.copy_(weight @ inverse)
         if len(self.reborn):
             self._rebirth(sae, normalizer)
         if type(sae) is not type(self.sae) or not self.keeps_scale:
-            calibrate(sae, normalizer.inputs(normalizer.targets(sample[:1024]), torch.float32))
+            calibrate(sae, normalizer.inputs(normalizer.normalized(sample[:1024]), torch.float32))
 
     def _rebirth(self, sae: Sae, normalizer: Normalizer) -> None:
         """Each points at what one new row has left over, and fires on the few rows that are most like that."""
@@ -133,10 +165,11 @@ class WarmStart:
         residuals, random = self.unexplained.residuals, torch.Generator().manual_seed(sae.config.seed)
         picks = torch.multinomial(residuals.square().sum(1) + 1e-20, len(self.reborn), generator=random)
         directions = normalize(residuals[picks])
-        inputs = normalizer.inputs(normalizer.targets(self.unexplained.rows[:2048]), torch.float32)
-        encoder = normalize(normalizer.inputs(directions, torch.float32)) * sae.encoder.norm(dim=1).median()
+        inputs = normalizer.inputs(normalizer.normalized(self.unexplained.rows[:2048]), torch.float32)
+        read = normalizer.normalized(self.unexplained.rows[picks]) if sae.wiring.is_transcoder else directions
+        encoder = normalize(normalizer.inputs(read, torch.float32)) * sae.encoder.norm(dim=1).median()
         for name, tensor in sae.state_dict().items():
-            if tensor.shape == (sae.latents,) and name != "b_dec":
+            if tensor.shape == (sae.latents,) and name not in NOT_PER_LATENT:
                 tensor[self.reborn] = tensor.median()
         weakest = (inputs[:256] @ sae.encoder.T + sae.b_enc).topk(sae.k).values[:, -1].median()
         rank = max(round(len(inputs) * sae.k / sae.latents), 1)

@@ -5,9 +5,10 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from sae_pipeline import quickstart
 from sae_pipeline.cli import app
 from sae_pipeline.errors import PipelineError
+from sae_pipeline.quickstart import writing
+from sae_pipeline.quickstart.request import Request
 from sae_pipeline_tests import tiny
 
 
@@ -19,7 +20,7 @@ def command(tmp_path, monkeypatch):
 
 def test_text_to_a_report_and_a_second_run_does_nothing(command, tmp_path, gpt2, monkeypatch):
     tiny.write_texts(tmp_path / "text", range(12), size=600)
-    monkeypatch.setattr(quickstart, "MOST_CACHED_BYTES", 1000)
+    monkeypatch.setattr(writing, "MOST_CACHED_BYTES", 1000)
     arguments = ["train", gpt2, "text", "--layers", "0,2", "--context", 32, "--latents", 32, "--k", 4, "--out", "run"]
     first = command(*arguments)
     assert "has 3 blocks, transformer.h.*" in first
@@ -43,10 +44,10 @@ def test_the_kind_is_found(tmp_path, dino, kind):
         (tmp_path / "data").mkdir()
         (tmp_path / "data/a.json").write_text(json.dumps([{"messages": tiny.conversation(0)}]))
     request, said = (
-        quickstart.Request(str(dino if kind == "images" else tmp_path / "model"), str(tmp_path / "data")),
+        Request(str(dino if kind == "images" else tmp_path / "model"), str(tmp_path / "data")),
         [],
     )
-    written = yaml.safe_load(quickstart.write_project(request, tmp_path / "run", "cpu", said.append).read_text())
+    written = yaml.safe_load(writing.write_project(request, tmp_path / "run", "cpu", said.append).read_text())
     assert written["datasets"]["data"]["kind"] == kind
     assert written["activations"]["model"]["sites"] == {
         "resid": "encoder.layer.0" if kind == "images" else "transformer.h.0"

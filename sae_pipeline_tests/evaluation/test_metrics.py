@@ -10,7 +10,8 @@ from sae_pipeline.config.saes import SaeConfig, Training
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.evaluation.coding import spread
 from sae_pipeline.evaluation.probe import MOST_CLASSES, sparse_probe
-from sae_pipeline.evaluation.reconstruction import measure, open_sources
+from sae_pipeline.evaluation.reconstruction import measure
+from sae_pipeline.evaluation.sources import open_sources
 from sae_pipeline.evaluation.splice import splice_metrics
 from sae_pipeline.evaluation.tracing import trace_rows
 from sae_pipeline.identities import Identities

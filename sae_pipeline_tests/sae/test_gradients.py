@@ -11,9 +11,10 @@ from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.deferred import Deferred
 from sae_pipeline.kernels.portable import Portable
 from sae_pipeline.sae.auxk import aux_errors
-from sae_pipeline.sae.base import Batch
+from sae_pipeline.sae.base import Batch, new_sae
 from sae_pipeline.sae.jumprelu import jump
 from sae_pipeline.sae.registry import BUILT_IN
+from sae_pipeline.sae.wiring import Wiring
 
 ROWS, WIDTH, LATENTS, K, COEFFICIENT, BANDWIDTH = 24, 10, 64, 3, 0.3, 0.7
 
@@ -56,9 +57,9 @@ def dense_loss(config, p, x, target, weights):
     return error(codes) + COEFFICIENT * step.sum(1).mean()
 
 
-def random_sae(config, device):
+def random_sae(config, device, wiring=None):
     torch.manual_seed(1)
-    sae = BUILT_IN[config.architecture](WIDTH, config)
+    sae = new_sae(BUILT_IN[config.architecture], wiring or Wiring((WIDTH,)), config)
     for name, parameter in sae.named_parameters():
         parameter.data = 1 + torch.rand_like(parameter) if name == "threshold" else 0.4 * torch.randn_like(parameter)
     return sae.to(device), {name: p.detach().to(device).double().requires_grad_() for name, p in sae.named_parameters()}
@@ -112,6 +113,25 @@ def test_sparse_gradients_equal_dense_autograds(settings, mode):
     assert_same_gradients(sae, deferred, reference)
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_skip_transcoders_gradients_equal_dense_autograds(architecture, mode):
+    extra = {"bandwidth": BANDWIDTH} if architecture == "jumprelu" else {}
+    config = Training(architecture=architecture, latents=LATENTS, k=K, skip=True, **extra)
+    device = "cuda" if mode == "cuda" else "cpu"
+    sae, p = random_sae(config, device, Wiring((WIDTH, 7), is_transcoder=True))
+    names = ("encoder", "W_dec") if mode in ("deferred", "cuda") else ()
+    deferred = {name: Deferred(getattr(sae, name), torch.float32) for name in names}
+    x, y, weights = (
+        each.to(device) for each in (torch.randn(ROWS, WIDTH), torch.randn(ROWS, 7), torch.rand(ROWS) / ROWS)
+    )
+
+    left = y - ops.dense(x, sae.W_skip)
+    sae.loss(Batch(x, left, weights, x.new_tensor(COEFFICIENT), capacity=ROWS * LATENTS)).total.backward()
+    dense_loss(config, p, x.double(), y.double() - x.double() @ p["W_skip"].T, weights.double()).backward()
+    assert p["W_skip"].grad.any()
+    assert_same_gradients(sae, deferred, p)
+
+
 @pytest.mark.parametrize("architecture", ["topk", "relu", "matryoshka"])
 def test_ranked_and_scaled_gradients_equal_dense_autograds(architecture, mode):
     device = "cuda" if mode == "cuda" else "cpu"
@@ -120,7 +140,9 @@ def test_ranked_and_scaled_gradients_equal_dense_autograds(architecture, mode):
     deferred = {name: Deferred(getattr(sae, name), torch.float32) for name in names}
     x, target, weights, scales = (torch.rand(ROWS, *shape).to(device) for shape in ([WIDTH], [WIDTH], [], []))
     places, prefixes = torch.randperm(LATENTS).to(device), torch.randint(LATENTS + 1, (ROWS,)).to(device)
-    batch = Batch(x, target, weights, x.new_tensor(COEFFICIENT), capacity=ROWS * LATENTS, k=2 * K)
+    given = target.clone().requires_grad_()
+    target = learning = target.double().requires_grad_()
+    batch = Batch(x, given, weights, x.new_tensor(COEFFICIENT), capacity=ROWS * LATENTS, k=2 * K)
     batch.scales, batch.places, batch.prefixes = scales, places, prefixes
 
     def error(rebuilt):
@@ -130,7 +152,8 @@ def test_ranked_and_scaled_gradients_equal_dense_autograds(architecture, mode):
     if architecture == "matryoshka":
         codes, ends = keep_top(pre.flatten(), 2 * K * ROWS).view_as(pre), (0, 2, 6, 14, 30, 64)
         parts = [codes * ((places >= low) & (places < high)) @ p["W_dec"] for low, high in pairwise(ends)]
-        parts[0] = parts[0] + p["b_dec"]
+        parts[0] = parts[0] + p["b_dec"] + target.detach() - target  # a skip goes with the first group
+        target = target.detach()
         inner = sum(error(parts[at] + sum(part.detach() for part in parts[:at])) for at in range(4))
         expected = (inner + error(sum(parts))) / 5
     else:
@@ -141,6 +164,7 @@ def test_ranked_and_scaled_gradients_equal_dense_autograds(architecture, mode):
     loss.backward()
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    torch.testing.assert_close(given.grad.double(), learning.grad, rtol=1e-4, atol=1e-4)
     assert_same_gradients(sae, deferred, p)
 
 

@@ -10,13 +10,12 @@ from sae_pipeline.training.sample import Sample
 from sae_pipeline.training.step import Trainer
 
 
-def make_trainer(rows, steps=100, batch_size=128, device="cpu", **settings):
+def make_trainer(rows, steps=100, batch_size=128, device="cpu", wiring=None, start=None, **settings):
     config = Training(**{"latents": 64, "k": 3} | settings)
     stats = Stats(rows.double().mean(0).numpy(), rows.double().var(0, correction=0).numpy(), len(rows))
     recipe = Recipe.of(config, rows.shape[1], steps * batch_size * config.accumulate, batch_size)
-    return Trainer(
-        BUILT_IN[config.architecture], config, recipe, Sample.of_one_source(rows[:8192], stats, batch_size), device
-    )
+    sample = Sample.of_one_source(rows[:8192], stats, batch_size, wiring)
+    return Trainer(BUILT_IN[config.architecture], config, recipe, sample, device, start=start)
 
 
 def run(trainer, rows, steps=None):

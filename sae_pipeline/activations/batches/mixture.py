@@ -14,6 +14,7 @@ from sae_pipeline.activations.batches.prefetch import prefetched
 from sae_pipeline.activations.batches.quotas import Quotas
 from sae_pipeline.activations.batches.row_stream import BlendedStream, RowStream
 from sae_pipeline.activations.batches.streamed_rows import StreamedRows
+from sae_pipeline.activations.storage.paired import widths_of
 from sae_pipeline.activations.storage.reader import Activations, divided
 from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.errors import ConfigError
@@ -36,8 +37,8 @@ class Mixture:
     ) -> None:
         """A streamed source comes as its stored sample."""
         names = sorted(sources)
-        if len({rows.width for rows in sources.values()}) > 1:
-            widths = ", ".join(f"{name} has width {sources[name].width}" for name in names)
+        if len(set(map(widths_of, sources.values()))) > 1:
+            widths = ", ".join(f"{name} has width {' → '.join(map(str, widths_of(sources[name])))}" for name in names)
             raise ConfigError(f"Sources of unequal widths cannot be mixed: {widths}. Remove some from `data`.")
         self._quotas = Quotas({name: quotas[name] for name in names})
         self._shuffling = shuffle_rows, buffer_rows
@@ -51,6 +52,7 @@ class Mixture:
             if (stream := sources[name].stream)
         }
         self._seed, self.batch_size, self.width = seed, self._quotas.batch_size, sources[names[0]].width
+        self.widths = widths_of(sources[names[0]])
         self.stats = Stats.mix([sources[name].stats for name in names], [quotas[name] for name in names])
         self.variances = {name: float(sources[name].stats.variance.sum()) for name in names}
         self.batches_per_epoch = self._quotas.batches_per_epoch(

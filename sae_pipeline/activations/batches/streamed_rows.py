@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from sae_pipeline.activations.storage.stream import Stream
 
 
 class _Held(NamedTuple):
-    rows: Tensor
+    sites: Sequence[Tensor]
+    """Several, if they are paired."""
     order: Tensor
     """Of the rows that are still to be taken."""
 
@@ -42,18 +44,20 @@ class StreamedRows:
     def next_visit(self) -> int:
         return int(self.position[0]) + len(self._held)
 
-    def receive(self, rows: Tensor) -> None:
-        """The rows of `next_visit`."""
-        order = np.random.default_rng([*self._seed, self.next_visit]).permutation(len(rows))
+    def receive(self, *sites: Tensor) -> None:
+        """The rows of `next_visit`, at each of the paired sites."""
+        (count,) = {len(rows) for rows in sites}
+        order = np.random.default_rng([*self._seed, self.next_visit]).permutation(count)
         taken = 0 if self._held else int(self.position[1])
-        self._held.append(_Held(rows, torch.from_numpy(order[taken:]).to(rows.device)))
+        self._held.append(_Held(sites, torch.from_numpy(order[taken:]).to(sites[0].device)))
 
     def take(self, count: int) -> Tensor:
         parts = []
         while count:
-            rows, order = self._held[0]
-            parts.append(rows.index_select(0, order[:count]))
-            self._held[0], count = _Held(rows, order[count:]), count - len(parts[-1])
+            sites, order = self._held[0]
+            first, *partners = (rows.index_select(0, order[:count]) for rows in sites)
+            parts.append(torch.cat([first, *partners], 1) if partners else first)
+            self._held[0], count = _Held(sites, order[count:]), count - len(parts[-1])
             self.position[1] += len(parts[-1])
             if not len(self._held[0].order):
                 self._held.popleft()
@@ -62,6 +66,7 @@ class StreamedRows:
 
     def let_go(self) -> None:
         """Copies the few rows that are left, so that their round can be freed before the next is computed."""
-        for at, (rows, order) in enumerate(list(self._held)):
-            if len(order) < len(rows):
-                self._held[at] = _Held(rows.index_select(0, order), torch.arange(len(order), device=rows.device))
+        for at, (sites, order) in enumerate(list(self._held)):
+            if len(order) < len(sites[0]):
+                left = [rows.index_select(0, order) for rows in sites]
+                self._held[at] = _Held(left, torch.arange(len(order), device=order.device))

@@ -41,6 +41,12 @@ class Record(NamedTuple):
         rows, where = member_rows(data, f"{path}: {member.name}", channel_axis)
         return Rows(to_storage(rows, dtype, f"{path}: {member.name}"), where)
 
+    def key(self, by_module: bool) -> bytes:
+        """The same for each member of a record, and for sites that are named by module, in each tar of a folder."""
+        tar, (folder, _, name) = ListedFile(*self.tar), self.member[0].rpartition("/")
+        place = [tar.root, tar.path.rpartition("/")[0] if by_module else tar.path, folder, name.partition(".")[0]]
+        return units.unit_id(repr(place).encode())
+
 
 def read_records(shards: Artifact, site: str) -> list[Record]:
     """In the order of the site's unit table."""

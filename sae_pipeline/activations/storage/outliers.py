@@ -1,5 +1,6 @@
 """Outlier rows: a few that lie so far out that they would outweigh all others."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -36,3 +37,8 @@ class Spread(NamedTuple):
     def outliers(self, rows: Tensor) -> Tensor:
         """[rows], boolean."""
         return self.distances(rows) > MEDIANS * self.typical
+
+
+def outliers_at_any(rows: Tensor, sites: Sequence[slice]) -> Tensor:
+    """[rows], boolean. `sites` are the columns of paired rows."""
+    return torch.stack([Spread.of(rows[:, site]).outliers(rows[:, site]) for site in sites]).any(0)

@@ -1,6 +1,7 @@
 """Normalization statistics of a training split."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -61,3 +62,13 @@ class Stats:
         shift, scale = self.transform(mean_center, target_norm)
         x = torch.as_tensor(x)
         return x / scale + shift.to(x.device)
+
+
+def side_by_side(parts: Sequence[Stats]) -> Stats:
+    """Of paired rows. Their sites are always scaled, so that each counts alike."""
+    means, variances = [part._mean for part in parts], [part._variance for part in parts]
+    return Stats(np.concatenate(means), np.concatenate(variances), parts[0].count)
+
+
+def of_columns(stats: Stats, columns: slice) -> Stats:
+    return Stats(stats._mean[columns], stats._variance[columns], stats.count, stats.normalized)

@@ -43,7 +43,8 @@ async function changesPage(summary) {
     card("Versions", table(["Version", "Made by", "Steps", "Features"], history, [2])));
 }
 
-function howMade({how, new_fraction, init_from}) {
+function howMade({how, new_fraction, init_from, model_moved}) {
+  if (model_moved) return "Continuing, after a model's weights changed";
   if (how === "imported") return "Importing a checkpoint";
   return how === "continued" ? `Continuing, with ${percent(new_fraction)} new rows` : `Training${init_from ? ` from ${init_from}` : ""}`;
 }

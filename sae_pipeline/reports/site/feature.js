@@ -15,6 +15,7 @@ async function featurePage(summary, number) {
     el("span", "clipped", featureLink(other), " ", summary.atoms && atom(summary, other), lazyLabel(summary, other)), el("span", "note", cosine.toFixed(2))));
   const side = el("div", "",
     card("", navigation, naming(feature), summary.atoms && el("div", "", atom(summary, number, "large")), feature.tokens.map(chip), facts, past(summary, feature), seeds, histogram),
+    summary.diff && diffFacts(summary, feature, number),
     card("Name it", el("p", "note", `Add this line to ${summary.people.file}, beside the project file, and build.`), el("code", "whole", `${number}@${feature.id}: your label`)),
     feature.promotes.length > 0 && card("Effect on the next token", el("div", "pair", tokenList("promotes", feature), tokenList("suppresses", feature))),
     card("Nearest by decoder cosine", nearest));

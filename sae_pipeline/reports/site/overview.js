@@ -6,7 +6,7 @@ async function overviewPage(summary, query) {
   if (!overview) {
     const features = featureTable(summary);
     const warnings = [...summary.doubts, ...summary.metrics.warnings, summary.advice].filter(Boolean).map(text => el("p", "card warning", text.replaceAll("`", "")));
-    const node = el("div", "", warnings, unplaced(summary), metricTiles(summary), changesLine(summary), curves(summary), sourceTable(summary.metrics), otherData(summary), atomSheet(summary), features.node);
+    const node = el("div", "", warnings, unplaced(summary), summary.diff && await diffCards(summary), metricTiles(summary), changesLine(summary), curves(summary), sourceTable(summary.metrics), otherData(summary), atomSheet(summary), features.node);
     overview = {node, features};
   }
   await overview.features.show(query);
@@ -19,7 +19,7 @@ function metricTiles(summary) {
   const tile = (title, value, ...notes) => el("div", "card", el("h3", "", title), el("b", "", value), notes.filter(Boolean).map(note => el("p", "note", note)));
   const error = (value, unit = "") => value !== null && `± ${+value.toPrecision(1)}${unit} standard error`;
   return el("div", "tiles",
-    tile(summary.isForeign ? "FVU" : m.split === "val" ? "Held-out FVU" : "Training FVU", m.fvu.toFixed(3), error(m.fvu_se), `PCA at this L0: ${m.pca_fvu.toFixed(3)}`),
+    tile(summary.isForeign ? "FVU" : m.split === "val" ? "Held-out FVU" : "Training FVU", m.fvu.toFixed(3), error(m.fvu_se), m.linear_fvu === undefined ? `PCA at this L0: ${m.pca_fvu.toFixed(3)}` : `Best linear map: ${m.linear_fvu.toFixed(3)}`),
     m.outlier_fraction > 0 && tile("Without outliers", m.fvu_typical.toFixed(3), `FVU without ${percent(m.outlier_fraction)} of the rows`),
     m.ce_recovered !== null && tile("CE recovered", percent(m.ce_recovered), error(m.ce_recovered_se && 100 * m.ce_recovered_se, "%"), `${m.ce_clean.toFixed(2)} → ${m.ce_spliced.toFixed(2)} nats · KL ${m.kl.toFixed(2)}`),
     m.output_change !== null && tile("Output change", percent(m.output_change), `Mean ablation: ${percent(m.output_change_ablated)}`),
@@ -40,7 +40,8 @@ function curves({history, curves: titles, columns}) {
 }
 
 function metricTable(title, byName) {
-  const columns = {fvu: "FVU", fvu_typical: "Without outliers", pca_fvu: "PCA FVU", l0: "L0", dead_fraction: "Unused share", ce_recovered: "CE recovered", rows: "Rows"};
+  const baseline = "linear_fvu" in byName[0][1] ? {linear_fvu: "Linear map FVU"} : {pca_fvu: "PCA FVU"};
+  const columns = {fvu: "FVU", fvu_typical: "Without outliers", ...baseline, l0: "L0", dead_fraction: "Unused share", ce_recovered: "CE recovered", rows: "Rows"};
   const rows = byName.map(([name, own]) => [name, ...Object.keys(columns).map(key => own[key] == null ? "–" : (key === "rows" ? whole : short)(own[key]))]);
   return table([title, ...Object.values(columns)], rows, [1, 2, 3, 4, 5, 6, 7]);
 }

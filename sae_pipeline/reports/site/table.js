@@ -3,7 +3,8 @@
 const PAGE_ROWS = 25;
 
 // The tiles and the histogram count with these too.
-function filtersOf({columns: {density, labelled, status}, dense, statuses, versions}) {
+function filtersOf(summary) {
+  const {columns: {density, labelled, status}, dense, statuses, versions} = summary;
   const filters = {
     typical: ["Typical features", at => density[at] >= 1e-4 && density[at] <= 0.02],
     alive: ["All that fire", at => density[at] > 0],
@@ -11,6 +12,7 @@ function filtersOf({columns: {density, labelled, status}, dense, statuses, versi
     rare: ["Rare (under 0.01%)", at => density[at] > 0 && density[at] < 1e-4],
     dead: ["Dead (never fire)", at => density[at] === 0],
     all: ["All", () => true],
+    ...summary.diff && diffFilters(summary),
   };
   for (const [name, title] of [["person", "Labelled by a person"], ["reliable", "Reliable label"], ["unreliable", "Unreliable label"]]) {
     if (labelled.includes(LABELLED.indexOf(name))) filters[name] = [title, at => LABELLED[labelled[at]] === name];
@@ -26,8 +28,8 @@ const countOf = (summary, filter) => summary.columns.density.reduce((sum, _, at)
 function featureTable(summary) {
   const {columns, filters} = summary, numbers = [...columns.density.keys()];
   const defaults = {q: "", filter: countOf(summary, "typical") ? "typical" : "alive", sort: "-max", page: "1"};
-  const titles = {number: "Feature", label: columns.labelled.some(Boolean) ? "Label" : "Fires on", score: "Score", density: "Density", max: "Largest", reproduced: "Reproduced", example: "Strongest"};
-  const sortable = ["number", ...["score", "density", "max", "reproduced"].filter(key => columns[key])];
+  const titles = {number: "Feature", label: columns.labelled.some(Boolean) ? "Label" : "Fires on", score: "Score", density: "Density", max: "Largest", reproduced: "Reproduced", relative_norm: "Relative norm", example: "Strongest"};
+  const sortable = ["number", ...["score", "density", "max", "reproduced", "relative_norm"].filter(key => columns[key])];
   const keys = Object.keys(titles).filter(key => sortable.includes(key) || key === "label" || key === "example");
   let state = defaults, drawing = 0;
 
@@ -93,6 +95,7 @@ async function featureRow(summary, number, keys, titles) {
     density: percent(density),
     max: short(max),
     reproduced: reproduced === null ? "–" : percent(reproduced),
+    relative_norm: feature.relative_norm?.toFixed(2),
     example: best && (best.tokens ? shadedText(best, max, 7, 3) : best.grid === undefined ? provenance(best) : el("div", "strip", examples.map(heatMap))),
   };
   return el("tr", "", keys.map(key => summary.columns[key] ? titled(el("td", "number", cells[key]), titles[key]) : el("td", `of-${key}`, cells[key])));

@@ -24,7 +24,10 @@ def read(folder: Path, location: str) -> Weights:
         return Weights("jumprelu", tensors, Foreign("Gemma Scope"), subtracts_bias=False)
     size, tuning, kind, rest = release.groups()
     if kind == "transcoders":
-        raise DataError(f"{location} is a transcoder, which cannot be opened. Give an SAE.")
+        raise DataError(
+            f"{location} is a transcoder that reads its MLP's input before the norm's gain, "
+            "which no module gives. Give an SAE."
+        )
     layer, l0 = re.search(r"layer_(\d+)", rest), re.search(r"average_l0_(\d+)", rest)
     hook = f"blocks.{layer[1]}.{_HOOKS[kind]}" if layer else None
     if "/embedding/" in rest:  # it saw the embeddings before Gemma multiplies them by the root of the width

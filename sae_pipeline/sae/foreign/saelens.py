@@ -1,6 +1,7 @@
 """SAELens's `cfg.json` and `sae_weights.safetensors`, of any version."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,13 @@ from sae_pipeline.models.foreign import Foreign
 from sae_pipeline.models.hook_names import hub_name
 from sae_pipeline.sae.foreign.weights import ARCHITECTURES, Weights
 
+TRANSCODERS = {
+    ("standard", False): "transcoder",
+    ("standard", True): "skip_transcoder",
+    ("jumprelu", False): "jumprelu_transcoder",
+    ("jumprelu", True): "jumprelu_skip_transcoder",
+}
+"""By the SAE whose codes it has, and whether it has a skip."""
 _CENTRED_RELEASES = (
     "GPT2-Small-SAEs-Reformatted",
     "GPT2-Small-Feature-Splitting-Experiment-Layer-8",
@@ -24,6 +32,8 @@ _CHANGED_BY = {"fold_ln": r"hook_normalized|mlp\.hook_in", "fold_value_biases": 
 def read(description: dict[str, Any], tensors: dict[str, Tensor], location: str) -> Weights:
     stated = description | (description.get("metadata") or {})  # before version 6 it is all in one
     name, options = stated.get("architecture", "standard"), stated.get("activation_fn_kwargs") or {}
+    plain = next((plain for (plain, _), own in TRANSCODERS.items() if own == name), None)
+    name, is_transcoder = plain or name, plain is not None
     function = stated.get("activation_fn_str") or stated.get("activation_fn") or "relu"
     name, k = ("topk", options["k"]) if function == "topk" else (name, stated.get("k"))
     normalization = stated.get("normalize_activations") or "none"
@@ -33,7 +43,7 @@ def read(description: dict[str, Any], tensors: dict[str, Tensor], location: str)
         f"activation_fn: {function}": function not in ("relu", "topk"),
         "signed: true": options.get("signed"),
         f"normalize_activations: {normalization}": normalization
-        not in ("none", "expected_average_only_in", "layer_norm"),
+        not in (("none",) if is_transcoder else ("none", "expected_average_only_in", "layer_norm")),
     }
     for setting in filter(refused.get, refused):
         raise DataError(
@@ -50,9 +60,23 @@ def read(description: dict[str, Any], tensors: dict[str, Tensor], location: str)
         tensors["W_enc"] *= norms
         tensors["W_dec"] /= norms[:, None]
     foreign, subtracts = _foreign(stated, k, location), stated.get("apply_b_dec_to_input", True)
+    if is_transcoder:
+        return Weights(name, tensors, _with_target(foreign, stated, location), is_transcoder=True)
     return Weights(
         name, tensors, foreign, subtracts, normalization == "layer_norm", normalization == "expected_average_only_in"
     )
+
+
+def _with_target(foreign: Foreign, stated: dict[str, Any], location: str) -> Foreign:
+    hook = stated.get("hook_name_out") or ""
+    is_centred = (stated.get("model_from_pretrained_kwargs") or {}).get("center_writing_weights")
+    if foreign.center_writing_weights or (is_centred and re.search(_WRITTEN, hook)):
+        raise DataError(
+            f"{location} was trained with `center_writing_weights`, which changes its rows. No Hugging Face model has "
+            "those. To open it for rows of your own from TransformerLens, remove that key from cfg.json."
+        )
+    module = (stated.get("hf_hook_name_out") or "").removesuffix(".output")
+    return replace(foreign, target_hook=hook or None, target_module=module or None)
 
 
 def _foreign(stated: dict[str, Any], k: float | None, location: str) -> Foreign:

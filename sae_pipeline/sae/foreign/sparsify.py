@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,16 @@ WEIGHTS = "sae.safetensors"
 
 
 def read(description: dict[str, Any], tensors: dict[str, Tensor], folder: Path, location: str) -> Weights:
-    for key, plain in {"activation": "topk", "transcode": False, "skip_connection": False, "signed": False}.items():
+    is_transcoder = bool(description.get("transcode"))
+    for key, plain in {
+        "activation": "topk",
+        "signed": False,
+        **({} if is_transcoder else {"skip_connection": False}),
+    }.items():
         if (value := description.get(key, plain)) != plain:
             raise DataError(
-                f"{location} has `{key}: {json.dumps(value)}`, which cannot be opened. Give a plain TopK SAE."
+                f"{location} has `{key}: {json.dumps(value)}`, which cannot be opened. Give a plain TopK SAE or "
+                "transcoder."
             )
     tensors["W_enc"], tensors["b_enc"] = tensors.pop("encoder.weight").T, tensors.pop("encoder.bias")
     run = json.loads(file.read_bytes()) if (file := folder.parent / "config.json").is_file() else {}
@@ -33,7 +40,9 @@ def read(description: dict[str, Any], tensors: dict[str, Tensor], folder: Path, 
         context=run.get("ctx_len"),
         l0=description["k"],
     )
-    return Weights("topk", tensors, foreign)
+    if is_transcoder:
+        foreign = replace(foreign, signal="input", target_module=foreign.module)
+    return Weights("topk", tensors, foreign, is_transcoder=is_transcoder)
 
 
 def sparsify_form(sae: Sae) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -43,14 +52,19 @@ def sparsify_form(sae: Sae) -> tuple[dict[str, Any], dict[str, Tensor]]:
             f"sparsify has only plain TopK, and this SAE is {config.architecture} or has `standardize` or `soft_cap`. "
             "Load it with sae_pipeline.load_sae instead."
         )
-    description = {
+    if sae.wiring.is_crosscoder or len(set(sae.wiring.widths)) > 1:
+        raise ConfigError(f"sparsify has nothing like {sae.wiring}. Load it with sae_pipeline.load_sae instead.")
+    description: dict[str, Any] = {
         "d_in": sae.width,
         "num_latents": sae.latents,
         "k": sae.k,
         "activation": "topk",
         "normalize_decoder": False,
     }
+    if sae.wiring.is_transcoder:
+        description |= {"transcode": True, "skip_connection": bool(config.skip)}
     return description, {
+        **({"W_skip": sae.W_skip} if config.skip else {}),
         "encoder.weight": sae.encoder,
         "encoder.bias": sae.b_enc,
         "W_dec": sae.W_dec,

@@ -7,12 +7,12 @@ from torch import Tensor
 from sae_pipeline.config.saes import Conventions, Training
 from sae_pipeline.errors import ConfigError, DataError
 from sae_pipeline.models.foreign import Foreign
-from sae_pipeline.sae.base import Sae
+from sae_pipeline.sae.base import Sae, new_sae
 from sae_pipeline.sae.registry import BUILT_IN
+from sae_pipeline.sae.wiring import Wiring
 
 ARCHITECTURES = {opened: name for name, each in BUILT_IN.items() if (opened := vars(each).get("opens_saelens"))}
 """Ours, by SAELens's names."""
-_MATRICES = ("W_enc", "W_dec", "b_dec")
 
 
 def load_saelens_tensors(sae: Sae, tensors: dict[str, Tensor]) -> set[str]:
@@ -20,10 +20,9 @@ def load_saelens_tensors(sae: Sae, tensors: dict[str, Tensor]) -> set[str]:
     form = sae.saelens_form()
     assert form is not None
     sae.load_saelens_form({name: tensors[name] for name in form[1]})
-    sae.load_state_dict(
-        {"encoder": tensors["W_enc"].T, "W_dec": tensors["W_dec"], "b_dec": tensors["b_dec"]}, strict=False
-    )
-    return tensors.keys() - {*form[1], *_MATRICES}
+    shared = {name: tensors[name] for name in ("W_dec", "b_dec", *["W_skip"] * bool(sae.config.skip))}
+    sae.load_state_dict({"encoder": tensors["W_enc"].T, **shared}, strict=False)
+    return tensors.keys() - {*form[1], *shared, "W_enc"}
 
 
 @dataclass
@@ -35,9 +34,13 @@ class Weights:
     """Whether `b_dec` is taken from the input."""
     standardize: bool = False
     lacks_scale: bool = False
+    is_transcoder: bool = False
 
     def as_sae(self, given: Conventions, where: str) -> Sae:
         """Every convention is folded into the weights."""
+        if self.is_transcoder and (given.norm_scaling_factor or given.center_writing_weights):
+            key = "norm_scaling_factor" if given.norm_scaling_factor else "center_writing_weights"
+            raise ConfigError(f"{where} is a transcoder, and `{key}` is only for an SAE. Remove it.")
         if self.lacks_scale and given.norm_scaling_factor is None:
             raise ConfigError(
                 f"{where} has `normalize_activations: expected_average_only_in`, so it needs a scale that it does not "
@@ -46,14 +49,17 @@ class Weights:
             )
         latents, width = self.tensors["W_dec"].shape
         name, k = ARCHITECTURES[self.architecture], min(max(round(self.foreign.l0 or 1), 1), latents)
-        sae = BUILT_IN[name](width, Training(architecture=name, latents=latents, k=k, standardize=self.standardize))
+        skip = (self.is_transcoder and "W_skip" in self.tensors) or None
+        config = Training(architecture=name, latents=latents, k=k, standardize=self.standardize, skip=skip)
+        wiring = Wiring((len(self.tensors["W_enc"]), width), True) if self.is_transcoder else Wiring((width,))
+        sae = new_sae(BUILT_IN[name], wiring, config)
         if unused := load_saelens_tensors(sae, self.tensors):
             raise DataError(
                 f"{where} has the tensor `{min(unused)}`, which a plain {name} SAE has no place for. "
                 "Fold it into the other weights, and save it again."
             )
         sae.requires_grad_(False)
-        if not self.subtracts_bias:
+        if not self.subtracts_bias and not self.is_transcoder:
             sae.b_enc.add_(sae.encoder @ sae.b_dec)
         if scale := given.norm_scaling_factor:
             sae.encoder.mul_(scale)

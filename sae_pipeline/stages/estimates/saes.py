@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from sae_pipeline.config.labels import Labels
 from sae_pipeline.config.saes import CHECKPOINT_SECONDS, SaeConfig, default_batch_size, default_rows
-from sae_pipeline.footprint import Footprint, check_fit, passes, stored_size, together
+from sae_pipeline.footprint import Footprint, check_fit, paired_widths, passes, stored_size, together, weight_bytes
 from sae_pipeline.pipeline.stage import Estimate, Estimating
 from sae_pipeline.stages.estimates.harvests import model_timing
 
@@ -19,7 +19,7 @@ _FEATURE_BYTES, _LABEL_BYTES, _BYTES_PER_ROW, _SECONDS_PER_FEATURE = 1800, 330, 
 
 
 def _footprint(node: "SaeNode", asked: Estimating) -> Footprint | None:
-    facts = {source: asked.earlier[f"memmaps/{source}"].facts for source in node.config.sources}
+    facts = {source: asked.earlier[f"memmaps/{source}"].facts for source in node.config.sites}
     if not all(facts.values()):
         return None
     sizes = {source: stored_size(each) for source, each in facts.items()}
@@ -46,7 +46,7 @@ def estimate_sae(node: "SaeNode", asked: Estimating) -> Estimate:
     config, device = node.config, asked.device()
     room, (rows, quotas) = node.project.device_memory or device_memory(device), _length(config, asked)
     check_fit(node.where, footprint, device, room)
-    width = max(size.width for size in footprint.sources.values())
+    widths = paired_widths(config, footprint.sources)
     if (node.step, "passes") not in asked.timings:
         company = {
             each.key: own for each in node.company if each.key in asked.stale and (own := _footprint(each, asked))
@@ -59,10 +59,10 @@ def estimate_sae(node: "SaeNode", asked: Estimating) -> Estimate:
             for key in keys
         }
     first_of_pass, memory = asked.timings[node.step, "passes"][node.key]
-    latents, seconds, saved = config.latents or 8 * width, None, 0
+    latents, seconds, saved = config.latents or 8 * widths[0], None, 0
     facts: dict[str, float] = {"latents": latents}
     if asked.measures:
-        facts |= _timing(node, asked, width, rows, sum(quotas.values()))
+        facts |= _timing(node, asked, widths, rows, sum(quotas.values()))
         held_out = sum(asked.earlier[f"memmaps/{source}"].facts["counts"]["val"] for source in quotas)
         seconds = (
             2 * facts["start"] + facts["train"] * rows / node.devices + facts["encode"] * min(held_out, _ROWS_JUDGED)
@@ -72,17 +72,28 @@ def estimate_sae(node: "SaeNode", asked: Estimating) -> Estimate:
         seconds += model if node.key == first_of_pass else 0
     if config.checkpoint_every:
         saved = (rows - 1) // (sum(quotas.values()) * config.accumulate * config.checkpoint_every)
-    size = 8 * width * latents * (1 + min(saved, config.keep_checkpoints))
-    return Estimate(rows, size, width, memory=memory, seconds=seconds, facts=facts)
+    size = weight_bytes(config, widths) * (1 + min(saved, config.keep_checkpoints))
+    return Estimate(rows, size, widths[0], memory=memory, seconds=seconds, facts=facts)
 
 
-def _timing(node: "SaeNode", asked: Estimating, width: int, rows: int, batch_size: int) -> dict[str, float]:
+def _timing(
+    node: "SaeNode", asked: Estimating, widths: tuple[int, ...], rows: int, batch_size: int
+) -> dict[str, float]:
     from sae_pipeline.training.timing import time_training
 
     config = node.config
-    alike = (config.architecture, config.latents, config.k, config.precision, width, batch_size)
+    alike = (
+        config.architecture,
+        config.latents,
+        config.k,
+        config.precision,
+        config.family,
+        config.skip,
+        widths,
+        batch_size,
+    )
     if alike not in asked.timings:
-        asked.timings[alike] = time_training(config, width, rows, batch_size, node.project.root, asked.device())
+        asked.timings[alike] = time_training(config, widths, rows, batch_size, node.project.root, asked.device())
     return dict(asked.timings[alike])
 
 
@@ -95,9 +106,10 @@ def _model_seconds(node: "SaeNode", asked: Estimating, rows: int, quotas: dict[s
     seconds = {}
     for source, quota in quotas.items():
         if stream := asked.earlier[f"memmaps/{source}"].facts.get("stream"):
-            timing = _set_timing(node, asked, name := source.partition("/")[0])
             items = rows * quota / sum(quotas.values()) * stream["items"] / stream["rows"]
-            seconds[name] = timing["load"] + timing["item"] * items / node.devices
+            for name in {site.partition("/")[0] for site in node.config.paired(source)}:
+                timing = _set_timing(node, asked, name)
+                seconds[name] = timing["load"] + timing["item"] * items / node.devices
     return float(sum(seconds.values()))
 
 
@@ -108,9 +120,12 @@ def estimate_evaluation(node: "SaeNode", asked: Estimating) -> Estimate:
     for source in node.config.sources:
         held_out = asked.earlier[f"memmaps/{source}"].facts["counts"]["val"]
         seconds += facts["encode"] * min(held_out or node.config.eval_rows, node.config.eval_rows)
-        if node.project.activations[name := source.partition("/")[0]].dataset_name():
+    # Clean, spliced and ablated, and for paired rows a pass that reads each input.
+    runs = 3.5 + (len(node.config.crosscode or ()) or bool(node.config.target))
+    for site in node.config.crosscode or node.config.sources:
+        if node.project.activations[name := site.partition("/")[0]].dataset_name():
             timing = _set_timing(node, asked, name)
-            seconds += timing["load"] + 3.5 * timing["whole"] * node.config.eval_items  # clean, spliced and ablated
+            seconds += timing["load"] + runs * timing["whole"] * node.config.eval_items
     return Estimate(seconds=seconds)
 
 

@@ -58,7 +58,7 @@ class Harvest(Node):
         own = {f"{self.name}/{site}": size for site, size in sizes.items()}
         room = self.project.device_memory or device_memory(device)
         for name, sae in self.project.saes.items():
-            if not sae.checkpoint and (sources := {source: own[source] for source in sae.sources if source in own}):
+            if not sae.checkpoint and (sources := {source: own[source] for source in sae.sites if source in own}):
                 check_fit(f"saes.{name}", Footprint.of(sae, sources, device.startswith("cuda")), device, room)
 
     def estimate(self, asked: Estimating) -> Estimate:

@@ -1,0 +1,81 @@
+"""The commands that write a project from their arguments, and build it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sae_pipeline.cli.building import build_and_print, print_plan
+from sae_pipeline.cli.options import Device
+from sae_pipeline.cli.results import print_results
+from sae_pipeline.config.finding import current_project
+from sae_pipeline.stages import pipeline_of
+
+if TYPE_CHECKING:
+    from sae_pipeline.quickstart.request import Request
+
+Model = Annotated[str, typer.Argument(help="A hub name or a folder.")]
+Data = Annotated[str, typer.Argument(help="Text, chat or images: a folder, a file, a glob or a URL.")]
+Layers = Annotated[str | None, typer.Option(help="Such as 6,12 or 0-25 or all. Default: the middle one.")]
+Out = Annotated[Path | None, typer.Option(help="The project's folder. Default: one that is named after the model.")]
+MaxTokens = Annotated[float | None, typer.Option(min=1, help="Read only this many, such as 5e8.")]
+MaxItems = Annotated[float | None, typer.Option(min=2, help="Read only this many images or prompts.")]
+Context = Annotated[int | None, typer.Option(min=2, help="Tokens per window.")]
+Latents = Annotated[int | None, typer.Option(min=1, help="Default: 8 times the model's width.")]
+K = Annotated[int | None, typer.Option(min=1, help="Active latents per row. Default: 32.")]
+Cache = Annotated[bool | None, typer.Option(help="Store the activations. Default: if they are small.")]
+
+
+def train(
+    model: Model,
+    data: Data,
+    layers: Layers = None,
+    out: Out = None,
+    max_tokens: MaxTokens = None,
+    max_items: MaxItems = None,
+    context: Context = None,
+    latents: Latents = None,
+    k: K = None,
+    cache: Cache = None,
+    architecture: Annotated[str | None, typer.Option(help="Default: matryoshka, or batchtopk for transcoders.")] = None,
+    device: Device = "auto",
+    transcoders: Annotated[
+        bool, typer.Option("--transcoders", help="Train skip transcoders on the MLPs, by default on all.")
+    ] = False,
+) -> None:
+    """Train SAEs on a model's residual stream, or transcoders on its MLPs. Run it again to resume."""
+    from sae_pipeline.quickstart.request import Request
+
+    options = (layers, max_tokens, max_items, context, latents, k, cache, architecture)
+    _write_and_build(Request(model, data, *options, transcoders=transcoders), out, device)
+
+
+def diff(
+    base: Model,
+    tuned: Annotated[str, typer.Argument(help="Another with the same vocabulary and width.")],
+    data: Data,
+    layers: Layers = None,
+    out: Out = None,
+    max_tokens: MaxTokens = None,
+    max_items: MaxItems = None,
+    context: Context = None,
+    latents: Latents = None,
+    k: K = None,
+    cache: Cache = None,
+    device: Device = "auto",
+) -> None:
+    """Find the features that only one of two models has, with a crosscoder. Run it again to resume."""
+    from sae_pipeline.quickstart.request import Request
+
+    options = (layers, max_tokens, max_items, context, latents, k, cache)
+    _write_and_build(Request(base, data, *options, tuned=tuned), out, device)
+
+
+def _write_and_build(request: "Request", out: Path | None, device: str) -> None:
+    from sae_pipeline.quickstart.writing import write_project
+
+    project = current_project(write_project(request, out or request.default_folder(), device, print))
+    if print_plan(project, device, shorten=True):
+        build_and_print(project, "*", device, 0, False)
+    else:
+        print_results(project, {key: project.store_path / key for key in pipeline_of(project).graph})

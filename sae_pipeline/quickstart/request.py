@@ -1,0 +1,56 @@
+"""What the command line asked for."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from sae_pipeline.config.paths import is_url
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    model: str
+    data: str
+    layers: str | None = None
+    max_tokens: float | None = None
+    max_items: float | None = None
+    context: int | None = None
+    latents: int | None = None
+    k: int | None = None
+    cache: bool | None = None
+    architecture: str | None = None
+    transcoders: bool = False
+    tuned: str | None = None
+    """The model that `model` is diffed against."""
+
+    @property
+    def command(self) -> str:
+        return "diff" if self.tuned else "train"
+
+    def spelled(self, folder: Path) -> str:
+        flags = dataclasses.asdict(self)
+        models = filter(None, (flags.pop("model"), flags.pop("tuned")))
+        words = [self.command, *(seen_from(folder, model, may_be_a_name=True) for model in models)]
+        words += [seen_from(folder, flags.pop("data")), *["--transcoders"] * flags.pop("transcoders")]
+        words += {True: ["--cache"], False: ["--no-cache"], None: []}[flags.pop("cache")]
+        words += [f"--{name.replace('_', '-')} {whole(value)}" for name, value in flags.items() if value is not None]
+        return " ".join(words)
+
+    def default_folder(self) -> Path:
+        start = "diff" if self.tuned else "transcoders" if self.transcoders else "sae"
+        return Path(f"{start}-" + re.sub(r"[^\w.-]+", "-", Path(self.tuned or self.model).expanduser().resolve().name))
+
+
+def whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) else value
+
+
+def seen_from(folder: Path, text: str, may_be_a_name: bool = False) -> str:
+    """A path as the project file must spell it: relative if it is near, so that both can move together."""
+    path = Path(text).expanduser()
+    if is_url(text) or (may_be_a_name and not path.is_dir()):
+        return text
+    relative = os.path.relpath(Path(os.path.abspath(path)), folder.resolve())
+    return relative if relative.split("/").count("..") <= 1 else os.path.abspath(path)
