@@ -9,7 +9,7 @@ from sae_pipeline.sae.base import Defaults, Sae
 from sae_pipeline.sae.registry import BUILT_IN
 
 _STAIRS, _FALLING_SHARE = 8, 0.8
-_SKIP_RATE = 0.1
+_SKIP_RATE = 0.3
 """Every row moves all of a skip, and only a few latents."""
 _SHORTEST_UPDATE, _UPDATE_PER_NEW, _FEWEST_UPDATE_STEPS = 0.1, 2.5, 32
 _LOWEST_UPDATE_RATE, _USUAL_UPDATE_RATE, _UPDATE_ENCODER_RATE = 0.015, 0.05, 4
