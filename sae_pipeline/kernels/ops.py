@@ -7,6 +7,7 @@ Inputs get no gradient. Targets do, which is how a transcoder's skip learns.
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import Function
 
@@ -72,9 +73,9 @@ def squared_errors(codes: Codes, decoder: Tensor, bias: Tensor, target: Tensor) 
     return errors, residual
 
 
-def dense(x: Tensor, weight: Tensor) -> Tensor:
-    """x · weightᵀ, in the precision of x."""
-    return _apply(_Dense, weight, x)
+def less_product(target: Tensor, x: Tensor, weight: Tensor, stride: int = 1) -> Tensor:
+    """target - x · weightᵀ, in the precision of x. The weight's gradient is estimated from one row in `stride`."""
+    return _apply(_LessProduct, weight, target, x, stride)
 
 
 def take_rows(weight: Tensor, numbers: Tensor) -> Tensor:
@@ -113,15 +114,17 @@ class _Selected(Function):
         return _weight_gradient(encoder, Outer(pattern, grad, x)), to_bias, None, None, None
 
 
-class _Dense(Function):
+class _LessProduct(Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, x: Tensor) -> Tensor:
-        ctx.x = x
-        return backend_for(x.device).product(x, weight.to(x.dtype))
+    def forward(ctx: Any, weight: Tensor, target: Tensor, x: Tensor, stride: int) -> Tensor:
+        ctx.kept = x, stride
+        product = backend_for(x.device).product(x, weight.to(x.dtype)).float()
+        return torch.sub(target, product, out=product)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return (grad.T @ ctx.x).float(), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, stride = ctx.kept
+        return (grad[::stride].T.to(x.dtype) @ x[::stride]).float().mul_(-stride), None, None, None
 
 
 class _PerEntry(Function):

@@ -27,6 +27,8 @@ from sae_pipeline.training.warm_start import WarmStart
 
 _FEWEST_AUX_ROWS, _MOST_AUX_ROWS = 128, 512
 """AuxK sees an eighth of a batch, within these: dead latents have no other gradient, so a noisy one is enough."""
+_FEWEST_SKIP_ROWS = 1024
+"""Every row bears on all of a skip, so a part of a larger batch gives a good enough gradient."""
 _FEWEST_WEIGHTS_FOR_BFLOAT16 = 1 << 18
 
 
@@ -159,7 +161,8 @@ class Trainer:
             weights = weights * scaled.scales.square()
         inputs = normalizer.inputs(rows, self.dtype)
         if self.sae.config.skip:
-            targets = targets - ops.dense(inputs, self.sae.W_skip)
+            stride = max(self.recipe.batch_size // _FEWEST_SKIP_ROWS - 1, 0) | 1  # odd, to meet rows with dropout too
+            targets = ops.less_product(targets, inputs, self.sae.W_skip, stride)
         batch = Batch(
             inputs,
             targets,

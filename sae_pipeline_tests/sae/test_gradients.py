@@ -125,11 +125,21 @@ def test_a_skip_transcoders_gradients_equal_dense_autograds(architecture, mode):
         each.to(device) for each in (torch.randn(ROWS, WIDTH), torch.randn(ROWS, 7), torch.rand(ROWS) / ROWS)
     )
 
-    left = y - ops.dense(x, sae.W_skip)
+    left = ops.less_product(y, x, sae.W_skip)
     sae.loss(Batch(x, left, weights, x.new_tensor(COEFFICIENT), capacity=ROWS * LATENTS)).total.backward()
     dense_loss(config, p, x.double(), y.double() - x.double() @ p["W_skip"].T, weights.double()).backward()
     assert p["W_skip"].grad.any()
     assert_same_gradients(sae, deferred, p)
+
+
+def test_a_skips_gradient_from_some_rows_stands_for_all():
+    """Here each row is there three times."""
+    x, y = (torch.randn(5, width).repeat_interleave(3, 0) for width in (WIDTH, 7))
+    weight = torch.randn(7, WIDTH, requires_grad=True)
+    losses = (ops.less_product(y, x, weight, stride=3), y - x @ weight.T)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.square().sum(), weight)[0] for each in losses), rtol=1e-4, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("architecture", ["topk", "relu", "matryoshka"])
