@@ -2,10 +2,12 @@ import json
 import os
 
 import pytest
+import transformers
 import yaml
 from typer.testing import CliRunner
 
 from sae_pipeline.cli import app
+from sae_pipeline.config.loading import load_project
 from sae_pipeline.errors import PipelineError
 from sae_pipeline.quickstart import writing
 from sae_pipeline.quickstart.request import Request
@@ -76,3 +78,27 @@ def test_mistakes_write_nothing(command, tmp_path, gpt2, arguments, said):
 
 def test_version(command):
     assert command("--version") == "sae-pipeline 0.1.0\n"
+
+
+def test_transcoders_for_every_mlp(tmp_path, gpt2):
+    tiny.write_texts(tmp_path / "text", range(4))
+    request = Request(str(gpt2), str(tmp_path / "text"), context=32, transcoders=True)
+    project = load_project(writing.write_project(request, tmp_path / "run", "cpu", lambda said: None))
+    assert list(project.saes) == [f"mlp__layer{layer}" for layer in range(3)]
+    sae, sites = project.saes["mlp__layer2"], project.activations["model"].sites
+    assert (sae.architecture, sae.skip, sae.sites) == ("batchtopk", True, ["model/mlp_in_2", "model/mlp_out_2"])
+    assert [(sites[name].module, sites[name].signal) for name in ("mlp_in_2", "mlp_out_2")] == [
+        ("transformer.h.2.mlp", "input"),
+        ("transformer.h.2.mlp", "output"),
+    ]
+
+
+def test_gemmas_transcoders_predict_what_follows_its_norm(tmp_path):
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    size = len(tiny.save_tokenizer(tmp_path / "model"))
+    config = transformers.Gemma2Config(vocab_size=size, num_key_value_heads=1, head_dim=8, **shape)
+    transformers.Gemma2ForCausalLM(config).save_pretrained(tmp_path / "model")
+    tiny.write_texts(tmp_path / "text", range(4))
+    request = Request(str(tmp_path / "model"), str(tmp_path / "text"), layers="1", transcoders=True)
+    project = load_project(writing.write_project(request, tmp_path / "run", "cpu", lambda said: None))
+    assert project.activations["model"].sites["mlp_out"].module == "model.layers.1.post_feedforward_layernorm"

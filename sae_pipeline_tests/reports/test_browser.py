@@ -289,3 +289,22 @@ def test_a_checkpoint_on_other_data_and_beside_another(array_bench, page, monkey
     densities = [float(each.rstrip("%")) for each in page.locator("#variants td:nth-child(6)").all_inner_texts()]
     assert densities == sorted(densities) != densities[::-1]
     fits_a_phone_and_has_a_dark_theme(page)
+
+
+def test_a_crosscoders_report_is_a_diff(bench, page):
+    rows, _, owners = tiny.planted_pair(32768)
+    for at, name in enumerate("ab"):
+        np.save(bench.root / f"{name}.npy", rows[:, at])
+    sae = {"crosscode": ["rows/a", "rows/b"], "latents": 96, "k": 3, "batch_size": 256, "rows": 256 * 600}
+    bench.settings = {"activations": {"rows": {"arrays": {"a": "a.npy", "b": "b.npy"}}}, "saes": {"s": sae}}
+    bench.build()
+    own = [each.number for each in open_features(bench.store / "features/s") if each.owner == "rows/b"]
+    assert len(own) >= (owners == 1).sum()
+    page.goto((bench.store / "reports/s/index.html").as_uri())
+    expect(page.get_by_role("img", name="Features by relative norm")).to_be_visible()
+    expect(page.locator(".card", has_text="By source").locator("tbody tr")).to_have_count(2)
+    page.locator(".diff .tiles .card", has_text="Only in rows/b").get_by_role("link", name=str(len(own))).click()
+    expect(page.locator(ROWS)).to_have_count(len(own))
+    assert sorted(int(text.strip("# ")) for text in page.locator(f"{ROWS} .of-number").all_inner_texts()) == own
+    page.locator(f"{ROWS} .of-number a").first.click()
+    expect(page.locator(".card", has_text="Which source has it")).to_contain_text("Only in rows/b.")
