@@ -25,6 +25,8 @@ from sae_pipeline.training.warm_start import Usage, WarmStart
 
 _NEW_ROWS = 16384
 _LEAST_CHANGE = 0.05
+_CROSSCODER_K_START = 2
+"""A feature of one source has the smaller codes, and with room for only k it is often never learned."""
 
 
 def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
@@ -55,7 +57,10 @@ def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
         recipe, start = _for_update(job, job.update, previous, recipe, mixture, drawn)
     elif previous:
         start = WarmStart.from_other(previous, training, wiring, drawn)
-    recipe = replace(recipe, k_start=1) if start else recipe
+    if start:
+        recipe = replace(recipe, k_start=1)
+    elif wiring.is_crosscoder and config.architecture == "batchtopk":
+        recipe = replace(recipe, k_start=_CROSSCODER_K_START)
     return Trainer(architecture, training, recipe, sample, device, ranks, start), mixture
 
 
