@@ -14,6 +14,7 @@ from typing import Any
 Lease = Callable[[int], AbstractContextManager[list[str]]]
 """Holds that many devices, or all for 0, and gives their torch names."""
 _CGROUP = Path("/sys/fs/cgroup")
+_LEAST_SECONDS_TO_ESTIMATE, _STEADY = 5, 1.5
 
 
 def _cgroup_limits(name: str) -> Iterator[list[int]]:
@@ -56,13 +57,13 @@ class Runtime:
 
 
 class Progress:
-    """Logs the share done and the time left, as lines that suit a terminal and a run log alike."""
+    """Logs the share done, and the time left once the rate is steady, in lines that suit a terminal and a run log."""
 
     def __init__(self, log: logging.Logger, task: str, total: int, noun: str, done: int = 0, every: float = 10) -> None:
         self._log, self._task, self._total, self._noun, self._every = log, task, total, noun, every
-        self._done = self._done_at_start = done
-        self._started = time.monotonic()
-        self._next_report = self._started + min(every, 2)
+        self._done, self._next_report = done, time.monotonic() + min(every, 2)
+        self._marks: list[tuple[float, int]] = []
+        """When how much was done, ever more thinly. What comes before the first is loading and compiling."""
 
     def track(self, things: Iterable[Any]) -> Iterator[Any]:
         for thing in things:
@@ -70,16 +71,33 @@ class Progress:
             self.advance()
 
     def advance(self, amount: int = 1) -> None:
+        if not amount:
+            return
         self._done += amount
-        now = time.monotonic()
-        if now < self._next_report or self._done == self._done_at_start:
+        now, marks = time.monotonic(), self._marks
+        if not marks or now - marks[-1][0] >= max((now - marks[0][0]) / 16, 0.1):
+            marks.append((now, self._done))
+        if now < self._next_report:
             return
         self._next_report = now + self._every
-        rate = (self._done - self._done_at_start) / max(now - self._started, 1e-9)
-        left = format_duration(max(self._total - self._done, 0) / rate)
         show = format_bytes if self._noun == "bytes" else lambda n: f"{n:,.0f} {self._noun}"
-        share = min(self._done / max(self._total, 1), 1)
-        self._log.info(f"{self._task}: {share:.0%} of {show(self._total)}, {show(rate)}/s, about {left} left")
+        line = f"{self._task}: {min(self._done / max(self._total, 1), 1):.0%} of {show(self._total)}"
+        if rate := self._steady_rate(now):
+            line += f", {show(rate)}/s, about {format_duration(max(self._total - self._done, 0) / rate)} left"
+        self._log.info(line)
+
+    def _steady_rate(self, now: float) -> float | None:
+        """Of the last two thirds of the time, if the two agree."""
+        span = now - self._marks[0][0]
+        if span < _LEAST_SECONDS_TO_ESTIMATE:
+            return None
+        (first, at_first), (second, at_second) = (
+            max(mark for mark in self._marks if mark[0] <= now - share * span) for share in (2 / 3, 1 / 3)
+        )
+        if first == second:
+            return None
+        rates = (at_second - at_first) / (second - first), (self._done - at_second) / (now - second)
+        return (self._done - at_first) / (now - first) if max(rates) <= _STEADY * min(rates) else None
 
 
 def format_duration(seconds: float) -> str:
