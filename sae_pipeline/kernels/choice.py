@@ -33,22 +33,22 @@ def use_fastest_selection(encoder: Tensor) -> Portable:
     """Turns on 8-bit screening for an encoder that trains in float32, where that is faster. Returns what selects."""
     backend, deferred = backend_for(encoder.device), deferred_of(encoder)
     if backend.name == "numba" and deferred and deferred.low is None and encoder.numel() >= _SMALLEST_TO_SCREEN:
-        backend = deferred.selector = _screened() or backend
+        backend = deferred.selector = screened() or backend
     return backend
 
 
 def largest_products(x: Tensor, weight: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The values and columns of the largest entries in each row of x · weightᵀ, in falling order."""
     is_large = len(x) * weight.numel() >= _FEWEST_PRODUCTS_TO_SCREEN
-    if is_large and backend_for(x.device).name == "numba" and (screened := _screened()):
-        pattern, values = screened.top_k(x, weight, weight.new_zeros(len(weight)), count)
+    if is_large and backend_for(x.device).name == "numba" and (selector := screened()):
+        pattern, values = selector.top_k(x, weight, weight.new_zeros(len(weight)), count)
         values, order = values.view(-1, count).sort(descending=True)
         return values, pattern.latents.view(-1, count).gather(1, order)
     parts = [(part @ weight.T).topk(count) for part in x.split(max((1 << 24) // len(weight), 1))]
     return torch.cat([part.values for part in parts]), torch.cat([part.indices for part in parts])
 
 
-def _screened() -> Portable | None:
+def screened() -> Portable | None:
     from sae_pipeline.kernels.cpu.blocks import usable_instructions
     from sae_pipeline.kernels.cpu.screening import Screened
 

@@ -9,6 +9,7 @@ from typing import Any
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.errors import ConfigError, DeviceMemoryError, TrainingError
 from sae_pipeline.footprint import Footprint, check_fit, passes, spread, stored_size, together
+from sae_pipeline.kernels.first_use import announce
 from sae_pipeline.runtime import Runtime, format_bytes
 from sae_pipeline.sae.checkpoint import CONFIG, WEIGHTS
 from sae_pipeline.store import durable
@@ -115,6 +116,7 @@ class SaeBuild:
         """On stored rows."""
         job, where = self.job, self.draft.key.replace("/", ".")
         check_fit(where, self.footprint(devices[0]), devices[0], room)
+        announce(devices[0], runtime.log)
         if job.config.devices * job.config.cluster.nodes > 1:
             return launch(job, devices, runtime)
         try:
@@ -170,6 +172,7 @@ def train_in_passes(
             f"Together the {len(footprints)} SAEs need about {format_bytes(together(footprints, ranks))}, and "
             f"{devices[0]} has {format_bytes(room)}, so they train in {len(groups)} passes of the model."
         )
+    announce(devices[0], runtime.log)
     for number, keys in enumerate(groups, 1):
         runtime.log.info(f"Pass {number} of {len(groups)}: {len(keys)} SAE{'s' * (len(keys) > 1)} on streamed rows")
         shares = spread({key: footprints[key] for key in keys}, ranks)

@@ -67,7 +67,7 @@ def test_values_are_exact_and_hardly_an_entry_is_missed(rule, amount, width):
     assert ((found > 0) != (exact > 0)).sum() <= 1e-3 * (exact > 0).sum()
 
 
-@pytest.mark.skipif(len(USABLE) < 2, reason="needs AVX-512 VNNI")
+@pytest.mark.skipif(len(USABLE) < 2, reason="needs AVX-512")
 @pytest.mark.parametrize(("rows", "width", "latents"), [(1, 1, 1), (13, 101, 65), (200, 768, 517)])
 def test_the_instruction_set_changes_no_bit(rows, width, latents):
     torch.manual_seed(0)
@@ -75,7 +75,8 @@ def test_the_instruction_set_changes_no_bit(rows, width, latents):
     tiles = (
         bounds(quantized.pack_inputs(x, each), quantized.pack_weights(weight, bias, each), each) for each in USABLE
     )
-    assert torch.equal(*(tile[:rows, :latents] for tile in tiles))
+    first, *others = (tile[:rows, :latents] for tile in tiles)
+    assert all(torch.equal(first, other) for other in others)
 
 
 def test_auto_screens_and_trains_as_float32_does_and_resumes_exactly(monkeypatch):

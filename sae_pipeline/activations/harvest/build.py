@@ -19,6 +19,7 @@ from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.errors import StoreError
 from sae_pipeline.footprint import SiteSize
+from sae_pipeline.kernels.first_use import compiling_meanwhile
 from sae_pipeline.models.adapter import ModelAdapter, ModelSpec
 from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.loading import load_adapter
@@ -98,6 +99,7 @@ def harvest(
         computed = {name: int(lack.rows.sum()) for name, lack in missing.items()}
         if any(computed.values()):
             check_fit({name: plan.size() for name, plan in plans.items()}, models.devices[0])
+            stack.enter_context(compiling_meanwhile(models.devices[0]))
         progress = Progress(runtime.log, f"Harvesting {draft.key}", sum(computed.values()), "rows")
         for precision in sorted({plans[name].provenance.precision for name in missing if computed[name]}):
             own = {

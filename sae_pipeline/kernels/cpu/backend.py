@@ -127,7 +127,8 @@ class Cpu(Portable):
         height, width = state.weight.shape
         outer, dense, dense_rows = gradient
         low = np.empty((0, width), np.uint16) if state.low is None else _floats(state.low)
-        nothing = np.zeros(height + 1, np.int64), np.empty(0, np.int64), np.empty(0, np.float32), low[:0]
+        no_rows = np.empty((0, width), np.float32 if state.low is None else np.uint16)  # as an outer's: one compiling
+        nothing = np.zeros(height + 1, np.int64), np.empty(0, np.int64), np.empty(0, np.float32), no_rows
         slots = np.full(height, -1)
         if dense is not None:
             slots[slice(None) if dense_rows is None else dense_rows.numpy()] = np.arange(len(dense))

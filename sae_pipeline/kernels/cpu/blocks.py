@@ -1,6 +1,6 @@
 """The innermost block of the 8-bit product, for each x86 instruction set. In LLVM's terms, as Numba has no vectors.
 
-Both sum the same whole numbers and scale them alike, so the instruction set changes no result.
+All sum the same whole numbers and scale them alike, so the instruction set changes no result.
 """
 
 import itertools
@@ -35,14 +35,16 @@ class Instructions(NamedTuple):
 
 
 VNNI = Instructions("avx512vnni", lanes=16, rows=12, sums=np.int32, panels_per_task=1, tile_rows=768)
+AVX512 = Instructions("avx512bw", lanes=16, rows=12, sums=np.uint16, panels_per_task=1, tile_rows=768)
 AVX2 = Instructions("avx2", lanes=8, rows=6, sums=np.int16, panels_per_task=8, tile_rows=192)
+_FASTEST_FIRST = VNNI, AVX512, AVX2
 
 
 def usable_instructions() -> list[Instructions]:
     """Fastest first. LLVM would abort on an instruction that its target lacks."""
     for_this_host = numba.config.CPU_NAME is None and numba.config.CPU_FEATURES is None and numba.config.ENABLE_AVX
     features = binding.get_host_cpu_features() if platform.machine() == "x86_64" and for_this_host else {}
-    return [each for each in (VNNI, AVX2) if features.get(each.feature) and features.get("fma")]
+    return [each for each in _FASTEST_FIRST if features.get(each.feature) and features.get("fma")]
 
 
 @intrinsic
@@ -57,7 +59,8 @@ def write_block(context: Any, x_words: Any, x_terms: Any, words: Any, starts: An
             target.make_array(kind)(target, builder, each) for kind, each in zip(signature.args, values, strict=True)
         )
         x_words, x_terms, words, starts, terms, out = arrays
-        block = _Block(builder, VNNI if signature.args[3].dtype == numba.int32 else AVX2)
+        (own,) = (each for each in _FASTEST_FIRST if numba.from_dtype(np.dtype(each.sums)) == signature.args[3].dtype)
+        block = _Block(builder, own)
         lines = block.lines(out)
         block.write(block.sums(x_words, words, starts), x_terms, terms, lines)
 
@@ -68,6 +71,11 @@ class _Block:
     def __init__(self, builder: Any, instructions: Instructions) -> None:
         self._builder, self._is_vnni = builder, instructions is VNNI
         self._rows, self._lanes = instructions.rows, instructions.lanes
+        self._multiply_bytes, self._add_pairs = (
+            ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd")
+            if instructions is AVX2
+            else ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
+        )
         self._places = list(itertools.product(range(self._rows), range(2)))
         self._bytes, self._pairs, self._words = (
             ir.VectorType(ir.IntType(bits), 32 * self._lanes // bits) for bits in (8, 16, 32)
@@ -91,7 +99,7 @@ class _Block:
             start = builder.mul(chunk.index, length)
             with cgutils.for_range(builder, builder.add(start, length), start) as loop:
                 x_now = self._part(x_words.data, loop.index, self._rows, ir.IntType(32))
-                if self._is_vnni:
+                if self._lanes == VNNI.lanes:
                     emit_prefetch(
                         builder, cgutils.pointer_add(builder, x_now, _BYTES_AHEAD, cgutils.voidptr_t), level=1
                     )
@@ -102,7 +110,8 @@ class _Block:
                     x = self._spread(self._load(x_now, row))
                     builder.store(self._multiply_add(builder.load(total), x, weights[column]), total)
             for whole, total in zip(sums, map(builder.load, totals), strict=True):
-                wide = total if self._is_vnni else self._call("x86.avx2.pmadd.wd", self._words, total, kind([1] * 16))
+                ones = self._pairs([1] * 2 * self._lanes)
+                wide = total if self._is_vnni else self._call(self._add_pairs, self._words, total, ones)
                 builder.store(builder.add(builder.load(whole), wide), whole)
         return sums
 
@@ -128,7 +137,7 @@ class _Block:
         if self._is_vnni:
             return self._call("x86.avx512.vpdpbusd.512", self._words, total, x, weight)
         factors = (self._builder.bitcast(each, self._bytes) for each in (x, weight))
-        return self._builder.add(total, self._call("x86.avx2.pmadd.ub.sw", self._pairs, *factors))
+        return self._builder.add(total, self._call(self._multiply_bytes, self._pairs, *factors))
 
     def _part(self, data: Any, number: Any, size: int, kind: Any) -> Any:
         """Where that part begins, of parts that each hold `size` elements of `kind`."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sae_pipeline.kernels.cpu.blocks import Instructions, write_block
-from sae_pipeline.kernels.cpu.scalars import prange, threaded
+from sae_pipeline.kernels.cpu.scalars import inner, prange, threaded
 
 _STRETCH = 192
 _LONGEST = np.float32(math.sqrt(32767) - math.sqrt(_STRETCH) / 2)
@@ -63,43 +63,52 @@ def _packed(matrix: Tensor, rows: int, sums: Any, top: int, zero: int) -> Packed
     panels, chunks = -(-len(matrix) // rows), -(-matrix.shape[1] // (2 * _STRETCH))
     length = -(-matrix.shape[1] // (4 * chunks))
     words = torch.empty((panels, chunks, length, rows), dtype=torch.int32).numpy()  # torch aligns to cache lines
-    starts = np.zeros((panels, chunks, rows, 1), np.int32).view(sums)
-    packed = Packed(words, starts, np.empty((panels, 3, rows), np.float32))
-    _pack(matrix.contiguous().numpy(), np.float32(top), np.int32(zero), *packed)
-    return packed
+    starts, terms = np.zeros((panels, chunks, rows, 2), np.int32), np.empty((panels, 3, rows), np.float32)
+    _pack(matrix.contiguous().numpy(), np.float32(top), np.int32(zero), words.view(np.uint16), starts, terms)
+    whole = np.dtype(sums).itemsize == 4
+    return Packed(words, (starts[..., :1] + starts[..., 1:] if whole else starts).astype(sums), terms)
+
+
+@inner
+def _step_and_norm(padded: Any, stretches: int, top: Any) -> Any:
+    largest, longest, total, size = np.int32(1 << 24), np.float32(0), np.float32(0), len(padded) // stretches
+    for j in range(len(padded)):
+        bits = np.float32(padded[j]).view(np.int32)
+        largest = max(largest, np.int32(bits & 0x7FFFFFFF))  # on the bits, which vectorizes
+    for number in range(stretches):
+        stretch, square = padded[number * size :], np.float32(0)
+        for j in range(size):
+            square += stretch[j] * stretch[j]
+        longest, total = max(longest, square), total + square
+    return max(np.int32(largest).view(np.float32) / top, np.sqrt(longest) / _LONGEST), np.sqrt(total)
+
+
+@inner
+def _pack_panel(matrix: Any, first: int, top: Any, zero: Any, halves: Any, starts: Any, terms: Any) -> None:
+    (chunks, length, _), rows = halves.shape, terms.shape[1]
+    padded, levels = np.empty(4 * chunks * length, np.float32), np.empty(2 * length, np.uint8)
+    for j in range(len(padded)):
+        padded[j] = 0
+    for place in range(rows):
+        row, kept = matrix[min(first + place, len(matrix) - 1)], np.float32(first + place < len(matrix))
+        for j in range(len(row)):
+            padded[j] = row[j] * kept
+        terms[0, place], terms[1, place] = _step_and_norm(padded, 2 * chunks, top)
+        scale = np.float32(1) / terms[0, place]
+        for number in range(2 * chunks):
+            stretch, added, chunk, half = padded[2 * length * number :], np.int32(0), number // 2, number % 2
+            for j in range(len(levels)):
+                level = np.int32(np.rint(stretch[j] * scale))
+                levels[j], added = level + zero, np.int32(added + level)
+            starts[chunk, place, half] = -128 * added
+            for j in range(length):
+                halves[chunk, j, 2 * place + half] = levels[2 * j] | levels[2 * j + 1] << 8
 
 
 @threaded
-def _pack(matrix: Any, top: Any, zero: Any, words: Any, starts: Any, terms: Any) -> None:
-    panels, chunks, length, rows = words.shape
-    for panel in prange(panels):
-        padded, row_bytes = np.zeros(4 * chunks * length, np.float32), np.empty(4 * chunks * length, np.uint8)
-        stretches, bits = padded.reshape((2 * chunks, 2 * length)), padded.view(np.int32)
-        pairs, halves = row_bytes.view(np.uint16), words[panel].view(np.uint16)
-        for place in range(rows):
-            i = panel * rows + place
-            row, kept = matrix[min(i, len(matrix) - 1)], np.float32(i < len(matrix))
-            for j in range(len(row)):
-                padded[j] = row[j] * kept
-            largest, longest, total = np.int32(1 << 24), np.float32(0), np.float32(0)
-            for j in range(len(bits)):
-                largest = max(largest, np.int32(bits[j] & 0x7FFFFFFF))  # on the bits, which vectorizes
-            for number in range(2 * chunks):
-                stretch, square = stretches[number], np.float32(0)
-                for j in range(len(stretch)):
-                    square += stretch[j] * stretch[j]
-                longest, total = max(longest, square), total + square
-            step = max(np.int32(largest).view(np.float32) / top, np.sqrt(longest) / _LONGEST)
-            terms[panel, 0, place], terms[panel, 1, place], scale = step, np.sqrt(total), np.float32(1) / step
-            for number in range(2 * chunks):
-                stretch, target, added = stretches[number], row_bytes[2 * length * number :], np.int32(0)
-                for j in range(len(stretch)):
-                    level = np.int32(np.rint(stretch[j] * scale))
-                    target[j], added = level + zero, np.int32(added + level)
-                chunk, half = number // 2, number % 2
-                starts[panel, chunk, place, half % starts.shape[3]] -= 128 * added
-                for j in range(length):
-                    halves[chunk, j, 2 * place + half] = pairs[number * length + j]
+def _pack(matrix: Any, top: Any, zero: Any, halves: Any, starts: Any, terms: Any) -> None:
+    for panel in prange(len(halves)):
+        _pack_panel(matrix, np.int64(panel) * terms.shape[2], top, zero, halves[panel], starts[panel], terms[panel])
 
 
 def upper_bounds(x: Packed, weight: Packed, instructions: Instructions, tile: Tensor) -> Tensor:

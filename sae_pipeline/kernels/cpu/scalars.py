@@ -1,6 +1,7 @@
 """What Numba kernels share: their options, prefetching, and reading float32 or bfloat16 (as uint16) with one code.
 
 Numba's cache watches only a kernel's own file. A change to what kernels in other files call must edit those too.
+Assigning to a slice, or `min` of an array, takes it seconds to compile, so kernels have plain loops.
 """
 
 from typing import Any
@@ -9,14 +10,20 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.cpu_options import ParallelOptions
 from numba.extending import intrinsic, overload
 
 from sae_pipeline.kernels.compiling import compiled
 
 # No "nnan" or "ninf": a diverged run must show as one.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "arcp", "nsz"}}
+_OPTIONS |= {"no_cfunc_wrapper": True}
 serial: Any = compiled(**_OPTIONS)
-threaded: Any = compiled(parallel=True, **_OPTIONS)
+inner: Any = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
+"""Only kernels may call it. They are cached with it."""
+# Numba would also make a parallel loop of each array expression, and take seconds over it.
+_NOT_PARALLEL = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion")
+threaded: Any = compiled(parallel=ParallelOptions(dict.fromkeys(_NOT_PARALLEL, False)), **_OPTIONS)
 prange: Any = numba.prange
 
 

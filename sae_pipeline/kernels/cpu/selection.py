@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from sae_pipeline.kernels.cpu.scalars import prange, prefetch, serial, threaded
+from sae_pipeline.kernels.cpu.scalars import inner, prange, prefetch, serial, threaded
 from sae_pipeline.kernels.cpu.sums import dot_rows
 
 _ROWS_PER_TASK = 16
 _SPAN = 64
 
 
-@serial
+@inner
 def _kth_largest(bits: Any, k: int) -> Any:
     """The largest cut that at least k elements reach, or 0. Found bit by bit, with no sort and no branches."""
-    cut, one = np.zeros(2, bits.dtype), 1 << (8 * bits.itemsize - 2)
+    cut, one = np.empty(2, bits.dtype), 1 << (8 * bits.itemsize - 2)
+    cut[0] = 0
     while one:
         cut[1] = cut[0] | one
         trial, reached = cut[1], np.int32(0)
@@ -29,10 +30,11 @@ def _kth_largest(bits: Any, k: int) -> Any:
     return cut[0]
 
 
-@serial
+@inner
 def _top_of_row(row: Any, lanes: Any, found: Any, found_bits: Any, latents: Any, values: Any) -> None:
     size, width, k = len(row), len(lanes), len(latents)
-    lanes[:] = 0
+    for j in range(width):
+        lanes[j] = 0
     for start in range(0, size, width):
         part = row[start : start + width]
         for j in range(len(part)):
@@ -77,6 +79,35 @@ def top_k(tile: Any, latents: Any, values: Any) -> None:
             _top_of_row(tile[i], lanes, found, found_bits, latents[i], values[i])
 
 
+@inner
+def _least(values: Any, count: int) -> int:
+    """Its place among the first `count`."""
+    place, least = 0, values[0]
+    for at in range(1, count):
+        if values[at] < least:
+            place, least = at, values[at]
+    return place
+
+
+@inner
+def _exact_row(x: Any, weight: Any, bias: Any, candidates: Any, bounds: Any, taken: Any, exact: Any, k: int) -> None:
+    """Leaves the k largest at the front of `taken` and `exact`."""
+    high, low, done = np.int32(1 << 15), np.int32(_kth_largest(bounds, k) or -(1 << 15)), np.int64(0)
+    for _ in range(2):  # the k highest bounds, then any other that reaches the k-th of their values
+        start = done
+        for at in range(len(candidates)):
+            taken[done] = candidates[at]
+            done += (low <= bounds[at]) & (bounds[at] < high)
+        dot_rows(x, weight, taken, exact, start, done)
+        for at in range(start, done):
+            exact[at] += bias[taken[at]]
+        for last in range(done - 1, k - 1, -1):
+            least = _least(exact, last + 1)
+            taken[least], exact[least] = taken[last], exact[last]
+        least_bits: Any = np.float32(exact[_least(exact, k)]).view(np.int32)
+        done, high, low = np.int64(k), low, np.int32(max(least_bits >> 16, 1))
+
+
 @threaded
 def exact_top_k(x: Any, weight: Any, bias: Any, candidates: Any, bounds: Any, latents: Any, values: Any) -> None:
     """Among each row's candidates, computed in float32. Those whose bfloat16 bound cannot win are passed over."""
@@ -84,25 +115,12 @@ def exact_top_k(x: Any, weight: Any, bias: Any, candidates: Any, bounds: Any, la
     for task in prange(-(-height // _ROWS_PER_TASK)):
         taken, exact = np.empty(count + 1, np.int64), np.empty(count, np.float32)
         for i in range(task * _ROWS_PER_TASK, min(task * _ROWS_PER_TASK + _ROWS_PER_TASK, height)):
-            own, bits, done = candidates[i], bounds[i], 0
-            high, low = np.int32(1 << 15), np.int32(_kth_largest(bits, k) or -(1 << 15))
-            for _ in range(2):  # the k highest bounds, then any other that reaches the k-th of their values
-                start = done
-                for at in range(count):
-                    taken[done] = own[at]
-                    done += (low <= bits[at]) & (bits[at] < high)
-                dot_rows(x[i], weight, taken, exact, start, done)
-                for at in range(start, done):
-                    exact[at] += bias[taken[at]]
-                for last in range(done - 1, k - 1, -1):
-                    least = exact[: last + 1].argmin()
-                    taken[least], exact[least] = taken[last], exact[last]
-                least_bits: Any = np.float32(exact[:k].min()).view(np.int32)
-                done, high, low = k, low, np.int32(max(least_bits >> 16, 1))
-            latents[i], values[i] = taken[:k], exact[:k]
+            _exact_row(x[i], weight, bias, candidates[i], bounds[i], taken, exact, k)
+            for j in range(k):
+                latents[i, j], values[i, j] = taken[j], exact[j]
 
 
-@serial
+@inner
 def _count_above(part: Any, cut: Any) -> Any:
     count = np.int32(0)
     for j in range(len(part)):
@@ -132,7 +150,8 @@ def take_above(tile: Any, cut: Any, offsets: Any, latents: Any, values: Any) -> 
 @serial
 def sort_by_latent(latents: Any, starts: Any, order: Any) -> None:
     """A stable counting sort."""
-    starts[:] = 0
+    for j in range(len(starts)):
+        starts[j] = 0
     for latent in latents:
         starts[latent + 1] += 1
     for j in range(1, len(starts)):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sae_pipeline.kernels.cpu.scalars import narrow, prange, serial, threaded, widen
+from sae_pipeline.kernels.cpu.scalars import inner, narrow, prange, threaded, widen
 
 _ROWS_PER_TASK = 16
 _ZERO, _ONE = np.float32(0), np.float32(1)
@@ -12,7 +12,7 @@ _TINY = np.float32(1e-30)
 """Moments below this become 0: those of unused latents would decay into denormals, which some processors crawl on."""
 
 
-@serial
+@inner
 def _add_rows(total: Any, matrix: Any, indexes: Any, values: Any, start: int, end: int) -> None:
     """Four rows at a time, which reads and writes `total` a quarter as often and overlaps their cache misses.
 
@@ -35,7 +35,7 @@ def _add_rows(total: Any, matrix: Any, indexes: Any, values: Any, start: int, en
             total[j] += p * widen(a[j])
 
 
-@serial
+@inner
 def dot_rows(vector: Any, matrix: Any, indexes: Any, dots: Any, start: int, end: int) -> None:
     at = start
     while at + 4 <= end:
@@ -53,7 +53,7 @@ def dot_rows(vector: Any, matrix: Any, indexes: Any, dots: Any, start: int, end:
         at += 1
 
 
-@serial
+@inner
 def _dot(a: Any, b: Any) -> Any:
     total = _ZERO
     for j in range(len(a)):
@@ -61,7 +61,7 @@ def _dot(a: Any, b: Any) -> Any:
     return total
 
 
-@serial
+@inner
 def _store(target: Any, source: Any) -> None:
     for j in range(len(source)):
         target[j] = narrow(source[j], target)
@@ -100,7 +100,7 @@ def residuals(
             _store(out[i], total)
 
 
-@serial
+@inner
 def _adam_row(grad: Any, weight: Any, mean: Any, square: Any, unit: bool, step: Any) -> None:
     rate, beta1, beta2, epsilon = step[0], step[1], step[2], step[3]
     along, length = _dot(grad, weight) if unit else _ZERO, _ZERO
