@@ -29,3 +29,24 @@ def device_memory(device: str) -> int:
 def on_device(device: str) -> AbstractContextManager[object]:
     """Each thread has its own current GPU. Triton launches there, and pinning memory would open a context on GPU 0."""
     return torch.cuda.device(device) if device.startswith("cuda") else nullcontext()
+
+
+class HostCopy:
+    """Tensors on their way to the host. From a GPU they go into pinned memory, on a stream of their own."""
+
+    def __init__(self, *tensors: torch.Tensor) -> None:
+        device = tensors[0].device
+        self._stream = stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if stream is None:
+            self._copies = [each.cpu() for each in tensors]
+            return
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream):
+            self._copies = [each.to("cpu", non_blocking=True) for each in tensors]
+        for each in tensors:
+            each.record_stream(stream)
+
+    def arrived(self) -> list[torch.Tensor]:
+        if self._stream is not None:
+            self._stream.synchronize()
+        return self._copies

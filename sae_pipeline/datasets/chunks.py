@@ -5,6 +5,7 @@ when `WORLD_SIZE` is set. A chunk is: the item count, item offsets, then per ite
 """
 
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -41,6 +42,14 @@ class ChunkFormat(SegmentFormat[list[Item]]):
             file.seek(bounds[0])
             data = np.fromfile(file, np.uint8, bounds[-1] - bounds[0])
         return [self._parse(item) for item in np.split(data, bounds[1:-1] - bounds[0])]
+
+    def read_each(self, paths: dict[str, Path], places: NDArray[np.int64]) -> list[Item]:
+        """Items from anywhere in the chunk."""
+        with paths[self.data].open("rb", buffering=0) as file:
+            bounds = np.frombuffer(file.read(4 * int(places.max()) + 12), "<u4")[1:]
+            spans = zip(bounds[places].tolist(), bounds[places + 1].tolist(), strict=True)
+            stored = [bytearray(os.pread(file.fileno(), end - start, start)) for start, end in spans]
+        return [self._parse(np.frombuffer(item, np.uint8)) for item in stored]
 
 
 def unit_sizes(

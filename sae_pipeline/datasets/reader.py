@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from sae_pipeline.datasets.chunks import ChunkFormat, Item
 from sae_pipeline.datasets.modalities import MODALITIES
@@ -34,6 +35,15 @@ class DatasetUnits:
         entry = self.table[unit]
         count = int(entry["count"]) - first if count is None else count
         return self._form.read(self.paths(int(entry["segment"])), int(entry["offset"]) + first, count)
+
+    def items_at(self, numbers: NDArray[np.int64], places: NDArray[np.int64]) -> list[Item]:
+        """One item of each of these units, with one opening of each chunk."""
+        entries, found = self.table[numbers], dict[int, Item]()
+        for segment in np.unique(entries["segment"]).tolist():
+            own = np.flatnonzero(entries["segment"] == segment)
+            read = self._form.read_each(self.paths(segment), entries["offset"][own] + places[own])
+            found.update(zip(own.tolist(), read, strict=True))
+        return [found[at] for at in range(len(entries))]
 
     def paths(self, segment: int) -> dict[str, Path]:
         if segment not in self._paths:

@@ -6,6 +6,7 @@ from logging import Logger
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sae_pipeline.config.activations import Site
@@ -13,7 +14,7 @@ from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.errors import DeviceMemoryError
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.hooks import capture
-from sae_pipeline.store.units import whole_id
+from sae_pipeline.store.units import starts, whole_id
 
 
 class InputBatcher:
@@ -24,21 +25,14 @@ class InputBatcher:
 
     def load(self, units: Sequence[int]) -> tuple[list[Any], list[int]]:
         """The items of these units in order, and the seed of each."""
-        items: list[Any] = []
-        seeds: list[int] = []
-        for unit in units:
-            own = self.dataset.items(unit)
-            items += own
-            seeds += range(self._seed(unit), self._seed(unit) + len(own))
-        return items, seeds
+        counts = self.dataset.table["count"][list(units)]
+        places = np.arange(counts.sum()) - np.repeat(starts(counts)[:-1], counts)
+        return self.load_items(np.repeat(np.array(units, np.int64), counts), places)
 
-    def load_items(self, units: Sequence[int], places: Sequence[int]) -> tuple[list[Any], list[int]]:
+    def load_items(self, units: NDArray[np.int64], places: NDArray[np.int64]) -> tuple[list[Any], list[int]]:
         """One item from each of these units."""
-        pairs = list(zip(units, places, strict=True))
-        return [self.dataset.items(*pair, 1)[0] for pair in pairs], [self._seed(unit) + at for unit, at in pairs]
-
-    def _seed(self, unit: int) -> int:
-        return int.from_bytes(whole_id(self.dataset.table["id"][unit])[:8])
+        pairs = zip(self.dataset.table["id"][units].tolist(), places.tolist(), strict=True)
+        return self.dataset.items_at(units, places), [int.from_bytes(whole_id(id_)[:8]) + at for id_, at in pairs]
 
     def first(self, count: int) -> Items:
         """A sample to probe the model with. Its windows are of one length, which any model accepts."""

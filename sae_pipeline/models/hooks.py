@@ -166,10 +166,11 @@ def capture(adapter: ModelAdapter, sites: Mapping[str, Site], items: Items) -> d
     def keep(name: str, signal: Tensor) -> None:
         if calls[name] in adapter.calls:
             rows = _checked_rows(signal, sites[name], len(items), f"{adapter.spec.where}.sites.{name}")
-            captured[name].append(rows.clone())  # later layers may work in place
+            captured[name].append(rows)
+            if all(len(each) == len(adapter.calls) for each in captured.values()):
+                raise _Captured
+            captured[name][-1] = rows.clone()  # later layers may work in place
         calls[name] += 1
-        if all(len(each) == len(adapter.calls) for each in captured.values()):
-            raise _Captured
 
     with ExitStack() as hooks, suppress(_Captured):
         for name, site in sites.items():

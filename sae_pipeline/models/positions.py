@@ -104,7 +104,8 @@ def select_rows(adapter: ModelAdapter, layout: Layout, signal: Tensor, items: It
     if pooled:
         signal, mask = pool(signal, mask.to(signal.device)), mask.any(-1, keepdim=True)
     item, moment, position = mask.expand(signal.shape[:3]).nonzero(as_tuple=True)
-    rows = signal[item, moment, position]
+    numbers = (item * signal.shape[1] + moment) * signal.shape[2] + position
+    rows = signal.flatten(0, 2).index_select(0, numbers.to(signal.device, non_blocking=True))
     if pooled or (adapter.spec.modality.has_tokens and layout.positions == 1):
         position = torch.full_like(position, POOLED)
     return rows, torch.stack([item, position, torch.tensor(adapter.timesteps)[moment]], 1).int()

@@ -110,7 +110,7 @@ class TextModel(_Transformer):
             raise ConfigError(
                 f"A text has {length} tokens, and {self.spec.config.model} takes {self._longest}. Cut it."
             )
-        inputs = {"input_ids": items.inputs.to(self.device)}
+        inputs = {"input_ids": items.inputs.to(self.device, non_blocking=True)}
         # Causal attention never looks at the padding on the right, and is faster without a mask.
         if (not self.predicts_tokens or "padding" in self.spec.config.keep) and "pad_to" not in self.spec.text:
             inputs["attention_mask"] = items.attention_mask.long().to(self.device)

@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -27,6 +27,8 @@ _MAX_SMALL_SEGMENTS = 32
 class SegmentWriter(ABC, Generic[Payload]):
     size: int = 0
     """Bytes so far."""
+    records: Mapping[str, dict[str, Any]] = {}
+    """Once closed: the sizes and digests of the files that it hashed as it wrote them."""
 
     @abstractmethod
     def add(self, unit: bytes, payload: Payload) -> tuple[int, int]:
@@ -100,7 +102,7 @@ class SegmentSink(Generic[Payload]):
         scratch, writer, entries, _ = self._open.pop(split)
         info = writer.close()
         durable.write_array(scratch / _UNITS, np.array(entries, units.UNIT))
-        records = {path.name: describe(path) for path in sorted(scratch.iterdir())}
+        records = {path.name: writer.records.get(path.name) or describe(path) for path in sorted(scratch.iterdir())}
         for suffix in records:
             durable.sync(scratch / suffix)
         durable.write_json(scratch / "segment.json", {"split": split, "info": info, "records": records})

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from sae_pipeline.activations.harvest.collect import collect, item_rows
 from sae_pipeline.activations.harvest.plan import SitePlan
-from sae_pipeline.activations.storage.rows import Rows, to_storage
+from sae_pipeline.activations.storage.rows import Rows, as_stored
 from sae_pipeline.hardware import on_device
-from sae_pipeline.models.adapter import Items, ModelAdapter
+from sae_pipeline.models.adapter import ModelAdapter
 from sae_pipeline.models.batcher import InputBatcher
-from sae_pipeline.models.positions import row_counts, select_rows
 from sae_pipeline.runtime import Progress
 from sae_pipeline.store import units
 from sae_pipeline.store.segments import SegmentSink
 
-_Computed = dict[tuple[str, int], list[Rows]]
-"""The rows of each item, by site and unit."""
+_Computed = dict[tuple[str, int], Rows]
+"""By site and unit."""
 
 
 @dataclass
@@ -44,8 +44,8 @@ def harvest_units(
     turn, stop = threading.Lock(), threading.Event()
 
     def write(computed: _Computed, sinks: dict[str, SegmentSink[Rows]]) -> None:
-        for (name, unit), parts in computed.items():
-            entry, rows = batcher.dataset.table[unit], _joined(parts, missing[name].rows[unit])
+        for (name, unit), rows in computed.items():
+            entry = batcher.dataset.table[unit]
             sinks[name].add(entry["id"], int(entry["split"]), rows)
             with turn:
                 progress.advance(len(rows.values))
@@ -83,44 +83,30 @@ def _groups(batcher: InputBatcher, numbers: np.ndarray, device: str) -> Iterator
     return (group.tolist() for group in np.split(numbers, np.flatnonzero(np.diff(group_of)) + 1))
 
 
-def _wanted_items(batcher: InputBatcher, missing: dict[str, MissingRows], unit: int) -> tuple[list[Any], list[int]]:
-    """With their seeds. Those past the last row that `max_rows` allows are left out."""
-    items, seeds = batcher.load([unit])
-    wanted = 1
-    for lack in missing.values() if len(items) > 1 else ():
-        layout = lack.plan.provenance.layout
-        counts = row_counts(
-            batcher.spec, layout, Items(None, seeds) if layout.positions else Items.of(batcher.spec, items, seeds)
-        )
-        wanted = max(wanted, int(np.searchsorted(counts.cumsum(0).numpy(), lack.rows[unit])) + 1)
-    return items[:wanted], seeds[:wanted]
+def _wanted_items(
+    batcher: InputBatcher, missing: dict[str, MissingRows], group: list[int]
+) -> tuple[tuple[list[Any], list[int]], np.ndarray]:
+    """With their seeds, and where each unit's start. Those past the last row that `max_rows` allows are left out."""
+    (items, seeds), firsts = batcher.load(group), units.starts(batcher.dataset.table["count"][group])
+    layouts, wanted = {lack.plan.provenance.layout for lack in missing.values()}, np.ones(len(group), np.int64)
+    starts = {layout: units.starts(item_rows(batcher.spec, layout, items, seeds)) for layout in layouts}
+    for lack in missing.values():
+        own = starts[lack.plan.provenance.layout]
+        wanted = np.maximum(wanted, np.searchsorted(own, own[firsts[:-1]] + lack.rows[group]) - firsts[:-1])
+    kept = [at for first, count in zip(firsts, wanted, strict=False) for at in range(first, first + count)]
+    return ([items[at] for at in kept], [seeds[at] for at in kept]), units.starts(wanted)
 
 
 def _compute(
     batcher: InputBatcher, adapter: ModelAdapter, missing: dict[str, MissingRows], group: list[int], log: Logger
 ) -> _Computed:
     missing = {name: lack for name, lack in missing.items() if lack.rows[group].any()}
-    sites = {name: lack.plan.provenance.site for name, lack in missing.items()}
-    by_unit = [_wanted_items(batcher, missing, unit) for unit in group]
-    items, seeds = ([each for part in parts for each in part] for parts in zip(*by_unit, strict=True))
-    by_item: dict[str, dict[int, Rows]] = {name: {} for name in missing}
-    for places, batch, signals in batcher.captured(adapter, sites, items, seeds, log):
-        for name, signal in signals.items():
-            rows, where = select_rows(adapter, missing[name].plan.provenance.layout, signal, batch)
-            values = to_storage(rows, batcher.spec.config.dtype, f"{batcher.spec.where}.sites.{name}")
-            bounds = np.searchsorted(where[:, 0].numpy(), np.arange(len(places) + 1))
-            for place, start, end in zip(places, bounds, bounds[1:], strict=False):
-                by_item[name][place] = Rows(values[start:end], where[start:end].numpy())
-    firsts = units.starts(np.array([len(own) for own, _ in by_unit]))
-    return {
-        (name, unit): [by_item[name][place] for place in range(first, end)]
-        for unit, first, end in zip(group, firsts, firsts[1:], strict=False)
-        for name, lack in missing.items()
-        if lack.rows[unit]
-    }
-
-
-def _joined(parts: list[Rows], count: int) -> Rows:
-    for item, part in enumerate(parts):
-        part.where[:, 0] = item
-    return Rows(*(np.concatenate(arrays)[:count] for arrays in zip(*parts, strict=True)))
+    sites = {name: lack.plan.provenance for name, lack in missing.items()}
+    (loaded, firsts), computed = _wanted_items(batcher, missing, group), {}
+    for name, found in collect(batcher, adapter, sites, loaded, log, to_store=True).items():
+        values = as_stored(found.values)
+        found.where[:, 0] -= np.repeat(firsts[:-1], np.diff(found.starts[firsts])).astype(np.int32)
+        for unit, start in zip(group, found.starts[firsts], strict=False):
+            if count := missing[name].rows[unit]:
+                computed[name, unit] = Rows(values[start : start + count], found.where[start : start + count])
+    return computed

@@ -6,19 +6,19 @@ from logging import Logger
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from sae_pipeline.activations.batches.blend import Blend, are_new
+from sae_pipeline.activations.harvest.collect import collect, item_rows
 from sae_pipeline.activations.storage.stream import Stream, item_order
 from sae_pipeline.config.activations import STREAM_ROWS
 from sae_pipeline.datasets.caps import ORDER_FILE, pool
 from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.errors import DataError
-from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
+from sae_pipeline.models.adapter import ModelAdapter, ModelSpec
 from sae_pipeline.models.batcher import InputBatcher
-from sae_pipeline.models.positions import Layout, row_counts, select_rows
+from sae_pipeline.models.positions import Layout
 from sae_pipeline.models.provenance import Provenance
 from sae_pipeline.store import units
 
@@ -66,7 +66,7 @@ class Rounds:
         starts = units.starts(self.batcher.dataset.table["count"][chosen])
         numbers = item_order(int(starts[-1]), self.batcher.spec.config.seed + update, start, stop)
         places = np.searchsorted(starts, numbers, "right") - 1
-        return self.batcher.load_items(chosen[places].tolist(), (numbers - starts[places]).tolist())
+        return self.batcher.load_items(chosen[places], numbers - starts[places])
 
     def load(self, span: tuple[int, int], blend: Blend, seen: Path | None) -> Loaded:
         if not blend.update:
@@ -77,17 +77,10 @@ class Rounds:
         old = self._load(self._units[~is_new], span[0] - first, span[1] - last, blend.update)
         return new[0] + old[0], new[1] + old[1]
 
-    def _row_counts(self, layout: Layout, items: list[object], seeds: list[int]) -> NDArray[np.int64]:
-        spec = self.batcher.spec
-        if layout.positions:
-            return np.full(len(seeds), int(row_counts(spec, layout, Items(None, [0]))))
-        return row_counts(spec, layout, Items.of(spec, items, seeds)).numpy()
-
     def plan(self, layout: Layout, most_rows: int | None, model_bytes: int) -> Stream:
         total = int(self.batcher.dataset.table["count"][self._units].sum())
-        counts = self._row_counts(
-            layout, *self._load(self._units, 0, min(total, 1 if layout.positions else _ITEMS_COUNTED))
-        )
+        counted_items = self._load(self._units, 0, min(total, 1 if layout.positions else _ITEMS_COUNTED))
+        counts = item_rows(self.batcher.spec, layout, *counted_items)
         if not counts.any():
             raise DataError(f"{self.batcher.spec.where}: the token policy leaves no rows. Add text, or set `keep`.")
         items, rows = total, round(float(counts.mean()) * total)
@@ -105,20 +98,5 @@ class Rounds:
         log: Logger,
     ) -> dict[str, Tensor]:
         """Each site's rows in the order of the items, on the model's device. Batches that are not mine stay zero."""
-        items, seeds = loaded
-        layouts = {each.layout for each in sites.values()}
-        starts = {layout: torch.from_numpy(units.starts(self._row_counts(layout, items, seeds))) for layout in layouts}
-        dtype = getattr(torch, self.batcher.spec.config.dtype)
-        found = {
-            name: torch.zeros((int(starts[each.layout][-1]), each.layout.width), dtype=dtype, device=adapter.device)
-            for name, each in sites.items()
-        }
-        hooks = {name: each.site for name, each in sites.items()}
-        for places, batch, signals in self.batcher.captured(adapter, hooks, items, seeds, log, is_mine):
-            for name, signal in signals.items():
-                rows, where = select_rows(adapter, sites[name].layout, signal, batch)
-                item = where[:, 0].long()
-                within = torch.arange(len(item)) - torch.searchsorted(item, item)
-                targets = starts[sites[name].layout][torch.tensor(places)[item]] + within
-                found[name].index_copy_(0, targets.to(adapter.device), rows.to(adapter.device, dtype))
-        return found
+        found = collect(self.batcher, adapter, sites, loaded, log, False, is_mine)
+        return {name: each.values for name, each in found.items()}

@@ -1,8 +1,6 @@
 """The two segment formats of rows: webdataset tars, and `.npy` files."""
 
 import tarfile
-import weakref
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ import numpy as np
 from sae_pipeline.activations.storage.moments import Moments
 from sae_pipeline.activations.storage.rows import Rows, npy_header, read_npy_header
 from sae_pipeline.store import durable
+from sae_pipeline.store.appending import AppendedFile
 from sae_pipeline.store.segments import SegmentFormat, SegmentWriter
 
 WHERE, MOMENTS = "where.npy", "moments.npy"
@@ -41,35 +40,27 @@ class TarFormat(SegmentFormat[Rows]):
 
 
 class _TarWriter(SegmentWriter[Rows]):
-    def __init__(self, path: Path) -> None:
-        import webdataset
+    """The bytes that webdataset's writer gives, without its three copies of each member."""
 
-        self._stream = path.open("wb")  # webdataset would interpret a path
-        options = {"user": "sae", "group": "sae", "mtime": 0, "format": tarfile.USTAR_FORMAT}
-        self._tar = webdataset.TarWriter(self._stream, encoder=False, **options)
-        weakref.finalize(self, _abandon, self._tar, self._stream)
+    def __init__(self, path: Path) -> None:
+        self._name, self._file = path.name, AppendedFile(path)
 
     def add(self, unit: bytes, payload: Rows) -> tuple[int, int]:
-        members = {
-            name: npy_header(array.shape, array.dtype) + np.ascontiguousarray(array).data
-            for name, array in (("rows.npy", payload.values), (WHERE, payload.where))
-        }
-        self._tar.write({"__key__": unit.hex(), **members})
         offset = self.size
-        self.size += sum(tarfile.BLOCKSIZE + _in_blocks(len(member)) for member in members.values())
+        for name, array in (("rows.npy", payload.values), (WHERE, payload.where)):
+            header, member = npy_header(array.shape, array.dtype), tarfile.TarInfo(f"{unit.hex()}.{name}")
+            member.size, member.mode, member.uname, member.gname = len(header) + array.nbytes, 0o444, "sae", "sae"
+            self._file.write(member.tobuf(tarfile.USTAR_FORMAT) + header)
+            self._file.write(np.ascontiguousarray(array).data)
+            self._file.write(bytes(-member.size % tarfile.BLOCKSIZE))
+        self.size = self._file.size
         return len(payload.values), offset
 
     def close(self) -> dict[str, Any]:
-        self._tar.close()
-        self._stream.close()
+        end = 2 * tarfile.BLOCKSIZE
+        self._file.write(bytes(end + -(self.size + end) % tarfile.RECORDSIZE))
+        self.records = {self._name: self._file.close()}
         return {}
-
-
-def _abandon(*files: Any) -> None:
-    """In order, or tarfile complains while a failed build is cleaned up."""
-    for file in files:
-        with suppress(OSError, ValueError):
-            file.close()
 
 
 class NpyFormat(SegmentFormat[Rows]):

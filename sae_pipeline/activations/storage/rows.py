@@ -26,15 +26,29 @@ class Rows(NamedTuple):
 def to_storage(values: "Tensor", dtype: str, where_from: str) -> NDArray[Any]:
     import torch
 
-    cast = values.to(getattr(torch, dtype)).contiguous()
-    if cast.numel() and not all(map(math.isfinite, torch.aminmax(cast))):
-        if values.isfinite().all():
-            raise DataError(
-                f"{where_from} reaches {float(values.abs().max()):.3g}, which is past the range of {dtype}. "
-                "Set `dtype: bfloat16` or `dtype: float32`."
-            )
+    if values.numel():
+        check_range(torch.stack((values if values.itemsize > 1 else values.float()).aminmax()), dtype, where_from)
+    return as_stored(values.to("cpu", getattr(torch, dtype)).contiguous())
+
+
+def check_range(extremes: "Tensor", dtype: str, where_from: str) -> None:
+    """Of values that are to be stored as `dtype`."""
+    import torch
+
+    if not extremes.isfinite().all():
         raise DataError(f"{where_from} holds non-finite values (NaN or inf). Fix what computed them.")
-    return (cast.view(torch.uint16) if dtype == "bfloat16" else cast).cpu().numpy()
+    if not extremes.to(getattr(torch, dtype)).isfinite().all():
+        raise DataError(
+            f"{where_from} reaches {float(extremes.abs().max()):.3g}, which is past the range of {dtype}. "
+            "Set `dtype: bfloat16` or `dtype: float32`."
+        )
+
+
+def as_stored(values: "Tensor") -> NDArray[Any]:
+    """The same memory."""
+    import torch
+
+    return (values.view(torch.uint16) if values.dtype == torch.bfloat16 else values).numpy()
 
 
 def check_finite(rows: "Tensor", where_from: str) -> None:
