@@ -1,0 +1,104 @@
+"""From text to TopK SAEs, beside sparsify's and SAELens's own trainers. Each run is a fresh process.
+
+A rate is the difference in tokens of two runs over their difference in time. Start-up is what that leaves of a run.
+"""
+
+import argparse
+import importlib.util
+import logging
+import shutil
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import measuring
+from benchmarks.measuring import Job
+from benchmarks.rows import python_docs
+from sae_pipeline.pipeline.devices import lease
+from sae_pipeline.runtime import Runtime
+from sae_pipeline_tests.workbench import Workbench
+
+CASES = {"layers": {"layers": [0, 1, 2, 3, 4, 5], "seeds": [0]}, "sweep": {"layers": [2], "seeds": [0, 1, 2, 3]}}
+"""The sweep is of seeds, since sparsify can share a pass among no others."""
+SHAPE = {"latents": 12288, "k": 32, "batch_size": 4096}
+STEPS = {"cpu": {"ours": (8, 24), "sparsify": (2, 8), "SAELens": (1, 4)}}
+STEPS["cuda"] = {"ours": (64, 512), "sparsify": (32, 256), "SAELens": (32, 160)}
+
+
+def on(device: str, bench: Workbench) -> Runtime:
+    return Runtime(lease=lambda count: lease(device, count, bench.store, logging.getLogger(__name__)))
+
+
+def project(job: Job) -> Workbench:
+    """The default sample would be all of so short a run, and double the model's work."""
+    bench = Workbench(Path(job["work"], f"whole-job-{job['steps']}"))
+    text = {"kind": "text", "path": job["text"], "tokenizer": job["model"], "val_fraction": 0.04}
+    harvest = {"dataset": "text", "model": job["model"], "cache": False, "sample_rows": 8192, "max_val_rows": 1024}
+    bench.settings = {
+        "datasets": {"text": text | {"max_tokens": round(1.06 * job["steps"] * SHAPE["batch_size"])}},
+        "activations": {"lm": harvest | {"layers": job["layers"], "sites": {"resid": "transformer.h.*"}}},
+        "saes": {"s": {"data": "lm/resid", "epochs": 1, "sweep": {"seed": job["seeds"]}, **SHAPE}},
+    }
+    return bench
+
+
+def ours(job: Job) -> Job:
+    bench = project(job)
+    built = [key for key in bench.build("saes", on(job["device"], bench)) if key.startswith("saes/")]
+    assert len(built) == len(job["layers"]) * len(job["seeds"])
+    return {"tokens": bench.manifest(built[0])["details"]["training"]["rows"]}
+
+
+def clear(store: Path) -> None:
+    """Without litdata, the dataset must be there already, and stays."""
+    if importlib.util.find_spec("litdata"):
+        return shutil.rmtree(store, ignore_errors=True)
+    for stage in ("shards", "memmaps", "saes", "evals", "features", "labels", "reports"):
+        for folder in (store, store / ".versions", store / ".work"):
+            shutil.rmtree(folder / stage, ignore_errors=True)
+
+
+def rate_and_start(side: str, job: Job, peers: str) -> tuple[float, float]:
+    runs = []
+    for steps in STEPS[job["device"]][side]:
+        own, program = job | {"task": side, "steps": steps}, (peers, "benchmarks.peer_jobs")
+        if side == "ours":
+            clear(project(own).store)
+            program = sys.executable, "benchmarks.whole_job"
+        start = time.perf_counter()
+        runs.append((measuring.run_jobs(*program, [own])[0]["tokens"], time.perf_counter() - start))
+    (few, short), (many, long) = runs
+    rate = (many - few) / (long - short)
+    return rate, short - few / rate
+
+
+def compare(job: Job, cases: list[str], sides: list[str], peers: str) -> None:
+    print("| Case | Trainer | Tokens/s | Start-up, s | Our speed-up |\n" + "|---" * 5 + "|")
+    for case in cases:
+        rates = {}
+        for side in sides:
+            rates[side], start = rate_and_start(side, job | SHAPE | CASES[case], peers)
+            ratio = f"{rates['ours'] / rates[side]:.2f}×" if side != "ours" and "ours" in rates else ""
+            print(f"| {case} | {side} | {rates[side]:,.0f} | {start:.0f} | {ratio} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("jobs", nargs="?", help=argparse.SUPPRESS)
+    parser.add_argument("--peers", default=".venv-peers/bin/python", help="the Python of the peers' environment")
+    parser.add_argument("--text", type=Path, help="a folder of .txt files: 110,000 tokens, or 2.3M on a GPU")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="of GPT-2's family, with six layers or more")
+    parser.add_argument("--work", type=Path, default=Path("bench-work"))
+    parser.add_argument("--device", default=measuring.default_device(), choices=list(STEPS))
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
+    parser.add_argument("--sides", nargs="+", default=list(STEPS["cpu"]), choices=list(STEPS["cpu"]))
+    flags = parser.parse_args()
+    if flags.jobs:
+        return measuring.serve({"ours": ours})
+    job = {"text": (flags.text or python_docs(flags.work)).absolute(), "work": flags.work.absolute()}
+    print(measuring.hardware(flags.device), "\n")
+    compare(job | {"model": flags.model, "device": flags.device}, flags.cases, flags.sides, flags.peers)
+
+
+if __name__ == "__main__":
+    main()
