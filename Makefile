@@ -1,9 +1,12 @@
 PYTHON ?= python3
+JOBS ?= 2
 BIN := .venv/bin
+# Small tests gain more from a process for each core than from threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 export DAGSTER_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo ui test test-slow test-all test-gpu lint peers bench
+.PHONY: demo ui test test-slow test-all test-gpu check-gpu lint peers bench
 
 demo ui: export DAGSTER_HOME ?= $(CURDIR)/.dagster
 
@@ -20,21 +23,26 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -m "not slow and not gpu"
+	$(PYTEST) -m "not slow and not gpu"
 
 test-slow: .venv-peers/ready
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-all: test test-slow
 
 test-gpu: .venv/ready
 	$(BIN)/pytest -m gpu
 
+check-gpu: .venv-peers/ready
+	$(BIN)/python -m benchmarks.gpu
+
 peers: .venv-peers/ready
 
 bench: .venv-peers/ready
+	$(BIN)/python -m benchmarks.whole_job $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python -m benchmarks.speed --peers .venv-peers/bin/python $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python -m benchmarks.data_path $(if $(TEXT),--text "$(TEXT)")
+	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.corpora $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python -m benchmarks.streaming $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python -m benchmarks.idle

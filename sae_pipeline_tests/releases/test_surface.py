@@ -30,13 +30,16 @@ datasets:
 activations:
   lm: {dataset: d, model: m, sites: {x: h}}
   direct: {dataset: d, model: m, sites: {x: h}, keep_shards: false}
-  streamed: {dataset: d, model: m, sites: {x: h.*}, layers: 0-1, cache: false}
+  streamed: {dataset: d, model: m, sites: {x: h.*, y: h.*.mlp}, layers: 0-1, cache: false}
   tars: {shards: run, sites: {x: h}}
   array: {arrays: {x: a.npy}}
 saes:
   one: {data: lm/x, max_fvu: 1, max_dead_fraction: 1, min_ce_recovered: 0}
   each: {data: streamed/x, sweep: {k: [8]}}
   swept: {data: array/x, sweep: {k: [8], lr: [3e-4]}}
+  mlps: {data: streamed/x, target: streamed/y}
+  diff: {crosscode: [lm/x, direct/x]}
+  theirs: {data: lm/x, checkpoint: folder}
 """
 
 
