@@ -17,8 +17,10 @@ import numpy as np
 import torch
 import webdataset
 from safetensors.torch import save_file
+from typer.testing import CliRunner
 
-from sae_pipeline import ShardLoader, TextLoader, load_sae, open_activations, open_dataset
+from sae_pipeline import ShardLoader, TextLoader, load_sae, open_activations, open_dataset, open_features
+from sae_pipeline.cli import app
 from sae_pipeline.config.saes import ARCHITECTURES
 from sae_pipeline.store import durable
 from sae_pipeline.training.step import Trainer
@@ -47,8 +49,14 @@ def readings(store):
         found[f"shards/{name}"] = torch.cat(list(ShardLoader(store / "shards" / name))).double().sum(0)
     for path in sorted([*store.glob("saes/*"), *store.glob("saes/*/checkpoints/*")]):
         sae, name = load_sae(path), str(path.relative_to(store))
-        x = open_activations(store / "memmaps" / next(iter(sae.metadata["sources"])), "val")[:8]
+        rows = [open_activations(store / "memmaps" / site, "val")[:8] for site in sae.metadata["sources"]]
+        x = torch.stack(rows, 1) if path.name == "diff" else rows[0]
         found |= {f"{name} codes": sae.encode(x), f"{name} reconstruction": sae(x)}
+    for path in store.glob("features/*"):
+        features = [each for each in open_features(path) if each.density]
+        facts = [(f.number, f.id, f.label, f.note, f.status, f.owner, f.examples[0].text) for f in features]
+        found[f"features/{path.name}"] = torch.tensor(list(json.dumps(facts).encode()))
+        found[f"features/{path.name} densities"] = torch.tensor([each.density for each in features])
     with load_sae(store / "saes/text").attach() as attached:
         found["attached"] = attached.codes("kalo mine")
     loader = TextLoader(store / "datasets/text", batch_size=2)
@@ -92,7 +100,19 @@ def _build(bench):
         },
         "saes": {"text": {"data": "lm/resid", "checkpoint_every": 30, **_SAE}},
     }
+    sites = {"x": {"module": "transformer.h.1.mlp", "signal": "input"}, "y": "transformer.h.1.mlp"}
+    bench.settings["activations"]["mlp"] = {"dataset": "text", "model": "gpt2", "sites": sites}
+    bench.settings["saes"] |= {
+        "living": {"data": "lm/resid", "on_new_data": "continue", **_SAE},
+        "transcoder": {"data": "mlp/x", "target": "mlp/y", "skip": True, **_SAE},
+        "diff": {"crosscode": ["lm/resid", "mlp/y"], **_SAE},
+    }
     bench.build()
+    (bench.root / "living.labels.yaml").write_text("3: {label: a name of my own, note: and a note}\n")
+    bench.build()
+    tiny.write_texts(bench.root / "text", range(6, 9), size=200)
+    bench.build()
+    CliRunner().invoke(app, ["keep", "living", "-p", str(bench.file)], catch_exceptions=False)
     bench.settings["saes"]["each"] = {"data": "array/x", "sweep": {"architecture": list(ARCHITECTURES)}, **_SAE}
     bench.build("saes")
     bench.settings["saes"]["unfinished"] = {"data": "streamed/resid_1", "checkpoint_every": 20, **_SAE}

@@ -10,7 +10,7 @@ import yaml
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from sae_pipeline import load_sae
+from sae_pipeline import load_sae, open_features
 from sae_pipeline.cli import app
 from sae_pipeline.pipeline.maintenance import verify
 from sae_pipeline.pipeline.plan import make_plan
@@ -28,8 +28,13 @@ def thawed(name, bench):
     return bench
 
 
-@pytest.fixture(params=["format-1", "rules-2"])
+@pytest.fixture(params=["format-1", "rules-2", "features-1"])
 def released(request, bench):
+    return thawed(request.param, bench)
+
+
+@pytest.fixture(params=["format-1", "rules-2"])
+def first_recipe(request, bench):
     return thawed(request.param, bench)
 
 
@@ -50,30 +55,30 @@ def test_nothing_is_built_again_and_an_interrupted_training_resumes(released):
     assert released.build("saes") == []
 
 
-def test_evaluating_again_adds_metrics_and_changes_none(released):
+def test_evaluating_again_adds_metrics_and_changes_none(first_recipe):
     def metrics():
-        found = json.loads((released.store / "evals/text/metrics.json").read_text())
+        found = json.loads((first_recipe.store / "evals/text/metrics.json").read_text())
         return {key: value for key, value in found.items() if isinstance(value, float)}
 
     before = metrics()
-    assert released.materialize("evals/text").reason == "stage changed"
-    released.materialize("reports/text")
+    assert first_recipe.materialize("evals/text").reason == "stage changed"
+    first_recipe.materialize("reports/text")
     assert "fvu_typical" in metrics().keys() - before.keys()
     assert {key: metrics()[key] for key in before} == pytest.approx(before, rel=1e-3)
 
 
-def test_an_earlier_recipe_stays_until_the_weights_must_change_anyway(released):
+def test_an_earlier_recipe_stays_until_the_weights_must_change_anyway(first_recipe):
     def recipe(name):
-        return released.manifest(f"saes/{name}")["inputs"].get("recipe")
+        return first_recipe.manifest(f"saes/{name}")["inputs"].get("recipe")
 
-    assert any(notice.startswith("saes/text was built by an") for notice in make_plan(released.pipeline()).notices)
-    released.build("saes")
+    assert any(notice.startswith("saes/text was built by an") for notice in make_plan(first_recipe.pipeline()).notices)
+    first_recipe.build("saes")
     assert recipe("text") is recipe("unfinished") is None
-    released.materialize("saes/unfinished", Runtime(force=True))
+    first_recipe.materialize("saes/unfinished", Runtime(force=True))
     assert recipe("unfinished") == "2"
-    assert released.build("saes") == []
-    tiny.write_texts(released.root / "text", range(50, 56), size=200)
-    assert "saes/text" in released.build("saes")
+    assert first_recipe.build("saes") == []
+    tiny.write_texts(first_recipe.root / "text", range(50, 56), size=200)
+    assert "saes/text" in first_recipe.build("saes")
     assert recipe("text") == "2"
 
 
@@ -102,10 +107,24 @@ def test_a_card_that_the_first_release_read_stays_and_is_named(first):
     assert "README.md" not in paths(built(first))
 
 
-def test_export_gives_saelens_the_hook_name_that_the_release_did_not(released, tmp_path):
-    checkpoint, exported = released.store / "saes/text", tmp_path / "exported"
+def test_export_gives_saelens_the_hook_name_that_the_release_did_not(first_recipe, tmp_path):
+    checkpoint, exported = first_recipe.store / "saes/text", tmp_path / "exported"
     CliRunner().invoke(app, ["export", str(checkpoint), str(exported), "--format", "saelens"], catch_exceptions=False)
     before, after = (json.loads((each / "cfg.json").read_text())["metadata"] for each in (checkpoint, exported))
     assert after["hook_name"] == f"blocks.{before['hook_name'].rpartition('.')[2]}.hook_resid_post"
     assert (Path(after["model_name"]) / "config.json").is_file()
     assert torch.equal(load_sae(exported).attach().codes("kalo mine"), load_sae(checkpoint).attach().codes("kalo mine"))
+
+
+def test_a_continued_sae_goes_on_with_its_labels_and_its_kept_version(bench):
+    def mine():
+        return [each.id for each in open_features(bench.store / "features/living") if each.label == "a name of my own"]
+
+    thawed("features-1", bench)
+    before, (kept,) = mine(), bench.store.glob(".versions/saes/*/*/kept.json")
+    tiny.write_texts(bench.root / "text", range(50, 56), size=200)
+    bench.settings["saes"] = {"living": bench.settings["saes"]["living"]}
+    bench.build()
+    assert load_sae(bench.store / "saes/living").metadata["lineage"]["update"] == 2
+    assert mine() == before != []
+    assert load_sae(kept.parent).metadata["lineage"]["update"] == 1
