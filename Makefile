@@ -46,6 +46,7 @@ bench: .venv-peers/ready
 	$(BIN)/python -m benchmarks.corpora $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python -m benchmarks.streaming $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python -m benchmarks.idle
+	$(BIN)/python -m benchmarks.small_step
 
 .venv/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

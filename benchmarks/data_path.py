@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from sae_pipeline.activations.harvest import build as harvest
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.config.loading import parse_project
 from sae_pipeline.hardware import has_native_bfloat16
+from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.pipeline.runner import materialize
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.stages import pipeline_of
@@ -83,6 +85,21 @@ def harvest_rates(root: Path, flags: argparse.Namespace) -> None:
                     break
         precision = ("bf16-autocast" if autocast else "float32") + " (emulated)" * emulated
         show("Harvest, rows/s", ours, f"plain {precision} loop", rows / spent)
+    show("Harvest, rows/s", ours, "its matrix products alone", _product_rate(model, batches[0], flags.device))
+
+
+@torch.no_grad()
+def _product_rate(model: torch.nn.Module, batch: torch.Tensor, device: str) -> float:
+    """Each of a block's four weights by the fastest routine, in the precision that a harvest would take."""
+    dtype, total = torch.bfloat16 if has_native_bfloat16(device) else torch.float32, 0.0
+    for weight in (each.to(dtype) for each in model.h[0].parameters() if each.ndim == 2):
+        x, out = (torch.randn((batch.numel(), size), device=device, dtype=dtype) for size in weight.shape)
+        routines = (
+            partial(torch.mm, x, weight, out=out),
+            partial(backend_for(x.device).product, x, weight.T.contiguous()),
+        )
+        total += min(measuring.median_ms(routine, device, 9) for routine in routines)
+    return len(batch) * 127 / (len(model.h) * total / 1000)
 
 
 def drop_from_cache(paths: Iterable[Path]) -> None:

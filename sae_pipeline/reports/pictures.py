@@ -18,10 +18,15 @@ CURVES = {
     "rows_per_second": "Rows per second",
 }
 
+_CURVE_MARGINS = {"left": 0.06, "right": 0.975, "bottom": 0.1, "top": 0.93, "wspace": 0.27, "hspace": 0.55}
 
-def panels(rows: int, columns: int, width: float = 3.2, height: float = 2.2) -> tuple[Figure, list[Any]]:
-    figure = Figure((width * columns, height * rows), dpi=90, layout="constrained")
-    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+
+def panels(
+    rows: int, columns: int, width: float = 3.2, height: float = 2.2, margins: dict[str, float] | None = None
+) -> tuple[Figure, list[Any]]:
+    """Without `margins` they are fitted, which takes longer than the drawing."""
+    figure = Figure((width * columns, height * rows), dpi=90, layout=None if margins else "constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, gridspec_kw=margins).flat)
     for each in axes:
         each.spines[["top", "right"]].set_visible(False)
         each.tick_params(labelsize=8)
@@ -33,15 +38,16 @@ def panels(rows: int, columns: int, width: float = 3.2, height: float = 2.2) -> 
 def _curve(axes: Any, history: list[dict[str, float]], key: str) -> None:
     marker = "o" if len(history) < 3 else ""
     axes.plot([point["step"] for point in history], [point[key] for point in history], color=BLUE, marker=marker)
-    axes.set_title(CURVES[key], loc="left", fontsize=10)
+    axes.set_title(CURVES[key], loc="left", fontsize=10, y=1)  # a place of its own saves measuring the ticks
     axes.set_xlabel("step", fontsize=8)
     axes.set_ylim(0, 1.08 * max(point[key] for point in history) or 1)
 
 
 def draw_curves(history: list[dict[str, float]], path: Path) -> None:
-    figure, axes = panels(2, 3)
+    figure, axes = panels(2, 3, margins=_CURVE_MARGINS)
     for each, key in zip(axes, CURVES, strict=True):
         _curve(each, history, key)
+        each.locator_params(nbins=4)
     figure.savefig(path)
 
 
