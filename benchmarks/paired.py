@@ -14,7 +14,7 @@ from sae_pipeline import build, load_sae, open_features
 from sae_pipeline.evaluation.linear import LeastSquares
 
 TRAIN_ROWS = 1 << 19
-RATES = {"signum": (5e-4, 2e-3, 8e-3), "adam": (5e-4, 1.5e-3, 4e-3)}
+RATES = {"signum": (2e-3, 8e-3, 3.2e-2), "adam": (5e-4, 4e-3, 1.6e-2)}
 """Of sparsify's optimizers. The first is its default."""
 WIDTH, SHARED, OWN, ACTIVE = 128, 896, 64, 12
 

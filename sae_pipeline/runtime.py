@@ -80,11 +80,16 @@ class Progress:
         if now < self._next_report:
             return
         self._next_report = now + self._every
-        show = format_bytes if self._noun == "bytes" else lambda n: f"{n:,.0f} {self._noun}"
-        line = f"{self._task}: {min(self._done / max(self._total, 1), 1):.0%} of {show(self._total)}"
+        line = f"{self._task}: {min(self._done / max(self._total, 1), 1):.0%} of {self._counted(self._total)}"
         if rate := self._steady_rate(now):
-            line += f", {show(rate)}/s, about {format_duration(max(self._total - self._done, 0) / rate)} left"
+            left = format_duration(max(self._total - self._done, 0) / rate)
+            line += f", {self._counted(rate)}/s, about {left} left"
         self._log.info(line)
+
+    def _counted(self, amount: float) -> str:
+        if self._noun == "bytes":
+            return format_bytes(amount)
+        return f"{amount:.2g} {self._noun}" if amount < 10 else f"{amount:,.0f} {self._noun}"
 
     def _steady_rate(self, now: float) -> float | None:
         """Of the last two thirds of the time, if the two agree."""
