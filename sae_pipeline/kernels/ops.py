@@ -73,9 +73,9 @@ def squared_errors(codes: Codes, decoder: Tensor, bias: Tensor, target: Tensor) 
     return errors, residual
 
 
-def less_product(target: Tensor, x: Tensor, weight: Tensor, stride: int = 1) -> Tensor:
+def less_product(target: Tensor, x: Tensor, weight: Tensor, stride: int = 1, first: int = 0) -> Tensor:
     """target - x · weightᵀ, in the precision of x. The weight's gradient is estimated from one row in `stride`."""
-    return _apply(_LessProduct, weight, target, x, stride)
+    return _apply(_LessProduct, weight, target, x, slice(first, None, stride))
 
 
 def take_rows(weight: Tensor, numbers: Tensor) -> Tensor:
@@ -116,15 +116,15 @@ class _Selected(Function):
 
 class _LessProduct(Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, target: Tensor, x: Tensor, stride: int) -> Tensor:
-        ctx.kept = x, stride
+    def forward(ctx: Any, weight: Tensor, target: Tensor, x: Tensor, rows: slice) -> Tensor:
+        ctx.kept = x, rows
         product = backend_for(x.device).product(x, weight.to(x.dtype)).float()
         return torch.sub(target, product, out=product)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, stride = ctx.kept
-        return (grad[::stride].T.to(x.dtype) @ x[::stride]).float().mul_(-stride), None, None, None
+        x, rows = ctx.kept
+        return (grad[rows].T.to(x.dtype) @ x[rows]).float().mul_(-rows.step), None, None, None
 
 
 class _PerEntry(Function):

@@ -162,7 +162,8 @@ class Trainer:
         inputs = normalizer.inputs(rows, self.dtype)
         if self.sae.config.skip:
             stride = max(self.recipe.batch_size // _FEWEST_SKIP_ROWS - 1, 0) | 1  # odd, to meet rows with dropout too
-            targets = ops.less_product(targets, inputs, self.sae.W_skip, stride)
+            first = -ranks.share(self.recipe.batch_size).start % stride
+            targets = ops.less_product(targets, inputs, self.sae.W_skip, stride, first)
         batch = Batch(
             inputs,
             targets,

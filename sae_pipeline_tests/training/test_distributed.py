@@ -105,3 +105,13 @@ def test_a_second_node_joins(array_bench, monkeypatch):
         finally:
             node.kill()
     assert_same_training(array_bench, "s", "two")
+
+
+def test_two_ranks_take_a_skips_gradient_from_the_same_rows(array_bench):
+    np.save(array_bench.root / "y.npy", np.tanh(np.load(array_bench.root / "rows.npy"))[:, :20])
+    array_bench.settings["activations"]["rows"]["arrays"]["y"] = "y.npy"
+    settings = array_bench.settings["saes"]["s"]
+    settings |= {"target": "rows/y", "skip": True, "batch_size": 4096, "rows": 10 * 4096}
+    array_bench.settings["saes"]["two"] = settings | {"devices": 2}
+    array_bench.build("saes")
+    assert_same_training(array_bench, "s", "two")
