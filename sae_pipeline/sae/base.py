@@ -288,6 +288,8 @@ class Sae(nn.Module):
 
 
 def standardize(x: Tensor) -> Tensor:
+    if not x.numel():  # torch would warn
+        return x
     deviation, mean = torch.std_mean(x, -1, keepdim=True)
     return (x - mean) / (deviation + ROW_EPSILON)
 

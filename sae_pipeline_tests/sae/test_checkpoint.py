@@ -56,7 +56,7 @@ def test_bad_checkpoints_are_named(tmp_path):
     saved(tmp_path)
     weights, config = tmp_path / "sae_weights.safetensors", tmp_path / "cfg.json"
     description = json.loads(config.read_text())
-    description["metadata"]["sae_pipeline"]["format"] = 2
+    description["metadata"]["sae_pipeline"]["format"] = 99
     config.write_text(json.dumps(description))
     with pytest.raises(DataError, match="later release"):
         load_sae(tmp_path)

@@ -84,11 +84,14 @@ def test_outliers_in_the_target_cost_a_transcoder_little():
     rows, wiring, _ = FAMILIES["skip"]
     wild = rows[:16384].clone()
     wild[::300, 32:] = 300 * torch.randn(len(wild[::300]), 20, generator=torch.Generator().manual_seed(0))
-    errors = [
-        fvu(run(make_trainer(each, 300, wiring=wiring, skip=True, k=6), each).export()(X[16384:]).detach(), Y[16384:])
-        for each in (rows[:16384], wild)
-    ]
-    assert errors[1] < 1.2 * errors[0]
+
+    def error(each, seed):
+        trainer = run(make_trainer(each, 300, wiring=wiring, skip=True, k=6, seed=seed), each)
+        return fvu(trainer.export()(X[16384:]).detach(), Y[16384:])
+
+    # The ratio of one seed runs from 0.9 to 1.3.
+    clean, spoiled = (np.mean([error(each, seed) for seed in range(6)]) for each in (rows[:16384], wild))
+    assert spoiled < 1.2 * clean
 
 
 def test_what_each_family_takes_and_refuses():

@@ -123,7 +123,7 @@ def test_one_pass_serves_every_layer_and_variant_and_company_changes_no_weight(t
     text_bench.build()
     assert rounds == [((at, at + 32), ["lm/resid_0", "lm/resid_1"]) for at in range(0, 160, 32)]
     assert len(text_bench.pipeline().steps["saes/s__layer0__batch_size96"]) == 4
-    assert "4 SAEs at 2 layers" in (text_bench.store / "reports/s/index.html").read_text()
+    assert "4 dictionaries at 2 layers" in (text_bench.store / "reports/s/index.html").read_text()
     assert text_bench.manifest("memmaps/lm/resid_1")["counts"] == {"train": 512, "val": 512}
     assert len(open_activations(text_bench.store / "memmaps/lm/resid_1").unit_starts) > 6
     together = weights(text_bench)
