@@ -58,16 +58,17 @@ def clear(store: Path) -> None:
             shutil.rmtree(folder / stage, ignore_errors=True)
 
 
-def rate_and_start(side: str, job: Job, peers: str) -> tuple[float, float]:
-    runs = []
-    for steps in STEPS[job["device"]][side]:
+def rate_and_start(side: str, job: Job, peers: str, warm_up: bool) -> tuple[float, float]:
+    """Without a warm-up, a download or a compilation in the shorter run would raise the rate."""
+    runs, lengths = [], STEPS[job["device"]][side]
+    for steps in lengths[:warm_up] + lengths:
         own, program = job | {"task": side, "steps": steps}, (peers, "benchmarks.peer_jobs")
         if side == "ours":
             clear(project(own).store)
             program = sys.executable, "benchmarks.whole_job"
         start = time.perf_counter()
         runs.append((measuring.run_jobs(*program, [own])[0]["tokens"], time.perf_counter() - start))
-    (few, short), (many, long) = runs
+    (few, short), (many, long) = runs[-2:]
     rate = (many - few) / (long - short)
     return rate, short - few / rate
 
@@ -77,7 +78,7 @@ def compare(job: Job, cases: list[str], sides: list[str], peers: str) -> None:
     for case in cases:
         rates = {}
         for side in sides:
-            rates[side], start = rate_and_start(side, job | SHAPE | CASES[case], peers)
+            rates[side], start = rate_and_start(side, job | SHAPE | CASES[case], peers, case == cases[0] and not rates)
             ratio = f"{rates['ours'] / rates[side]:.2f}×" if side != "ours" and "ours" in rates else ""
             print(f"| {case} | {side} | {rates[side]:,.0f} | {start:.0f} | {ratio} |", flush=True)
 
