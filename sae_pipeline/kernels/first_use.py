@@ -24,10 +24,10 @@ def _cache_folder() -> str | None:
 
 def _are_lacking(device: str) -> bool:
     """Adam's kernel is the last that a step needs."""
-    from sae_pipeline.kernels.cpu import sums
-
     if device != "cpu" or backend_for(torch.device(device)).name != "numba":
         return False
+    from sae_pipeline.kernels.cpu import sums
+
     cached = Path(folder).glob("sums.adam-*.nbi") if (folder := _cache_folder()) else ()
     return not any(each.stat().st_mtime >= Path(sums.__file__).stat().st_mtime for each in cached)
 

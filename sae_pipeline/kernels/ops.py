@@ -73,9 +73,9 @@ def squared_errors(codes: Codes, decoder: Tensor, bias: Tensor, target: Tensor) 
     return errors, residual
 
 
-def less_product(target: Tensor, x: Tensor, weight: Tensor, stride: int = 1, first: int = 0) -> Tensor:
-    """target - x · weightᵀ, in the precision of x. The weight's gradient is estimated from one row in `stride`."""
-    return _apply(_LessProduct, weight, target, x, slice(first, None, stride))
+def less_product(target: Tensor, x: Tensor, weight: Tensor, rows: slice = slice(None, None, 1)) -> Tensor:
+    """target - x · weightᵀ, in the precision of x. The weight's gradient is estimated from the strided `rows`."""
+    return _apply(_LessProduct, weight, target, x, rows)
 
 
 def take_rows(weight: Tensor, numbers: Tensor) -> Tensor:

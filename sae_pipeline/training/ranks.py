@@ -19,6 +19,10 @@ class Ranks:
         """This rank's part of a batch."""
         return slice(self.number * rows // self.count, (self.number + 1) * rows // self.count)
 
+    def strided(self, rows: int, stride: int) -> slice:
+        """Within this rank's part, every so-manyth row of the whole batch."""
+        return slice(-self.share(rows).start % stride, None, stride)
+
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
         if self.count > 1:

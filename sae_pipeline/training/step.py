@@ -162,8 +162,7 @@ class Trainer:
         inputs = normalizer.inputs(rows, self.dtype)
         if self.sae.config.skip:
             stride = max(self.recipe.batch_size // _FEWEST_SKIP_ROWS - 1, 0) | 1  # odd, to meet rows with dropout too
-            first = -ranks.share(self.recipe.batch_size).start % stride
-            targets = ops.less_product(targets, inputs, self.sae.W_skip, stride, first)
+            targets = ops.less_product(targets, inputs, self.sae.W_skip, ranks.strided(self.recipe.batch_size, stride))
         batch = Batch(
             inputs,
             targets,
@@ -185,7 +184,7 @@ class Trainer:
         """Only on plain rows: typical ones without dropout."""
         size = self.recipe.batch_size
         stride = max(size // _MOST_AUX_ROWS, min(size // _FEWEST_AUX_ROWS, 8), 1)
-        rows = slice(-self._ranks.share(size).start % stride, None, stride)
+        rows = self._ranks.strided(size, stride)
         errors = aux_errors(self.sae, self._dead, self._reviving[self._dead], batch.inputs[rows], loss.residual[rows])
         return self.recipe.aux_weight * stride * (errors @ (batch.weights * is_plain)[rows])
 

@@ -136,7 +136,7 @@ def test_a_skips_gradient_from_some_rows_stands_for_all():
     """Here each row is there three times."""
     x, y = (torch.randn(5, width).repeat_interleave(3, 0) for width in (WIDTH, 7))
     weight = torch.randn(7, WIDTH, requires_grad=True)
-    losses = (ops.less_product(y, x, weight, stride=3), y - x @ weight.T)
+    losses = (ops.less_product(y, x, weight, slice(None, None, 3)), y - x @ weight.T)
     torch.testing.assert_close(
         *(torch.autograd.grad(each.square().sum(), weight)[0] for each in losses), rtol=1e-4, atol=1e-3
     )

@@ -17,12 +17,21 @@ from sae_pipeline.models.positions import Layout, row_counts, select_rows
 from sae_pipeline.models.provenance import Provenance
 from sae_pipeline.store import units
 
+Loaded = tuple[list[Any], list[int]]
+"""Items, and the seed of each."""
+Counts = dict[Layout, NDArray[np.int64]]
+"""The rows of each item."""
+
 
 def item_rows(spec: ModelSpec, layout: Layout, items: list[Any], seeds: list[int]) -> NDArray[np.int64]:
     """How many each item gives."""
     if layout.positions:
         return np.full(len(seeds), int(row_counts(spec, layout, Items(None, [0]))))
     return row_counts(spec, layout, Items.of(spec, items, seeds)).numpy()
+
+
+def rows_by_layout(spec: ModelSpec, sites: Mapping[str, Provenance], loaded: Loaded) -> Counts:
+    return {layout: item_rows(spec, layout, *loaded) for layout in {each.layout for each in sites.values()}}
 
 
 class Collected:
@@ -70,14 +79,14 @@ def collect(
     batcher: InputBatcher,
     adapter: ModelAdapter,
     sites: Mapping[str, Provenance],
-    loaded: tuple[list[Any], list[int]],
+    loaded: Loaded,
+    counts: Counts,
     log: Logger,
     to_store: bool,
     is_mine: Callable[[int], bool] = lambda batch: True,
 ) -> dict[str, Collected]:
     """Rows `to_store` are checked and brought to the host, and others stay. Batches that are not mine stay zero."""
     spec, found = batcher.spec, {}
-    counts = {layout: item_rows(spec, layout, *loaded) for layout in {each.layout for each in sites.values()}}
     for name, each in sites.items():
         device, checked_as = ("cpu", f"{spec.where}.sites.{name}") if to_store else (adapter.device, None)
         found[name] = Collected(counts[each.layout], each.layout.width, spec.config.dtype, device, checked_as)

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from logging import Logger
-from typing import Any
 
 import numpy as np
 
-from sae_pipeline.activations.harvest.collect import collect, item_rows
+from sae_pipeline.activations.harvest.collect import Counts, Loaded, collect, rows_by_layout
 from sae_pipeline.activations.harvest.plan import SitePlan
 from sae_pipeline.activations.storage.rows import Rows, as_stored
 from sae_pipeline.hardware import on_device
 from sae_pipeline.models.adapter import ModelAdapter
 from sae_pipeline.models.batcher import InputBatcher
+from sae_pipeline.models.provenance import Provenance
 from sae_pipeline.runtime import Progress
 from sae_pipeline.store import units
 from sae_pipeline.store.segments import SegmentSink
@@ -84,17 +84,17 @@ def _groups(batcher: InputBatcher, numbers: np.ndarray, device: str) -> Iterator
 
 
 def _wanted_items(
-    batcher: InputBatcher, missing: dict[str, MissingRows], group: list[int]
-) -> tuple[tuple[list[Any], list[int]], np.ndarray]:
-    """With their seeds, and where each unit's start. Those past the last row that `max_rows` allows are left out."""
+    batcher: InputBatcher, missing: dict[str, MissingRows], sites: dict[str, Provenance], group: list[int]
+) -> tuple[Loaded, Counts, np.ndarray]:
+    """With their rows, and where each unit's start. Those past the last row that `max_rows` allows are left out."""
     (items, seeds), firsts = batcher.load(group), units.starts(batcher.dataset.table["count"][group])
-    layouts, wanted = {lack.plan.provenance.layout for lack in missing.values()}, np.ones(len(group), np.int64)
-    starts = {layout: units.starts(item_rows(batcher.spec, layout, items, seeds)) for layout in layouts}
-    for lack in missing.values():
-        own = starts[lack.plan.provenance.layout]
+    counts, wanted = rows_by_layout(batcher.spec, sites, (items, seeds)), np.ones(len(group), np.int64)
+    for name, lack in missing.items():
+        own = units.starts(counts[sites[name].layout])
         wanted = np.maximum(wanted, np.searchsorted(own, own[firsts[:-1]] + lack.rows[group]) - firsts[:-1])
     kept = [at for first, count in zip(firsts, wanted, strict=False) for at in range(first, first + count)]
-    return ([items[at] for at in kept], [seeds[at] for at in kept]), units.starts(wanted)
+    loaded = [items[at] for at in kept], [seeds[at] for at in kept]
+    return loaded, {layout: own[kept] for layout, own in counts.items()}, units.starts(wanted)
 
 
 def _compute(
@@ -102,8 +102,8 @@ def _compute(
 ) -> _Computed:
     missing = {name: lack for name, lack in missing.items() if lack.rows[group].any()}
     sites = {name: lack.plan.provenance for name, lack in missing.items()}
-    (loaded, firsts), computed = _wanted_items(batcher, missing, group), {}
-    for name, found in collect(batcher, adapter, sites, loaded, log, to_store=True).items():
+    (loaded, counts, firsts), computed = _wanted_items(batcher, missing, sites, group), {}
+    for name, found in collect(batcher, adapter, sites, loaded, counts, log, to_store=True).items():
         values = as_stored(found.values)
         found.where[:, 0] -= np.repeat(firsts[:-1], np.diff(found.starts[firsts])).astype(np.int32)
         for unit, start in zip(group, found.starts[firsts], strict=False):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sae_pipeline.activations.batches.blend import Blend, are_new
-from sae_pipeline.activations.harvest.collect import collect, item_rows
+from sae_pipeline.activations.harvest.collect import Loaded, collect, item_rows, rows_by_layout
 from sae_pipeline.activations.storage.stream import Stream, item_order
 from sae_pipeline.config.activations import STREAM_ROWS
 from sae_pipeline.datasets.caps import ORDER_FILE, pool
@@ -24,8 +24,6 @@ from sae_pipeline.store import units
 
 _ITEMS_COUNTED = 4096
 _FEWEST_ROUND_ITEMS, _MOST_ROUND_ITEMS = 16, 8192
-Loaded = tuple[list[object], list[int]]
-"""Items, and the seed of each."""
 
 
 def pool_of(dataset: DatasetUnits, needed: int | None) -> NDArray[np.int64]:
@@ -98,5 +96,6 @@ class Rounds:
         log: Logger,
     ) -> dict[str, Tensor]:
         """Each site's rows in the order of the items, on the model's device. Batches that are not mine stay zero."""
-        found = collect(self.batcher, adapter, sites, loaded, log, False, is_mine)
+        counts = rows_by_layout(self.batcher.spec, sites, loaded)
+        found = collect(self.batcher, adapter, sites, loaded, counts, log, False, is_mine)
         return {name: each.values for name, each in found.items()}
