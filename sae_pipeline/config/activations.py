@@ -1,17 +1,15 @@
-"""The `activations` section: sets that are harvested from a model, or imported."""
+"""Sets of activations that are harvested from a model."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from sae_pipeline import user_code
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.fields import (
     Axis,
     Count,
-    Holdout,
     Name,
     NonNegative,
     Number,
@@ -20,15 +18,12 @@ from sae_pipeline.config.fields import (
     Section,
     Text,
     Whole,
-    refuse_unknown_keys,
 )
 from sae_pipeline.config.layers import parse_layers
-from sae_pipeline.config.paths import labelled_paths, resolve_path
-from sae_pipeline.config.raw_files import RawFiles
+from sae_pipeline.config.set_section import SetSection, StorageType
 from sae_pipeline.errors import ConfigError, suggest
 
 PIXELS = "pixels"
-StorageType = Literal["float16", "bfloat16", "float32"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Role = Literal["template", "system", "user", "assistant", "tool"]
 ROLES: tuple[str, ...] = get_args(Role)
@@ -54,33 +49,6 @@ class Site(Section):
     @classmethod
     def _from_module_name(cls, data: Any) -> Any:
         return {"module": data} if isinstance(data, str | int | float) else data
-
-
-class SetSection(Section):
-    """What every kind of set answers."""
-
-    def raw_files(self, root: Path, where: str) -> RawFiles | None:
-        """The files that it imports."""
-        return None
-
-    def dataset_name(self) -> str | None:
-        """The dataset that its rows come from."""
-        return None
-
-    def check_references(self, where: str, datasets: Mapping[str, Dataset]) -> None:
-        pass
-
-    @property
-    def is_streamed(self) -> bool:
-        return False
-
-    def families(self) -> dict[str, dict[int, str]]:
-        """For each site with a `*`, its name at each layer."""
-        return {}
-
-    def expanded(self, where: str) -> Self:
-        """With one site for each layer."""
-        return self
 
 
 class HarvestedSet(SetSection):
@@ -260,96 +228,3 @@ class HarvestedSet(SetSection):
                 if getattr(self, key) is not None and key not in dataset.HARVEST_KEYS:
                     (needed,) = get_args(other.model_fields["kind"].annotation)
                     raise ConfigError(f"{where}.{key}: only for a dataset of {needed}, not {dataset.kind}. Remove it.")
-
-
-class ShardSite(Section):
-    module: Text | None = None
-    """Reads `<module>.tar` in each run folder. Every tar is read when unset."""
-    signal: Literal["output", "diff"] = "output"
-    """The SDXL-Unbox member to read."""
-    member: Text | None = None
-    """The ending of the members to read, such as `acts.npy`, in place of `signal`."""
-    channel_axis: Axis | None = None
-    """The axis that becomes a row. Needed for members of three or four dimensions."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_module_name(cls, data: Any) -> Any:
-        return {"module": data} if isinstance(data, str | int | float) else data
-
-
-class ShardSet(SetSection):
-    OUTSIDE_RESULT = frozenset({"shards"})
-
-    shards: Annotated[list[Text], OneOrMany, Field(min_length=1)]
-    """Run folders, or single tars."""
-    sites: Annotated[dict[Name, ShardSite], Field(min_length=1)]
-    """Which tars and members hold each site."""
-    dtype: StorageType = "float16"
-    """What rows are stored as."""
-    val_fraction: Holdout = 0.05
-    """The share of records held out."""
-
-    def raw_files(self, root: Path, where: str) -> RawFiles:
-        tars = sorted({f"{site.module}.tar" for site in self.sites.values()})
-        named = all(site.module for site in self.sites.values())
-        accepts = tars.__contains__ if named else lambda file: file.lower().endswith(".tar")
-        roots, wanted = labelled_paths(root, self.shards), ", ".join(tars) if named else ".tar"
-        return RawFiles(f"{where}.shards", roots, accepts, wanted, "shards", self.shards)
-
-
-class ArraySource(Section):
-    OUTSIDE_RESULT = frozenset({"path"})
-
-    path: Text
-    """A `.npy`, safetensors or headerless `name_N_D.npy` file."""
-    tensor: Text | None = None
-    """Which tensor of a safetensors file that holds several."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, data: Any) -> Any:
-        return {"path": data} if isinstance(data, str | int | float) else data
-
-
-class ArraySet(SetSection):
-    OUTSIDE_RESULT = frozenset({"arrays"})
-
-    arrays: Annotated[dict[Name, ArraySource], Field(min_length=1)]
-    """One file per site."""
-    normalized: bool = False
-    """The rows are already normalized, so SAEs take them as they are."""
-    val_fraction: Holdout = 0.05
-    """The share of row blocks held out."""
-
-    @property
-    def sites(self) -> dict[str, ArraySource]:
-        return self.arrays
-
-    def raw_files(self, root: Path, where: str) -> RawFiles:
-        paths = {site: array.path for site, array in self.arrays.items()}
-        roots = {site: resolve_path(root, path) for site, path in paths.items()}
-        return RawFiles(f"{where}.arrays", roots, lambda file: False, "array", "arrays", paths)
-
-
-ActivationSet = HarvestedSet | ShardSet | ArraySet
-_TELLING_KEYS = ("model", "shards", "arrays")
-"""A set has one of these, and that tells its kind."""
-
-
-def _telling_key(data: Any) -> str:
-    return next((key for key in _TELLING_KEYS if key in data), "model")
-
-
-def _one_telling_key(data: Any) -> Any:
-    given = [key for key in _TELLING_KEYS if key in data]
-    if len(given) > 1:
-        raise ValueError(f"give only one of `{'` and `'.join(given)}`")
-    return data if given else refuse_unknown_keys(data, [*HarvestedSet.model_fields, *_TELLING_KEYS])
-
-
-TaggedSet = Annotated[
-    Annotated[HarvestedSet, Tag("model")] | Annotated[ShardSet, Tag("shards")] | Annotated[ArraySet, Tag("arrays")],
-    Discriminator(_telling_key),
-    BeforeValidator(_one_telling_key),
-]

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from sae_pipeline.config.activations import TaggedSet
 from sae_pipeline.config.datasets import TaggedDataset, TokenDataset
 from sae_pipeline.config.fields import Name, Section
 from sae_pipeline.config.globs import glob_enters
@@ -16,6 +15,7 @@ from sae_pipeline.config.layers import Families, across_layers, keys_by_layer
 from sae_pipeline.config.pairs import check_pair
 from sae_pipeline.config.project import General, Project
 from sae_pipeline.config.saes import SaeConfig
+from sae_pipeline.config.sets import TaggedSet
 from sae_pipeline.config.sweeps import expand_sweep
 from sae_pipeline.config.yaml_reader import read_yaml
 from sae_pipeline.errors import ConfigError, suggest

@@ -7,12 +7,13 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import JsonValue, field_validator
 
-from sae_pipeline.config.activations import ActivationSet, HarvestedSet
+from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.fields import Count, NonNegative, Positive, Section, Text
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.config.raw_files import RawFiles
 from sae_pipeline.config.saes import SaeConfig
+from sae_pipeline.config.sets import ActivationSet
 
 
 class Schedule(Section):

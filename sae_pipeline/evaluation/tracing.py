@@ -8,8 +8,9 @@ import numpy as np
 
 from sae_pipeline.activations.storage.paired import PairedRows
 from sae_pipeline.activations.storage.reader import Activations
-from sae_pipeline.config.activations import ActivationSet, HarvestedSet
+from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.datasets import Dataset
+from sae_pipeline.config.sets import ActivationSet
 from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.errors import StoreError
 from sae_pipeline.identities import Identities

@@ -13,21 +13,20 @@ from torch import Tensor, nn
 
 from sae_pipeline.config.activations import Site
 from sae_pipeline.errors import ConfigError, suggest
-from sae_pipeline.identities import Identities
 from sae_pipeline.inference.attribution import Attribution
 from sae_pipeline.inference.edits import Amount, Edit, Features, Positions, as_numbers, as_positions
 from sae_pipeline.inference.inputs import as_items, as_prompt, as_token
 from sae_pipeline.inference.passes import Pass, text_tower
 from sae_pipeline.inference.stated import stated_provenance
 from sae_pipeline.inference.top import Top
+from sae_pipeline.inference.trained_with import own_model, own_tokenizer
 from sae_pipeline.models.adapter import Items, ModelAdapter, find_module
 from sae_pipeline.models.foreign import Foreign
 from sae_pipeline.models.hooks import capture, edit_signal, intercept, masked_rows, run_checked, to_rows
-from sae_pipeline.models.loading import is_diffusion, load_adapter, wrap_adapter
+from sae_pipeline.models.loading import is_diffusion, wrap_adapter
 from sae_pipeline.models.positions import eligible, pool
 from sae_pipeline.models.provenance import Provenance, inputs_of, target_of
 from sae_pipeline.models.tokens import read_passage
-from sae_pipeline.pretrained import Pretrained, vocabulary_digest
 
 _ATTACHED = "_sae_pipeline_attached"
 """The attribute of a model that lists what is attached to it."""
@@ -133,26 +132,11 @@ class Attached:
     def _adapter(self) -> ModelAdapter:
         if self._given is not None:
             return wrap_adapter(self._spec, self._given)
-        spec, otherwise = self._spec, "pass the model to attach()"
-        if spec.config.is_pretrained:
-            _check_present(spec.pretrained, otherwise)
-        on_hub = "@" in spec.identity
-        if spec.identity and not on_hub and Identities.under(spec.root).model(spec.config, spec.where) != spec.identity:
-            raise _changed(spec.config.model, otherwise)
-        return load_adapter(spec, str(self.sae.b_dec.device), self._precision)
+        return own_model(self._spec, str(self.sae.b_dec.device), self._precision)
 
     @cached_property
     def tokenizer(self) -> Any:
-        if not self._spec.text:
-            raise ConfigError("This SAE was not trained on text, so it has no tokenizer.")
-        pretrained, otherwise = self._spec.pretrained_tokenizer(), "set `attached.tokenizer`"
-        if _is_gone(pretrained) and (name := getattr(self._given, "name_or_path", None)):
-            pretrained = Pretrained(name, None, "The model's tokenizer", name)
-        else:
-            _check_present(pretrained, otherwise)
-        if vocabulary_digest(tokenizer := pretrained.tokenizer()) != self._spec.text["vocabulary"]:
-            raise _changed(f"the vocabulary of {pretrained.location}", otherwise)
-        return tokenizer
+        return own_tokenizer(self._spec, self._given)
 
     def token_ids(self, text: str | list[dict[str, Any]]) -> Tensor:
         """[1, length] with one BOS or the tokenizer's template, as in training: ready for `model.generate`.
@@ -354,22 +338,6 @@ def _check_width(rows: Tensor, site: Site, width: int) -> None:
             f"This SAE takes rows of width {width}, and {site.module} has {rows.shape[-1]}. "
             "Attach it to the model and site that it was trained on."
         )
-
-
-def _is_gone(pretrained: Pretrained) -> bool:
-    """A folder's path is absolute, and a hub model's name is not."""
-    return Path(pretrained.location).is_absolute() and not Path(pretrained.location).is_dir()
-
-
-def _check_present(pretrained: Pretrained, otherwise: str) -> None:
-    if _is_gone(pretrained):
-        raise ConfigError(
-            f"This SAE was trained with {pretrained.location}, which is gone. Restore it, or {otherwise}."
-        )
-
-
-def _changed(name: str, otherwise: str) -> ConfigError:
-    return ConfigError(f"This SAE was trained with {name}, which has changed since. Train it again, or {otherwise}.")
 
 
 def attach(

@@ -14,7 +14,7 @@ from sae_pipeline.activations.batches.shuffle_buffer import ShuffleBuffer
 from sae_pipeline.activations.imports.tar_members import holds_site, member_rows, site_members
 from sae_pipeline.activations.site_shards import SiteShards, recorded_roots
 from sae_pipeline.activations.storage.rows import to_tensor
-from sae_pipeline.config.activations import ShardSite
+from sae_pipeline.config.imported_sets import ShardSite
 from sae_pipeline.errors import ConfigError, DataError
 from sae_pipeline.store import units
 from sae_pipeline.store.artifact import Artifact

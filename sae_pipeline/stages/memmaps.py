@@ -5,8 +5,8 @@ from functools import singledispatch
 from pathlib import Path
 from typing import Any
 
-from sae_pipeline.config.activations import SetSection
 from sae_pipeline.config.project import Project
+from sae_pipeline.config.set_section import SetSection
 from sae_pipeline.errors import StoreError
 from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
 from sae_pipeline.pipeline.stage import Build, Estimate, Node, Stage

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from functools import singledispatch
 
-from sae_pipeline.config.activations import SetSection
 from sae_pipeline.config.project import Project
+from sae_pipeline.config.set_section import SetSection
 from sae_pipeline.pipeline.stage import Node, Stage
 
 

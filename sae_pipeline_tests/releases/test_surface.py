@@ -13,7 +13,7 @@ import sae_pipeline
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.cli import app
-from sae_pipeline.config import activations, datasets, labels, project, saes
+from sae_pipeline.config import activations, datasets, imported_sets, labels, project, saes
 from sae_pipeline.config.fields import Section
 from sae_pipeline.datasets.reader import DatasetSplit
 from sae_pipeline.features.reader import Example, Feature, Features
@@ -86,7 +86,7 @@ def surface():
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"command {name}: {flag}" for argument in command.params for flag in argument.opts)
     yield from (f"command: {flag}" for argument in typer.main.get_command(app).params for flag in argument.opts)
-    for module in (activations, datasets, labels, project, saes):
+    for module in (activations, imported_sets, datasets, labels, project, saes):
         for name, section in vars(module).items():
             if inspect.isclass(section) and issubclass(section, Section) and section.__module__ == module.__name__:
                 yield from (f"key {name}: {key}" for key in section.model_fields)

@@ -12,7 +12,7 @@ from sae_pipeline.activations.storage.formats import NpyFormat
 from sae_pipeline.activations.storage.memmaps import finish_memmap
 from sae_pipeline.activations.storage.moments import Moments
 from sae_pipeline.activations.storage.rows import STORED_AS, Rows
-from sae_pipeline.config.activations import ArraySet
+from sae_pipeline.config.imported_sets import ArraySet
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.errors import DataError
 from sae_pipeline.models.provenance import IMPORTED

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sae_pipeline.config.activations import ShardSite
+from sae_pipeline.config.imported_sets import ShardSite
 from sae_pipeline.errors import DataError, first_line
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from sae_pipeline.activations.imports.tar_members import Member, holds_site, member_rows, site_members
 from sae_pipeline.activations.storage.rows import Rows, to_storage
 from sae_pipeline.activations.storage.set_counts import count_set
-from sae_pipeline.config.activations import ShardSet, ShardSite
+from sae_pipeline.config.imported_sets import ShardSet, ShardSite
 from sae_pipeline.config.paths import labelled_paths
 from sae_pipeline.errors import DataError
 from sae_pipeline.models.provenance import IMPORTED

@@ -1,6 +1,6 @@
 """Sets that are imported from array files."""
 
-from sae_pipeline.config.activations import ArraySet
+from sae_pipeline.config.imported_sets import ArraySet
 from sae_pipeline.config.project import Project
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.stage import Build, Node

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sae_pipeline.config.activations import ShardSet
+from sae_pipeline.config.imported_sets import ShardSet
 from sae_pipeline.config.paths import labelled_paths
 from sae_pipeline.config.project import Project
 from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node

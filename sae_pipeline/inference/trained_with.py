@@ -1,0 +1,52 @@
+"""The model and tokenizer that an SAE was trained with, refused if they are gone or have changed."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.identities import Identities
+from sae_pipeline.models.adapter import ModelAdapter, ModelSpec
+from sae_pipeline.models.loading import load_adapter
+from sae_pipeline.pretrained import Pretrained, vocabulary_digest
+
+
+def own_model(spec: ModelSpec, device: str, precision: str) -> ModelAdapter:
+    otherwise = "pass the model to attach()"
+    if spec.config.is_pretrained:
+        _check_present(spec.pretrained, otherwise)
+    on_hub = "@" in spec.identity
+    if spec.identity and not on_hub and Identities.under(spec.root).model(spec.config, spec.where) != spec.identity:
+        raise _changed(spec.config.model, otherwise)
+    return load_adapter(spec, device, precision)
+
+
+def own_tokenizer(spec: ModelSpec, given: nn.Module | None) -> Any:
+    """That of the `given` model stands in for one that is gone."""
+    if not spec.text:
+        raise ConfigError("This SAE was not trained on text, so it has no tokenizer.")
+    pretrained, otherwise = spec.pretrained_tokenizer(), "set `attached.tokenizer`"
+    if _is_gone(pretrained) and (name := getattr(given, "name_or_path", None)):
+        pretrained = Pretrained(name, None, "The model's tokenizer", name)
+    else:
+        _check_present(pretrained, otherwise)
+    if vocabulary_digest(tokenizer := pretrained.tokenizer()) != spec.text["vocabulary"]:
+        raise _changed(f"the vocabulary of {pretrained.location}", otherwise)
+    return tokenizer
+
+
+def _is_gone(pretrained: Pretrained) -> bool:
+    """A folder's path is absolute, and a hub model's name is not."""
+    return Path(pretrained.location).is_absolute() and not Path(pretrained.location).is_dir()
+
+
+def _check_present(pretrained: Pretrained, otherwise: str) -> None:
+    if _is_gone(pretrained):
+        raise ConfigError(
+            f"This SAE was trained with {pretrained.location}, which is gone. Restore it, or {otherwise}."
+        )
+
+
+def _changed(name: str, otherwise: str) -> ConfigError:
+    return ConfigError(f"This SAE was trained with {name}, which has changed since. Train it again, or {otherwise}.")
