@@ -35,7 +35,7 @@ import torch
 class Free(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.site, self.rows = torch.nn.Identity(), torch.randn({WINDOWS * CONTEXT}, {WIDTH}).half()
+        self.site, self.rows = torch.nn.Identity(), torch.randn({CONTEXT}, {WIDTH}).half().repeat({WINDOWS}, 1)
 
     def forward(self, ids, attention_mask):
         return self.site(self.rows[: ids.numel()].view(*ids.shape, -1))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -93,7 +94,7 @@ class Items:
     @property
     def attention_mask(self) -> Tensor:
         assert self.lengths is not None
-        return torch.arange(self.inputs.shape[1]) < self.lengths[:, None]
+        return torch.from_numpy(np.arange(self.inputs.shape[1]) < self.lengths.numpy()[:, None])
 
     @classmethod
     def of(cls, spec: ModelSpec, items: Sequence[Any], seeds: list[int]) -> Self:

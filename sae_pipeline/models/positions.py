@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sae_pipeline.config.activations import ROLES
@@ -69,11 +70,13 @@ def eligible(
     if layout.positions:
         allowed = (position >= layout.leading) | ("special" in keep)
         return torch.where(position == 0, "first" in keep, allowed) if layout.leading else allowed
-    plain = ~torch.isin(items.inputs, torch.tensor(spec.text["special_ids"], dtype=torch.int64))
-    allowed = torch.where(position == 0, "first" in keep, plain | ("special" in keep))
+    # In NumPy, which is several times quicker than torch at this.
+    mask = np.isin(items.inputs.numpy(), [] if "special" in keep else spec.text["special_ids"], invert=True)
+    np.copyto(mask, "first" in keep, where=position.numpy() == 0)
     if spec.config.roles and items.roles is not None:
-        allowed &= torch.isin(items.roles, torch.tensor([*map(ROLES.index, spec.config.roles), ANY_ROLE]))
-    return torch.where(items.attention_mask if real is None else real, allowed, "padding" in keep)
+        mask &= np.isin(items.roles.numpy(), [*map(ROLES.index, spec.config.roles), ANY_ROLE])
+    np.copyto(mask, "padding" in keep, where=~(items.attention_mask if real is None else real).numpy())
+    return torch.from_numpy(mask)
 
 
 def chosen(spec: ModelSpec, layout: Layout, items: Items) -> Tensor:
@@ -86,9 +89,9 @@ def chosen(spec: ModelSpec, layout: Layout, items: Items) -> Tensor:
     return allowed & torch.zeros_like(allowed).scatter(1, sample, True)
 
 
-def row_counts(spec: ModelSpec, layout: Layout, items: Items) -> Tensor:
-    counts = chosen(spec, layout, items).sum(1)
-    return (counts.clamp(max=1) if spec.config.positions == "pooled" else counts) * layout.timesteps
+def row_counts(spec: ModelSpec, layout: Layout, items: Items) -> NDArray[np.int64]:
+    counts: NDArray[np.int64] = chosen(spec, layout, items).numpy().sum(1)
+    return (counts.clip(max=1) if spec.config.positions == "pooled" else counts) * layout.timesteps
 
 
 def pool(signal: Tensor, mask: Tensor) -> Tensor:
@@ -97,15 +100,35 @@ def pool(signal: Tensor, mask: Tensor) -> Tensor:
     return torch.where(weights, signal.float(), 0).sum(-2, keepdim=True) / weights.sum(-2, keepdim=True).clamp(min=1)
 
 
-def select_rows(adapter: ModelAdapter, layout: Layout, signal: Tensor, items: Items) -> tuple[Tensor, Tensor]:
-    """The rows [n, width], and for each its item in the batch, position and timestep [n, 3]."""
-    mask = chosen(adapter.spec, layout, items)[:, None]
-    pooled = adapter.spec.config.positions == "pooled"
-    if pooled:
-        signal, mask = pool(signal, mask.to(signal.device)), mask.any(-1, keepdim=True)
-    item, moment, position = mask.expand(signal.shape[:3]).nonzero(as_tuple=True)
-    numbers = (item * signal.shape[1] + moment) * signal.shape[2] + position
-    rows = signal.flatten(0, 2).index_select(0, numbers.to(signal.device, non_blocking=True))
-    if pooled or (adapter.spec.modality.has_tokens and layout.positions == 1):
-        position = torch.full_like(position, POOLED)
-    return rows, torch.stack([item, position, torch.tensor(adapter.timesteps)[moment]], 1).int()
+class KeptRows:
+    """The rows that a batch gives at any site of one layout."""
+
+    def __init__(self, adapter: ModelAdapter, layout: Layout, items: Items) -> None:
+        spec, self._timesteps = adapter.spec, np.array(adapter.timesteps)
+        self._mask, self._pools = chosen(spec, layout, items)[:, None], spec.config.positions == "pooled"
+        self._has_no_position = self._pools or (spec.modality.has_tokens and layout.positions == 1)
+        kept = (self._mask.any(-1, keepdim=True) if self._pools else self._mask).numpy()
+        self._kept = np.repeat(kept, layout.timesteps, 1)
+        self.candidate_count, self.numbers = self._kept.size, np.flatnonzero(self._kept)
+        """Of the kept rows, among the `candidates`."""
+        self.counts: NDArray[np.int64] = self._kept.sum((1, 2))
+        """By item."""
+        self.are_most = 2 * len(self.numbers) >= self.candidate_count
+
+    def candidates(self, signal: Tensor) -> Tensor:
+        """[n, width], mostly without a copy."""
+        signal = pool(signal, self._mask.to(signal.device)) if self._pools else signal
+        assert signal.shape[:3] == self._kept.shape, "a signal has another shape than its layout"
+        return signal.flatten(0, 2)
+
+    def rows(self, signal: Tensor) -> Tensor:
+        numbers = torch.from_numpy(self.numbers).to(signal.device, non_blocking=True)
+        return self.candidates(signal).index_select(0, numbers)
+
+    def where(self, items: list[int]) -> NDArray[np.int32]:
+        """[rows, 3]: the number that `items` gives its item, the position and the timestep."""
+        found = np.empty((*self._kept.shape, 3), np.int32)
+        found[..., 0] = np.array(items)[:, None, None]
+        found[..., 1] = POOLED if self._has_no_position else np.arange(found.shape[2])
+        found[..., 2] = self._timesteps[:, None]
+        return found.reshape(-1, 3).take(self.numbers, 0)

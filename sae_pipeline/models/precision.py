@@ -10,7 +10,7 @@ from sae_pipeline.errors import ConfigError
 from sae_pipeline.hardware import has_native_bfloat16
 from sae_pipeline.models.adapter import Items, ModelAdapter
 from sae_pipeline.models.hooks import capture
-from sae_pipeline.models.positions import Layout, select_rows
+from sae_pipeline.models.positions import KeptRows, Layout
 
 TOLERANCE = 0.02
 _FEWEST_PARAMETERS = 5_000_000
@@ -42,6 +42,6 @@ def choose_precision(
 def _rows(adapter: ModelAdapter, sites: Mapping[str, Site], items: Items) -> dict[str, Tensor]:
     """Only the positions that are kept: an outlier at position 0 would hide the error in all others."""
     return {
-        name: select_rows(adapter, Layout.of(adapter, name, signal, items), signal, items)[0].float().cpu()
+        name: KeptRows(adapter, Layout.of(adapter, name, signal, items), items).rows(signal).float().cpu()
         for name, signal in capture(adapter, sites, items).items()
     }

@@ -33,6 +33,7 @@ from sae_pipeline.store.units import Table
 _TEXT_FACTS = ("context", "prefix", "suffix", "special_ids", "pad_id", "vocabulary", "vocabulary_size", "tokenizer")
 _NOT_PER_ROW = {"sites", "max_rows", "max_val_rows", "keep_shards", "precision", "resolution"}
 _NOT_PER_ROW |= {"cache", "sample_rows", "round_rows"}
+_ITEMS_AT_ONCE = 1024
 
 
 @dataclass
@@ -168,15 +169,20 @@ def _counts(batcher: InputBatcher, layout: Layout, earlier: Table | None) -> np.
     spec, table = batcher.spec, batcher.dataset.table
     counts = np.full(len(table), -1)
     if layout.positions:
-        counts = table["count"] * int(row_counts(spec, layout, Items(None, [0])))
+        counts = table["count"] * row_counts(spec, layout, Items(None, [0]))[0]
     elif earlier is not None:
         whole = earlier[earlier["split"] == units.TRAIN][:-1]  # the others may have been cut short
         place = units.find(table["id"], whole["id"])
         counts[place[place >= 0]] = whole["count"][place >= 0]
 
     def rows_in(unit: int) -> int:
-        if counts[unit] < 0:
-            counts[unit] = row_counts(spec, layout, Items.of(spec, *batcher.load([unit]))).sum()
+        if counts[unit] < 0:  # with those that will be asked for next, since one call is far quicker than many
+            ahead = inside[np.searchsorted(inside, unit) :][:_ITEMS_AT_ONCE]
+            ahead = ahead[(table["split"][ahead] == table["split"][unit]) & (counts[ahead] < 0)]
+            firsts = units.starts(table["count"][ahead])[:-1]
+            ahead, firsts = ahead[firsts < _ITEMS_AT_ONCE], firsts[firsts < _ITEMS_AT_ONCE]
+            rows = row_counts(spec, layout, Items.of(spec, *batcher.load(ahead.tolist())))
+            counts[ahead] = np.add.reduceat(rows, firsts)
         return int(counts[unit])
 
     config, manifest = spec.config, batcher.dataset.artifact.manifest

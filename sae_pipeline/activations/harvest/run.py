@@ -8,9 +8,11 @@ from logging import Logger
 
 import numpy as np
 
+from sae_pipeline.activations.harvest.buffers import RowBuffers
 from sae_pipeline.activations.harvest.collect import Counts, Loaded, collect, rows_by_layout
+from sae_pipeline.activations.harvest.collected import ToStore
 from sae_pipeline.activations.harvest.plan import SitePlan
-from sae_pipeline.activations.storage.rows import Rows, as_stored
+from sae_pipeline.activations.storage.rows import Rows
 from sae_pipeline.hardware import on_device
 from sae_pipeline.models.adapter import ModelAdapter
 from sae_pipeline.models.batcher import InputBatcher
@@ -51,7 +53,7 @@ def harvest_units(
                 progress.advance(len(rows.values))
 
     def work(load: Callable[[], ModelAdapter]) -> None:
-        adapter = load()
+        adapter, buffers = load(), RowBuffers()
         sinks = {name: lack.sink.another() for name, lack in missing.items()}
         # The model runs on while the last group goes to the disk.
         with on_device(adapter.device), ThreadPoolExecutor(1) as writer:
@@ -59,7 +61,7 @@ def harvest_units(
             while not stop.is_set():
                 with turn:
                     group = next(groups, None)
-                computed = {} if group is None else _compute(batcher, adapter, missing, group, log)
+                computed = {} if group is None else _compute(batcher, adapter, missing, group, buffers, log)
                 writing.result()
                 if group is None:
                     for sink in sinks.values():
@@ -98,15 +100,26 @@ def _wanted_items(
 
 
 def _compute(
-    batcher: InputBatcher, adapter: ModelAdapter, missing: dict[str, MissingRows], group: list[int], log: Logger
+    batcher: InputBatcher,
+    adapter: ModelAdapter,
+    missing: dict[str, MissingRows],
+    group: list[int],
+    buffers: RowBuffers,
+    log: Logger,
 ) -> _Computed:
     missing = {name: lack for name, lack in missing.items() if lack.rows[group].any()}
     sites = {name: lack.plan.provenance for name, lack in missing.items()}
     (loaded, counts, firsts), computed = _wanted_items(batcher, missing, sites, group), {}
-    for name, found in collect(batcher, adapter, sites, loaded, counts, log, to_store=True).items():
-        values = as_stored(found.values)
+    dtype, where = batcher.spec.config.dtype, batcher.spec.where
+    collected = {
+        name: ToStore(counts[each.layout], each.layout.width, dtype, buffers, f"{where}.sites.{name}")
+        for name, each in sites.items()
+    }
+    collect(batcher, adapter, sites, loaded, collected, log)
+    for name, found in collected.items():
+        found.settle()
         found.where[:, 0] -= np.repeat(firsts[:-1], np.diff(found.starts[firsts])).astype(np.int32)
         for unit, start in zip(group, found.starts[firsts], strict=False):
             if count := missing[name].rows[unit]:
-                computed[name, unit] = Rows(values[start : start + count], found.where[start : start + count])
+                computed[name, unit] = Rows(found.values[start : start + count], found.where[start : start + count])
     return computed

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sae_pipeline.activations.batches.blend import Blend, are_new
+from sae_pipeline.activations.harvest.buffers import RowBuffers
 from sae_pipeline.activations.harvest.collect import Loaded, collect, item_rows, rows_by_layout
+from sae_pipeline.activations.harvest.collected import ToTrain
 from sae_pipeline.activations.storage.stream import Stream, item_order
 from sae_pipeline.config.activations import STREAM_ROWS
 from sae_pipeline.datasets.caps import ORDER_FILE, pool
@@ -55,6 +57,7 @@ class Rounds:
     def __init__(self, batcher: InputBatcher, needed: int | None) -> None:
         self.batcher, self._needed, table = batcher, needed, batcher.dataset.table
         self._units = training_units(batcher.dataset, needed)
+        self._buffers = RowBuffers()
         self.digest = units.content_digest(table[self._units])
 
     def _load(self, chosen: NDArray[np.int64], start: int, stop: int, update: int = 0) -> Loaded:
@@ -95,7 +98,14 @@ class Rounds:
         is_mine: Callable[[int], bool],
         log: Logger,
     ) -> dict[str, Tensor]:
-        """Each site's rows in the order of the items, on the model's device. Batches that are not mine stay zero."""
+        """Each site's rows in the order of the items, on the model's device. Batches that are not mine are zero."""
         counts = rows_by_layout(self.batcher.spec, sites, loaded)
-        found = collect(self.batcher, adapter, sites, loaded, counts, log, False, is_mine)
+        dtype = self.batcher.spec.config.dtype
+        found = {
+            name: ToTrain(counts[each.layout], each.layout.width, dtype, self._buffers, name, adapter.device)
+            for name, each in sites.items()
+        }
+        is_done = collect(self.batcher, adapter, sites, loaded, found, log, is_mine)
+        for each in found.values():
+            each.zero(~is_done)
         return {name: each.values for name, each in found.items()}

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 STORED_AS = {"float16": "<f2", "bfloat16": "<u2", "float32": "<f4", "float64": "<f8"}
+_INFINITY_BITS = {"<f2": 0x7C00, "<u2": 0x7F80, "<f4": 0x7F80 << 16, "<f8": 0x7FF << 52}
 
 
 class Rows(NamedTuple):
@@ -51,9 +52,17 @@ def as_stored(values: "Tensor") -> NDArray[Any]:
     return (values.view(torch.uint16) if values.dtype == torch.bfloat16 else values).numpy()
 
 
+def are_finite(stored: NDArray[Any]) -> bool:
+    """From the bits, since NumPy is slow at float16. Infinities and NaNs have the largest of either sign."""
+    size, infinity = stored.itemsize, _INFINITY_BITS[stored.dtype.str]
+    positive, negative = stored.view(f"i{size}").max(initial=0), stored.view(f"u{size}").max(initial=0)
+    return bool(positive < infinity and negative < infinity | 1 << 8 * size - 1)
+
+
 def check_finite(rows: "Tensor", where_from: str) -> None:
     """For rows that already have their stored type."""
-    if rows.numel() and not all(map(math.isfinite, rows.aminmax())):
+    # A sum is the quickest look at every value, but may overflow by itself.
+    if not rows.sum(-1).isfinite().all() and not all(map(math.isfinite, rows.aminmax())):
         fix = "Set `dtype: bfloat16` or `dtype: float32`" if str(rows.dtype) == "torch.float16" else "Check the model"
         raise DataError(f"{where_from} gives values that are not finite in {str(rows.dtype)[6:]}. {fix}.")
 

@@ -1,5 +1,6 @@
 """The record of a site's training rows where they are not stored: which items give them, in which rounds."""
 
+import functools
 import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -48,11 +49,15 @@ def item_order(total: int, seed: int, start: int, stop: int) -> NDArray[np.int64
 
     Its stride is near the golden share of the total, so any stretch of it is spread evenly over all documents.
     """
+    first, stride = int(np.random.default_rng(seed).integers(total)), _stride(total)
+    return np.array([(first + stride * place) % total for place in range(start, stop)], np.int64)
+
+
+@functools.cache
+def _stride(total: int) -> int:
     golden = round(total * _GOLDEN)
     near = (step for step in range(max(golden - 200, 1), golden + 200) if math.gcd(step, total) == 1)
-    stride = min(near, key=lambda step: _largest_quotient(total, step))
-    first = int(np.random.default_rng(seed).integers(total))
-    return np.array([(first + stride * place) % total for place in range(start, stop)], np.int64)
+    return min(near, key=lambda step: _largest_quotient(total, step))
 
 
 def _largest_quotient(total: int, step: int) -> int:
