@@ -6,10 +6,14 @@ A rate is the difference in tokens of two runs over their difference in time. St
 import argparse
 import importlib.util
 import logging
+import os
 import shutil
 import sys
 import time
 from pathlib import Path
+from unittest import mock
+
+import numpy as np
 
 from benchmarks import measuring
 from benchmarks.measuring import Job
@@ -58,29 +62,32 @@ def clear(store: Path) -> None:
             shutil.rmtree(folder / stage, ignore_errors=True)
 
 
-def rate_and_start(side: str, job: Job, peers: str, warm_up: bool) -> tuple[float, float]:
-    """Without a warm-up, a download or a compilation in the shorter run would raise the rate."""
-    runs, lengths = [], STEPS[job["device"]][side]
-    for steps in lengths[:warm_up] + lengths:
-        own, program = job | {"task": side, "steps": steps}, (peers, "benchmarks.peer_jobs")
-        if side == "ours":
-            clear(project(own).store)
-            program = sys.executable, "benchmarks.whole_job"
-        start = time.perf_counter()
-        runs.append((measuring.run_jobs(*program, [own])[0]["tokens"], time.perf_counter() - start))
-    (few, short), (many, long) = runs[-2:]
-    rate = (many - few) / (long - short)
-    return rate, short - few / rate
+def _run(side: str, job: Job, steps: int, peers: str) -> tuple[int, float]:
+    """Its tokens and seconds."""
+    own, program = job | {"task": side, "steps": steps}, (peers, "benchmarks.peer_jobs")
+    if side == "ours":
+        clear(project(own).store)
+        program = sys.executable, "benchmarks.whole_job"
+    start = time.perf_counter()
+    return measuring.run_jobs(*program, [own])[0]["tokens"], time.perf_counter() - start
 
 
-def compare(job: Job, cases: list[str], sides: list[str], peers: str) -> None:
-    print("| Case | Trainer | Tokens/s | Start-up, s | Our speed-up |\n" + "|---" * 5 + "|")
+def compare(job: Job, cases: list[str], sides: list[str], peers: str, repeats: int = 1) -> None:
+    """The sides take turns, and each length counts with its median time."""
+    print("| Case | Trainer | Tokens/s | Each repeat | Start-up, s | Our speed-up |\n" + "|---" * 6 + "|")
+    steps = STEPS[job["device"]]
+    # A download or a compilation in the shorter run would raise the rate.
+    _run(sides[0], job | SHAPE | CASES[cases[0]], steps[sides[0]][0], peers)
     for case in cases:
-        rates = {}
-        for side in sides:
-            rates[side], start = rate_and_start(side, job | SHAPE | CASES[case], peers, case == cases[0] and not rates)
-            ratio = f"{rates['ours'] / rates[side]:.2f}×" if side != "ours" and "ours" in rates else ""
-            print(f"| {case} | {side} | {rates[side]:,.0f} | {start:.0f} | {ratio} |", flush=True)
+        own, rates = job | SHAPE | CASES[case], {}
+        with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+            runs = [[[_run(side, own, n, peers) for n in steps[side]] for side in sides] for _ in range(repeats)]
+        for side, found in zip(sides, np.array(runs).swapaxes(0, 1), strict=True):
+            (few, short), (many, long) = np.median(found, 0)
+            rate = rates[side] = (many - few) / (long - short)
+            each = ", ".join(f"{tokens / seconds:,.0f}" for tokens, seconds in found[:, 1] - found[:, 0])
+            ratio = f"{rates['ours'] / rate:.2f}×" if side != "ours" and "ours" in rates else ""
+            print(f"| {case} | {side} | {rate:,.0f} | {each} | {short - few / rate:.0f} | {ratio} |", flush=True)
 
 
 def main() -> None:
@@ -93,12 +100,13 @@ def main() -> None:
     parser.add_argument("--device", default=measuring.default_device(), choices=list(STEPS))
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
     parser.add_argument("--sides", nargs="+", default=list(STEPS["cpu"]), choices=list(STEPS["cpu"]))
+    parser.add_argument("--repeats", type=int, default=3)
     flags = parser.parse_args()
     if flags.jobs:
         return measuring.serve({"ours": ours})
     job = {"text": (flags.text or python_docs(flags.work)).absolute(), "work": flags.work.absolute()}
     print(measuring.hardware(flags.device), "\n")
-    compare(job | {"model": flags.model, "device": flags.device}, flags.cases, flags.sides, flags.peers)
+    compare(job | {"model": flags.model, "device": flags.device}, flags.cases, flags.sides, flags.peers, flags.repeats)
 
 
 if __name__ == "__main__":

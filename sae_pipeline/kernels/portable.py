@@ -22,6 +22,14 @@ class Portable:
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
 
+    def gelu(self, x: Tensor) -> Tensor:
+        """In its tanh form, of bfloat16."""
+        return functional.gelu(x, approximate="tanh")
+
+    def kth_largest(self, pre: Tensor, k: int) -> Tensor:
+        """[rows, 1]"""
+        return pre.topk(k, sorted=False).values.amin(1, keepdim=True)
+
     def top_k(self, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Selection:
         """The k largest pre-activations of each row."""
         values, latents = _largest(self.product(x, weight, bias), k)

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
 
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.families import image_settings, language_model_class, transformers_config
+from sae_pipeline.models.gelu import use_quick_gelu
 from sae_pipeline.models.hooks import first_tensor
 from sae_pipeline.models.weightless import from_config, with_zeros
 from sae_pipeline.pretrained import vocabulary_digest
@@ -62,10 +62,7 @@ class _Transformer(ModelAdapter):
             self.device = str(self.module.device).replace("meta", "cpu")
         else:
             self.module.to(self.device)
-        for parent in list(self.module.eval().modules()):
-            for name, child in parent.named_children():
-                if isinstance(child, NewGELUActivation):  # the same function, in one kernel where that takes eight
-                    setattr(parent, name, nn.GELU("tanh"))
+        use_quick_gelu(self.module.eval())
 
     @staticmethod
     def _main_tensor(output: Any, pooled: bool) -> Tensor:

@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sae_pipeline.kernels import ops
+from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.sae.base import Sae
 
 
@@ -12,6 +13,6 @@ def aux_errors(sae: Sae, latents: Tensor, is_dead: Tensor, inputs: Tensor, resid
     pre = functional.linear(inputs, ops.take_rows(sae.encoder, latents), sae.b_enc.gather(0, latents).to(inputs.dtype))
     pre = pre * is_dead  # the rest only pad the list to a fixed length
     if len(latents) > (most := max(sae.width // 2, 1)):
-        pre = pre * (pre >= pre.detach().topk(most, sorted=False).values.amin(1, keepdim=True))
+        pre = pre * (pre >= backend_for(pre.device).kth_largest(pre.detach(), most))
     left = (pre.relu() @ ops.take_rows(sae.W_dec, latents)).float() + residual
     return left.square().sum(1)

@@ -86,6 +86,15 @@ def test_top_k(setup, dtype, rows, latents, k):
 
 
 @DTYPES
+@pytest.mark.parametrize(("rows", "latents", "k"), [(1, 1, 1), (9, 1031, 3), (5, 3072, 384), (20, 40, 21)])
+def test_kth_largest(setup, dtype, rows, latents, k):
+    backend, device = setup
+    pre = torch.randn((rows, latents), generator=torch.Generator().manual_seed(k)).to(device, dtype)
+    expected = pre.double().sort(descending=True).values[:, k - 1 : k]
+    assert torch.equal(backend.kth_largest(pre, k).relu().double(), expected.relu())
+
+
+@DTYPES
 @pytest.mark.parametrize(("rows", "latents", "k"), [(2, 3, 3), (300, 517, 2), (40, 64, 50)])
 def test_batch_top_k(setup, dtype, rows, latents, k):
     backend, device = setup

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sae_pipeline.kernels.cpu import selection, sums
+from sae_pipeline.kernels.cpu import gelu, selection, sums
 from sae_pipeline.kernels.pattern import AdamState, Gradient, Outer, Pattern
 from sae_pipeline.kernels.portable import Portable, Selection
 
@@ -43,6 +43,14 @@ class Cpu(Portable):
             product: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
             return product
         return super().product(x, weight, bias)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return gelu.gelu(x)
+
+    def kth_largest(self, pre: Tensor, k: int) -> Tensor:
+        values = pre.new_empty((len(pre), k))
+        selection.top_k(_bits(pre.contiguous()), np.empty(values.shape, np.int64), _bits(values))
+        return values.amin(1, keepdim=True)
 
     def _tiles(self, x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[tuple[int, Tensor]]:
         """The product in bands of rows, each used up before the next, so that the whole never goes to memory."""
