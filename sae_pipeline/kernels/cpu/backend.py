@@ -55,8 +55,14 @@ class Cpu(Portable):
     def _tiles(self, x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[tuple[int, Tensor]]:
         """The product in bands of rows, each used up before the next, so that the whole never goes to memory."""
         height = max(256, _TILE_BYTES // (len(weight) * x.element_size()) // 64 * 64)
+        tile = None
         for start in range(0, len(x), height):
-            yield start, self.product(x[start : start + height], weight, bias)
+            band = x[start : start + height]
+            if tile is None or x.dtype == torch.float32:
+                tile = self.product(band, weight, bias)
+            else:  # a new tile's page faults would take a tenth of a step
+                tile = torch.addmm(bias.to(x.dtype), band, weight.T, out=tile[: len(band)])
+            yield start, tile
 
     def _top_of_tiles(
         self, x: Tensor, weight: Tensor, bias: Tensor, k: int, dtype: torch.dtype
