@@ -17,7 +17,7 @@ from sae_pipeline.evaluation.reconstruction import densities, judge_together, su
 from sae_pipeline.evaluation.sources import Source
 from sae_pipeline.evaluation.splice import Effects, ce_recovered, splice_metrics
 from sae_pipeline.evaluation.tracing import TracedRows
-from sae_pipeline.evaluation.uncertainty import Groups, density_shifts, ratio_error
+from sae_pipeline.evaluation.uncertainty import Groups, density_shifts
 from sae_pipeline.models.loading import load_adapter
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.sae.base import Sae, evened
@@ -110,7 +110,7 @@ def assess(
     if gaps:
         # A crosscoder's sources have the same items, so those are not drawn apart.
         errors = [Groups(*np.sum([each[:3] for each in gaps], 0))] if by_site else gaps
-        metrics |= {"ce_recovered": ce_recovered(metrics), "ce_recovered_se": ratio_error(errors)}
+        metrics |= ce_recovered(metrics, errors)
     metrics.setdefault("probe", None)
     metrics["absent"] = _absent(metrics, config, any(map(traces.get, sources)))
     metrics |= {
@@ -137,7 +137,7 @@ def _absent(metrics: dict[str, Any], config: SaeConfig, has_model: bool) -> dict
     reasons = dict.fromkeys(_TOKEN_METRICS, "the model does not predict tokens")
     reasons |= dict.fromkeys(_OUTPUT_METRICS, "a language model is judged by its cross-entropy")
     if metrics["ce_clean"] is not None:
-        reasons["ce_recovered"] = "ablating the site does not change the cross-entropy"
+        reasons["ce_recovered"] = "ablating the site does not raise the cross-entropy"
         reasons["ce_recovered_se"] = "it needs `ce_recovered`, and two or more items"
     if not has_model or not config.eval_items:
         reasons = dict.fromkeys(reasons, "eval_items is 0" if has_model else "imported activations have no model")

@@ -88,16 +88,14 @@ def effects(
     means = {key: value / max(sums["tokens"], 1) for key, value in sums.items() if key != "tokens"}
     ablated = by_item["ce_ablated"]
     gaps = Groups(ablated - by_item["ce_spliced"], ablated - by_item["ce_clean"], by_item["tokens"])
-    return means | {
-        "ce_recovered": ce_recovered(means),
-        "ce_recovered_se": ratio_error([gaps]),
-        "items": len(picks),
-    }, gaps
+    return means | ce_recovered(means, [gaps]) | {"items": len(picks)}, gaps
 
 
-def ce_recovered(means: dict[str, float]) -> float | None:
-    gap = means["ce_ablated"] - means["ce_clean"]
-    return (means["ce_ablated"] - means["ce_spliced"]) / gap if gap else None
+def ce_recovered(means: dict[str, float], gaps: list[Groups]) -> dict[str, float | None]:
+    """With its error. Where ablation lowers the cross-entropy, a worse splice would seem to recover more."""
+    if (gap := means["ce_ablated"] - means["ce_clean"]) <= 0:
+        return {"ce_recovered": None, "ce_recovered_se": None}
+    return {"ce_recovered": (means["ce_ablated"] - means["ce_spliced"]) / gap, "ce_recovered_se": ratio_error(gaps)}
 
 
 def _token_sums(clean: Tensor, name: str, edited: Tensor, batch: Items) -> dict[str, Tensor]:

@@ -1,9 +1,27 @@
 import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.workbench import Workbench
 
 _SAE = {"latents": 64, "k": 4, "rows": 2048, "batch_size": 64, "eval_items": 1000}
+
+
+@pytest.fixture(scope="package")
+def gpt2(tmp_path_factory):
+    """One that has learned a text, since ablating a random model's site lowers its cross-entropy."""
+    folder = tiny.save_gpt2(tmp_path_factory.mktemp("trained-gpt2"))
+    model, tokenizer = (kind.from_pretrained(folder) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    ids = torch.tensor(tokenizer("".join(tiny.prose(seed, 600) for seed in range(12)))["input_ids"])
+    windows, optimizer = ids.unfold(0, 31, 3), torch.optim.Adam(model.parameters(), 0.01)
+    for batch in torch.randint(len(windows), (100, 32), generator=torch.Generator().manual_seed(0)):
+        inputs = torch.nn.functional.pad(windows[batch], (1, 0))
+        optimizer.zero_grad()
+        model(inputs, labels=inputs).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="package")

@@ -215,3 +215,13 @@ def test_a_capped_evaluation_meets_every_patch_position():
     assert np.bincount(picks % 256, minlength=256).min() > 128
     assert spread(5, 9).tolist() == [0, 1, 2, 3, 4]
     assert not len(spread(0, 9))
+
+
+def test_nothing_is_called_recovered_where_ablation_lowers_the_cross_entropy(text_bench, tmp_path):
+    untrained = tiny.save_gpt2(tmp_path / "untrained")
+    text_bench.settings["activations"]["lm"]["model"] = untrained
+    text_bench.build("reports")
+    metrics = json.loads((text_bench.store / "evals/s/metrics.json").read_text())
+    assert metrics["ce_ablated"] < metrics["ce_clean"]
+    assert metrics["ce_recovered"] is metrics["ce_recovered_se"] is None
+    assert "does not raise" in metrics["absent"]["ce_recovered"]

@@ -22,6 +22,7 @@ function metricTiles(summary) {
     tile(summary.isForeign ? "FVU" : m.split === "val" ? "Held-out FVU" : "Training FVU", m.fvu.toFixed(3), error(m.fvu_se), m.linear_fvu === undefined ? `PCA at this L0: ${m.pca_fvu.toFixed(3)}` : `Best linear map: ${m.linear_fvu.toFixed(3)}`),
     m.outlier_fraction > 0 && tile("Without outliers", m.fvu_typical.toFixed(3), `FVU without ${percent(m.outlier_fraction)} of the rows`),
     m.ce_recovered !== null && tile("CE recovered", percent(m.ce_recovered), error(m.ce_recovered_se && 100 * m.ce_recovered_se, "%"), `${m.ce_clean.toFixed(2)} → ${m.ce_spliced.toFixed(2)} nats · KL ${m.kl.toFixed(2)}`),
+    m.ce_recovered === null && m.ce_clean !== null && tile("Cross-entropy", `${m.ce_clean.toFixed(2)} → ${m.ce_spliced.toFixed(2)}`, `KL ${m.kl.toFixed(2)}`, "Ablation does not raise it"),
     m.output_change !== null && tile("Output change", percent(m.output_change), `Mean ablation: ${percent(m.output_change_ablated)}`),
     tile("L0", m.l0.toFixed(1), `over ${whole(m.rows)} rows`),
     tile("Cosine", m.cosine.toFixed(3), `Shrinkage: ${m.shrinkage.toFixed(3)}`, m.cknna !== null && `CKNNA: ${m.cknna.toFixed(3)}`),

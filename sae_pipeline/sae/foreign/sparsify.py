@@ -47,10 +47,12 @@ def read(description: dict[str, Any], tensors: dict[str, Tensor], folder: Path, 
 
 def sparsify_form(sae: Sae) -> tuple[dict[str, Any], dict[str, Tensor]]:
     config = sae.config
-    if BUILT_IN.get(config.architecture, Sae).opens_saelens != "topk" or config.standardize or config.soft_cap:
+    is_topk = BUILT_IN.get(config.architecture, Sae).opens_saelens == "topk"
+    if not is_topk or config.standardize or config.soft_cap:
+        cause = f"has `{'soft_cap' if config.soft_cap else 'standardize'}`" if is_topk else f"is {config.architecture}"
         raise ConfigError(
-            f"sparsify has only plain TopK, and this SAE is {config.architecture} or has `standardize` or `soft_cap`. "
-            "Load it with sae_pipeline.load_sae instead."
+            f"sparsify has only plain TopK, and this SAE {cause}. Train a plain `architecture: topk`, "
+            "or load this one with sae_pipeline.load_sae."
         )
     if sae.wiring.is_crosscoder or len(set(sae.wiring.widths)) > 1:
         raise ConfigError(f"sparsify has nothing like {sae.wiring}. Load it with sae_pipeline.load_sae instead.")
