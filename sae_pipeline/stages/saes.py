@@ -280,4 +280,7 @@ def _l0_near_k(manifest: Manifest) -> Verdict:
     others = manifest.details.get("l0_without_repeats", l0)
     aside = "" if others == l0 else f" ({others:.1f} without the row that is repeated)"
     found = f"{'Held-out' if manifest.counts['val'] else 'Training'} L0 is {l0:.1f}{without}{aside}, and k is {k}"
+    epochs = manifest.details.get("training", {}).get("rows", 0) / max(manifest.counts["train"], 1)
+    if l0 > (1 + L0_TOLERANCE) * k and epochs >= 2 and manifest.counts["val"]:
+        found += f". It saw each training row {epochs:.0f} times, and new rows take more latents: add data"
     return max(abs(l0 - k), abs(others - k)) <= L0_TOLERANCE * k, found

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -326,3 +327,12 @@ def test_new_held_out_rows_keep_the_weights(text_bench):
     assert after["work"]["computed"] == 0
     assert after["details"]["metrics"]["rows"] > before["details"]["metrics"]["rows"]
     assert torch.equal(load_sae(text_bench.store / "saes/s").W_dec, weights)
+
+
+@pytest.mark.parametrize(("rows", "advised"), [(1000, False), (6000, True)])
+def test_a_high_l0_on_repeated_data_asks_for_more(array_bench, rows, advised):
+    (check,) = (each for each in array_bench.pipeline().graph["saes/s"].checks() if each.name == "l0_near_k")
+    details = {"metrics": {"l0": 36.0}, "training": {"rows": rows}}
+    passed, said = check.judge(SimpleNamespace(details=details, config={"k": 32}, counts={"train": 1000, "val": 50}))
+    assert not passed
+    assert ("saw each training row 6 times" in said and "add data" in said) == advised
