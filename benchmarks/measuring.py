@@ -15,6 +15,8 @@ from typing import Any
 import torch
 
 Job = dict[str, Any]
+_NO_BFLOAT16 = "BENCH_NO_BFLOAT16"
+"""Set it to have every side of `speed` and `whole_job` compute as on a CPU without bfloat16."""
 
 
 def default_device() -> str:
@@ -48,6 +50,8 @@ def median_ms(step: Callable[[], Any], device: str, repeats: int, seconds: float
 
 
 def bfloat16_is_faster(device: str) -> bool:
+    if device == "cpu" and os.environ.get(_NO_BFLOAT16):
+        return False
     x = torch.randn(512, 768, device=device)
     times = [median_ms(lambda each=each: each @ each.T, device, 5) for each in (x.bfloat16(), x)]
     return device == "cuda" or times[0] < times[1]
@@ -74,6 +78,9 @@ def run_jobs(python: str, module: str, jobs: list[Job]) -> list[Job]:
 
 
 def serve(tasks: dict[str, Callable[[Job], Job]]) -> None:
+    if os.environ.get(_NO_BFLOAT16):
+        capabilities = {**torch.cpu.get_capabilities(), "avx512_bf16": False, "amx_tile": False}
+        torch.cpu.get_capabilities = lambda: capabilities
     results = []
     for job in json.loads(sys.argv[1]):
         if job["device"] == "cuda":

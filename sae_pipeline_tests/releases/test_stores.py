@@ -55,7 +55,7 @@ def test_nothing_is_built_again_and_an_interrupted_training_resumes(released):
     assert released.build("saes") == []
 
 
-def test_evaluating_again_adds_metrics_and_changes_none(first_recipe):
+def test_evaluating_again_adds_metrics_and_changes_no_sound_one(first_recipe):
     def metrics():
         found = json.loads((first_recipe.store / "evals/text/metrics.json").read_text())
         return {key: value for key, value in found.items() if isinstance(value, float)}
@@ -64,6 +64,10 @@ def test_evaluating_again_adds_metrics_and_changes_none(first_recipe):
     assert first_recipe.materialize("evals/text").reason == "stage changed"
     first_recipe.materialize("reports/text")
     assert "fvu_typical" in metrics().keys() - before.keys()
+    # Those releases gave this ratio even where ablation lowered the cross-entropy, as it does in a random model.
+    assert before["ce_ablated"] < before["ce_clean"]
+    assert before.keys() - metrics().keys() == {"ce_recovered"}
+    del before["ce_recovered"]
     assert {key: metrics()[key] for key in before} == pytest.approx(before, rel=1e-3)
 
 
