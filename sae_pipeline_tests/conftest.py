@@ -1,9 +1,11 @@
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from sae_pipeline_tests import tiny
 
@@ -50,6 +52,17 @@ def siglip(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sae_pipeline.config.labels.DEFAULT_CLIP", str(folder))
         yield folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def blank_curves(request):
+    """Drawing them takes as long as a small training, so only the tests of whole runs do."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.name != "test_runs.py" and request.path.parent.name != "e2e" and find_spec("matplotlib"):
+            patch.setattr(
+                "sae_pipeline.reports.pictures.draw_curves", lambda _, path: Image.new("1", (1, 1)).save(path)
+            )
+        yield
 
 
 @pytest.fixture

@@ -119,7 +119,7 @@ class KeptRows:
         """[n, width], mostly without a copy."""
         signal = pool(signal, self._mask.to(signal.device)) if self._pools else signal
         assert signal.shape[:3] == self._kept.shape, "a signal has another shape than its layout"
-        return signal.flatten(0, 2)
+        return signal.detach().flatten(0, 2)
 
     def rows(self, signal: Tensor) -> Tensor:
         numbers = torch.from_numpy(self.numbers).to(signal.device, non_blocking=True)

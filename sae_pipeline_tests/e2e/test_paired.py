@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from typer.testing import CliRunner
 
@@ -31,6 +32,7 @@ def test_on_pictures_both_get_labels_and_reports(image_bench):
         assert (image_bench.store / "reports" / name / "index.html").exists()
 
 
+@pytest.mark.slow
 def test_planned_built_by_dagster_published_and_judged_again(text_bench, hub, monkeypatch):
     estimates = make_plan(with_pairs(text_bench).pipeline()).estimates(measure=True)
     assert all(estimates[f"saes/{name}"].seconds > 0 for name in ("mlp__layer0", "depth"))

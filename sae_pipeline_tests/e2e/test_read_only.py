@@ -31,6 +31,7 @@ def protect():
         run(["chmod", "-R", "u+w", folder])
 
 
+@pytest.mark.slow
 def test_a_read_only_store_that_is_up_to_date_passes(bench, unprivileged, protect):
     def command(*arguments, succeeds=True):
         return run([*unprivileged, BIN / "sae-pipeline", *arguments], bench.root, succeeds=succeeds)
