@@ -112,7 +112,8 @@ def test_reading_holds_no_rows_open_and_outlives_the_files(bench):
     rows, process = open_activations(bench.store / "memmaps/x/a"), psutil.Process()
     stream = RowStream(rows, [0], 10_000, 1)
     first = stream.take(0, len(rows))
-    assert not [file for file in process.open_files() if file.path.endswith(".npy")]
+    own = [file.path for file in process.open_files() if str(bench.root) in file.path]  # not an earlier test's
+    assert not [path for path in own if path.endswith(".npy")]
     shutil.rmtree(bench.store)
     assert torch.equal(stream.take(len(rows), len(rows)).sort(0).values, first.sort(0).values)
     del rows, stream
