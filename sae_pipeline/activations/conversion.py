@@ -6,8 +6,7 @@ import numpy as np
 
 from sae_pipeline.activations.site_shards import SiteShards
 from sae_pipeline.activations.storage.formats import NpyFormat
-from sae_pipeline.activations.storage.memmaps import finish_memmap
-from sae_pipeline.activations.storage.paired import RECORD_KEYS
+from sae_pipeline.activations.storage.memmaps import RECORD_KEYS, finish_memmap
 from sae_pipeline.runtime import Progress, Runtime
 from sae_pipeline.store import durable
 from sae_pipeline.store.artifact import Artifact

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from sae_pipeline.activations.imports.tars import read_records
 from sae_pipeline.activations.storage.formats import TarFormat
 from sae_pipeline.activations.storage.rows import Rows
 from sae_pipeline.config.paths import labelled_paths
@@ -25,7 +24,11 @@ class SiteShards:
         self._shards, self._site, self._roots = shards, site, roots
         self.facts, self.table = sites[site], load_table(shards, site)
         self._paths: dict[int, dict[str, Path]] = {}
-        self._records = read_records(shards, site) if roots else []
+        self._records = []
+        if roots:
+            from sae_pipeline.activations.imports.tars import read_records  # only imported tars need torch
+
+            self._records = read_records(shards, site)
 
     def record_keys(self) -> units.Ids:
         """For each unit of imported tars."""

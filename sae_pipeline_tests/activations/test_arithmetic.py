@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sae_pipeline.activations.storage.moments import Moments
-from sae_pipeline.activations.storage.rows import to_storage
+from sae_pipeline.activations.storage.rows import as_stored, to_float32, to_storage
 from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.datasets.caps import capped_counts
 from sae_pipeline.store import units
@@ -58,3 +58,9 @@ def test_a_mixtures_statistics_are_those_of_its_batches():
     mixed = Stats.mix([Stats(x.mean(0), x.var(0), 50) for x in (one, other)], [96, 32])
     batch = np.concatenate([one, one, one, other])
     np.testing.assert_allclose(np.stack([mixed.mean, mixed.variance]), [batch.mean(0), batch.var(0)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_stored_value_widens_as_in_torch(dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    np.testing.assert_array_equal(to_float32(as_stored(values)), values.float().numpy())

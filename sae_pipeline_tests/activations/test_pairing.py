@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from sae_pipeline import load_sae, open_features
 from sae_pipeline.activations.batches.mixture import Mixture
-from sae_pipeline.activations.storage.paired import RECORD_KEYS, PairedRows
+from sae_pipeline.activations.storage.memmaps import RECORD_KEYS
+from sae_pipeline.activations.storage.paired import PairedRows
 from sae_pipeline.activations.storage.reader import Activations, divided
 from sae_pipeline.errors import ConfigError, DataError
 from sae_pipeline.store.artifact import Artifact

@@ -39,6 +39,11 @@ def test_loading_the_definitions_imports_no_torch_and_touches_no_network(bench):
     assert list(bench.root.iterdir()) == []
 
 
+def test_converting_shards_imports_no_torch(tmp_path):
+    code = "import sys, sae_pipeline.activations.conversion; print('torch' in sys.modules)"
+    assert run([sys.executable, "-c", code], tmp_path).strip() == "False"
+
+
 def test_an_unchanged_rerun_imports_no_torch_and_rewrites_nothing(text_bench, tmp_path):
     text_bench.build()
     before = stamps(text_bench.root)

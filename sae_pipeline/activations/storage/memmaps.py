@@ -8,13 +8,15 @@ from numpy.typing import NDArray
 from sae_pipeline.activations.storage.formats import MOMENTS, NpyFormat
 from sae_pipeline.activations.storage.moments import Moments
 from sae_pipeline.activations.storage.repeats import SAMPLE_ROWS, find_repeat
-from sae_pipeline.activations.storage.rows import to_tensor
+from sae_pipeline.activations.storage.rows import to_float32
 from sae_pipeline.errors import DataError
 from sae_pipeline.store import durable, units
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.draft import Draft
 
 STATS = "stats.npy"
+RECORD_KEYS = "record_keys.npy"
+"""In the memmaps of imported tars: for each unit, an id that the same record has at every site."""
 _FLOAT16_FULL_PRECISION = 2.0**-14
 
 
@@ -69,4 +71,4 @@ def _sample(draft: Draft, mapped: NDArray[Any] | None) -> NDArray[np.float32]:
         rows[np.sort(random.choice(len(rows), random.binomial(len(rows), share), replace=False))]
         for rows in (stored if mapped is None else [mapped])
     ]
-    return to_tensor(np.concatenate(picks)).float().numpy()
+    return to_float32(np.concatenate(picks))

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from sae_pipeline.activations.storage.memmaps import RECORD_KEYS
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.activations.storage.rows import to_tensor
 from sae_pipeline.activations.storage.stats import Stats, side_by_side
@@ -15,8 +16,6 @@ from sae_pipeline.models.provenance import Provenance
 from sae_pipeline.store import units
 from sae_pipeline.store.artifact import Artifact
 
-RECORD_KEYS = "record_keys.npy"
-"""In the memmaps of imported tars: for each unit, an id that the same record has at every site."""
 _ROWS_CONFIRMED = 512
 _Rows = NDArray[np.int64]
 

@@ -75,6 +75,11 @@ def to_tensor(values: NDArray[Any]) -> "Tensor":
     return tensor.view(torch.bfloat16) if values.dtype == np.uint16 else tensor
 
 
+def to_float32(values: NDArray[Any]) -> NDArray[np.float32]:
+    """Without torch, which takes longer to import than small shards take to convert."""
+    return (values.astype(np.uint32) << 16).view(np.float32) if values.dtype == np.uint16 else values.astype(np.float32)
+
+
 def npy_header(shape: tuple[int, ...], dtype: Any) -> bytes:
     """Its length does not depend on the first dimension, so it can be rewritten when that is known."""
     stream = io.BytesIO()
