@@ -39,9 +39,23 @@ def test_loading_the_definitions_imports_no_torch_and_touches_no_network(bench):
     assert list(bench.root.iterdir()) == []
 
 
-def test_converting_shards_imports_no_torch(tmp_path):
-    code = "import sys, sae_pipeline.activations.conversion; print('torch' in sys.modules)"
-    assert run([sys.executable, "-c", code], tmp_path).strip() == "False"
+CONVERT = """
+import sys
+from sae_pipeline.config.loading import load_project
+from sae_pipeline.pipeline.runner import materialize
+from sae_pipeline.runtime import Runtime
+from sae_pipeline.stages import pipeline_of
+
+materialize(pipeline_of(load_project("sae.yaml")), sys.argv[1], Runtime())
+print("torch" in sys.modules)
+"""
+
+
+def test_converting_shards_imports_no_torch(text_bench):
+    text_bench.build("shards")
+    key = next(key for key in text_bench.pipeline().graph if key.startswith("memmaps/"))
+    assert run([sys.executable, "-c", CONVERT, key], text_bench.root).splitlines()[-1] == "False"
+    assert text_bench.manifest(key)["work"]["computed"] > 0
 
 
 def test_an_unchanged_rerun_imports_no_torch_and_rewrites_nothing(text_bench, tmp_path):
