@@ -25,6 +25,7 @@ from sae_pipeline.config.saes import ARCHITECTURES
 from sae_pipeline.store import durable
 from sae_pipeline.training.step import Trainer
 from sae_pipeline_tests import tiny
+from sae_pipeline_tests.releases.archives import pack
 from sae_pipeline_tests.workbench import Workbench
 
 _SAE = {"latents": 32, "k": 3, "rows": 1280, "batch_size": 32, "eval_items": 2, "report_rows": 64}
@@ -69,6 +70,9 @@ def _write_inputs(root):
     tiny.write_texts(root / "text", range(6), size=200)
     tiny.write_images(root / "images", range(8), size=(8, 8))
     tiny.save_gpt2(root / "gpt2", width=8)
+    (root / "gpt2/eval_results.json").write_text('{"loss": 1.5}')
+    (root / "sheet.csv").write_text("id,text\n" + "".join(f"{at},{tiny.prose(at, 1)}" for at in range(24)))
+    (root / "book.txt").write_text(tiny.prose(99, 120_000))
     tiny.save_chat_model(root / "chatty")
     (root / "chat.json").write_text(json.dumps([{"messages": tiny.conversation(seed)} for seed in range(8)]))
     with tarfile.open(root / "packed.tar", "w") as packed:
@@ -114,6 +118,10 @@ def _build(bench):
     bench.build()
     CliRunner().invoke(app, ["keep", "living", "-p", str(bench.file)], catch_exceptions=False)
     bench.settings["saes"]["each"] = {"data": "array/x", "sweep": {"architecture": list(ARCHITECTURES)}, **_SAE}
+    for name, data in {"sheet": {"path": "sheet.csv"}, "book": {"path": "book.txt", "max_tokens": 512}}.items():
+        bench.settings["datasets"][name] = {"kind": "text", "context": 16, **data, **held_out}
+        bench.settings["activations"][f"{name}_lm"] = bench.settings["activations"]["lm"] | {"dataset": name}
+        bench.settings["saes"][name] = {"data": f"{name}_lm/resid", **_SAE}
     bench.build("saes")
     bench.settings["saes"]["unfinished"] = {"data": "streamed/resid_1", "checkpoint_every": 20, **_SAE}
 
@@ -129,10 +137,6 @@ def _build(bench):
 
 
 def freeze(archive):
-    def keep(info):
-        unneeded = {".locks", ".cache"} & set(Path(info.name).parts)
-        return None if unneeded else info.replace(uid=0, gid=0, uname="", gname="", deep=False)
-
     with tempfile.TemporaryDirectory() as scratch:
         bench = Workbench(Path(scratch))
         _write_inputs(bench.root)
@@ -141,8 +145,7 @@ def freeze(archive):
         next(iter(loader))
         durable.write_json(bench.root / "loader.json", loader.state_dict())
         save_file(readings(bench.store), bench.root / "readings.safetensors")
-        with tarfile.open(archive, "x:xz") as tar:
-            tar.add(bench.root, ".", filter=keep)
+        pack(bench.root, archive)
 
 
 if __name__ == "__main__":

@@ -18,17 +18,11 @@ from sae_pipeline.runtime import Runtime
 from sae_pipeline.training.sparsity import SparsityController
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.datasets.contents import built, contents, paths
+from sae_pipeline_tests.releases.archives import thawed
 from sae_pipeline_tests.releases.freezing import readings
 
 
-def thawed(name, bench):
-    with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as tar:
-        tar.extractall(bench.root, filter="data")
-    bench.settings = yaml.safe_load(bench.file.read_text())
-    return bench
-
-
-@pytest.fixture(params=["format-1", "rules-2", "features-1"])
+@pytest.fixture(params=["format-1", "rules-2", "features-1", "release-2"])
 def released(request, bench):
     return thawed(request.param, bench)
 
