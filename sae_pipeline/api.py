@@ -3,9 +3,12 @@
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from sae_pipeline.errors import ConfigError
 
 if TYPE_CHECKING:
     import dagster
@@ -53,11 +56,13 @@ def load_sae(
     *,
     norm_scaling_factor: float | None = None,
     center_writing_weights: bool | None = None,
+    trust: str | Sequence[str] = (),
 ) -> "Sae":
     """Opens a folder or an `hf://` URL, frozen, as a module that takes raw activations.
 
-    The checkpoint may be ours, SAELens's, sparsify's, dictionary_learning's or Gemma Scope's. The keywords give what
-    another library's does not state.
+    The checkpoint may be ours, SAELens's, sparsify's, dictionary_learning's or Gemma Scope's. Two keywords give what
+    another library's does not state. `trust` has each `module:name` that it may import, beside those that the project
+    file names.
     """
     from sae_pipeline.config.loading import parse_section
     from sae_pipeline.config.saes import Conventions
@@ -65,7 +70,6 @@ def load_sae(
     from sae_pipeline.sae.checkpoint import read_sae
     from sae_pipeline.store.artifact import Artifact
     from sae_pipeline.store.manifest import MANIFEST
-    from sae_pipeline.store.store import project_root_of
     from sae_pipeline.torch_state import torch_defaults
 
     stated = {"norm_scaling_factor": norm_scaling_factor, "center_writing_weights": center_writing_weights}
@@ -76,10 +80,10 @@ def load_sae(
         folder = artifact.folder
         for name in ("cfg.json", "sae_weights.safetensors"):
             artifact.checked(name)
-    root = project_root_of(folder)
+    root, named_code = _project_of(folder, is_download=url is not None)
+    named_code += [trust] if isinstance(trust, str) else trust
     with torch_defaults():
-        sae = read_sae(folder, root, given, str(path) if url else None)
-    sae.project_root = root
+        sae = read_sae(folder, root, given, str(path) if url else None, named_code=named_code)
     if artifact:
         sae._find_features = partial(_features_of, folder, artifact.manifest)
     if trained_with := sae.metadata.get("code"):
@@ -89,6 +93,25 @@ def load_sae(
             message = f"{name} has been edited since {path} was trained, so it may compute something else."
             warnings.warn(f"{message} Restore that code, or train again.", stacklevel=2)
     return sae.requires_grad_(False).eval().to(device)
+
+
+def _project_of(checkpoint: Path, *, is_download: bool) -> tuple[Path, list[str]]:
+    """The folder of the checkpoint's project, or else of the current one, and the code that their files name."""
+    from sae_pipeline.config.finding import find_project
+    from sae_pipeline.config.loading import load_project
+    from sae_pipeline.store.store import project_root_of, store_of
+
+    store = None if is_download else store_of(checkpoint)
+    root = project_root_of(checkpoint) if store else Path.cwd()
+    files = [*(store.project_files() if store else ()), root / "sae.yaml"]
+    with suppress(ConfigError):
+        files += filter(None, [find_project()])
+    named: list[str] = []
+    for file in {file.resolve() for file in files}:
+        if not file.is_relative_to(checkpoint.resolve()):  # or it came with the checkpoint
+            with suppress(ConfigError):  # a project file that is being edited names nothing
+                named += load_project(file).named_code()
+    return root, named
 
 
 def _features_of(folder: Path, checkpoint: "Manifest") -> "Features | None":

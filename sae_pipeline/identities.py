@@ -3,12 +3,12 @@
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from sae_pipeline import user_code
+from sae_pipeline import migration, user_code
 from sae_pipeline.config.activations import PIXELS, HarvestedSet
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.config.project import General
@@ -16,15 +16,20 @@ from sae_pipeline.config.raw_files import RawFiles
 from sae_pipeline.datasets.files.scan import Scan, Scanner
 from sae_pipeline.errors import ConfigError, DataError, first_line
 from sae_pipeline.hub_urls import CHECKPOINT_FILES, HubUrl, without_file
+from sae_pipeline.store import durable
 from sae_pipeline.store.digests import digest_file, fingerprint
-from sae_pipeline.store.manifest import RULES
 from sae_pipeline.store.store import Store
 
 UNKNOWN = "unknown"
 """Stands for an identity that only a build may work out, because that needs the network or much reading."""
 _TOKENIZER_FILE = re.compile(r"tokenizer.*|vocab.*|merges\.txt|(special|added)_tokens.*|.*\.(model|tiktoken|spm)")
 _TEMPLATE_FILE = re.compile(r".*\.jinja|chat_template\.json|tokenizer_config\.json")
-_MODEL_FILE = re.compile(r"(?!optimizer|scheduler\.pt|rng_state|train).*\.(json|safetensors|bin|model|txt)")
+_MODEL_FILE = re.compile(
+    r"((adapter|generation|preprocessor|processor|scheduler)_)?config\.json|model_index\.json|chat_template\.json"
+    r"|(?!optimizer|rng_state|train).*\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
+    r"|(tokenizer|tokenizer_config|vocab|special_tokens_map|added_tokens)\.json|(vocab|merges)\.txt|.*\.model"
+)
+"""What loading a model reads. A trainer's results, logs and notes in its folder are no part of it."""
 
 
 @dataclass
@@ -35,21 +40,21 @@ class Identities:
     read_only: bool
     """Downloads nothing, and leaves the store's hashes and pins as they are."""
     log: logging.Logger = field(default_factory=lambda: logging.getLogger("sae_pipeline"))
-    force: bool = False
-    """The asset is built from nothing, so it leaves the rules of an earlier release behind."""
     rehash: bool = False
     """Reads raw files again, although they look unchanged."""
     most_read: int | None = 1 << 28
     """Bytes of changed files that a read-only look hashes before it answers `UNKNOWN`."""
+    expected: str | None = None
+    """The identity that a checkpoint has on record for its model."""
     scans: dict[str, Scan] = field(default_factory=dict)
     changes_ns: list[int] = field(default_factory=list)
     """When each of the files that it has looked at last changed."""
     _answers: list[tuple[str, str, Callable[["Identities"], str]]] = field(default_factory=list)
 
     @classmethod
-    def under(cls, root: Path) -> Self:
+    def under(cls, root: Path, expected: str | None = None) -> Self:
         """For a checkpoint, which knows only its project's folder. The default store's hashes may save reading."""
-        return cls(root, Store(root / General().store), read_only=True, most_read=None)
+        return cls(root, Store(root / General().store), read_only=True, most_read=None, expected=expected)
 
     def confirm(self) -> None:
         """Fails if a model or code has changed since it was hashed, so that nothing is filed under the old hash."""
@@ -63,17 +68,6 @@ class Identities:
         if (identity := next(known, None)) is None:
             self._answers.append((name, identity := look(self), look))
         return identity
-
-    def rules(self, key: str, settings: dict[str, Any], decisive: Iterable[str] = ()) -> dict[str, str]:
-        """An asset of the first release keeps its rules, so that an upgrade retrains nothing.
-
-        It gets today's when it is forced, or when a `decisive` setting changes, which redoes everything anyway.
-        """
-        if self.force or (current := self.store.current(key)) is None:
-            return {RULES: "2"}
-        current.close()
-        is_kept = all(current.manifest.config.get(name) == settings.get(name) for name in decisive)
-        return {} if is_kept and RULES not in current.manifest.inputs else {RULES: "2"}
 
     def scan(self, name: str, files: RawFiles) -> str:
         if name not in self.scans:
@@ -146,8 +140,17 @@ class Identities:
     def _pretrained(self, name: str, revision: str | None, where: str, role: str, pattern: re.Pattern[str]) -> str:
         folder = resolve_path(self.root, name)
         if folder.is_dir():
-            files = RawFiles(where, {"": folder}, lambda file: bool(pattern.fullmatch(file)), role)
-            return self._scan_all(f"{role}s/{fingerprint(name)}", files)
+            # Any other subfolder, such as a trainer's checkpoint, is not loaded.
+            parts = [*(durable.read_json(folder / "model_index.json") or {}), "additional_chat_templates"]
+            files = RawFiles(
+                where, {"": folder}, lambda file: bool(pattern.fullmatch(file)), role, subfolders=tuple(parts)
+            )
+            cache = f"{role}s/{fingerprint(name)}"
+            digest = self._scan_all(cache, files)
+            if digest == UNKNOWN:
+                return digest
+            scanner = Scanner(self.store, cache, files, read_only=True)
+            return migration.folder_identity(scanner, self.store, digest, self.expected, pins=not self.read_only)
         question = ["revision", name, revision]
         if self.read_only:
             commit = self.store.pinned(question)

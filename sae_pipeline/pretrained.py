@@ -138,7 +138,7 @@ class Template:
     pad_id: int
 
     @classmethod
-    def of(cls, tokenizer: Any, added_are_special: bool = True) -> Self:
+    def of(cls, tokenizer: Any) -> Self:
         """The tokenizer's own template, or BOS (else EOS) in front where it adds nothing."""
         bare, framed = tokenizer("a", add_special_tokens=False)["input_ids"], tokenizer("a")["input_ids"]
         start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
@@ -146,8 +146,8 @@ class Template:
         if not prefix and not suffix:
             prefix = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None][:1]
         special = set(tokenizer.all_special_ids)
-        if added_are_special:  # such as a chat template's headers
-            special |= {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        # A chat template's headers are special too, and are listed only among the added tokens.
+        special |= {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         if tokenizer.unk_token_id not in (tokenizer.bos_token_id, tokenizer.eos_token_id):
             special.discard(tokenizer.unk_token_id)  # it stands for real text
         pad = next((token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None), 0)

@@ -5,7 +5,7 @@ import importlib
 import importlib.machinery
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,15 @@ _imported_sources: dict[Path, bytes] = {}
 
 def is_reference(text: str) -> bool:
     return _REFERENCE.fullmatch(text) is not None
+
+
+def check_named(reference: str, named: Container[str], checkpoint: str) -> None:
+    """Importing runs a module, so a checkpoint alone is never a reason to."""
+    if is_reference(reference) and reference not in named:
+        raise ConfigError(
+            f"{checkpoint} needs the code {reference}, which your project file does not name, so it is not imported. "
+            f"If you trust that code, name it there, or pass `trust={reference!r}` to load_sae."
+        )
 
 
 def source_files(reference: str, root: Path) -> dict[str, Path]:

@@ -55,13 +55,13 @@ def save_gpt2(folder, seed=0, width=WIDTH):
     return folder
 
 
-def save_dino(folder):
+def save_dino(folder, width=WIDTH):
     """For 32-pixel images: a class token and 4 x 4 patches."""
     import torch
     from transformers import Dinov2Config, Dinov2Model
 
     torch.manual_seed(0)
-    config = Dinov2Config(hidden_size=WIDTH, num_hidden_layers=2, num_attention_heads=2, image_size=32, patch_size=8)
+    config = Dinov2Config(hidden_size=width, num_hidden_layers=2, num_attention_heads=2, image_size=32, patch_size=8)
     Dinov2Model(config).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text('{"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}')
     return folder
@@ -83,7 +83,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def save_chat_model(folder, template=CHAT_TEMPLATE, seed=0):
+def save_chat_model(folder, template=CHAT_TEMPLATE, seed=0, width=8):
     """Its headers are special tokens that `all_special_ids` leaves out. Returns the tokenizer."""
     import torch
     from tokenizers import AddedToken
@@ -96,7 +96,7 @@ def save_chat_model(folder, template=CHAT_TEMPLATE, seed=0):
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     torch.manual_seed(seed)
-    shape = {"n_embd": 8, "n_layer": 2, "n_head": 2, "n_positions": 128, "initializer_range": 0.2}
+    shape = {"n_embd": width, "n_layer": 2, "n_head": 2, "n_positions": 128, "initializer_range": 0.2}
     GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **shape)).save_pretrained(
         folder
     )

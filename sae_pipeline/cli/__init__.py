@@ -9,7 +9,8 @@ import typer
 from sae_pipeline.cli.building import build, demo, init, join, plan, sites, submit
 from sae_pipeline.cli.checkpoints import compare, encode, export, publish
 from sae_pipeline.cli.one_line import diff, train
-from sae_pipeline.cli.upkeep import gc, keep, verify
+from sae_pipeline.cli.upkeep import gc, verify
+from sae_pipeline.cli.versions import keep, restore, status
 from sae_pipeline.errors import PipelineError
 from sae_pipeline.runtime import Runtime
 
@@ -27,6 +28,8 @@ for command in (
     export,
     publish,
     encode,
+    status,
+    restore,
     verify,
     gc,
     keep,

@@ -10,9 +10,8 @@ import typer
 
 from sae_pipeline.cli.options import Device, ProjectFile
 from sae_pipeline.cli.results import print_results
-from sae_pipeline.config.finding import current_project, demo_project
+from sae_pipeline.config.finding import current_project, demo_project, existing_project
 from sae_pipeline.config.project import Project
-from sae_pipeline.demo import prepare
 from sae_pipeline.errors import ConfigError, PipelineError, suggest
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.stages import pipeline_of
@@ -50,11 +49,15 @@ def demo(device: Device = "auto") -> None:
     build_and_print(demo_project(), "*", device, 0, False)
 
 
-def build_and_print(project: Project, select: str, device: str, workers: int, force: bool) -> None:
+def build_and_print(
+    project: Project, select: str, device: str, workers: int, force: bool, *, is_planned: bool = False
+) -> None:
     from sae_pipeline.orchestration.assembly import home_instance, run_in_process
 
     instance = home_instance()  # so that the UI shows this run
-    print_results(project, run_in_process(pipeline_of(project), select, device, workers, force, instance))
+    print_results(
+        project, run_in_process(pipeline_of(project), select, device, workers, force, instance, is_planned=is_planned)
+    )
 
 
 def plan(
@@ -63,21 +66,22 @@ def plan(
     device: Device = "auto",
 ) -> None:
     """Print what would be rebuilt and why, with estimates of tokens, disk and device memory."""
-    loaded = current_project(project)
-    prepare(loaded)
-    print_plan(loaded, device, measure)
+    print_plan(existing_project(project), device, measure)
 
 
 def print_plan(project: Project, device: str, measure: bool = False, shorten: bool = False) -> bool:
     """Returns whether there is anything to do."""
+    from sae_pipeline.pipeline.disk import check_disk
     from sae_pipeline.pipeline.plan import make_plan
     from sae_pipeline.pipeline.printout import plan_lines
 
     found = make_plan(pipeline_of(project))
-    for line in plan_lines(found, found.estimates(device, measure=measure), shorten=shorten):
+    estimates = found.estimates(device, measure=measure)
+    for line in plan_lines(found, estimates, shorten=shorten):
         print(line, flush=True)
     if found.errors:
         raise PipelineError("\n".join(list(dict.fromkeys(found.errors.values()))[:10]))
+    check_disk(found, estimates, found.reasons)
     return bool(found.reasons or found.failing)
 
 
@@ -129,7 +133,7 @@ def join(
     from sae_pipeline.training.job import Job
     from sae_pipeline.training.launch import JOB, run_ranks
 
-    loaded, runtime = current_project(project), Runtime()
+    loaded, runtime = existing_project(project), Runtime()
     if name not in loaded.saes:
         raise ConfigError(f"There is no SAE {name!r}. {suggest(name, loaded.saes)}")
     if node >= (nodes := loaded.saes[name].cluster.nodes):

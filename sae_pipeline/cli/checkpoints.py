@@ -9,7 +9,7 @@ import typer
 from sae_pipeline import api
 from sae_pipeline.cli.names import is_checkpoint, memmap_of, named, own_data, several
 from sae_pipeline.cli.options import Device, ProjectFile
-from sae_pipeline.config.finding import current_project
+from sae_pipeline.config.finding import existing_project
 from sae_pipeline.config.project import Project
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.runtime import Runtime
@@ -140,7 +140,7 @@ def publish(
     from sae_pipeline.exports import hub
 
     if Path(name).name == name and not is_checkpoint(name):
-        loaded = current_project(project)
+        loaded = existing_project(project)
         uploads = [_upload(named(each, "saes", project), loaded, examples) for each in loaded.sweeps.get(name, [name])]
     else:
         uploads = [_upload(name, None, examples)]

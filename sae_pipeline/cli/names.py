@@ -4,7 +4,7 @@ import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sae_pipeline.config.finding import current_project
+from sae_pipeline.config.finding import existing_project
 from sae_pipeline.errors import ConfigError, StoreError, suggest
 from sae_pipeline.hub_urls import CHECKPOINT_FILES
 from sae_pipeline.identities import Identities
@@ -26,7 +26,7 @@ def named(given: str, stage: str, project: Path | None) -> str:
     """The folder or URL that is given, or else the asset of that name."""
     if len(Path(given).parts) != 1 or is_checkpoint(given):
         return given
-    loaded, name = current_project(project), Path(given).name
+    loaded, name = existing_project(project), Path(given).name
     if name not in (names := [*loaded.saes, *(loaded.sweeps if stage == "reports" else ())]):
         raise ConfigError(f"{name!r} is no checkpoint's folder, and no SAE of {loaded.file}. {suggest(name, names)}")
     return str(Store(loaded.store_path).require(f"{stage}/{name}").folder)
@@ -38,7 +38,7 @@ def several(given: str, project: Path | None) -> dict[str, str]:
         return {each.name: str(each) for each in inside}
     if len(Path(given).parts) != 1 or is_checkpoint(given):
         return {given: given}
-    loaded = current_project(project)
+    loaded = existing_project(project)
     if not (names := loaded.sweeps.get(given) or fnmatch.filter(loaded.saes, given)):
         raise ConfigError(f"{given!r} names no SAE of {loaded.file}. {suggest(given, [*loaded.sweeps, *loaded.saes])}")
     return {name: str(Store(loaded.store_path).require(f"saes/{name}").folder) for name in names}
@@ -67,7 +67,7 @@ def memmap_of(data: str, project: Path | None) -> "tuple[Artifact, TracedRows | 
         memmap = Artifact(data).expect("memmaps")
         project = project or project_root_of(memmap.folder)
     else:
-        loaded = current_project(project)
+        loaded = existing_project(project)
         if data not in (
             sites := [f"{name}/{site}" for name, each in loaded.activations.items() for site in each.sites]
         ):
@@ -76,7 +76,7 @@ def memmap_of(data: str, project: Path | None) -> "tuple[Artifact, TracedRows | 
     if memmap.details["source"]["kind"] == "imported":
         return memmap, None
     try:
-        loaded = current_project(project)
+        loaded = existing_project(project)
         store, name = Store(loaded.store_path), memmap.details["source"]["dataset"]
         datasets = {name: (loaded.datasets[name], store.require(f"datasets/{name}"))}
         identities = Identities(loaded.root, store, read_only=True, most_read=None)

@@ -76,6 +76,6 @@ def _write_and_build(request: "Request", out: Path | None, device: str) -> None:
 
     project = current_project(write_project(request, out or request.default_folder(), device, print))
     if print_plan(project, device, shorten=True):
-        build_and_print(project, "*", device, 0, False)
+        build_and_print(project, "*", device, 0, False, is_planned=True)
     else:
         print_results(project, {key: project.store_path / key for key in pipeline_of(project).graph})

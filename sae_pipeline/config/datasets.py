@@ -14,6 +14,9 @@ from sae_pipeline.config.globs import split_glob
 from sae_pipeline.config.paths import is_url, resolve_path
 from sae_pipeline.config.raw_files import RawFiles
 
+RULES_INPUT, RULES = "rules", "3"
+"""Among the inputs of datasets and imported arrays: the version of how raw data is read, cut and split."""
+NEEDED_INPUT = "the tokens that max_rows needs"
 _BYTES_PER_TOKEN = 4
 _BYTES_PER_PROMPT = 80
 _BYTES_PER_PICTURE = 100_000

@@ -34,6 +34,16 @@ def current_project(path: str | os.PathLike[str] | None = None) -> Project:
     return demo_project()
 
 
+def existing_project(path: str | os.PathLike[str] | None = None) -> Project:
+    """For commands that only look at a project, and so must not write the demo."""
+    if not (path or find_project() or Path(DEMO_FOLDER, "sae.yaml").exists()):
+        raise ConfigError(
+            "There is no ./sae.yaml and no $SAE_PROJECT. Go to your project's folder, or name its file with --project. "
+            "`sae-pipeline init DIR` starts a project, and `sae-pipeline demo` builds the demo."
+        )
+    return current_project(path)
+
+
 def demo_project() -> Project:
     """Writes nothing: its first step does that."""
     file = Path(DEMO_FOLDER, "sae.yaml").absolute()

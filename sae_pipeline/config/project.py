@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import JsonValue, field_validator
 
+from sae_pipeline import user_code
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.fields import Count, NonNegative, Positive, Section, Text
@@ -122,6 +123,12 @@ class Project:
         while (name := self.saes[chain[-1]].init_from) in self.saes and chain.count(chain[-1]) == 1:
             chain.append(str(name))
         return chain[1:]
+
+    def named_code(self) -> list[str]:
+        """Every `module:name` of the user's own code that the project file has."""
+        models = [each.model for each in self.activations.values() if isinstance(each, HarvestedSet)]
+        architectures = [each.architecture for each in self.saes.values()]
+        return sorted(set(filter(user_code.is_reference, models + architectures)))
 
     def raw_files(self) -> dict[str, RawFiles]:
         """By the name of the dataset or the imported set."""

@@ -30,8 +30,8 @@ class RawFiles:
     """All that a dataset can read, compressed or not. Beside files that `accepts` takes, they need `include`."""
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-    cards_are_data: bool = False
-    """As the first release read a folder."""
+    subfolders: tuple[str, ...] | None = None
+    """The only folders within a root that are entered. None for all."""
 
     def shown(self, label: str) -> str:
         """A root or URL for messages."""

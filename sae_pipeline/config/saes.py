@@ -13,8 +13,6 @@ from sae_pipeline.config.labels import Labels
 from sae_pipeline.errors import suggest
 
 CHECKPOINT_SECONDS = 300
-RECIPE = 2
-"""The version of the defaults. A run that an earlier release began ends as it would have."""
 OUTWEIGHED = 8
 """A source with so many times less variance than another hardly counts in the loss."""
 BALANCING = (
@@ -201,6 +199,8 @@ class SaeConfig(Training, Conventions):
     @model_validator(mode="after")
     def _trains_or_not(self) -> Self:
         unused = _ONLY_FOR_TRAINING if self.checkpoint else Conventions.model_fields.keys()
+        if self.checkpoint and user_code.is_reference(self.architecture):  # it allows the checkpoint's own class
+            unused = unused - {"architecture"}
         for key in sorted(key for key in unused & self.model_fields_set if getattr(self, key) is not None):
             raise ValueError(
                 f"`{key}` has no effect {'beside' if self.checkpoint else 'without'} `checkpoint`; remove it"

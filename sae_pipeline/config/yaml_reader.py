@@ -50,11 +50,11 @@ _Constructor.add_constructor(f"{_TAG}value", _Constructor.construct_yaml_str)
 
 
 def read_yaml(path: Path, text: str | None = None) -> Any:
-    """`text` is from `read_text`, if that has been called."""
+    """`text` stands in for the file's own."""
     parser = yaml.YAML(typ="safe", pure=True)
     parser.Constructor = _Constructor
     try:
-        if (root := parser.compose(read_text(path) if text is None else text)) is None:
+        if (root := parser.compose(_read_text(path) if text is None else text)) is None:
             return None
         _check_tree(root, path)
         return parser.constructor.construct_document(root)
@@ -72,13 +72,7 @@ def read_yaml(path: Path, text: str | None = None) -> Any:
         raise ConfigError(f"{path}: not valid YAML: {error}. Save it as plain UTF-8 text.") from None
 
 
-def key_spans(text: str) -> dict[str, tuple[int, int]]:
-    """Where each key of a valid document's top mapping stands."""
-    root = yaml.YAML(typ="safe", pure=True).compose(text)
-    return {key.value: (key.start_mark.index, key.end_mark.index) for key, _ in root.value}
-
-
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -86,8 +80,18 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over the limit of 1 MiB. Shorten it; for many SAEs, use a `sweep`.")
+    return data
+
+
+def _read_text(path: Path) -> str:
+    data = read_bytes(path)
     encoding = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS)["encoding"]
-    return _ODD_SPACE.sub(lambda run: " " * len(run[0]), io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read())
+    return with_plain_spaces(io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read())
+
+
+def with_plain_spaces(text: str) -> str:
+    """Every character stays in its place."""
+    return _ODD_SPACE.sub(lambda run: " " * len(run[0]), text)
 
 
 def _check_tree(root: yaml.Node, path: Path) -> None:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from sae_pipeline.config.datasets import Dataset
+from sae_pipeline.config.datasets import RULES_INPUT, Dataset
 from sae_pipeline.datasets.caps import ORDER_FILE, pool
 from sae_pipeline.datasets.chunks import MAX_CHUNK_BYTES, ChunkFormat, write_indexes
 from sae_pipeline.datasets.files.raw_file import RawFolder
@@ -21,7 +21,7 @@ from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.listing import read_listing
-from sae_pipeline.store.manifest import RULES, WANTED
+from sae_pipeline.store.manifest import WANTED
 from sae_pipeline.store.segments import Collection
 
 _READING_KEYS = {"encoding", "text_field"}
@@ -39,25 +39,25 @@ def build_dataset(
 ) -> None:
     """`needed` is how many tokens the sets that read it can use."""
     manifest, name, modality = draft.manifest, draft.key.partition("/")[2], MODALITIES[config.kind]
-    sizes, first_rules = sorted(set(config.image_sizes())), RULES not in manifest.inputs
+    sizes = sorted(set(config.image_sizes()))
     made_by = [manifest.inputs["stage"], manifest.inputs.get("tokenizer")]
     made_by += [config.model_dump(include={"kind", "context", "resize"})]  # type: ignore[list-item]
-    made_by += [manifest.inputs[key] for key in (RULES, "chat template") if key in manifest.inputs]
+    made_by += [modality.version]
+    made_by += [manifest.inputs[key] for key in ("chat template",) if key in manifest.inputs]
     producer = fingerprint(made_by, sizes)
     reading_keys = config.model_dump(include=_READING_KEYS)
     reading_producer = fingerprint(
-        producer, reading_keys | config.model_dump(include=_LATER_READING_KEYS, exclude_none=True)
+        producer,
+        manifest.inputs[RULES_INPUT],
+        reading_keys | config.model_dump(include=_LATER_READING_KEYS, exclude_none=True),
     )
     collection = Collection(draft, "", producer, ChunkFormat(partial(modality.parse, sizes=sizes)), MAX_CHUNK_BYTES)
     stored_before, previous = collection.available()["id"], draft.reusable(OCCURRENCES, READINGS)
     if previous and previous.details["reading_recipe"] != reading_producer:
         previous = None
 
-    listing, folder = list(read_listing(files)), RawFolder(scanner, first_rules)
-    decoder, splits = (
-        modality.decoder(config, tokenizer, runtime.workers, first_rules),
-        Splits(config, listing, first_rules),
-    )
+    listing, folder = list(read_listing(files)), RawFolder(scanner)
+    decoder, splits = modality.decoder(config, tokenizer, runtime.workers), Splits(config, listing)
     ingest, cap = Ingest(decoder, modality, collection, splits), config.cap or needed
     if cap:
         progress = Progress(runtime.log, f"Reading {name}", cap, "tokens" if modality.has_tokens else "items")
@@ -87,7 +87,7 @@ def build_dataset(
     table = collection.assemble(found.wanted)
     found.write(draft, table)
     write_indexes(draft.folder, manifest.collections[""]["segments"])
-    if modality.has_tokens and not first_rules and not config.cap:
+    if modality.has_tokens and not config.cap:
         durable.write_array(draft.folder / ORDER_FILE, found.order)
 
     manifest.counts = units.split_counts(table)

@@ -28,6 +28,8 @@ class InputSpec(Protocol):
 
 
 class Modality(ABC):
+    version = "2"
+    """Raise it when the same unit starts to give other items."""
     has_tokens = False
     """An item is a sequence of token ids, and a position is a token."""
     has_pictures = False
@@ -43,7 +45,7 @@ class Modality(ABC):
     """Of one item that a user gives as an array."""
 
     @abstractmethod
-    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int, first_rules: bool) -> Decoder:
+    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
         """`config` is this modality's kind of dataset."""
 
     @abstractmethod

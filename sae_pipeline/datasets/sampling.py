@@ -25,7 +25,7 @@ def sample_corpus(config: Dataset, scanner: Scanner, tokenizer: Pretrained | Non
     modality, listing = MODALITIES[config.kind], [file for file in scanner.found() if file.size]
     if not listing:
         return 0, 0, 0
-    decoder, folder = modality.decoder(config, tokenizer, available_cores(), False), RawFolder(scanner, False)
+    decoder, folder = modality.decoder(config, tokenizer, available_cores()), RawFolder(scanner)
     ends = np.cumsum([file.size for file in listing])
     picks = np.unique(np.searchsorted(ends, (np.arange(_PICKS) + 0.5) / _PICKS * ends[-1]), return_counts=True)
     pieces: list[tuple[Piece, float]] = []  # each with the number of pieces that it stands for

@@ -12,9 +12,9 @@ from sae_pipeline.store.origins import Place, label_of
 
 
 class Splits:
-    def __init__(self, config: Dataset, listing: Iterable[ListedFile], first_rules: bool) -> None:
+    def __init__(self, config: Dataset, listing: Iterable[ListedFile]) -> None:
         self._config, self._has_pictures = config, bool(config.image_sizes())
-        paths = [file.path for file in listing if file.root == "path"] if self._has_pictures and not first_rules else []
+        paths = [file.path for file in listing if file.root == "path"] if self._has_pictures else []
         self._has_split_folders = has_split_folders(paths)
         self._by_folder = (
             self._has_split_folders

@@ -1,13 +1,14 @@
 """Writing a checkpoint for another library."""
 
 import json
+import os
 from pathlib import Path
 
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.provenance import provenances
 from sae_pipeline.sae.base import Sae
-from sae_pipeline.sae.checkpoint import CONFIG, opens_in_saelens, save_sae
+from sae_pipeline.sae.checkpoint import CONFIG, WEIGHTS, opens_in_saelens, save_sae
 from sae_pipeline.sae.foreign import sparsify
 from sae_pipeline.sae.saelens_metadata import saelens_metadata, site_names
 from sae_pipeline.sae.tensor_files import write_tensors
@@ -15,8 +16,9 @@ from sae_pipeline.sae.tensor_files import write_tensors
 
 def export_checkpoint(sae: Sae, folder: Path, library: str) -> str | None:
     """Returns what the library will not be able to do with it."""
-    if (folder / CONFIG).exists():
-        raise ConfigError(f"{folder} holds a checkpoint already. Choose another folder.")
+    for name in (CONFIG, WEIGHTS, sparsify.WEIGHTS):
+        if os.path.lexists(folder / name):
+            raise ConfigError(f"{folder} holds a checkpoint's {name} already. Choose another folder.")
     if library == "sparsify":
         description, tensors = sparsify.sparsify_form(sae)
         folder.mkdir(parents=True, exist_ok=True)
@@ -35,7 +37,7 @@ def export_checkpoint(sae: Sae, folder: Path, library: str) -> str | None:
 
 
 def prepare_for_saelens(sae: Sae) -> str | None:
-    """Names the site of an earlier release's checkpoint. Returns what SAELens will not be able to do with it."""
+    """Names its site, if the checkpoint does not. Returns what SAELens will not be able to do with it."""
     if not opens_in_saelens(sae):
         if sae.wiring.is_transcoder:
             return "SAELens cannot load it, since its transcoders have only thresholds or a ReLU, and no `soft_cap`."

@@ -40,7 +40,7 @@ def build_features(
     """`sites` are the paired ones. `latents` is the SAE's own table, with each feature's id."""
     folder, statistics = draft.folder, []
     with ExitStack() as stack:
-        firings = Firings(sae, corpus, Path(stack.enter_context(tempfile.TemporaryDirectory(dir=draft.work))), runtime)
+        firings = Firings(sae, corpus, Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder))), runtime)
         describer, progress = (
             _Describer(corpus, firings.is_active),
             Progress(runtime.log, "Describing", sae.latents, "features"),

@@ -60,6 +60,12 @@ class Corpus:
         self.is_unseen = items % _UNSEEN_EVERY == 0
         """By context: whether it is kept from whoever writes a label, in order to score that."""
         self.is_text = np.array([part.source in self.tokenizers for part in self.parts])[self._contexts[:, 0]]
+        kinds = [part.trace.batcher.spec.kind if part.trace else "imported" for part in self.parts]
+        kinds = [
+            "text" if part.source in self.tokenizers else kind for part, kind in zip(self.parts, kinds, strict=True)
+        ]
+        self.kind_of = np.unique(kinds, return_inverse=True)[1][self._contexts[:, 0]]
+        """By context: one number for each of text, pictures, prompts and imported rows."""
         self._windows = lru_cache(4)(self._read_windows)
 
     def _read_windows(self, number: int, unit: int) -> list[list[str]]:

@@ -3,9 +3,8 @@
 A feature's id is given at its birth, and passes to the latent that is the same feature in each later version.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,7 +54,7 @@ def _table(ids: NDArray[np.str_], matches: Matches, densities: Any, before: Any)
 
 
 def read_latents(version: Artifact) -> pyarrow.Table:
-    """A version of an earlier release has no such file. Its features count as born in it."""
+    """The features of a version with no such file count as born in it."""
     if LATENTS in version.manifest.files:
         return tables.read(version.checked(LATENTS))
     latents = version.details["training"]["latents"]
@@ -82,17 +81,22 @@ def _entry(weights: str, origin: dict[str, Any], training: dict[str, Any]) -> di
 
 
 def record_version(
-    draft: Draft, sae: Sae, restarted: list[int], densities_of: Callable[[Sae], Any], rows: int, root: Path
+    draft: Draft,
+    sae: Sae,
+    restarted: list[int],
+    densities_of: Callable[[Sae], Any],
+    rows: int,
+    earlier: Iterable[Artifact],
 ) -> None:
-    """Matches `sae` against the newest version that is sound. Densities are measured on so many rows."""
+    """Matches `sae` against the first sound one of the `earlier` versions. Densities are measured on so many rows."""
     weights, origin = digest_file(draft.folder / WEIGHTS), sae.metadata.get("lineage", {})
 
     def can_pass_on(version: Artifact) -> bool:
         needed = (LATENTS, LINEAGE) if _digest(version) == weights else (LATENTS, LINEAGE, CONFIG, WEIGHTS)
         return not any(version.fault(name, deep=True) for name in needed if name in version.manifest.files)
 
-    previous = next(filter(can_pass_on, draft.store.readable_versions(draft.key)), None)
-    if previous and _digest(previous) == weights:  # a repair, or new held-out rows
+    previous = next(filter(can_pass_on, earlier), None)
+    if previous and _digest(previous) == weights:  # a repair, an undone edit, or new held-out rows
         for name in {LATENTS, LINEAGE} & previous.manifest.files.keys():
             draft.link(previous.folder / name, name, previous.manifest.files[name])
         draft.manifest.details |= {key: value for key, value in previous.details.items() if key == "changes"}
@@ -108,7 +112,9 @@ def record_version(
         before = np.nan_to_num(table["density"].to_numpy())
         if table["density"].null_count and old.shape[1] == len(sae.b_dec):
             with suppress(PipelineError):  # the code of a user's architecture may be gone
-                before = densities_of(read_sae(previous.folder, root).to(old.device))
+                before = densities_of(
+                    read_sae(previous.folder, sae.project_root, named_code=sae.named_code).to(old.device)
+                )
         inherited = matches.previous[matches.heirs]
         ids[matches.heirs] = table["id"].to_numpy()[inherited]
         lost = np.setdiff1d(np.arange(len(old)), inherited)

@@ -22,7 +22,7 @@ class Selector:
         self._corpus = corpus
         unseen = np.flatnonzero(corpus.is_unseen[corpus.context_of[: corpus.main_rows]])
         is_text, contexts = corpus.is_text[corpus.context_of[unseen]], corpus.context_of[unseen]
-        self._text_rows, self._pictures = unseen[is_text], np.unique(contexts[~is_text])
+        self._text_rows, self._whole_items = unseen[is_text], np.unique(contexts[~is_text])
 
     def select(self, latent: int, rows: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, Samples]:
         """The examples, as places in `rows`, the group of each, and the samples."""
@@ -39,8 +39,11 @@ class Selector:
         groups = [peaks[:STRONGEST], *(rest[ranges[rest] == number][:_PER_RANGE] for number in range(len(RANGES)))]
         numbers = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
 
-        is_text = bool(values @ np.where(corpus.is_text[contexts], values, -values) > 0)
-        alike = shuffled[corpus.is_text[contexts[shuffled]] == is_text]
+        # A label is of one kind of data: that which the feature is strongest on.
+        kinds = corpus.kind_of[contexts]
+        kind = int(np.bincount(kinds, values**2).argmax())
+        alike = shuffled[kinds[shuffled] == kind]
+        is_text = bool(corpus.is_text[contexts[alike[0]]])
         is_unseen = corpus.is_unseen[contexts[alike]]
         seen, unseen = _in_turns(alike[~is_unseen], ranges, _SEEN), alike[is_unseen]
         if is_text:
@@ -52,7 +55,7 @@ class Selector:
             )
             silent = silent[rows[np.searchsorted(rows, silent).clip(max=len(rows) - 1)] != silent][:_UNSEEN]
         else:
-            unseen, silent = self._picture_trials(unseen, contexts, values, ranges, random)
+            unseen, silent = self._picture_trials(unseen, kind, contexts, values, ranges, random)
         chosen = np.r_[seen, unseen]
         activations = np.r_[values[chosen], np.zeros(len(silent), np.float32)]
         samples = Samples(np.r_[rows[chosen], silent], activations, np.arange(len(activations)) >= len(seen))
@@ -61,14 +64,16 @@ class Selector:
     def _picture_trials(
         self,
         peaks: np.ndarray,
+        kind: int,
         contexts: np.ndarray,
         values: np.ndarray,
         ranges: np.ndarray,
         random: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Many features fire somewhere in nearly every picture. Then the weakest third count as silent."""
-        silent = np.setdiff1d(self._pictures, contexts[peaks], assume_unique=True)
-        weakest = peaks[np.argsort(values[peaks])[: max(len(self._pictures) // 3 - len(silent), 0)]]
+        pictures = self._whole_items[self._corpus.kind_of[self._whole_items] == kind]
+        silent = np.setdiff1d(pictures, contexts[peaks], assume_unique=True)
+        weakest = peaks[np.argsort(values[peaks])[: max(len(pictures) // 3 - len(silent), 0)]]
         silent = random.permutation(np.r_[silent, contexts[weakest]])[:_UNSEEN]
         return _in_turns(peaks[~np.isin(peaks, weakest)], ranges, _UNSEEN), self._corpus.first_rows[silent]
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor, nn
 
+from sae_pipeline import user_code
 from sae_pipeline.config.activations import Site
 from sae_pipeline.errors import ConfigError, suggest
 from sae_pipeline.inference.attribution import Attribution
@@ -39,6 +40,7 @@ class Coder(Protocol):
     latents: int
     metadata: dict[str, Any]
     project_root: Path
+    named_code: Collection[str]
 
     @property
     def wiring(self) -> Any: ...
@@ -132,6 +134,7 @@ class Attached:
     def _adapter(self) -> ModelAdapter:
         if self._given is not None:
             return wrap_adapter(self._spec, self._given)
+        user_code.check_named(self._spec.config.model, self.sae.named_code, "This SAE's model")
         return own_model(self._spec, str(self.sae.b_dec.device), self._precision)
 
     @cached_property

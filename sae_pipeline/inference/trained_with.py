@@ -17,7 +17,8 @@ def own_model(spec: ModelSpec, device: str, precision: str) -> ModelAdapter:
     if spec.config.is_pretrained:
         _check_present(spec.pretrained, otherwise)
     on_hub = "@" in spec.identity
-    if spec.identity and not on_hub and Identities.under(spec.root).model(spec.config, spec.where) != spec.identity:
+    identities = Identities.under(spec.root, spec.identity)
+    if spec.identity and not on_hub and identities.model(spec.config, spec.where) != spec.identity:
         raise _changed(spec.config.model, otherwise)
     return load_adapter(spec, device, precision)
 

@@ -8,8 +8,8 @@ from safetensors.numpy import load_file, save
 
 from sae_pipeline.features import schemas, tables
 from sae_pipeline.features.lineage import read_lineage
-from sae_pipeline.labels.generated import GENERATED, Generated
-from sae_pipeline.labels.makers import Makers
+from sae_pipeline.labels.generated import GENERATED, Generated, Row
+from sae_pipeline.labels.makers import Makers, chat_maker
 from sae_pipeline.labels.people import Entry
 from sae_pipeline.labels.placing import place
 from sae_pipeline.sae.checkpoint import WEIGHTS
@@ -20,6 +20,7 @@ from sae_pipeline.store.manifest import check_format
 
 FORMAT = 1
 _ANCHORS = "anchors.safetensors"
+_OF_PEOPLE = (_ANCHORS, schemas.PEOPLE, schemas.LABELS)
 _MOST_LOST = 1000
 
 
@@ -31,15 +32,22 @@ def build_labels(makers: Makers, sae: Artifact, entries: list[Entry], file_name:
     lineage, generated = read_lineage(sae), Generated(table, directions)
     state = manifest.details["of"] = {"weights": lineage["versions"][-1]["weights"]}
     state["samples"] = makers.features.manifest.files[schemas.SAMPLES]["digest"]
+    stored = _stored_versions(draft, sae)
+    reusable = [] if draft.force else [each for each in stored if not each.fault(GENERATED, deep=True)]
+    previous = _nearest(reusable, lineage)
     if makers.config.generate:
-        good = generated.unchanged(previous := draft.reusable(GENERATED))
+        good = generated.unchanged(previous)
         # Embedded labels are cheap, so they follow from their inputs alone, unless the SAE continued.
         if previous and previous.details["of"] != state and lineage["versions"][-1]["how"] != "continued":
             good = {number: row for number, row in good.items() if row["maker"].startswith("chat ")}
+        for version in reusable if makers.config.model else ():
+            good |= _paid_for(generated.unchanged(version), good, chat_maker(makers.config, manifest.inputs))
         makers.fill(generated, table, directions, good)
     tables.write(generated.table(), draft.folder / GENERATED)
 
-    last = _last_with(draft, _ANCHORS, schemas.PEOPLE, schemas.LABELS)
+    # Anchors cannot be computed again, so even a forced build takes them over.
+    sound = [each for each in stored if not any(each.fault(name, deep=True) for name in _OF_PEOPLE)]
+    last = next(iter(sound), None)
     placed, anchors = place(entries, ids, directions, load_file(last.folder / _ANCHORS) if last else {})
     (draft.folder / _ANCHORS).write_bytes(save(anchors))
     rows: list[dict[str, Any]] = [{"feature": number, "id": each} for number, each in enumerate(ids)]
@@ -49,7 +57,7 @@ def build_labels(makers: Makers, sae: Artifact, entries: list[Entry], file_name:
         own = {"label": entry["label"], "by": "person", "score": None, "reliable": None} if entry["label"] else {}
         rows[entry["feature"]] = rows[entry["feature"]] | own | {"note": entry["note"]}
     tables.write(pyarrow.Table.from_pylist(rows, schemas.LABEL), draft.folder / schemas.LABELS)
-    record = {"format": FORMAT, "file": file_name, "entries": placed, "lost": _lost(last, lineage)}
+    record = {"format": FORMAT, "file": file_name, "entries": placed, "lost": _lost(_nearest(sound, lineage), lineage)}
     durable.write_json(draft.folder / schemas.PEOPLE, record)
 
     unplaced = [
@@ -62,14 +70,26 @@ def build_labels(makers: Makers, sae: Artifact, entries: list[Entry], file_name:
     manifest.details |= {"unreliable": sum(row.get("reliable") is False for row in rows)}
     manifest.details |= {"mean_score": float(np.mean(scores))} if scores else {}
     manifest.work = {"computed": generated.made, "reused": len(generated.rows) - generated.made}
-    if last:
-        last.close()
+    for version in stored:
+        version.close()
 
 
-def _last_with(draft: Draft, *names: str) -> Artifact | None:
-    """Also in a forced build, since anchors cannot be computed again."""
-    versions = draft.store.readable_versions(draft.key)
-    return next((each for each in versions if not any(each.fault(name, deep=True) for name in names)), None)
+def _stored_versions(draft: Draft, sae: Artifact) -> list[Artifact]:
+    """This asset's own, newest first, and then those under the SAE's former names."""
+    keys = [draft.key, *(key.replace("saes/", "labels/", 1) for key in sae.details.get("formerly", ()))]
+    return [version for key in keys for version in draft.store.readable_versions(key)]
+
+
+def _nearest(versions: list[Artifact], lineage: dict[str, Any]) -> Artifact | None:
+    """The labels of these very weights, or else of the latest version that they come from."""
+    ages = {version["weights"]: age for age, version in enumerate(lineage["versions"])}
+    return max(versions, key=lambda version: ages.get(version.details["of"]["weights"], -1), default=None)
+
+
+def _paid_for(rows: dict[int, Row], good: dict[int, Row], maker: str) -> dict[int, Row]:
+    """Those of the chat model's labels among `rows` that `good` lacks."""
+    has = {number for number, row in good.items() if row["maker"] == maker}
+    return {number: row for number, row in rows.items() if row["maker"] == maker and number not in has}
 
 
 def _lost(last: Artifact | None, lineage: dict[str, Any]) -> dict[str, str | None]:

@@ -89,7 +89,7 @@ class Makers:
         if not wanted:
             return
         config, journal = self.config, self.draft.work / "answers.jsonl"
-        if self.draft.force:
+        if self.draft.starts_afresh:
             journal.unlink(missing_ok=True)
         self.runtime.log.info(f"Asking {config.model} at {config.url or self.device} about {len(wanted):,} features")
         chat: Chat = LocalChat(self.chat_model, self.device) if self.chat_model else Endpoint(config, self.where)

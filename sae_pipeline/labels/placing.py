@@ -6,34 +6,68 @@ from typing import Any
 
 import numpy as np
 
+from sae_pipeline.config.project import Project
 from sae_pipeline.features import schemas, tables
-from sae_pipeline.features.lineage import read_latents
+from sae_pipeline.features.lineage import read_latents, read_lineage
 from sae_pipeline.features.matching import SAME_FEATURE
-from sae_pipeline.labels.people import UNKNOWN, Entry
+from sae_pipeline.labels.people import SUFFIX, UNKNOWN, UNTRAINED, Entry, pin_entries, read_entries
+from sae_pipeline.store import durable
+from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.store import Store, published_ns
 
 _FOUND_AGAIN = 0.9
 
 
-def id_finder(store: Store, name: str) -> Callable[[int, int], str | None]:
+def id_finder(store: Store, name: str) -> Callable[[int, int], str]:
     """What the SAE and its labels both meant by a number at that time. While one is being replaced, they differ."""
+
+    current = store.current(f"saes/{name}")
+    names = [name, *(key.removeprefix("saes/") for key in (current.details.get("formerly", ()) if current else ()))]
 
     @cache
     def ids_at(time_ns: int) -> list[list[str]]:
         found = []
         for stage in ("saes", "labels"):
-            earlier = (each for each in store.readable_versions(f"{stage}/{name}") if published_ns(each) <= time_ns)
+            versions = (version for each in names for version in store.readable_versions(f"{stage}/{each}"))
+            earlier = (version for version in versions if published_ns(version) <= time_ns)
             if version := next(earlier, None):
                 table = read_latents(version) if stage == "saes" else tables.read(version.checked(schemas.LABELS))
                 found.append(table["id"].to_pylist())
         return found
 
-    def id_at(number: int, time_ns: int) -> str | None:
-        meant = {ids[number] if number < len(ids) else None for ids in ids_at(time_ns)}
-        return meant.pop() if len(meant) == 1 else None
+    def id_at(number: int, time_ns: int) -> str:
+        if not ids_at(time_ns) and _has_its_first_training(store, name):
+            return UNTRAINED
+        meant = {ids[number] if number < len(ids) else UNKNOWN for ids in ids_at(time_ns)}
+        return meant.pop() if len(meant) == 1 else UNKNOWN
 
     return id_at
+
+
+def _has_its_first_training(store: Store, name: str) -> bool:
+    """Whether the oldest stored version is the first that there was."""
+    versions = list(store.readable_versions(f"saes/{name}"))
+    return not versions or len(read_lineage(versions[-1])["versions"]) == 1
+
+
+def labelled_latents(project: Project, name: str, version: Artifact) -> list[int]:
+    """Those of an SAE's version that people have named, also in the file of a name that it had before."""
+    store, ids = Store(project.store_path), set()
+    for key in dict.fromkeys([f"saes/{name}", version.manifest.key, *version.details.get("formerly", ())]):
+        own = key.removeprefix("saes/")
+        file = project.root / f"{own}{SUFFIX}"
+        is_just_renamed = own == name and store.current(key) is None
+        pin_entries(file, id_finder(store, version.manifest.key.removeprefix("saes/") if is_just_renamed else own))
+        ids |= {entry.id for entry in read_entries(file)}
+    numbers = {number for number, each in enumerate(read_latents(version)["id"].to_pylist()) if each in ids}
+    # A label that found its feature again by its direction has another id in the file.
+    for labels in store.readable_versions(version.manifest.key.replace("saes/", "labels/", 1)):
+        if labels.details["of"]["weights"] == read_lineage(version)["versions"][-1]["weights"]:
+            placed = (durable.read_json(labels.folder / schemas.PEOPLE) or {}).get("entries", [])
+            numbers |= {each["feature"] for each in placed if each["key"].partition("@")[2] in ids}
+            break
+    return sorted(numbers - {None})
 
 
 def place(
@@ -54,7 +88,14 @@ def place(
         cosines = directions @ anchor if anchor is not None and len(anchor) == directions.shape[1] else None
         if feature is None and cosines is not None and cosines.max() >= _FOUND_AGAIN:
             feature = int(cosines.argmax())  # a version in between lacked it
-        if entry.id == UNKNOWN:
+        if entry.id in (UNKNOWN, UNTRAINED) and entry.number >= len(ids):
+            reason = f"There is no feature {entry.number}: the SAE has the numbers 0 to {len(ids) - 1}. Correct it."
+        elif entry.id == UNTRAINED:
+            reason = (
+                f"It was saved before the SAE was first trained, when {entry.number} meant no feature yet. "
+                f"Remove `@{UNTRAINED}` to mean today's."
+            )
+        elif entry.id == UNKNOWN:
             reason = f"It is unclear which version {entry.number} was meant for. Remove `@{UNKNOWN}` to mean today's."
         elif feature is None:
             reason = "Its feature is gone."

@@ -11,6 +11,7 @@ from typing import Any
 import dagster as dg
 from filelock import FileLock
 
+from sae_pipeline import demo
 from sae_pipeline.config.project import Project
 from sae_pipeline.errors import ConfigError, PipelineError, first_line, suggest
 from sae_pipeline.orchestration.assets import Assets
@@ -19,6 +20,7 @@ from sae_pipeline.orchestration.console import hide_beta_notices, plain_logger
 from sae_pipeline.orchestration.execution import StepFailure
 from sae_pipeline.orchestration.resources import GPU, OPTIONS, BuildOptions, GpuResource
 from sae_pipeline.pipeline.devices import check_device_name
+from sae_pipeline.pipeline.disk import check_room
 from sae_pipeline.pipeline.graph import Pipeline
 from sae_pipeline.pipeline.runner import SomeFailed
 from sae_pipeline.runtime import available_cores
@@ -27,10 +29,14 @@ JOB = "sae_pipeline"
 _SOCKET_ROOM = 64
 
 
+def _device_name(device: str | None) -> str:
+    name = device or os.environ.get("SAE_DEVICE") or "auto"
+    check_device_name(name)
+    return name
+
+
 def resources(device: str | None = None, workers: int = 0, force: bool = False) -> dict[str, Any]:
-    device = device or os.environ.get("SAE_DEVICE") or "auto"
-    check_device_name(device)
-    return {GPU: GpuResource(device=device), OPTIONS: BuildOptions(workers=workers, force=force)}
+    return {GPU: GpuResource(device=_device_name(device)), OPTIONS: BuildOptions(workers=workers, force=force)}
 
 
 _DEFAULT_RESOURCES: dict[str | None, dict[str, Any]] = {}
@@ -108,7 +114,10 @@ def run_in_process(
     workers: int,
     force: bool,
     instance: dg.DagsterInstance | None = None,
+    *,
+    is_planned: bool = False,
 ) -> dict[str, Path]:
+    """With `is_planned`, the caller has already checked that the build fits on the disk."""
     project, graph = pipeline.project, pipeline.graph
     if not graph:
         raise ConfigError(f"{project.file} defines nothing to build. Add `datasets` or `activations`.")
@@ -121,6 +130,9 @@ def run_in_process(
         resources=resources(device, workers, force),
         loggers={"plain": plain_logger},
     )
+    if not is_planned:
+        demo.prepare(project)
+        check_room(pipeline, {key.to_user_string() for key in keys}, _device_name(device))
     try:
         _execute(definitions.resolve_job_def(JOB), pipeline, keys, instance)
     except dg.DagsterExecutionInterruptedError:

@@ -40,8 +40,8 @@ class Assets:
         }
         edges = {outputs[node.key]: set(map(self.key, node.edges)) for node in nodes}
         return dg.multi_asset(
-            name=self.key(lead.key).to_python_identifier(),
-            description=lead.description,
+            name=self.key(lead.step_name or lead.key).to_python_identifier(),
+            description=lead.op[1] if lead.op else lead.description,
             outs=outs,
             deps=sorted(set[dg.AssetKey]().union(*edges.values()) - {self.key(node.key) for node in nodes}),
             internal_asset_deps=edges,

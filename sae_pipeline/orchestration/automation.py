@@ -13,7 +13,7 @@ from sae_pipeline.orchestration.metadata import THRESHOLDS, plain, thresholds_of
 from sae_pipeline.pipeline.freshness import RETRY
 from sae_pipeline.pipeline.graph import Pipeline
 from sae_pipeline.pipeline.plan import LOST_LINK, Plan, make_plan
-from sae_pipeline.store.store import Store
+from sae_pipeline.store.store import Store, published_ns
 
 AUTOMATIC, REASON = "sae_pipeline/automatic", "sae_pipeline/reason"
 _HISTORY = 200
@@ -77,8 +77,8 @@ def _unjudged(plan: Plan, assets: Assets, instance: dg.DagsterInstance) -> list[
     graph, defined = plan.pipeline.graph, assets.pipeline.graph
     keys = [
         key
-        for key in graph
-        if key in defined and key not in plan.reasons and (thresholds_of(graph[key]) or thresholds_of(defined[key]))
+        for key, node in graph.items()
+        if key in defined and key not in plan.reasons and any(check.level == "block" for check in node.checks())
     ]
     events = instance.get_latest_materialization_events([assets.key(key) for key in keys]) if keys else {}
 
@@ -113,16 +113,29 @@ def _hold(key: str, plan: Plan, runs: list[_Run], assets: Assets) -> str | None:
     if abs(time.time() - changed) < settings.settle_seconds:
         return f"is waiting for its files to settle for {settings.settle_seconds:g} s"
     failures = 0
-    for run in (run for run in runs if key in run.keys):
+    related = {key, *plan.pipeline.ancestors(key)}
+    for run in (run for run in runs if not run.keys.isdisjoint(related)):
         status, record = run.record.dagster_run.status, run.record
-        if status == _Status.SUCCESS or run.began < changed:
+        is_by_hand = AUTOMATIC not in record.dagster_run.tags
+        if status == _Status.SUCCESS and (key in run.keys or is_by_hand):
+            break
+        if key not in run.keys:
+            continue
+        if run.began < changed or _built_since(run, related, plan.pipeline.store):
             break
         if status in (_Status.CANCELED, _Status.CANCELING):
             return "was in a run that was cancelled; change something, or materialize it by hand"
-        failures += AUTOMATIC in record.dagster_run.tags
+        failures += not is_by_hand
     if failures >= settings.max_attempts:
         return f"has failed {failures} times; fix the cause, or materialize it by hand"
     return None
+
+
+def _built_since(run: _Run, keys: set[str], store: Store) -> bool:
+    """Whether one of the run's assets among these has been published after it: `build` may keep no run history."""
+    ended = run.record.end_time or run.record.update_timestamp.timestamp()
+    versions = (store.current(key) for key in keys & run.keys)
+    return any(version and published_ns(version) / 1e9 > ended for version in versions)
 
 
 def _recent_runs(assets: Assets, job: str, instance: dg.DagsterInstance) -> list[_Run]:

@@ -10,6 +10,7 @@ from sae_pipeline import demo
 from sae_pipeline.errors import CheckError, ConfigError, PipelineError
 from sae_pipeline.orchestration.console import hide_beta_notices
 from sae_pipeline.orchestration.metadata import asset_metadata, plain
+from sae_pipeline.orchestration.observations import Observer
 from sae_pipeline.orchestration.resources import GPU, OPTIONS
 from sae_pipeline.orchestration.stopping import ending_with_run
 from sae_pipeline.pipeline.checks import blockage
@@ -42,12 +43,17 @@ class StepRun:
         try:
             demo.prepare(self.defined.project)
             pipeline = self.defined.reloaded() if reload else self.defined
+            only_checked = self._only_checked(pipeline, [key for key in outputs if key not in keys])
             outcomes = self._run(pipeline, keys)
         except SomeFailed as error:
             partly, outcomes = error, error.outcomes
         except PipelineError as error:
             raise StepFailure(error) from None
         failures = []
+        for key, manifest in only_checked.items():
+            yield from self._check_results(pipeline.graph[key], manifest, only_selected=True)
+            if failure := blockage(pipeline.graph[key].checks(), manifest):
+                failures.append(f"{pipeline.graph[key].where}: {failure}")
         for key in (key for key in keys if key in outcomes):
             node, outcome, manifest = pipeline.graph[key], outcomes[key], outcomes[key].artifact.manifest
             self._log(outcome)
@@ -55,7 +61,7 @@ class StepRun:
             outcome.artifact.close()  # or a failure's traceback would keep it from `gc`
             hide_beta_notices()  # again: libraries reset the filters as they load
             yield dg.Output(None, outputs[key], metadata=shown, data_version=dg.DataVersion(manifest.fingerprint))
-            yield from self._check_results(node, manifest)
+            yield from self._check_results(node, manifest, only_selected=len(outputs) > 1)
             if failure := blockage(node.checks(), manifest):
                 failures.append(f"{node.where}: {failure}")
         if partly:
@@ -63,21 +69,27 @@ class StepRun:
         if failures:  # Dagster's own error would name the checks and not the figures
             raise StepFailure(CheckError(" ".join(failures)))
 
+    def _only_checked(self, pipeline: Pipeline, unselected: list[str]) -> dict[str, Manifest]:
+        """The stored manifests of the assets whose checks were selected without them."""
+        checked = {check.asset_key for check in self.context.selected_asset_check_keys} if unselected else set()
+        keys = [key for key in unselected if self.asset_key(key) in checked]
+        _check_still_defined(pipeline, keys)
+        return {key: pipeline.store.require(key).manifest for key in keys}
+
     def _run(self, pipeline: Pipeline, keys: list[str]) -> dict[str, Outcome]:
-        for key in keys:
-            if key not in pipeline.graph:
-                raise ConfigError(f"{key} is no longer in {pipeline.project.file}. Reload the definitions.")
+        _check_still_defined(pipeline, keys)
         context, options = self.context, getattr(self.context.resources, OPTIONS)
+        observer = Observer(context, self.asset_key)
         runtime = Runtime(
             log=context.log,
             workers=options.workers if options.workers > 0 else available_cores(),
             force=options.force,
             lease=lambda count: self._lease(pipeline, count),
-            observe=lambda point: self._observe(pipeline.graph[keys[0]], point),
-            observe_asset=lambda key, point: self._observe(pipeline.graph[key], point),
+            observe=lambda point: observer.observe(pipeline.graph[keys[0]], point),
+            observe_asset=lambda key, point: observer.observe(pipeline.graph[key], point),
         )
         outcomes: dict[str, Outcome] = {}
-        with ending_with_run(context):
+        with ending_with_run(context), observer.watching():
             for step in dict.fromkeys(pipeline.graph[key].step for key in keys):  # an edit may have split the step
                 outcomes |= run_step(pipeline, [key for key in keys if pipeline.graph[key].step == step], runtime)
         return outcomes
@@ -87,10 +99,6 @@ class StepRun:
             raise ConfigError(f"{pipeline.project.file} now gives this step a device. Reload the definitions.")
         return resource.lease(count, pipeline.store.root, self.context.log)
 
-    def _observe(self, node: Node, point: Mapping[str, float]) -> None:
-        named = {node.plots.get(name, name): value for name, value in point.items()}
-        self.context.log_event(dg.AssetObservation(self.asset_key(node.key), metadata=named))
-
     def _log(self, outcome: Outcome) -> None:
         manifest = outcome.artifact.manifest
         state = f"ready, after {format_duration(manifest.seconds)}" if outcome.reason else "up to date"
@@ -98,14 +106,24 @@ class StepRun:
         for warning in manifest.warnings[:20] if outcome.reason else ():
             self.context.log.warning(plain(f"{manifest.key}: {warning}"))
 
-    def _check_results(self, node: Node, manifest: Manifest) -> Iterator[dg.AssetCheckResult]:
+    def _check_results(self, node: Node, manifest: Manifest, *, only_selected: bool) -> Iterator[dg.AssetCheckResult]:
         """Of the checks that Dagster knows, by the limits that the project file now has."""
         current, key = {check.name: check for check in node.checks()}, self.asset_key(node.key)
         for check in self.defined.graph[node.key].checks():
-            passed, note = current[check.name].judge(manifest) if check.name in current else (True, "No longer set")
+            if only_selected and dg.AssetCheckKey(key, check.name) not in self.context.selected_asset_check_keys:
+                continue
+            passed, note = (
+                current[check.name].judge(manifest) if check.name in current else (True, "It no longer applies")
+            )
             if not passed and check.level != "block":
                 self.context.log.warning(plain(f"{node.key}: the check {check.name} did not pass: {note}"))
             severity = dg.AssetCheckSeverity.WARN if check.level == "warn" else dg.AssetCheckSeverity.ERROR
             yield dg.AssetCheckResult(
                 passed=passed, asset_key=key, check_name=check.name, severity=severity, metadata={"found": plain(note)}
             )
+
+
+def _check_still_defined(pipeline: Pipeline, keys: list[str]) -> None:
+    for key in keys:
+        if key not in pipeline.graph:
+            raise ConfigError(f"{key} is no longer in {pipeline.project.file}. Reload the definitions.")

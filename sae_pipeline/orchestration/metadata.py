@@ -10,6 +10,8 @@ from sae_pipeline.pipeline.runner import Outcome
 from sae_pipeline.pipeline.stage import Node
 from sae_pipeline.runtime import format_bytes
 
+FVU = "FVU"
+"""Dagster orders plots by name, with capitals first."""
 THRESHOLDS = "thresholds"
 """The entry from which a tick learns whether the project file's thresholds have been judged."""
 
@@ -20,7 +22,7 @@ def plain(text: str) -> str:
 
 
 def thresholds_of(node: Node) -> str:
-    return " ".join(check.description for check in node.checks() if check.level == "block")
+    return " ".join(check.limit for check in node.checks() if check.limit)
 
 
 def asset_metadata(node: Node, path: Path, outcome: Outcome) -> dict[str, Any]:
@@ -44,6 +46,8 @@ def asset_metadata(node: Node, path: Path, outcome: Outcome) -> dict[str, Any]:
     if manifest.skipped:
         found["skipped"] = dg.MetadataValue.json([plain(": ".join(file.values())) for file in manifest.skipped[:50]])
     found = {key: float(f"{value:.5g}") if isinstance(value, float) else value for key, value in found.items()}
-    if node.plots:  # Dagster plots every number, and a dozen single points would come before the curves
-        found = {key: str(value) if isinstance(value, int | float) else value for key, value in found.items()}
-    return found
+    # Dagster plots every number. A dozen single points would come before a training's curves, and a run that built
+    # nothing has no new point to give.
+    if node.plots or not outcome.reason:
+        return {key: str(value) if isinstance(value, int | float) else value for key, value in found.items()}
+    return found | ({FVU: found["fvu"]} if "fvu" in found else {})

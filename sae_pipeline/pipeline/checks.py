@@ -1,4 +1,8 @@
-"""Asset checks. They judge a manifest, so a changed threshold is judged again without building anything."""
+"""Asset checks. They judge a manifest, so a changed threshold is judged again without building anything.
+
+An asset has the same checks whatever its settings, since Dagster launches a run by definitions that may be older than
+the project file. One that does not apply passes, and says so.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -17,6 +21,8 @@ class Check(NamedTuple):
     level: Literal["warn", "error", "block"] = "error"
     """`block` also fails the run, and keeps the asset's children from being built."""
     fix: str = ""
+    limit: str = ""
+    """For a threshold that the project file sets: what it asks, in words."""
 
 
 def blockage(checks: Iterable[Check], manifest: Manifest) -> str | None:

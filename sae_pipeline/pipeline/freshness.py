@@ -1,15 +1,17 @@
 """What an asset should be made from, and whether its published version was."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from sae_pipeline.errors import StoreError
+from sae_pipeline import migration
+from sae_pipeline.errors import PipelineError, StoreError
 from sae_pipeline.identities import Identities
+from sae_pipeline.pipeline.graph import Pipeline
 from sae_pipeline.pipeline.stage import Node
 from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.digests import fingerprint
-from sae_pipeline.store.manifest import Manifest
-from sae_pipeline.store.store import Store
+from sae_pipeline.store.manifest import WANTED, Manifest, fingerprint_of
 
 NOT_BUILT = "not built yet"
 RETRY = "some files could not be read last time"
@@ -18,20 +20,61 @@ RETRY = "some files could not be read last time"
 def wanted_manifest(node: Node, parents: Mapping[str, Manifest], identities: Identities) -> Manifest:
     """The start of the manifest that a build would publish now. It needs no model, and no torch."""
     inputs = {key: node.parent_input(parents[key]) for key in node.fingerprinted} | node.outside_inputs(identities)
-    stage = {"stage": f"{node.stage.name} {node.stage.version}"}
-    return Manifest(node.key, fingerprint(stage, node.settings, inputs), inputs | stage, node.settings)
+    inputs["stage"] = f"{node.stage.name} {node.stage.version}"
+    return Manifest(node.key, fingerprint_of(inputs, node.settings), inputs, node.settings)
 
 
-def why_stale(store: Store, wanted: Manifest, current: Artifact | None) -> str | None:
+def why_stale(pipeline: Pipeline, wanted: Manifest, current: Artifact | None) -> str | None:
     """The reason to build, or None if the published version is the wanted one and is whole."""
     if current is None:
         return NOT_BUILT
-    incomplete = current.manifest.stands_in_for(wanted)
-    if current.manifest.fingerprint != wanted.fingerprint and not incomplete:
-        return _differences(current.manifest, wanted)
-    if damaged := sorted(store.known_damage(current)):
+    if changes := _changes(pipeline, wanted, current.manifest):
+        return changes
+    if damaged := sorted(pipeline.store.known_damage(current)):
         return f"damaged: {', '.join(damaged[:3])}"
-    return RETRY if incomplete else None
+    if fault := migration.known_fault(current, pipeline.project):
+        return f"an earlier release {fault}"
+    return RETRY if WANTED in current.details else None
+
+
+def _changes(pipeline: Pipeline, wanted: Manifest, stored: Manifest) -> str | None:
+    stored = migration.restated(stored, wanted, pipeline.store)
+    if stored.fingerprint == wanted.fingerprint or stored.stands_in_for(wanted):
+        return None
+    return _differences(stored, wanted)
+
+
+class EditedAssets:
+    """Finds assets that an edit of the project file has left behind. New raw files alone leave none behind."""
+
+    def __init__(self, pipeline: Pipeline, identities: Identities) -> None:
+        self._pipeline, self._identities = pipeline, identities
+        self._found: dict[str, tuple[str, str] | None] = {}
+
+    def first_up_to(self, key: str) -> tuple[str, str] | None:
+        """The earliest such asset among that one and its ancestors, and what has changed."""
+        if key not in self._found:
+            self._found[key] = self._look(self._pipeline.graph[key])
+        return self._found[key]
+
+    def _look(self, node: Node) -> tuple[str, str] | None:
+        pipeline, store = self._pipeline, self._pipeline.store
+        current = store.current(node.key)
+        if current is None or current.manifest.code_version == pipeline.code_versions[node.key]:
+            return None
+        if earlier := next(filter(None, map(self.first_up_to, node.fingerprinted)), None):
+            return earlier
+        stored = current.manifest
+        # The edit may have been harmless, as a new site is to the others. Only its inputs can tell.
+        wanted = replace(stored, config=node.settings, fingerprint=fingerprint_of(stored.inputs, node.settings))
+        if stored.code_version:
+            with suppress(PipelineError):  # a step that needs what is missing says so itself
+                parents = {key: store.require(key).manifest for key in node.fingerprinted}
+                wanted = wanted_manifest(node, parents, self._identities)
+        elif migration.restated(stored, wanted, store).config == node.settings:
+            return None
+        changes = _changes(pipeline, wanted, stored)
+        return (node.key, changes) if changes else None
 
 
 def check_parents_agree(node: Node, graph: Mapping[str, Node], parents: Mapping[str, Manifest]) -> None:

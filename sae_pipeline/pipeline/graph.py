@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 
 from sae_pipeline.config.loading import load_project
 from sae_pipeline.config.project import Project
@@ -16,6 +17,8 @@ class Pipeline:
         self.stages = {stage.name: stage for stage in sorted(stages, key=lambda stage: stage.order)}
         self.graph = _parents_first({node.key: node for each in self.stages.values() for node in each.nodes(project)})
         """Every asset by key, parents before children."""
+        self.has_own_paths = False
+        """Set once every asset's path is known to hold nothing of a person's, so that only the first step looks."""
 
     def reloaded(self) -> "Pipeline":
         """For the project file as it is now."""
@@ -40,6 +43,23 @@ class Pipeline:
             inherited = [versions[parent] for parent in node.fingerprinted]
             versions[key] = fingerprint(node.stage.version, node.settings, node.input_names, *inherited)[:12]
         return versions
+
+    @cached_property
+    def raw_paths(self) -> list[Path]:
+        """The user's files and folders that the project reads, with links followed."""
+        return list({path.resolve() for node in self.graph.values() for path in node.raw_paths()})
+
+    def imports_from(self, folder: Path) -> bool:
+        resolved = folder.resolve()
+        return any(path.is_relative_to(resolved) for path in self.raw_paths)
+
+    def ancestors(self, key: str) -> set[str]:
+        found, waiting = set[str](), list(self.graph[key].parents)
+        while waiting:
+            if (parent := waiting.pop()) not in found:
+                found.add(parent)
+                waiting += self.graph[parent].parents
+        return found
 
     def descendants(self, keys: Iterable[str]) -> set[str]:
         """The keys, and everything downstream of them."""

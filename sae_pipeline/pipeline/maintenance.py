@@ -1,39 +1,59 @@
 """`verify` and `gc`."""
 
-import os
+import stat
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sae_pipeline.errors import StoreError
 from sae_pipeline.pipeline.graph import Pipeline
+from sae_pipeline.pipeline.ownership import OtherProjects, occupied_paths
 from sae_pipeline.pipeline.plan import LOST_LINK, Plan, make_plan
+from sae_pipeline.pipeline.pruning import left_alone
 from sae_pipeline.runtime import Progress, Runtime
-from sae_pipeline.store import durable, retention
-from sae_pipeline.store.artifact import Artifact, remove_unless_open
+from sae_pipeline.store import retention
+from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import digest_file
 from sae_pipeline.store.manifest import MANIFEST
+from sae_pipeline.store.removal import Removal, remove_version, remove_work
+from sae_pipeline.store.store import Store
 
 
 def stored_keys(pipeline: Pipeline) -> list[str]:
-    """Every key that has a version or unfinished work. Only the store's own hidden folders are searched."""
-    store, keys = pipeline.store, set()
-    for base in (store.versions(""), store.work(""), store.set_aside("")):
-        for stage in pipeline.stages.values():
-            keys |= {path.relative_to(base).as_posix() for path in base.glob(stage.name + "/*" * (stage.key_parts - 1))}
-    return sorted(keys)
+    """Every key that has a version or unfinished work."""
+    return sorted(key for stage in pipeline.stages.values() for key in pipeline.store.keys(stage.name, stage.key_parts))
+
+
+def disk_use(pipeline: Pipeline) -> dict[str, int]:
+    """Bytes by stage, of versions and unfinished work. A file that several versions share counts once."""
+    store, seen, sizes = pipeline.store, set(), dict.fromkeys(pipeline.stages, 0)
+    for stage in sizes:
+        for folder in (store.versions(stage), store.work(stage), store.set_aside(stage)):
+            for path in folder.rglob("*"):
+                with suppress(FileNotFoundError):  # a build is running
+                    status = path.lstat()
+                    if stat.S_ISREG(status.st_mode) and status.st_ino not in seen:
+                        seen.add(status.st_ino)
+                        sizes[stage] += status.st_size
+    return sizes
 
 
 def verify(pipeline: Pipeline, runtime: Runtime) -> Iterator[str]:
     """Yields each fault, and notes it in the store, so that the next build repairs just that."""
     store, graph = pipeline.store, pipeline.graph
+    occupied = occupied_paths(pipeline)
     for key in sorted({*stored_keys(pipeline), *graph}):
+        if key in occupied:
+            yield occupied[key]
+            continue
+        if key not in graph and not store.all_versions(key):
+            continue
         version = store.current_version(key)
         if version and key in graph and not store.is_linked(key):
             yield f"{key}: the link to its current version is missing"
-        if version is None and not os.path.lexists(store.path(key)):
+        if version is None and not store.is_own_link(key):
             continue
         try:
             artifact = Artifact(version or store.path(key))
@@ -61,13 +81,15 @@ class Garbage:
     _links: Counter[tuple[int, int]] = field(default_factory=Counter)
     _counts: dict[tuple[int, int], int] = field(default_factory=dict)
 
-    def remove(self, folder: Path, *, dry_run: bool) -> None:
-        files = [each.lstat() for each in folder.rglob("*") if each.is_file()]
-        if not remove_unless_open(folder, dry_run=dry_run):
+    def add(self, folder: Path, removal: Removal | None) -> None:
+        if removal is None:
             self.notes.append(f"Left {folder} alone, which a reader has open.")
             return
-        self.paths.append(folder)
-        for status in files:
+        if removal.left:
+            self.notes.append(left_alone(folder, removal.left))
+        if removal.removed:
+            self.paths.append(folder)
+        for status in removal.removed:
             self._links[status.st_ino, status.st_size] += 1
             self._counts.setdefault((status.st_ino, status.st_size), status.st_nlink)
 
@@ -82,9 +104,12 @@ def collect_garbage(pipeline: Pipeline, *, dry_run: bool = False, checkpoints: b
     store, plan, garbage = pipeline.store, make_plan(pipeline), Garbage()
     if store.read_only and not dry_run:
         raise StoreError(f"{store.root} is read-only, so nothing can be removed. Make it writable, or use --dry-run.")
-    inputs = [path.resolve() for node in pipeline.graph.values() for path in node.raw_paths()]
+    others, occupied = OtherProjects.of(pipeline, with_unbuilt=True), occupied_paths(pipeline)
     for key in stored_keys(pipeline):
         listed = key in pipeline.graph
+        if not listed and (file := others.user_of(key)):
+            garbage.notes.append(f"Left {key} alone, which {file} may use.")
+            continue
         if pipeline.stages[key.partition("/")[0]].irreplaceable and not listed and not checkpoints:
             garbage.notes.append(f"Kept {key}, which is no longer in the project. --checkpoints removes it.")
             continue
@@ -92,26 +117,42 @@ def collect_garbage(pipeline: Pipeline, *, dry_run: bool = False, checkpoints: b
             if not locked:
                 garbage.notes.append(f"Left {key} alone, which is being built.")
                 continue
-            if listed and not dry_run and store.restore_link(key):
+            if listed and not dry_run and key not in occupied and store.restore_link(key):
                 garbage.notes.append(f"Restored the link {store.path(key)}.")
             garbage.notes += [f"Kept {path}, which `keep` protects." for path in retention.kept_versions(store, key)]
-            for path in filter(Path.exists, _unreferenced(plan, key)):
-                if any(each.is_relative_to(path.resolve()) for each in inputs):
-                    garbage.notes.append(f"Kept {path}, which the project imports.")
+            removers: dict[Path, Callable[..., Removal | None]] = dict.fromkeys(
+                _unwanted_versions(plan, key, checkpoints), remove_version
+            )
+            removers |= {folder: remove_work for folder in _unwanted_work(plan, key) if folder.exists()}
+            for folder, remove in removers.items():
+                if any(each.imports_from(folder) for each in (pipeline, *others.pipelines)):
+                    garbage.notes.append(f"Kept {folder}, which the project imports.")
                 else:
-                    garbage.remove(path, dry_run=dry_run)
-            if not dry_run and not listed and not store.path(key).exists():
-                durable.remove(store.path(key))
-                with suppress(OSError):  # a version is protected, or a reader still has it open
-                    store.versions(key).rmdir()
+                    garbage.add(folder, remove(folder, dry_run=dry_run))
+            if not dry_run and not listed and not (store.path(key) / MANIFEST).exists():
+                _forget(store, key)
     return garbage
 
 
-def _unreferenced(plan: Plan, key: str) -> list[Path]:
-    store, node = plan.pipeline.store, plan.pipeline.graph.get(key)
-    if node is None:
-        versions = [path for path in store.all_versions(key) if not retention.is_kept(path)]
-        return [*versions, store.work(key), store.set_aside(key)]
-    versions = retention.expired_versions(store, key, node.earlier_versions if node.stage.irreplaceable else 0)
-    will_resume = key in plan.errors or plan.reasons.get(key, LOST_LINK) != LOST_LINK
-    return [*versions, *([] if will_resume else [store.work(key)]), store.set_aside(key)]
+def _unwanted_versions(plan: Plan, key: str, checkpoints: bool) -> list[Path]:
+    store, stage = plan.pipeline.store, plan.pipeline.stages[key.partition("/")[0]]
+    if node := plan.pipeline.graph.get(key):
+        spared = stage.spared_versions(store, key, node.earlier_versions if stage.irreplaceable else 0)
+        return retention.expired_versions(store, key, spared)
+    staying = {path.resolve() for path in ([] if checkpoints else stage.spared_versions(store, key, 0))}
+    return [path for path in store.all_versions(key) if not retention.is_kept(path) and path.resolve() not in staying]
+
+
+def _unwanted_work(plan: Plan, key: str) -> list[Path]:
+    store = plan.pipeline.store
+    is_stale = key in plan.errors or plan.reasons.get(key, LOST_LINK) != LOST_LINK
+    is_forced = key in plan.pipeline.graph and store.forced_note(key).exists()
+    return [store.set_aside(key)] if is_stale or is_forced else [store.work(key), store.set_aside(key)]
+
+
+def _forget(store: Store, key: str) -> None:
+    """Removes the link and the empty folder of an asset whose current version is gone."""
+    if store.is_own_link(key):
+        store.path(key).unlink()
+    with suppress(OSError):  # a version is protected, or a reader still has it open
+        store.versions(key).rmdir()

@@ -2,15 +2,18 @@
 
 import functools
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from sae_pipeline import migration
 from sae_pipeline.errors import PipelineError
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.checks import blockage
 from sae_pipeline.pipeline.devices import candidates
 from sae_pipeline.pipeline.freshness import NOT_BUILT, RETRY, wanted_manifest, why_stale
 from sae_pipeline.pipeline.graph import Pipeline
+from sae_pipeline.pipeline.ownership import check_not_shared, occupied_paths
 from sae_pipeline.pipeline.stage import Estimate, Estimating, Node
+from sae_pipeline.store.manifest import FORMAT
 
 LOST_LINK = "its link is lost, and will be restored"
 
@@ -53,6 +56,7 @@ def make_plan(pipeline: Pipeline, *, no_retry: Container[str] = ()) -> Plan:
     project = pipeline.project
     plan = Plan(pipeline, identities := Identities(project.root, pipeline.store, read_only=True))
     edited_ns = project.file.stat().st_ctime_ns if project.file.exists() else 0
+    plan.errors = occupied_paths(pipeline)
     for key, node in pipeline.graph.items():
         identities.changes_ns = [edited_ns]
         try:
@@ -63,6 +67,10 @@ def make_plan(pipeline: Pipeline, *, no_retry: Container[str] = ()) -> Plan:
         except PipelineError as error:
             plan.errors[key] = str(error)
         plan.newest_ns[key] = max([*identities.changes_ns, *(plan.newest_ns[parent] for parent in node.parents)])
+    try:
+        check_not_shared(pipeline)
+    except PipelineError as error:
+        plan.errors = dict.fromkeys(pipeline.graph, str(error))
     return plan
 
 
@@ -74,18 +82,21 @@ def _reason(node: Node, plan: Plan, *, retry: bool) -> str | None:
         plan.causes[node.key] = cause or node.key
         if current is None:
             return NOT_BUILT
-        own = "" if current.manifest.config == node.settings else ", and its own settings changed"
+        stored = migration.restated(current.manifest, replace(current.manifest, config=node.settings), store)
+        own = "" if stored.config == node.settings else ", and its own settings changed"
         return f"downstream of {cause}{own}"
     if any(parent in plan.errors for parent in node.fingerprinted):
         return None
     wanted = wanted_manifest(node, {key: store.require(key).manifest for key in node.fingerprinted}, plan.identities)
-    reason = why_stale(store, wanted, current)
+    reason = why_stale(plan.pipeline, wanted, current)
     if reason == RETRY and not retry:
         reason = None
-    elif wanted.fingerprint != current.manifest.fingerprint:
+    elif reason and (wanted.fingerprint != current.manifest.fingerprint or current.manifest.format < FORMAT):
         plan.causes[node.key] = node.key
-    if note := node.upgrade_note(current.manifest):
-        plan.notices.append(f"{node.key} was built by an earlier release, and is kept. `--force` would {note}.")
+    if reason is None and store.forced_note(node.key).exists():
+        plan.notices.append(
+            f"A forced build of {node.key} is unfinished. `sae-pipeline build --force --select {node.key}` resumes it."
+        )
     if reason is None and (failure := blockage(node.checks(), current.manifest)):
         plan.failing[node.key] = failure
     return reason or (None if store.is_linked(node.key) or store.read_only else LOST_LINK)

@@ -1,8 +1,8 @@
 """A plan as people read it."""
 
-import shutil
 from collections.abc import Iterator
 
+from sae_pipeline.pipeline.disk import free_disk
 from sae_pipeline.pipeline.plan import LOST_LINK, Plan
 from sae_pipeline.pipeline.stage import Estimate
 from sae_pipeline.runtime import format_bytes, format_duration
@@ -10,13 +10,7 @@ from sae_pipeline.runtime import format_bytes, format_duration
 _MOST_LINES_PER_STAGE = 12
 
 
-def free_disk(plan: Plan) -> int:
-    root = plan.pipeline.store.root
-    return shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free
-
-
 def plan_lines(plan: Plan, estimates: dict[str, Estimate], *, shorten: bool = False) -> Iterator[str]:
-    """Adds to the plan's errors if the disk is too small."""
     stale = {key: estimates[key] for key, reason in plan.reasons.items() if reason != LOST_LINK}
     for stage in plan.pipeline.stages:
         keys = [key for key in plan.reasons if key.startswith(f"{stage}/")]
@@ -42,13 +36,6 @@ def plan_lines(plan: Plan, estimates: dict[str, Estimate], *, shorten: bool = Fa
         yield f"Requests to an endpoint: up to {requests:,}, retries aside."
     if seconds := sum(each.seconds or 0 for each in stale.values()):
         yield f"Time: about {format_duration(seconds)}, one step after another."
-    new = {key: each.size or 0 for key, each in stale.items() if plan.pipeline.store.current(key) is None}
-    if sum(new.values()) > free:
-        largest = plan.pipeline.graph[max(new, key=new.__getitem__)]
-        plan.errors[largest.key] = (
-            f"The build needs about {format_bytes(sum(new.values()))}, and the disk has {format_bytes(free)} free. "
-            f"{largest.where} takes the most: {largest.less_disk}."
-        )
 
 
 def _amounts(estimate: Estimate) -> str:

@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from sae_pipeline.errors import CheckError, PipelineError, StoreError
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.checks import blockage
-from sae_pipeline.pipeline.freshness import NOT_BUILT, check_parents_agree, wanted_manifest, why_stale
+from sae_pipeline.pipeline.freshness import NOT_BUILT, EditedAssets, check_parents_agree, wanted_manifest, why_stale
 from sae_pipeline.pipeline.graph import Pipeline
-from sae_pipeline.pipeline.stage import Node
+from sae_pipeline.pipeline.ownership import OtherProjects, check_not_shared, check_paths
+from sae_pipeline.pipeline.pruning import drop_earlier_versions
+from sae_pipeline.pipeline.stage import Node, Stage
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.store.artifact import Artifact, allow_open_files
 from sae_pipeline.store.draft import Draft
@@ -44,7 +46,9 @@ def materialize(pipeline: Pipeline, key: str, runtime: Runtime) -> Outcome:
 def run_step(pipeline: Pipeline, keys: Sequence[str], runtime: Runtime) -> dict[str, Outcome]:
     """The keys belong to one step. Its assets that they depend on, or that depend on them, are built with them."""
     try:
-        pipeline.store.mark(pipeline.project.root)
+        check_paths(pipeline)
+        check_not_shared(pipeline)
+        pipeline.store.mark(pipeline.project.file)
         for parent in (parent for key in keys for parent in pipeline.graph[key].brings):
             outcome = materialize(pipeline, parent, replace(runtime, force=False))
             for warning in outcome.artifact.manifest.warnings[:20] if outcome.reason else ():
@@ -69,6 +73,7 @@ class _Step:
 
     def __init__(self, pipeline: Pipeline, keys: Sequence[str], runtime: Runtime, stack: ExitStack) -> None:
         self._pipeline, self._store, self._stack = pipeline, pipeline.store, stack
+        self.project = pipeline.project
         self._lead = pipeline.graph[pipeline.graph[keys[0]].step]
         self._nodes = {node.key: node for node in _inseparable(pipeline.steps[self._lead.key], keys)}
         self._forced = pipeline.descendants(keys) if runtime.force else set()
@@ -79,10 +84,10 @@ class _Step:
             self._store,
             read_only=self._store.read_only,
             log=runtime.log,
-            force=runtime.force,
             rehash=runtime.force and not self._lead.parents,
             most_read=None,
         )
+        self._edited = EditedAssets(pipeline, replace(self.identities, rehash=False, scans={}, _answers=[]))
         self._parents: dict[str, Artifact] = {}
         self._drafts: dict[str, Draft] = {}
         self._wanted: dict[str, Manifest] = {}
@@ -135,6 +140,11 @@ class _Step:
             self._drafts[key] = self._stack.enter_context(draft)
         return self._drafts[key]
 
+    def former_keys(self, stage: Stage) -> list[str]:
+        left = [key for key in self._store.keys(stage.name, stage.key_parts) if key not in self._pipeline.graph]
+        others = OtherProjects.of(self._pipeline, with_unbuilt=True) if left else OtherProjects()
+        return [key for key in left if not others.user_of(key)]
+
     def _parent_manifests(self, node: Node) -> dict[str, Manifest]:
         return {
             key: self._drafts[key].manifest if key in self._drafts else self.parent(key).manifest
@@ -144,14 +154,19 @@ class _Step:
     def _check_parents(self, node: Node) -> None:
         for key in (key for key in node.fingerprinted if key not in self._nodes):
             parent, manifest = self._pipeline.graph[key], self.parent(key).manifest
-            if manifest.config != parent.settings:
-                self.runtime.log.warning(f"{key} was built with other settings than the project's. Materialize '*'.")
+            if behind := self._edited.first_up_to(key):
+                raise StoreError(
+                    f"{node.key} is not built, since {behind[0]} is older than the project file: {behind[1]}. "
+                    f"Materialize it with all that is upstream: '*{node.key}'."
+                )
             if failure := blockage(parent.checks(), manifest):
                 raise CheckError(f"{parent.where}: {failure} Until then {node.key} is not built.")
 
     def _judge(self, node: Node) -> None:
         wanted = self._wanted[node.key] = wanted_manifest(node, self._parent_manifests(node), self.identities)
-        reason = "forced" if node.key in self._forced else why_stale(self._store, wanted, self._store.current(node.key))
+        wanted.code_version = self._pipeline.code_versions[node.key]
+        is_forced = node.key in self._forced
+        reason = "forced" if is_forced else why_stale(self._pipeline, wanted, self._store.current(node.key))
         self._reasons[node.key] = "first build" if reason == NOT_BUILT else reason
         for notice in () if reason else node.notices(self.identities):  # a build puts them in its manifest
             self.runtime.log.warning(notice)
@@ -174,13 +189,11 @@ class _Step:
 
     def publish(self, key: str) -> None:
         node, draft = self._nodes[key], self._drafts[key]
+        if draft.previous:
+            node.check_replacement(draft.previous.manifest, draft.manifest)
         self._published.add(key)
-        draft.publish(node.earlier_versions).close()
-        for version in draft.dropped if node.stage.irreplaceable else ():
-            self.runtime.log.warning(
-                f"Dropped {version.name}, an earlier version of {node.key}: the newest {node.earlier_versions} "
-                f"stay. `sae-pipeline keep {node.key}` protects a version for good."
-            )
+        draft.publish().close()
+        drop_earlier_versions(self._pipeline, node, self.runtime.log)
 
     @contextmanager
     def _lease(self, count: int) -> Iterator[list[str]]:

@@ -11,9 +11,11 @@ from sae_pipeline.config.project import Project
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.checks import NOT_EMPTY, Check
 from sae_pipeline.runtime import Runtime
+from sae_pipeline.store import retention
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.store.store import Store
 
 
 class Stage(Protocol):
@@ -33,10 +35,19 @@ class Stage(Protocol):
 
     def nodes(self, project: Project) -> Iterable["Node"]: ...
 
+    def spared_versions(self, store: Store, key: str, count: int) -> list[Path]:
+        """The versions that stay beside the current one, where `count` earlier ones are wanted."""
+        return retention.newest_earlier(store, key, count)
+
+    def result_of(self, manifest: Manifest) -> str:
+        """Equal for versions that hold the same result. Asked of irreplaceable stages."""
+        return manifest.fingerprint
+
 
 class Build(Protocol):
     """What a step gets to work with. Every draft that it opens and changes is published when it returns."""
 
+    project: Project
     runtime: Runtime
     identities: Identities
 
@@ -54,6 +65,9 @@ class Build(Protocol):
 
     def parent(self, key: str) -> Artifact:
         """Refuses an asset that the step's nodes did not declare."""
+
+    def former_keys(self, stage: Stage) -> list[str]:
+        """The stage's stored assets that no project has any more, such as those that were renamed."""
 
 
 class Estimate(NamedTuple):
@@ -121,6 +135,8 @@ class Node(ABC):
         """Parents that its step brings up to date first, in this order, so that it can be selected without them."""
         self.step = self.key
         """The asset whose `build` makes this one."""
+        self.step_name: str | None = None
+        """For a step of several equal assets, which should not go by the first one's name."""
         self.where = self.key
         """The key in the project file, for messages."""
 
@@ -136,9 +152,9 @@ class Node(ABC):
         """What a user should know although nothing needs building. Called after `outside_inputs`."""
         return []
 
-    def upgrade_note(self, current: Manifest) -> str | None:
-        """What `--force` would improve, for a version that an earlier release built."""
-        return None
+    def check_replacement(self, current: Manifest, new: Manifest) -> None:
+        """Raises if publishing `new` is likely an accident. It is not asked in a forced build."""
+        return
 
     def parent_input(self, parent: Manifest) -> str:
         """The fingerprint of as much of a parent as it depends on."""

@@ -30,7 +30,7 @@ def describe_data(data: str, folder: Path) -> tuple[str, dict[str, str]]:
         scanner = Scanner(Store(folder / "artifacts"), "files/data", files, read_only=True)
         if found := list(scanner.found()):
             sizes[config.kind] = sum(file.size for file in found)
-            largest[config.kind] = RawFolder(scanner, False).file(max(found, key=lambda file: file.size))
+            largest[config.kind] = RawFolder(scanner).file(max(found, key=lambda file: file.size))
     if not sizes:
         raise DataError(f"DATA: {without_secrets(data)} holds no text, chat or image files. Correct the path.")
     file = largest[sizes.most_common(1)[0][0]]

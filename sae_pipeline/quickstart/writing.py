@@ -9,8 +9,8 @@ from ruamel.yaml import YAML
 from sae_pipeline.config.loading import parse_project
 from sae_pipeline.config.paths import without_secrets
 from sae_pipeline.errors import ConfigError
+from sae_pipeline.pipeline.disk import free_disk
 from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline.pipeline.printout import free_disk
 from sae_pipeline.quickstart.request import Request
 from sae_pipeline.quickstart.settings import project_settings
 from sae_pipeline.runtime import format_bytes

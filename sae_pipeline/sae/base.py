@@ -1,6 +1,6 @@
 """What every architecture shares."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -52,11 +52,6 @@ class Batch:
     """[rows]: for nested dropout, how many of the commonest latents may reconstruct the row."""
     k: int | None = None
     """For this step, if it is not the final one."""
-
-    @property
-    def unit(self) -> float:
-        """The first release's name for `deviation`, which users' classes may read."""
-        return self.deviation
 
 
 class Loss(NamedTuple):
@@ -121,6 +116,8 @@ class Sae(nn.Module):
         self.metadata: dict[str, Any] = {}
         """Where the checkpoint's rows came from."""
         self.project_root = Path.cwd()
+        self.named_code: Collection[str] = ()
+        """The user's own classes and models that may be imported for it."""
         """What local models and code in `metadata` are relative to."""
         self._find_features: Callable[[], Any] | None = None
         self.encoder = nn.Parameter(torch.zeros(self.latents, width))

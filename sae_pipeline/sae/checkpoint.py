@@ -1,13 +1,16 @@
 """Checkpoints: `cfg.json` and `sae_weights.safetensors`, in SAELens's layout."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import cast
 from zipfile import BadZipFile
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import Tensor
 
+from sae_pipeline import user_code
 from sae_pipeline.config.saes import Conventions, Training
 from sae_pipeline.errors import ConfigError, DataError, PipelineError, first_line
 from sae_pipeline.hub_urls import LAYOUTS, LAYOUTS_IN_WORDS
@@ -24,6 +27,7 @@ FORMAT = 2
 CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
 _SHARED = ("encoder", "W_dec", "b_dec")
 _AS_STATED = Conventions()
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def opens_in_saelens(sae: Sae) -> bool:
@@ -66,11 +70,39 @@ def save_sae(sae: Sae, folder: Path) -> None:
     (folder / CONFIG).write_text(json.dumps(description, indent=1, sort_keys=True) + "\n")
 
 
-def read_sae(folder: Path, project_root: Path, given: Conventions = _AS_STATED, location: str | None = None) -> Sae:
-    """Opens ours, and other libraries'. `location` is its URL, if the folder is a download."""
+def read_sae(
+    folder: Path,
+    project_root: Path,
+    given: Conventions = _AS_STATED,
+    location: str | None = None,
+    *,
+    named_code: Collection[str] = (),
+) -> Sae:
+    """Opens ours, and other libraries'. `location` is its URL, if the folder is a download.
+
+    A user's own architecture is imported only if it is in `named_code`.
+    """
     location = location or str(folder.absolute())
+    sae = _read_as_sae(folder, project_root, given, location, named_code)
+    for name, tensor in sae.state_dict().items():
+        if _is_broken(name, tensor):
+            raise DataError(f"{location}: {name} holds NaN or inf, as after a training that diverged. Use another.")
+    sae.project_root, sae.named_code = project_root, named_code
+    return sae
+
+
+def _is_broken(name: str, tensor: Tensor) -> bool:
+    """A threshold may be infinite, for a latent that never fires."""
+    if not tensor.is_floating_point() or tensor.sum().isfinite():
+        return False
+    return bool(tensor.isnan().any() if name == "threshold" else not tensor.isfinite().all())
+
+
+def _read_as_sae(
+    folder: Path, project_root: Path, given: Conventions, location: str, named_code: Collection[str]
+) -> Sae:
     try:
-        found = _read(folder, project_root, location)
+        found = _read(folder, project_root, location, named_code)
         if isinstance(found, Weights):
             return found.as_sae(given, location)
     except PipelineError:
@@ -92,10 +124,21 @@ def read_sae(folder: Path, project_root: Path, given: Conventions = _AS_STATED, 
     return found
 
 
-def _read(folder: Path, project_root: Path, location: str) -> Sae | Weights:
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise DataError(
+                f"{path} is a Git LFS pointer, and not the file itself. Run `git lfs pull` in its repository, "
+                "or give the checkpoint's hf:// URL."
+            )
+
+
+def _read(folder: Path, project_root: Path, location: str, named_code: Collection[str]) -> Sae | Weights:
     files = next((names for names in LAYOUTS if all((folder / name).is_file() for name in names)), None)
     if files is None:
         raise DataError(f"{location} is no checkpoint. Give a folder with {LAYOUTS_IN_WORDS}.")
+    for name in files:
+        _refuse_lfs_pointer(folder / name)
     if reader := {dictionary_learning.WEIGHTS: dictionary_learning, gemma_scope.WEIGHTS: gemma_scope}.get(files[0]):
         return cast(Weights, reader.read(folder, location))
     description, tensors = json.loads((folder / CONFIG).read_bytes()), load_file(folder / files[0])
@@ -107,6 +150,7 @@ def _read(folder: Path, project_root: Path, location: str) -> Sae | Weights:
     if record.pop("format") > FORMAT:
         raise DataError(f"{location} was written by a later release. Upgrade sae-pipeline.")
     config = Training.model_validate(record.pop("config"))
+    user_code.check_named(config.architecture, named_code, location)
     wiring = Wiring(tuple(record.pop("widths", [description["d_in"]])), "d_out" in description)
     sae = new_sae(architecture_class(config.architecture, project_root), wiring, config)
     sae.metadata = record

@@ -55,10 +55,7 @@ class Matryoshka(BatchTopK):
 
     def loss(self, batch: Batch) -> Loss:
         codes, groups = self.sparse_codes(batch), len(self.prefixes)
-        if batch.places is None:  # the first recipe
-            group = torch.bucketize(codes.pattern.latents, self.prefixes, right=True)
-            errors, residuals = self.nested_errors(codes, group, groups, batch)
-            return Loss((errors @ batch.weights).mean(), codes, errors[-1], residuals[-1])
+        assert batch.places is not None
         group = torch.bucketize(batch.places, self.prefixes, right=True)[codes.pattern.latents]
         grouped = codes.with_values(self.capped(codes.values)).in_groups(group, groups)
         errors, residual = _PrefixErrors.apply(ops.decode(grouped, self.W_dec), self.b_dec, batch.targets)

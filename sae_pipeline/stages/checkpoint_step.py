@@ -19,7 +19,8 @@ def checkpoint_step(build: Build, node: "CheckpointNode") -> None:
     config, root, where = node.config, build.identities.root, f"{node.where}.checkpoint"
     folder = build.identities.checkpoint_folder(node.location, where)
     try:
-        sae = read_sae(folder, root, config, node.location if node.location.startswith("hf://") else None)
+        url = node.location if node.location.startswith("hf://") else None
+        sae = read_sae(folder, root, config, url, named_code=build.project.named_code())
     except PipelineError as error:
         raise type(error)(f"{where}: {error}") from error
     memmaps = {site: build.parent(f"memmaps/{site}") for site in config.sites}
@@ -53,6 +54,6 @@ def checkpoint_step(build: Build, node: "CheckpointNode") -> None:
     draft.manifest.parts["weights"] = draft.manifest.inputs["checkpoint"]
     draft.manifest.details["training"] = {"latents": sae.latents, "steps": 0, "rows": 0}
     with build.runtime.lease(1) as (device, *_):
-        judge_draft(draft, sae.to(device), memmaps, config, [], root)
+        judge_draft(draft, sae.to(device), memmaps, config, [], draft.store.readable_versions(draft.key))
     draft.manifest.details["doubts"] = doubts(foreign, sae, draft.manifest.details["metrics"])
     draft.manifest.warnings += draft.manifest.details["doubts"]

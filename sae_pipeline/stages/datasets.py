@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import chain
 
-from sae_pipeline.config.datasets import ChatDataset, TokenDataset
+from sae_pipeline.config.datasets import NEEDED_INPUT, RULES, RULES_INPUT, ChatDataset, TokenDataset
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.config.project import Project
 from sae_pipeline.datasets.files.scan import Scanner
@@ -12,7 +12,8 @@ from sae_pipeline.identities import Identities, loadable
 from sae_pipeline.pipeline.checks import NOT_EMPTY, Check, Verdict
 from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
 from sae_pipeline.pretrained import Pretrained
-from sae_pipeline.store.manifest import RULES, Manifest
+from sae_pipeline.stages.lost_data import check_data_not_lost
+from sae_pipeline.store.manifest import Manifest
 
 
 class Datasets(Stage):
@@ -23,7 +24,6 @@ class Datasets(Stage):
 
 
 STAGE = Datasets()
-_NEEDED = "the tokens that max_rows needs"
 
 
 class DatasetNode(Node):
@@ -61,11 +61,11 @@ class DatasetNode(Node):
         return Pretrained.of(named[0], loadable(identities.tokenizer(*named, where), *named, folder), folder, where)
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
-        inputs = identities.rules(self.key, self.settings, ("kind", "context", "max_tokens", "max_items"))
-        if inputs and self._most_needed:
+        inputs = {RULES_INPUT: RULES}
+        if self._most_needed:
             files = identities.store.current(self.parents[0])
             if files and files.details["raw_bytes"] > self._most_needed:  # or else all of it costs no more
-                inputs[_NEEDED] = str(self._most_needed)
+                inputs[NEEDED_INPUT] = str(self._most_needed)
         if self._tokenizers:
             named, where = self._tokenizer(identities), f"{self.where}.tokenizer"
             inputs["tokenizer"] = identities.tokenizer(*named, where)
@@ -73,8 +73,8 @@ class DatasetNode(Node):
                 inputs["chat template"] = identities.chat_template(*named, where)
         return inputs
 
-    def upgrade_note(self, current: Manifest) -> str | None:
-        return None if RULES in current.inputs else "cut, split and label it by today's rules, and retrain what follows"
+    def check_replacement(self, current: Manifest, new: Manifest) -> None:
+        check_data_not_lost(self, current, new)
 
     def checks(self) -> list[Check]:
         return [NOT_EMPTY, Check("all_files_read", "No file or record was skipped as unreadable.", _all_read, "warn")]
@@ -106,7 +106,7 @@ class DatasetNode(Node):
         identities, draft, files = build.identities, build.draft(self.key), build.parent(self.parents[0])
         scanner = Scanner(draft.store, self.parents[0], self._config.raw_files(identities.root, self.where))
         tokenizer = self._pretrained(identities, self._tokenizer(identities)) if self._tokenizers else None
-        needed = self._most_needed if _NEEDED in draft.manifest.inputs else None
+        needed = self._most_needed if NEEDED_INPUT in draft.manifest.inputs else None
         build_dataset(draft, self._config, scanner, files, tokenizer, needed, build.runtime)
 
 

@@ -11,7 +11,7 @@ from sae_pipeline.stages.estimates.saes import estimate_evaluation
 from sae_pipeline.stages.sae_reader import SaeReader
 from sae_pipeline.store.manifest import Manifest
 
-_THRESHOLDS = {"max_fvu", "max_dead_fraction", "min_ce_recovered"}
+_THRESHOLDS = ("max_fvu", "max_dead_fraction", "min_ce_recovered")
 
 
 class Evals(Stage):
@@ -38,11 +38,13 @@ class EvalNode(SaeReader):
         super().__init__(STAGE, name, settings, project, further=config.eval_data)
 
     def checks(self) -> list[Check]:
-        limits = self.config.model_dump(include=_THRESHOLDS, exclude_none=True)
-        fair = [_unflattered("outliers", "no_outliers", "Outlier rows do not skew the FVU.")]
-        if len(self.config.sources) > 1:
-            fair.append(_unflattered("sources", "sources_balanced", "No source is outweighed by a larger one."))
-        return [NOT_EMPTY, FINITE, *fair, *(_threshold(key, limit) for key, limit in limits.items())]
+        return [
+            NOT_EMPTY,
+            FINITE,
+            _unflattered("outliers", "no_outliers", "Outlier rows do not skew the FVU."),
+            _unflattered("sources", "sources_balanced", "No source is outweighed by a larger one."),
+            *(_threshold(key, getattr(self.config, key)) for key in _THRESHOLDS),
+        ]
 
     def estimate(self, asked: Estimating) -> Estimate:
         return estimate_evaluation(self.sae, asked)
@@ -58,20 +60,29 @@ class EvalNode(SaeReader):
 
 def _unflattered(cause: str, name: str, description: str) -> Check:
     def judge(manifest: Manifest) -> Verdict:
-        warnings = manifest.details["flattery"][cause]
+        warnings = manifest.details.get("flattery", {}).get(cause)
         return not warnings, " ".join(warnings).removesuffix(".") or description.removesuffix(".")
 
     return Check(name, description, judge, "warn")
 
 
-def _threshold(key: str, limit: float) -> Check:
+def _threshold(key: str, limit: float | None) -> Check:
     bound, _, metric = key.partition("_")
 
     def judge(manifest: Manifest) -> Verdict:
+        if limit is None:
+            return True, f"The project file sets no `{key}`"
         if (value := manifest.details["metrics"].get(metric)) is None:
             return False, f"{metric} was not measured (metrics.json says why). Remove `{key}`"
         passed = value <= limit if bound == "max" else value >= limit
         return passed, f"{metric} is {value:.4f}, and `{key}` is {limit:g}"
 
-    description = f"{metric} is at {'most' if bound == 'max' else 'least'} {limit:.12g}."
-    return Check(key, description, judge, "block", "Improve the SAE, or change the threshold.")
+    demand = f"{metric} is at {'most' if bound == 'max' else 'least'}"
+    return Check(
+        key,
+        f"{demand} `{key}`, if the project file sets that.",
+        judge,
+        "block",
+        fix="Improve the SAE, or change the threshold.",
+        limit="" if limit is None else f"{demand} {limit:.12g}.",
+    )

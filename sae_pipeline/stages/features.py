@@ -30,6 +30,7 @@ STAGE = Features()
 
 class FeatureNode(SaeReader):
     description = "Each feature's statistics, examples, promoted tokens and neighbours, in Parquet."
+    less_disk = "lower `latents` or `report_rows`"
     facts = ("latents", "alive", "rows", "rare_rows", "own_features", "artefacts")
 
     def __init__(self, name: str, other_seeds: list[str], project: Project) -> None:

@@ -1,7 +1,6 @@
 """`files/<name>`: the raw files of a dataset or an imported set, listed with their hashes."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from sae_pipeline.config.project import Project
@@ -31,12 +30,11 @@ class FilesNode(Node):
 
     def __init__(self, name: str, files: RawFiles) -> None:
         super().__init__(STAGE, name, {"kind": files.kind})
-        self._files, self.input_names = files, files.as_written
+        self._files, self.input_names, self.where = files, files.as_written, files.where
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
         files = self._files
-        rules = identities.rules(self.key, self.settings, ["kind"]) if files.formats else {}
-        digest = identities.scan(self.key, replace(files, cards_are_data=not rules))
+        digest = identities.scan(self.key, files)
         scan = identities.scans[self.key]
         for label in (*files.roots, *files.urls):
             if label not in scan.roots:  # such as a mount point with nothing mounted
@@ -46,7 +44,7 @@ class FilesNode(Node):
                     f"{files.where}: {files.shown(label)} holds no {files.wanted} files{filters}. Add some, or correct "
                     f"the path. What was built before is untouched.{said}"
                 )
-        return {"raw files": digest} | rules
+        return {"raw files": digest}
 
     def notices(self, identities: Identities) -> list[str]:
         return identities.scans[self.key].notices

@@ -8,17 +8,20 @@ from typing import TYPE_CHECKING
 from sae_pipeline.config import labels as label_config
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.project import Project
-from sae_pipeline.config.yaml_reader import read_text
+from sae_pipeline.config.typed_text import read_typed_text
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.identities import Identities
 from sae_pipeline.labels import people
 from sae_pipeline.pipeline.checks import NOT_EMPTY, Check, Verdict
 from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
 from sae_pipeline.pretrained import Pretrained
+from sae_pipeline.stages import saes
 from sae_pipeline.stages.estimates.saes import estimate_labels
 from sae_pipeline.stages.saes import version_of
+from sae_pipeline.store import retention
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.store.store import Store
 
 if TYPE_CHECKING:
     from sae_pipeline.labels.makers import Pictures
@@ -29,6 +32,17 @@ class Labels(Stage):
 
     def nodes(self, project: Project) -> Iterator[Node]:
         return (LabelNode(name, project) for name in project.saes)
+
+    def spared_versions(self, store: Store, key: str, count: int) -> list[Path]:
+        """Also each chat model's labels of every stored training, which were paid for, and people's anchors."""
+        sae = key.replace("labels/", "saes/", 1)
+        trainings = {saes.STAGE.result_of(version.manifest) for version in store.readable_versions(sae)}
+        newest: dict[tuple[str, str | None], Path] = {}
+        for version in store.readable_versions(key):
+            if (weights := version.details["of"]["weights"]) in trainings:
+                chat_model = version.manifest.config.get("model") if version.manifest.config["generate"] else None
+                newest.setdefault((weights, chat_model), version.folder)
+        return [*newest.values(), *retention.newest_earlier(store, key, count)]
 
 
 STAGE = Labels()
@@ -71,7 +85,7 @@ class LabelNode(Node):
 
     def _words(self) -> list[str]:
         words = self.config.vocabulary or str(Path(people.__file__).with_name("vocabulary.txt"))
-        lines = read_text(self._project.path(words)).splitlines() if isinstance(words, str) else words
+        lines = read_typed_text(self._project.path(words)).text.splitlines() if isinstance(words, str) else words
         if len(found := list(dict.fromkeys(filter(None, map(str.strip, lines))))) < 2:
             raise ConfigError(f"{self.where}.vocabulary: it needs two or more words, one on each line. Add some.")
         return found
@@ -129,9 +143,15 @@ class LabelNode(Node):
         return Pictures(towers, identity, self._words(), mean, memmap.details["source"]["dataset"])
 
 
+def _placed(count: int) -> str:
+    return f"All {count:,} of your labels are on a feature" if count else "You have written no labels"
+
+
 def _all_placed(manifest: Manifest) -> Verdict:
     count = manifest.details["unplaced"]
     return (
         not count,
-        f"{count:,} of people's own labels have no feature. The report lists them" if count else "None lacks it",
+        f"{count:,} of people's own labels have no feature. The report lists them"
+        if count
+        else _placed(manifest.details["by_people"]),
     )

@@ -44,6 +44,7 @@ class _Page(Node):
 
 class ReportNode(_Page):
     description = "A site for browsing the features."
+    less_disk = "lower `latents` or `report_rows`"
     facts = ("alive",)
 
     def __init__(self, name: str, sweep: str | None, project: Project) -> None:

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from sae_pipeline import user_code
 from sae_pipeline.config.project import Project
-from sae_pipeline.config.saes import RECIPE
 from sae_pipeline.errors import ConfigError, StoreError, suggest
 from sae_pipeline.hub_urls import without_file
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
 from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
 from sae_pipeline.stages.estimates.saes import estimate_sae
+from sae_pipeline.store import retention
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.manifest import Manifest
 from sae_pipeline.store.store import Store
-from sae_pipeline.training.identity import RECIPE_INPUT, START_INPUT, run_name, weights_identity
+from sae_pipeline.training.identity import START_INPUT
 
 if TYPE_CHECKING:
     from sae_pipeline.sae.base import Sae
@@ -44,11 +44,32 @@ class Saes(Stage):
             joined = passes.union(*(sets for sets, _ in linked)), [n for _, own in linked for n in own]
             steps = [*(step for step in steps if step[0].isdisjoint(passes)), (joined[0], [*joined[1], node])]
         places = {node.key: at for at, node in enumerate(nodes)}
-        for _, company in steps:
+        for shared, company in steps:
             company.sort(key=lambda node: places[node.key])
             for node in company:
                 node.step, node.company = company[0].key, company
+                node.step_name = _pass_name(shared)
         return iter(nodes)
+
+    def result_of(self, manifest: Manifest) -> str:
+        return str(manifest.files[_WEIGHTS]["digest"])
+
+    def spared_versions(self, store: Store, key: str, count: int) -> list[Path]:
+        """The newest copy of each of the last `count` other trainings. A copy of the current one counts for none."""
+        current, trainings = store.current_version(key), dict[str, Path]()
+        for version in store.readable_versions(key):
+            if version.folder == current or not store.known_damage(version):
+                trainings.setdefault(self.result_of(version.manifest), version.folder)
+        others = [folder for folder in trainings.values() if folder != current and not retention.is_kept(folder)]
+        # A label's number means the version that was current when it was saved, which may be the one just replaced.
+        return others[:count] + retention.newest_earlier(store, key, min(count, 1))
+
+
+def _pass_name(shared: set[tuple[str, int]]) -> str:
+    """From its streamed sets, and how many SAEs must be trained before it."""
+    depth = max(depth for _, depth in shared)
+    sets = "_and_".join(sorted(name for name, _ in shared))
+    return f"train_saes_on_{sets}" + (f"_round_{depth + 1}" if depth else "")
 
 
 STAGE = Saes()
@@ -60,7 +81,7 @@ class SaeNode(Node):
         "Trains on a device that the GPU resource leases, from the last checkpoint if there is one.",
     )
     plots = MappingProxyType(
-        {name: f"train/{name}" for name in ("fvu", "l0", "loss", "lr", "rows", "rows_per_second", "step")}
+        {name: f"train/{name}" for name in ("fvu", "l0", "loss", "lr", "rows_per_second")}
         | {"dead_fraction": "train/share_dead", "coefficient": "train/sparsity_coefficient"}
     )
 
@@ -86,10 +107,7 @@ class SaeNode(Node):
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
         inputs = {"architecture": identities.code(self.config.architecture)} if self._is_custom else {}
-        if self.config.init_from:
-            return inputs | self._outside_start(identities) | {RECIPE_INPUT: str(RECIPE)}
-        keeps_first = not identities.force and self._has_first_recipe(identities.store, inputs)
-        return inputs if keeps_first else inputs | {RECIPE_INPUT: str(RECIPE)}
+        return inputs | self._outside_start(identities) if self.config.init_from else inputs
 
     def _outside_start(self, identities: Identities) -> dict[str, str]:
         location, where = str(self.config.init_from), f"{self.where}.init_from"
@@ -106,34 +124,6 @@ class SaeNode(Node):
         start = self.config.init_from
         return [self.project.path(start)] if start and start not in self.project.saes else []
 
-    def _has_first_recipe(self, store: Store, inputs: dict[str, str]) -> bool:
-        """Whether an earlier release has trained these very weights, or begun to. An upgrade retrains nothing."""
-        published, runs = store.current(self.key), (store.work(self.key), store.set_aside(self.key))
-        weights = published and RECIPE_INPUT not in published.manifest.inputs and published.manifest.parts["weights"]
-        if published:
-            published.close()
-        if not weights and not any(folder.exists() for folder in runs):
-            return False
-        data = {}
-        for source in self.config.sources:
-            if (memmap := store.current(f"memmaps/{source}")) is None:
-                return bool(weights)
-            data[source] = memmap.manifest.parts["train"]
-            memmap.close()
-        identity = weights_identity(inputs | {"stage": f"{STAGE.name} {STAGE.version}"}, self.settings, data)
-        if published and published.manifest.parts["weights"] == weights_identity(
-            published.manifest.inputs, self.settings, data
-        ):
-            return weights == identity
-        return any((folder / run_name(identity)).exists() for folder in runs)
-
-    def upgrade_note(self, current: Manifest) -> str | None:
-        return (
-            None
-            if RECIPE_INPUT in current.inputs
-            else "train it again with today's defaults, which renumbers its features"
-        )
-
     def parent_input(self, parent: Manifest) -> str:
         if parent.key.startswith("saes/"):
             return str(parent.files[_WEIGHTS]["digest"])
@@ -148,7 +138,7 @@ class SaeNode(Node):
             if self.config.target
             else Check("beats_pca", "Held-out FVU is below PCA's at the same L0.", _beats_pca, "warn"),
             Check("l0_near_k", "Held-out L0 is within 10% of k.", _l0_near_k, "warn"),
-            *[continuing] * (self.config.on_new_data == "continue"),
+            continuing,
         ]
 
     def estimate(self, asked: Estimating) -> Estimate:
@@ -192,9 +182,6 @@ class CheckpointNode(SaeNode):
     def raw_paths(self) -> list[Path]:
         return [self.project.path(without_file(self.location))]
 
-    def upgrade_note(self, current: Manifest) -> None:
-        return None
-
     def checks(self) -> list[Check]:
         return [
             NOT_EMPTY,
@@ -223,7 +210,7 @@ def sae_node(name: str, project: Project) -> SaeNode:
 def version_of(parent: Manifest) -> str:
     """What a child depends on. An SAE that continued has other weights than one that was retrained on those rows."""
     names = _OF_ITS_PAST.get(parent.key.partition("/")[0], ())
-    if not names or names[-1] not in parent.files:  # an earlier release's has no past
+    if not names or names[-1] not in parent.files:  # it records no past
         return parent.fingerprint
     return fingerprint(parent.fingerprint, *(parent.files[name]["digest"] for name in names))
 
@@ -245,7 +232,8 @@ def open_checkpoint(build: Build, key: str) -> "Sae":
 
     checkpoint = build.parent(key)
     checkpoint.checked(CONFIG)
-    return read_sae(checkpoint.checked(WEIGHTS).parent, build.identities.root).requires_grad_(False).eval()
+    folder = checkpoint.checked(WEIGHTS).parent
+    return read_sae(folder, build.project.root, named_code=build.project.named_code()).requires_grad_(False).eval()
 
 
 def _worth_continuing(manifest: Manifest) -> Verdict:

@@ -1,6 +1,7 @@
 """The step that trains one SAE, or all that share a pass of a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain
 from logging import Logger
 from pathlib import Path
@@ -10,6 +11,7 @@ from sae_pipeline.config.project import Project
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.errors import ConfigError, DataError, StoreError
 from sae_pipeline.pipeline.stage import Build
+from sae_pipeline.stages.worse_updates import QUICK_ROWS, check_not_far_worse
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.draft import Draft
 
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
     from sae_pipeline.training.build import SaeBuild
     from sae_pipeline.training.job import StreamedSet
 
-_QUICK_ROWS = 16384
 _QUICK_METRICS = ("fvu", "fvu_typical", "pca_fvu", "l0", "l0_typical", "outlier_fraction", "dead_fraction", "rows")
 
 
@@ -45,8 +46,10 @@ def train_step(build: Build, nodes: Mapping[str, "SaeNode"], project: Project) -
 
 
 def _start(node: "SaeNode", build: Build) -> "SaeBuild":
+    from sae_pipeline.labels.placing import labelled_latents
     from sae_pipeline.sae.checkpoint import WEIGHTS
     from sae_pipeline.training.build import SaeBuild
+    from sae_pipeline.training.stored import StoredTrainings
     from sae_pipeline.training.updates import units_of
 
     config, tables = node.config, {}
@@ -67,7 +70,10 @@ def _start(node: "SaeNode", build: Build) -> "SaeBuild":
         return build.identities.checkpoint_folder(str(config.init_from), f"{node.where}.init_from")
 
     root, log = build.identities.root, build.runtime.log
-    started = SaeBuild(build.draft(node.key), config, root, memmaps, tables, initial, log)
+    draft = build.draft(node.key)
+    stored = StoredTrainings(draft, build.former_keys(node.stage))
+    labelled = partial(labelled_latents, node.project, node.name)
+    started = SaeBuild(draft, config, node.project, memmaps, tables, stored, initial, labelled, log)
     if started.is_needed:
         started.job.metadata |= named_site(started.job.metadata, root, log)
     return started
@@ -127,8 +133,11 @@ def _finish(trained: "SaeBuild", device: str) -> None:
 
     trained.fill_draft()
     draft, manifest, job = trained.draft, trained.draft.manifest, trained.job
-    sae = read_sae(draft.folder, job.project_root).to(device)
-    judge_draft(draft, sae, trained.memmaps, job.config, trained.reborn, job.project_root)
+    sae = read_sae(draft.folder, job.project_root, named_code=job.named_code).to(device)
+    earlier = chain(filter(None, [trained.previous]), draft.store.readable_versions(draft.key))
+    judge_draft(draft, sae, trained.memmaps, job.config, trained.reborn, earlier)
+    if trained.is_new_training and draft.previous:
+        check_not_far_worse(draft, draft.previous, trained.memmaps, job, device)
     draw_curves(read_history(draft.folder), draft.folder / "curves.png")
     trained.release()
     if said := advice(sae.metadata.get("lineage", {}), manifest.details.get("changes", {}), draft.key):
@@ -137,9 +146,14 @@ def _finish(trained: "SaeBuild", device: str) -> None:
 
 
 def judge_draft(
-    draft: Draft, sae: "Sae", memmaps: dict[str, Artifact], config: SaeConfig, reborn: list[int], root: Path
+    draft: Draft,
+    sae: "Sae",
+    memmaps: dict[str, Artifact],
+    config: SaeConfig,
+    reborn: list[int],
+    earlier: Iterable[Artifact],
 ) -> None:
-    """Adds quick metrics, and matches it against the version before."""
+    """Adds quick metrics, and matches it against the first of the `earlier` versions that is sound."""
     from sae_pipeline.activations.batches.mixture import training_rows
     from sae_pipeline.evaluation.reconstruction import densities, judge, summarize
     from sae_pipeline.evaluation.repeats import l0_without_repeats
@@ -149,7 +163,7 @@ def judge_draft(
     manifest, sources = draft.manifest, open_sources(memmaps, config)
 
     def judged(each: Any) -> dict[str, Any]:
-        return {name: judge(each, source, _QUICK_ROWS) for name, source in sources.items()}
+        return {name: judge(each, source, QUICK_ROWS) for name, source in sources.items()}
 
     metrics, repeats = summarize(sae, sources, own := judged(sae)), l0_without_repeats(sae, sources)
     manifest.details["metrics"] = {key: metrics[key] for key in (*_QUICK_METRICS, "linear_fvu") if key in metrics}
@@ -165,4 +179,4 @@ def judge_draft(
     def densities_of(each: Any) -> Any:
         return densities(sources, own if each is sae else judged(each))
 
-    record_version(draft, sae, reborn, densities_of, metrics["rows"], root)
+    record_version(draft, sae, reborn, densities_of, metrics["rows"], earlier)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from sae_pipeline.errors import StoreError
-from sae_pipeline.store import durable
 from sae_pipeline.store.digests import digest_file
 from sae_pipeline.store.manifest import MANIFEST, Manifest
 
@@ -53,7 +52,8 @@ class Artifact:
 
     def fault(self, name: str, *, deep: bool) -> str | None:
         """What is wrong with one file, if anything. Only a deep check reads it."""
-        recorded = self.manifest.files[name]
+        if (recorded := self.manifest.files.get(name)) is None:
+            return "is missing"
         try:
             size = (self.folder / name).stat().st_size
             if size != recorded["size"]:
@@ -71,31 +71,6 @@ class Artifact:
                 f"{self.folder / name} {fault}. Run `sae-pipeline verify`, then materialize {self.manifest.key} again."
             )
         return self.folder / name
-
-
-def remove_unless_open(version: Path, *, dry_run: bool = False) -> bool:
-    """Removes a version folder, and says whether it could."""
-    try:
-        # NFS wants a file open for writing to lock it. A dry run must also work where that is not allowed.
-        only_looks = dry_run and not os.access(version / MANIFEST, os.W_OK)
-        descriptor = os.open(version / MANIFEST, os.O_RDONLY if only_looks else os.O_RDWR)
-    except (FileNotFoundError, NotADirectoryError):
-        descriptor = None
-    except PermissionError:
-        return False
-    try:
-        if descriptor is not None:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not dry_run:
-            if descriptor is not None:
-                (version / MANIFEST).unlink(missing_ok=True)
-            durable.remove(version)
-        return True
-    except BlockingIOError:
-        return False
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
 
 
 def allow_open_files(count: int) -> None:

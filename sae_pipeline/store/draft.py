@@ -5,31 +5,50 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from sae_pipeline.store import durable, retention
+from sae_pipeline.store import durable
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import digest_file
 from sae_pipeline.store.manifest import Manifest
-from sae_pipeline.store.store import Store
+from sae_pipeline.store.removal import remove_work
+from sae_pipeline.store.store import NOTE_FORMAT, Store
 
 
 class Draft:
     """Use it under the key's lock. Leaving the `with` block without `publish` changes nothing for readers."""
 
     def __init__(
-        self, store: Store, manifest: Manifest, *, force: bool = False, segment_bytes: int = 256_000_000
+        self,
+        store: Store,
+        manifest: Manifest,
+        *,
+        force: bool = False,
+        segment_bytes: int = 256_000_000,
+        keeps_work: bool = False,
     ) -> None:
+        """With `keeps_work`, it is no build, and leaves an unfinished one as it is."""
+        self._keeps_work = keeps_work
         self.store, self.manifest, self.key = store, manifest, manifest.key
         self.force, self.segment_bytes = force, segment_bytes
         self.work = store.work(self.key)
-        """It outlasts an interrupted build. What a forced build finds there, it must not use."""
+        """It outlasts an interrupted build."""
+        self.starts_afresh = not keeps_work and self._note_force()
+        """It is forced, and the work that it finds is not its own from before an interruption."""
         self.folder = self.work / "draft"
         self.previous = None if force else store.current(self.key)
         self.damaged = store.known_damage(self.previous) if self.previous else set()
         self._started = time.monotonic()
-        self.dropped: list[Path] = []
-        """The earlier versions that publishing removed."""
         durable.remove(self.folder)
         self.folder.mkdir(parents=True)
+
+    def _note_force(self) -> bool:
+        path = self.store.forced_note(self.key)
+        note = {"format": NOTE_FORMAT, "fingerprint": self.manifest.fingerprint}
+        if not self.force:
+            path.unlink(missing_ok=True)
+        elif durable.read_json(path) != note:
+            durable.write_json(path, note)
+            return True
+        return False
 
     def __enter__(self) -> Self:
         return self
@@ -51,8 +70,8 @@ class Draft:
         durable.link(existing, self.folder / name)
         self.manifest.files[name] = record
 
-    def publish(self, keep: int = 1) -> Artifact:
-        """`keep` is how many earlier versions stay."""
+    def publish(self) -> Artifact:
+        """Makes it the current version."""
         for path in sorted(self.folder.rglob("*")):
             name = path.relative_to(self.folder).as_posix()
             if name not in self.manifest.files:
@@ -67,10 +86,10 @@ class Draft:
         self.folder.rename(version)
         durable.sync(version.parent)
         self.store.point(self.key, version)
-        durable.remove(self.work)
+        if not self._keeps_work:
+            remove_work(self.work)
         if self.previous:
             self.previous.close()
-        self.dropped = retention.prune(self.store, self.key, keep)
         return Artifact(version)
 
 

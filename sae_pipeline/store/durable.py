@@ -70,6 +70,7 @@ def link(existing: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """For scratch that the caller has made itself. `removal` deletes what people may have added files to."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:

@@ -10,13 +10,11 @@ from sae_pipeline.errors import StoreError
 from sae_pipeline.store import durable
 from sae_pipeline.store.digests import fingerprint
 
-FORMAT = 1
-"""The version of the whole layout of an artifact: manifest, tables and segments."""
+FORMAT = 2
+"""The version of an artifact's manifest, tables and segments. `migration` says what one of format 1 stands for."""
 MANIFEST = "manifest.json"
 WANTED = "wanted_fingerprint"
 """The detail that an incomplete version has."""
-RULES = "rules"
-"""The input that gives the version of the rules by which raw data is chosen, cut and split. The first had none."""
 
 
 class NewerFormatError(StoreError):
@@ -28,6 +26,12 @@ def check_format(found: Any, known: int, path: Path) -> None:
         raise NewerFormatError(
             f"{path} has format {found}, and this release reads up to {known}. Upgrade sae-pipeline."
         )
+
+
+def fingerprint_of(inputs: dict[str, str], config: dict[str, Any]) -> str:
+    """An asset's fingerprint, from all that decides its content."""
+    others = {name: identity for name, identity in inputs.items() if name != "stage"}
+    return fingerprint({"stage": inputs["stage"]}, config, others)
 
 
 @dataclass
@@ -52,6 +56,8 @@ class Manifest:
     external: dict[str, Any] = field(default_factory=dict)
     """The file outside the store that holds the rows, for an array that is mapped in place."""
     seconds: float = 0.0
+    code_version: str = ""
+    """The hash of what the project file said of it and of its ancestors, when it was built."""
 
     @property
     def size(self) -> int:

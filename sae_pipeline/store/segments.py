@@ -16,6 +16,7 @@ from sae_pipeline.store import durable, units
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import digest_file, fingerprint
 from sae_pipeline.store.draft import Draft, describe
+from sae_pipeline.store.removal import remove_work
 from sae_pipeline.store.units import SPLITS, Table
 
 Payload = TypeVar("Payload")
@@ -107,8 +108,12 @@ class SegmentSink(Generic[Payload]):
             durable.sync(scratch / suffix)
         durable.write_json(scratch / "segment.json", {"split": split, "info": info, "records": records})
         target = self.folder / f"{SPLITS[split]}-{fingerprint(records)[:16]}"
-        durable.remove(target)
-        scratch.rename(target)
+        if target.exists():  # the same units were written before
+            for file in scratch.iterdir():
+                file.replace(target / file.name)
+            scratch.rmdir()
+        else:
+            scratch.rename(target)
         self.finished.append(target.name)
 
 
@@ -121,8 +126,8 @@ class Collection(Generic[Payload]):
         segment_bytes = min(draft.segment_bytes, largest_segment or draft.segment_bytes)
         self._draft, self._name, self._producer, self._form = draft, name, producer, form
         self.sink = SegmentSink(draft.work / "segments" / name / producer, form, segment_bytes)
-        for unusable in self.sink.folder.glob("*" if draft.force else "open-*"):
-            durable.remove(unusable)
+        for unusable in self.sink.folder.glob("*" if draft.starts_afresh else "open-*"):
+            remove_work(draft.work, unusable)
         self._segments = self._published_segments()
         self._adopt_finished(check=True)
 
@@ -185,7 +190,7 @@ class Collection(Generic[Payload]):
     def _adopt_finished(self, check: bool = False) -> list[Segment]:
         """Takes in the sink's segments. Those that an interrupted build left are checked first."""
         adopted = []
-        for folder in sorted(self.sink.folder.glob("*-*")):
+        for folder in sorted(filter(Path.is_dir, self.sink.folder.glob("*-*"))):
             if folder.name in self._segments and self._segments[folder.name].paths[_UNITS].parent == folder:
                 continue
             try:
@@ -199,7 +204,7 @@ class Collection(Generic[Payload]):
                 self._segments[folder.name] = segment
                 adopted.append(segment)
             else:
-                durable.remove(folder)
+                remove_work(self._draft.work, folder)
         return adopted
 
     def _whole_segments(self, wanted: Table) -> list[Segment]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,12 @@ from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.manifest import FORMAT, MANIFEST, NewerFormatError, check_format
 
 MARKER = ".store.json"
+KEPT = "kept.json"
+"""It lies in a protected version's own folder, so that every copy of the store carries it."""
+NOTE_FORMAT = 1
+"""Of pins, and of the notes on damage, on kept versions and on forced builds."""
+_VERSION_NAME = re.compile(r"\d{20}-([0-9a-f]{4}|copy)")
+_LONGEST_LINK = 4096
 
 
 class Store:
@@ -44,16 +51,81 @@ class Store:
         """Unfinished work that other inputs have overtaken. It stays until `gc`."""
         return self.root / ".aside" / key
 
+    def forced_note(self, key: str) -> Path:
+        """It says that the unfinished work is a forced build's."""
+        return self.work(key) / "forced.json"
+
     def cache(self, name: str) -> Path:
         return self.root / ".cache" / name
 
-    def mark(self, project_root: Path) -> None:
+    def _marker(self) -> dict[str, Any]:
+        marker = dict(durable.read_json(self.root / MARKER) or {})
+        check_format(marker.get("format"), FORMAT, self.root / MARKER)
+        return marker
+
+    def mark(self, project_file: Path) -> None:
         """Records the way back to the project, which lets a checkpoint find local models and code."""
-        marker = {"format": FORMAT, "project": os.path.relpath(project_root.resolve(), self.root.resolve())}
-        found = durable.read_json(self.root / MARKER)
-        check_format((found or {}).get("format"), FORMAT, self.root / MARKER)
-        if found != marker and not self.read_only:
-            durable.write_json(self.root / MARKER, marker)
+        file = os.path.relpath(project_file.parent.resolve() / project_file.name, self.root.resolve())
+
+        def with_project(marker: dict[str, Any]) -> dict[str, Any]:
+            return {
+                "format": FORMAT,
+                "first_format": marker.get("first_format") or marker.get("format") or FORMAT,
+                "project": os.path.dirname(file) or ".",
+                "project_files": sorted({*marker.get("project_files", ()), file}),
+            }
+
+        if with_project(self._marker()) != self._marker() and not self.read_only:
+            with self.file_lock("store"):
+                durable.write_json(self.root / MARKER, with_project(self._marker()))
+
+    def project_files(self) -> list[Path]:
+        """Those that have built in this store, and still exist."""
+        files = (self.root.resolve() / name for name in self._marker().get("project_files", ()))
+        return [Path(os.path.normpath(file)) for file in files if file.is_file()]
+
+    def may_hold_earlier_formats(self) -> bool:
+        return self._marker().get("first_format") != FORMAT
+
+    def keys(self, stage: str, parts: int = 2) -> list[str]:
+        """The stage's keys that have a version or unfinished work. Only the store's hidden folders are searched."""
+        found = set()
+        for base in (self.versions(""), self.work(""), self.set_aside("")):
+            folders = filter(Path.is_dir, base.glob(stage + "/*" * (parts - 1)))
+            found |= {folder.relative_to(base).as_posix() for folder in folders}
+        return sorted(found)
+
+    def check_replaceable(self, key: str) -> None:
+        """Refuses a key whose path holds anything that no build put there."""
+        path = self.path(key)
+        if os.path.lexists(path) and not self.is_own_link(key) and not self._is_followed_link(key):
+            raise StoreError(
+                f"{path} is where the asset {key} goes, and sae-pipeline did not make it. It is untouched. "
+                "Move it away, rename the asset, or set `store` to another folder."
+            )
+
+    def is_own_link(self, key: str) -> bool:
+        """Some copies turn a link into a text file that holds its target."""
+        path = self.path(key)
+        if path.is_symlink():
+            target = os.readlink(path)
+        elif path.is_file() and path.stat().st_size < _LONGEST_LINK:
+            target = os.fsdecode(path.read_bytes()).strip()
+        else:
+            return False
+        folder, _, name = target.rpartition("/")
+        return folder.endswith(f"/{key}") and _VERSION_NAME.fullmatch(name) is not None
+
+    def _is_followed_link(self, key: str) -> bool:
+        """Other copies turn it into a folder with the version's files. An empty folder holds nothing to lose."""
+        path = self.path(key)
+        if path.is_symlink() or not path.is_dir():
+            return False
+        manifest = durable.read_json(path / MANIFEST)
+        if isinstance(manifest, dict):
+            return manifest.get("key") == key
+        is_damaged_copy = (path / MANIFEST).exists() and bool(self.all_versions(key))
+        return is_damaged_copy or not any(path.iterdir())
 
     def current(self, key: str) -> Artifact | None:
         """The published version, or None if there is none that can be read."""
@@ -101,14 +173,23 @@ class Store:
 
     def point(self, key: str, version: Path) -> None:
         """Makes `version` current, in one atomic step."""
+        self.check_replaceable(key)
         link = self.path(key)
         link.parent.mkdir(parents=True, exist_ok=True)
-        if link.is_dir() and not link.is_symlink():  # a copy of the store followed the links
-            link.rename(self.versions(key) / f"{int(version.name[:20]) - 1:020d}-copy")
+        if link.is_dir() and not link.is_symlink():
+            self._take_in(key, self.versions(key) / f"{int(version.name[:20]) - 1:020d}-copy")
         temporary = durable.sibling(link)
         temporary.symlink_to(os.path.relpath(version.resolve(), link.parent.resolve()))
         temporary.replace(link)
         durable.sync(link.parent)
+
+    def _take_in(self, key: str, target: Path) -> None:
+        """Moves a followed link among the versions. One that this store has no original of is kept for good."""
+        manifest = durable.read_json(self.path(key) / MANIFEST)
+        originals = [durable.read_json(version / MANIFEST) for version in self.all_versions(key)]
+        if manifest and manifest not in originals:
+            durable.write_json(self.path(key) / KEPT, {"format": NOTE_FORMAT})
+        self.path(key).rename(target)
 
     def is_linked(self, key: str) -> bool:
         return self.path(key).is_dir()
@@ -122,7 +203,8 @@ class Store:
 
     def all_versions(self, key: str) -> list[Path]:
         """Newest first."""
-        return sorted(self.versions(key).glob("*"), reverse=True)
+        named = (path for path in self.versions(key).glob("*") if _VERSION_NAME.fullmatch(path.name))
+        return sorted(filter(Path.is_dir, named), reverse=True)
 
     def current_version(self, key: str) -> Path | None:
         """Where the link leads, or without one the newest finished version."""
@@ -152,7 +234,7 @@ class Store:
         if self.read_only:
             return
         if names:
-            durable.write_json(note, {"format": FORMAT, "version": self._identity(artifact), "files": names})
+            durable.write_json(note, {"format": NOTE_FORMAT, "version": self._identity(artifact), "files": names})
         else:
             note.unlink(missing_ok=True)
 
@@ -173,7 +255,7 @@ class Store:
                 if (value := self.pinned(question)) is None:
                     value = resolve()
                     durable.write_json(
-                        self._pin_file(question), {"format": FORMAT, "subject": question, "value": value}
+                        self._pin_file(question), {"format": NOTE_FORMAT, "subject": question, "value": value}
                     )
         return value
 

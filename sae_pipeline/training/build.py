@@ -2,10 +2,12 @@
 
 import shutil
 from collections.abc import Callable, Iterator
+from itertools import islice
 from logging import Logger
 from pathlib import Path
 from typing import Any
 
+from sae_pipeline.config.project import Project
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.errors import ConfigError, DeviceMemoryError, TrainingError
 from sae_pipeline.footprint import Footprint, check_fit, passes, spread, stored_size, together
@@ -16,53 +18,57 @@ from sae_pipeline.store import durable
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.draft import Draft
+from sae_pipeline.store.store import published_ns
 from sae_pipeline.store.units import Table
 from sae_pipeline.training import checkpoints
 from sae_pipeline.training.history import METRICS
-from sae_pipeline.training.identity import RECIPE_INPUT, run_name, weights_identity
+from sae_pipeline.training.identity import run_name, weights_identity
 from sae_pipeline.training.job import ERROR, Job, Pass, StreamedSet
 from sae_pipeline.training.launch import launch, launch_pass
 from sae_pipeline.training.loop import REBORN, SUMMARY, train
 from sae_pipeline.training.overtaken import set_other_runs_aside
 from sae_pipeline.training.shared_pass import run_pass
-from sae_pipeline.training.updates import obstacle, plan_update, record_of, training_data, units_file
+from sae_pipeline.training.stored import StoredTrainings
+from sae_pipeline.training.updates import obstacle, plan_update, training_data, units_file
 
 
 class SaeBuild:
-    """One SAE's draft. If only held-out rows changed, it gets the checkpoint that is already trained."""
+    """One SAE's draft. If the store has a training with its settings and rows, it gets that one's checkpoint."""
 
     def __init__(
         self,
         draft: Draft,
         config: SaeConfig,
-        root: Path,
+        project: Project,
         memmaps: dict[str, Artifact],
         tables: dict[str, Table],
+        stored: StoredTrainings,
         initial: Callable[[], Path],
+        labelled: Callable[[Artifact], list[int]],
         log: Logger,
     ) -> None:
-        """`tables` has each site's training units, and `initial` gives the folder of `init_from`."""
+        """`tables` has each site's training units, and `initial` gives the folder of `init_from`.
+
+        `labelled` gives the latents of a version that people have named.
+        """
         self.draft, self.memmaps, self._tables, manifest = draft, memmaps, tables, draft.manifest
+        self._labelled = labelled
         data, own_code = training_data(config, memmaps), manifest.inputs.get("architecture")
         identity = manifest.parts["weights"] = weights_identity(manifest.inputs, manifest.config, data)
-        metadata = rows_record(config, memmaps)
         self.job = Job(
             config=config,
             memmaps={site: memmaps[site].folder for site in config.sites},
             folder=draft.work / run_name(identity),
-            project_root=root,
-            metadata=metadata | ({"code": own_code} if own_code else {}),
-            recipe=int(manifest.inputs.get(RECIPE_INPUT, 1)),
+            project_root=project.root,
+            named_code=project.named_code(),
+            metadata=rows_record(config, memmaps) | ({"code": own_code} if own_code else {}),
         )
-        self.previous = next(filter(_has_checkpoint, draft.store.readable_versions(draft.key)), None)
-        """The newest version that is sound."""
-        continues = self._continues(log)
-        previous = draft.reusable(CONFIG, WEIGHTS, METRICS)
-        is_same = previous and (
-            previous.manifest.parts["weights"] == identity or (continues and record_of(previous)["data"] == data)
-        )
-        self._kept = previous if is_same else None
-        if continues and not self._kept:
+        may_continue = config.on_new_data == "continue" and not draft.force
+        self._kept = None if draft.force else stored.on_rows(data, any_start=may_continue)
+        self.previous = self._kept or (stored.newest_alike() if may_continue else None)
+        """The version that its features are matched against."""
+        self.previous = self.previous or stored.newest() or stored.newest_alike()
+        if not self._kept and may_continue and self._can_continue(log):
             self._plan_update(identity, log)
         elif config.init_from and not self._kept:
             self.job.start = initial()
@@ -71,12 +77,21 @@ class SaeBuild:
         (self.job.folder / ERROR).unlink(missing_ok=True)
         self._finished = None if self._kept else checkpoints.sound_step(self.job.folder / checkpoints.FINAL)
         if self._kept:
-            log.info(f"{draft.key}: The training rows and settings are as they were, so the weights are kept")
+            log.info(f"{draft.key}: {self._why_kept(self._kept)}")
         elif self._finished:
             log.info(f"{draft.key}: An earlier run finished all {self._finished:,} steps, so none is trained again")
 
-    def _continues(self, log: Logger) -> bool:
-        if self.job.config.on_new_data != "continue" or self.draft.force or self.previous is None:
+    def _why_kept(self, kept: Artifact) -> str:
+        if kept.manifest.key != self.draft.key:
+            return f"Taking over {kept.manifest.key}, which has left the project and had these settings and rows"
+        if kept.folder != self.draft.store.current_version(self.draft.key):
+            return f"Bringing back the version {kept.folder.name}, which had these settings and rows"
+        if "restored_for" in kept.details:
+            return "The restored weights stay until the training rows or settings change"
+        return "The training rows and settings are as they were, so the weights are kept"
+
+    def _can_continue(self, log: Logger) -> bool:
+        if self.previous is None:
             return False
         sites = self.job.config.paired(self.job.config.sources[0])
         if cause := obstacle(self.previous, self.draft, [self.memmaps[site].details["width"] for site in sites]):
@@ -86,14 +101,19 @@ class SaeBuild:
     def _plan_update(self, identity: str, log: Logger) -> None:
         assert self.previous is not None
         job, parent = self.job, self.previous.manifest.files[WEIGHTS]["digest"]
-        job.start, job.folder = self.previous.folder, self.draft.work / run_name(fingerprint(identity, parent))
-        job.update = plan_update(self.previous, self.draft, job.config, self.memmaps, self._tables)
+        job.update = plan_update(self.previous, job.config, self.memmaps, self._tables, self._labelled(self.previous))
+        job.start = self.previous.folder
+        job.folder = self.draft.work / run_name(fingerprint(identity, parent, *job.update.labelled))
         fraction = job.update.new_fraction(job.config)
         job.metadata["lineage"] = {"continues": parent, "update": job.update.number, "new_fraction": fraction}
         why = f"{fraction:.1%} of the rows are new to it"
         if job.update.fvu_before is not None:
             job.metadata["lineage"]["model_moved"], why = True, "A model's weights have changed"
         log.info(f"{self.draft.key}: Continuing from the published {job.config.family}. {why}.")
+
+    @property
+    def is_new_training(self) -> bool:
+        return self._kept is None
 
     def release(self) -> None:
         """Lets the version before be dropped."""
@@ -126,17 +146,34 @@ class SaeBuild:
 
     def fill_draft(self) -> None:
         draft, manifest = self.draft, self.draft.manifest
-        (draft.folder / "units").mkdir()
+        if self.previous and (former := _former_keys(self.previous, draft.key)):
+            manifest.details["formerly"] = former
+        if self._kept:
+            self._take_over(self._kept)
+        else:
+            self._collect_training()
+        (draft.folder / "units").mkdir(exist_ok=True)
         for number, table in enumerate(self._tables.values()):
-            durable.write_array(draft.folder / units_file(number), table["id"])
-        if previous := self._kept:
-            for name, record in previous.manifest.files.items():
-                is_extra = name.startswith(("checkpoints/", "tensorboard/"))
-                if name in (CONFIG, WEIGHTS, METRICS) or (is_extra and _is_sound(previous, name)):
-                    draft.link(previous.folder / name, name, record)
-            manifest.details["training"] = previous.details["training"]
-            manifest.work = {"computed": 0, "reused": previous.details["training"]["rows"]}
-            return
+            if units_file(number) not in manifest.files and "restored_for" not in manifest.details:
+                durable.write_array(draft.folder / units_file(number), table["id"])
+
+    def _take_over(self, kept: Artifact) -> None:
+        manifest = self.draft.manifest
+        for name, record in kept.manifest.files.items():
+            is_extra = name.startswith(("checkpoints/", "tensorboard/", "units/"))
+            if name in (CONFIG, WEIGHTS, METRICS) or (is_extra and _is_sound(kept, name)):
+                self.draft.link(kept.folder / name, name, record)
+        manifest.details |= {key: kept.details[key] for key in ("training", "restored_for") if key in kept.details}
+        manifest.details["trained_ns"] = kept.details.get("trained_ns") or published_ns(kept)
+        manifest.work = {"computed": 0, "reused": kept.details["training"]["rows"]}
+
+    def _collect_training(self) -> None:
+        draft, manifest = self.draft, self.draft.manifest
+        if self.job.update and self.previous and (lost := set(self.reborn) & set(self._labelled(self.previous))):
+            raise TrainingError(
+                f"{draft.key}: feature {min(lost)} was labelled while this update restarted it, so the update is not "
+                "published. Run again, and the next one leaves it as it is."
+            )
         if problem := durable.read_json(self.job.folder / ERROR):
             raise TrainingError(f"{draft.key.replace('/', '.')}: {problem}")
         _collect(self.job, draft.folder)
@@ -184,10 +221,9 @@ def train_in_passes(
         yield from keys
 
 
-def _has_checkpoint(version: Artifact) -> bool:
-    """One that was imported has no history, and cannot be continued."""
-    files = version.manifest.files
-    return METRICS in files and not any(version.fault(name, deep=True) for name in (CONFIG, WEIGHTS, METRICS))
+def _former_keys(previous: Artifact, key: str) -> list[str]:
+    """The names that it had before, under which its labels may lie."""
+    return sorted({previous.manifest.key, *previous.details.get("formerly", ())} - {key})
 
 
 def _is_sound(previous: Artifact, name: str) -> bool:
@@ -202,6 +238,7 @@ def _collect(job: Job, draft: Path) -> None:
     shutil.copyfile(job.folder / METRICS, draft / METRICS)
     if (job.folder / "tensorboard").exists():
         shutil.copytree(job.folder / "tensorboard", draft / "tensorboard")
-    for saved in checkpoints.saved_steps(job.folder)[::-1][: job.config.keep_checkpoints]:
+    sound = filter(checkpoints.has_sound_weights, reversed(checkpoints.saved_steps(job.folder)))
+    for saved in islice(sound, job.config.keep_checkpoints):
         for name in (CONFIG, WEIGHTS):
             durable.link(saved / name, draft / "checkpoints" / saved.name / name)

@@ -2,15 +2,17 @@
 
 import json
 import os
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sae_pipeline.errors import ConfigError, first_line
-from sae_pipeline.store.digests import fingerprint
+from sae_pipeline.store import durable
 from sae_pipeline.training.job import Job
 
 METRICS = "metrics.jsonl"
+_WANDB_RUN = "wandb.json"
 Point = dict[str, float]
 
 
@@ -26,7 +28,7 @@ def history_writer(job: Job, steps_done: int) -> Iterator[Callable[[Point], None
     kept = [point for point in read_history(job.folder) if point["step"] <= steps_done]
     with ExitStack() as stack:
         trackers = [stack.enter_context(_tensorboard(job, steps_done))] if job.config.tensorboard else []
-        trackers += [stack.enter_context(_wandb(job))] if job.config.wandb else []
+        trackers += [stack.enter_context(_wandb(job, steps_done))] if job.config.wandb else []
         file = stack.enter_context((job.folder / METRICS).open("w", buffering=1))
         file.write("".join(json.dumps(point) + "\n" for point in kept))
 
@@ -49,19 +51,23 @@ def _tensorboard(job: Job, steps_done: int) -> Iterator[Callable[[Point, int], o
 
 
 @contextmanager
-def _wandb(job: Job) -> Iterator[Callable[[Point, int], object]]:
-    """Its run is known by the SAE's name and fingerprint, so a resumed training goes on in the same one."""
+def _wandb(job: Job, steps_done: int) -> Iterator[Callable[[Point, int], object]]:
+    """Its run's id lies with the checkpoints, so a resumed training goes on in it, and any other gets its own."""
     try:
         import wandb
     except ImportError:
         raise ConfigError("`wandb` needs the `wandb` extra. Install it.") from None
     name, (entity, _, project) = job.folder.parent.name, (job.config.wandb or "").rpartition("/")
+    known = durable.read_json(job.folder / _WANDB_RUN) if steps_done else None
+    if not known:  # a run takes no step that it has seen, so one that starts over would log nothing
+        known = {"id": secrets.token_hex(16)}
+        durable.write_json(job.folder / _WANDB_RUN, known)
     try:
         run = wandb.init(
             entity or None,
             project,
             dir=os.environ.get("WANDB_DIR") or job.project_root,
-            id=fingerprint(name, job.folder.name),
+            id=known["id"],
             name=name,
             config=job.config.settings(),
             resume="allow",

@@ -5,15 +5,19 @@ from typing import Any
 
 from sae_pipeline.store.digests import fingerprint
 
-RECIPE_INPUT = "recipe"
-"""Among a manifest's inputs. The first recipe has none."""
 START_INPUT = "init_from"
+_DEFAULTS_VERSION = "2"
+"""Raise it with a change to the training that no unfinished run could go on under. Finished SAEs stay up to date."""
+
+
+def start_of(inputs: Mapping[str, str]) -> list[str]:
+    """The identity of the SAE that `init_from` names, if any."""
+    return [identity for key, identity in inputs.items() if key == START_INPUT or key.startswith("saes/")]
 
 
 def weights_identity(inputs: Mapping[str, str], settings: dict[str, Any], data: dict[str, str]) -> str:
     """`data` has the fingerprint of each source's training rows."""
-    code = [inputs["stage"], inputs.get("architecture"), *([inputs[RECIPE_INPUT]] if RECIPE_INPUT in inputs else [])]
-    code += [identity for key, identity in inputs.items() if key == START_INPUT or key.startswith("saes/")]
+    code = [inputs["stage"], inputs.get("architecture"), _DEFAULTS_VERSION, *start_of(inputs)]
     return fingerprint(code, settings, data)
 
 

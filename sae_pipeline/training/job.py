@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from sae_pipeline.config.saes import RECIPE, SaeConfig
+from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.models.adapter import ModelSpec
 
 ERROR = "error.json"
@@ -26,6 +26,8 @@ class Update(BaseModel):
     """The share of each source's rows that it has not trained on."""
     seen: dict[str, SeenUnits]
     """For the sources where that is known, and some may be old."""
+    labelled: list[int] = []
+    """The latents that a person has named. They are never restarted."""
     coefficient: float | None = None
     """The sparsity penalty's, as it ended."""
     fvu_before: float | None = None
@@ -43,8 +45,9 @@ class Job(BaseModel):
     folder: Path
     """Where it works. Its name is a fingerprint, so other data or settings never find its state."""
     project_root: Path
+    named_code: list[str] = []
+    """What the checkpoint that it starts from may import."""
     metadata: dict[str, Any]
-    recipe: int = RECIPE
     start: Path | None = None
     """The checkpoint that it starts from."""
     update: Update | None = None

@@ -44,11 +44,13 @@ def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
     if mixture.streamed and not config.rows:  # a last step that is not full would cost a round of the next epoch
         rows = max(rows - rows % (mixture.batch_size * config.accumulate), 1)
     training = Training(**config.model_dump(include=set(Training.model_fields)))
-    previous = read_sae(job.start, job.project_root).requires_grad_(False).to(device) if job.start else None
+    previous = None
+    if job.start:
+        previous = read_sae(job.start, job.project_root, named_code=job.named_code).requires_grad_(False).to(device)
     wiring = Wiring.of(config, mixture.widths)
     if not training.latents and (previous or wiring.is_crosscoder):
         training = training.model_copy(update={"latents": previous.latents if previous else 8 * wiring.widths[0]})
-    recipe = Recipe.of(training, wiring.input_width, rows, mixture.batch_size, job.recipe)
+    recipe = Recipe.of(training, wiring.input_width, rows, mixture.batch_size)
     architecture = architecture_class(config.architecture, job.project_root)
     drawn, numbers = mixture.sample(SAMPLE_ROWS)
     sample = Sample(drawn, mixture.stats, numbers, mixture.quotas, wiring)
@@ -82,4 +84,4 @@ def _for_update(
         new_rows.append(new[np.sort(random.choice(len(new), min(count, len(new)), replace=False))])
     drawn, dead_rows = torch.cat(new_rows), whole.dead_steps * whole.batch_size * config.accumulate
     drawn = drawn[random.permutation(len(drawn))]
-    return recipe, WarmStart.from_own(previous, usage, drawn, fraction, old_error, dead_rows, update.coefficient)
+    return recipe, WarmStart.from_own(previous, usage, drawn, fraction, old_error, dead_rows, update)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sae_pipeline.config.saes import RECIPE, Training
+from sae_pipeline.config.saes import Training
 from sae_pipeline.sae.base import Defaults, Sae
 from sae_pipeline.sae.registry import BUILT_IN
 
@@ -28,7 +28,6 @@ class Recipe:
     aux_weight: float
     dead_steps: int
     """Steps without firing after which a latent is dead."""
-    version: int
     nested_dropout: float
     rates: dict[str, float]
     """Multiples of the class's own."""
@@ -40,7 +39,7 @@ class Recipe:
     """A further multiple of the rate, for the latents that an update starts afresh."""
 
     @classmethod
-    def of(cls, config: Training, width: int, rows: int, batch_size: int, version: int = RECIPE) -> "Recipe":
+    def of(cls, config: Training, width: int, rows: int, batch_size: int) -> "Recipe":
         rows_per_step = batch_size * config.accumulate
         steps = math.ceil(rows / rows_per_step)
         cosine = config.schedule == "cosine"
@@ -53,7 +52,7 @@ class Recipe:
         dead_rows = config.dead_window or min(max(rows // 64, 32 * latents // config.k), 10_000_000)
         architecture = BUILT_IN.get(config.architecture, Sae)
         aux_weight = architecture.default_aux_weight if config.aux_weight is None else config.aux_weight
-        defaults = architecture.defaults if version > 1 else Defaults()
+        defaults = architecture.defaults
         defaults = defaults._replace(**config.model_dump(include=set(Defaults._fields) - {"lr"}, exclude_none=True))
         skip_rate = {"W_skip": _SKIP_RATE} if config.skip else {}
         return cls(
@@ -66,7 +65,6 @@ class Recipe:
             whiten=0.25 if config.whiten is None else config.whiten,
             aux_weight=aux_weight,
             dead_steps=math.ceil(dead_rows / rows_per_step),
-            version=version,
             nested_dropout=defaults.nested_dropout,
             rates={"encoder": defaults.encoder_rate, "b_enc": defaults.bias_rate} | skip_rate,
             lift=defaults.lift if aux_weight else 0,

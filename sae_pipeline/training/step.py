@@ -55,8 +55,8 @@ class Trainer:
             torch.manual_seed(config.seed)  # for whatever a user's class draws
             self.sae = sae = new_sae(architecture, sample.wiring, config.model_copy(update=recipe.recorded))
         self.dtype = compute_dtype(config, sae.encoder.numel(), device)
-        is_first_recipe, share = recipe.version == 1, ranks.share(recipe.batch_size)
-        sample = sample if is_first_recipe else sample.typical(config.standardize)
+        share = ranks.share(recipe.batch_size)
+        sample = sample.typical(config.standardize)
         normalizer = Normalizer.fit(config, sample.stats, sample.rows, recipe.whiten, sample.wiring)
         normalizer = start.normalizer(normalizer) if start else normalizer
         if start is None or start.sae.latents < sae.latents:
@@ -66,7 +66,7 @@ class Trainer:
         if start:
             start.load_into(sae, normalizer, sample.rows)
         self._keeps_numbers = start is not None
-        self._scales = None if is_first_recipe else RowScales(sample, normalizer, share, bool(config.balance), device)
+        self._scales = RowScales(sample, normalizer, share, bool(config.balance), device)
         sae.to(device)
         for tensor in sae.state_dict().values():  # machines may round differently, and would never meet again
             ranks.from_first(tensor)
@@ -98,7 +98,7 @@ class Trainer:
         # On an outlier, half the dictionary may pass its thresholds. So few leave most of a batch's codes to the rest.
         has_thresholds = sae.firing_margin(sae.b_enc) is not None
         self._most_outliers = max(sae.k * rows // (4 * sae.latents), 1) if has_thresholds else None
-        is_ranked = recipe.nested_dropout or (sae.is_ordered and not is_first_recipe)
+        is_ranked = recipe.nested_dropout or sae.is_ordered
         self._ranking, self._k = Ranking(sae.latents, device) if is_ranked else None, sae.k
         if self._ranking and start:
             self._ranking.start_at(start.usage.frequencies * recipe.batch_size, ranks)
@@ -133,11 +133,11 @@ class Trainer:
         for raw, prefixes in zip(batches, self._prefixes, strict=True):
             batch, scaled = self._prepare(raw[self._ranks.share(len(raw))], prefixes)
             loss, is_plain = self.sae.loss(batch), prefixes == self.sae.latents
-            is_plain = is_plain & scaled.is_typical if scaled else is_plain
+            is_plain = is_plain & scaled.is_typical
             total = loss.total + self._aux_loss(batch, loss, is_plain) if len(self._dead) else loss.total
             (total * share).backward()
             with torch.no_grad():
-                floors = scaled.floors[loss.codes.pattern.rows] if scaled else 0
+                floors = scaled.floors[loss.codes.pattern.rows]
                 fired = self._backend.latent_sums(loss.codes.pattern, (loss.codes.values.abs() > floors).float())
                 fvu = (loss.errors * is_plain) @ self._row_weights / is_plain.float().mean().clamp(min=1e-6)
                 l0 = fired.sum() / len(batch.targets)
@@ -148,16 +148,16 @@ class Trainer:
         self._optimizer.step()
         self._record(self._ranks.sum(sum(parts[1:], parts[0]) * share))
 
-    def _prepare(self, raw: Tensor, prefixes: Tensor) -> tuple[Batch, Scaled | None]:
+    def _prepare(self, raw: Tensor, prefixes: Tensor) -> tuple[Batch, Scaled]:
         normalizer, ranks, weights = self._normalizer, self._ranks, self._row_weights
         rows, predicted = normalizer.normalized(raw), self.sae.wiring.targets
-        scaled = self._scales.of(rows, self._most_outliers) if self._scales else None
+        scaled = self._scales.of(rows, self._most_outliers)
         targets = rows[:, predicted]
         if self.sae.config.loss == "normalized_mse":
             floor = 1e-6 * targets.shape[1] * normalizer.deviation**2
             weights = 1 / len(raw) / (targets + normalizer.start[predicted]).square().sum(1).clamp(min=floor)
-            weights = weights * (scaled.scales > 0) if scaled else weights
-        elif scaled:
+            weights = weights * (scaled.scales > 0)
+        else:
             weights = weights * scaled.scales.square()
         inputs = normalizer.inputs(rows, self.dtype)
         if self.sae.config.skip:
@@ -173,7 +173,7 @@ class Trainer:
             ranks.count,
             ranks.number,
             ranks.gather,
-            scaled.scales if scaled else None,
+            scaled.scales,
             self._ranking.places if self._ranking else None,
             prefixes if self.recipe.nested_dropout else None,
             self._k,

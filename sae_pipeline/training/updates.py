@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from sae_pipeline.activations.batches.blend import are_new
 from sae_pipeline.activations.harvest.streaming import training_units
 from sae_pipeline.activations.storage.paired import PairedRows
@@ -19,6 +17,7 @@ from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.segments import load_table
 from sae_pipeline.training.history import read_history
 from sae_pipeline.training.job import SeenUnits, Update
+from sae_pipeline.training.stored import record_of
 
 MOST_NEW = 0.5
 """Beyond this share of new rows, retraining is better."""
@@ -53,10 +52,6 @@ def training_data(config: SaeConfig, memmaps: Mapping[str, Artifact]) -> dict[st
     return found
 
 
-def record_of(checkpoint: Artifact) -> dict[str, Any]:
-    return dict(durable.read_json(checkpoint.folder / CONFIG)["metadata"]["sae_pipeline"])
-
-
 def obstacle(previous: Artifact, draft: Draft, widths: list[int]) -> str | None:
     """Why it cannot continue from that version."""
     old, new = previous.manifest, draft.manifest
@@ -70,10 +65,10 @@ def obstacle(previous: Artifact, draft: Draft, widths: list[int]) -> str | None:
 
 def plan_update(
     previous: Artifact,
-    draft: Draft,
     config: SaeConfig,
     memmaps: Mapping[str, Artifact],
     tables: Mapping[str, units.Table],
+    labelled: list[int],
 ) -> Update:
     record, data, new, seen, changed = record_of(previous), training_data(config, memmaps), {}, {}, set[str]()
     for number, (source, table) in enumerate(tables.items()):
@@ -82,7 +77,7 @@ def plan_update(
             new[source], changed = 1.0, changed | keys
         elif source not in config.sources and now["kind"] != IMPORTED:  # it has the units of the one that it follows
             new[source] = 0.0
-        elif found := _seen_units(previous, number, draft, f"memmaps/{source}", record["data"][source]):
+        elif found := _seen_units(previous, number):
             is_new, seen[source] = are_new(table["id"], found.path, 0), found
             new[source] = float(table["count"][is_new].sum() / table["count"].sum())
         else:
@@ -95,6 +90,7 @@ def plan_update(
     metrics, has_moved = previous.details["metrics"], config.crosscode and changed == {"identity"}
     return Update(
         number=number,
+        labelled=labelled,
         new={source: new[source] for source in config.sources},
         seen={source: seen[source] for source in config.sources if source in seen},
         coefficient=read_history(previous.folder)[-1].get("coefficient"),
@@ -102,16 +98,21 @@ def plan_update(
     )
 
 
-def _seen_units(previous: Artifact, number: int, draft: Draft, key: str, trained_on: str) -> SeenUnits | None:
-    """Earlier releases listed none, but the store may still have the rows that they trained on."""
+def _seen_units(previous: Artifact, number: int) -> SeenUnits | None:
     name = units_file(number)
-    if name in previous.manifest.files and not previous.fault(name, deep=True):
-        return SeenUnits(path=previous.folder / name, digest=previous.manifest.files[name]["digest"])
-    for memmap in draft.store.readable_versions(key):
-        if memmap.manifest.parts["train"] == trained_on and "stream" not in memmap.details:
-            np.save(path := draft.work / f"seen-{number}.npy", units_of([memmap], None)["id"])
-            return SeenUnits(path=path, digest=trained_on)
-    return None
+    if name not in previous.manifest.files or previous.fault(name, deep=True):
+        return None
+    return SeenUnits(path=previous.folder / name, digest=previous.manifest.files[name]["digest"])
+
+
+def has_rows_made_alike(previous: Artifact, memmaps: Mapping[str, Artifact]) -> bool:
+    """Whether the same units would give the rows that it was trained on: the same model, site and tokens."""
+    before = record_of(previous)["sources"]
+    return all(
+        before[site].get(key) == memmap.details["source"].get(key)
+        for site, memmap in memmaps.items()
+        for key in _MAKES_ROWS
+    )
 
 
 def advice(lineage: Mapping[str, Any], changes: Mapping[str, Any], key: str) -> str | None:

@@ -13,6 +13,7 @@ from sae_pipeline.errors import ConfigError
 from sae_pipeline.sae.base import NOT_PER_LATENT, Sae, evened, standardize
 from sae_pipeline.sae.wiring import Wiring
 from sae_pipeline.training.initialization import calibrate
+from sae_pipeline.training.job import Update
 from sae_pipeline.training.normalizer import Normalizer
 
 _FEWEST_ROWS, _FIRINGS_PER_LATENT = 8192, 64
@@ -105,11 +106,11 @@ class WarmStart:
         new_fraction: float,
         old_error: float | None,
         dead_rows: int,
-        coefficient: float | None,
+        update: Update,
     ) -> "WarmStart":
-        """`usage` is on all the data. The least useful latents make way, as far as the new rows need it."""
+        """`usage` is on all the data. The least useful unlabelled latents make way, as far as the new rows need it."""
         if len(new_rows) < 2:
-            return cls(sae, usage, True, coefficient)
+            return cls(sae, usage, True, update.coefficient)
         new = usage if new_fraction == 1 else Usage.of(sae, new_rows)
         if old_error is None:
             old_error = (
@@ -118,10 +119,13 @@ class WarmStart:
         excess = new_fraction * (new.error - _FAMILIAR * max(old_error, 0))
         novelty = max(excess / max(usage.error, 1e-30), 0)  # the share of the error that is due to their kind
         energies = usage.energies + new_fraction * new.energies
+        energies[update.labelled] = torch.inf
         dead = int((energies == 0).sum()) if len(usage.rows) >= dead_rows else 0
         count = max(round(min(novelty, _MOST_REBORN) * sae.latents), dead if novelty else 0)
-        reborn = energies.argsort(stable=True)[: min(count, len(new.rows))].sort().values
-        return cls(sae, usage, True, coefficient, reborn, new)
+        reborn = (
+            energies.argsort(stable=True)[: min(count, len(new.rows), sae.latents - len(update.labelled))].sort().values
+        )
+        return cls(sae, usage, True, update.coefficient, reborn, new)
 
     def normalizer(self, fitted: Normalizer) -> Normalizer:
         decoder = self.sae.W_dec.cpu() * fitted.scale[fitted.wiring.targets]

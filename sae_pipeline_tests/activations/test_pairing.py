@@ -13,7 +13,7 @@ from sae_pipeline.activations.batches.mixture import Mixture
 from sae_pipeline.activations.storage.memmaps import RECORD_KEYS
 from sae_pipeline.activations.storage.paired import PairedRows
 from sae_pipeline.activations.storage.reader import Activations, divided
-from sae_pipeline.errors import ConfigError, DataError
+from sae_pipeline.errors import ConfigError, DataError, StoreError
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.training.step import Trainer
 from sae_pipeline_tests import tiny
@@ -165,7 +165,7 @@ def test_tars_pair_by_the_keys_of_their_records(bench):
         assert_halves_agree(paired(bench, "t/x", "t/y", split=split)[:] * torch.tensor([2.0] * 4 + [1] * 4))
     memmaps = [Artifact(bench.store / "memmaps/t" / site) for site in "xy"]
     del memmaps[1].manifest.files[RECORD_KEYS]
-    with pytest.raises(DataError, match="build --force --select memmaps/t/y"):
+    with pytest.raises(StoreError, match="materialize memmaps/t/y again"):
         PairedRows(memmaps, "train")
 
     write_tar(bench.root / "run/two.tar", {f"{key + 1}.npy": rows for key, rows in values.items()})

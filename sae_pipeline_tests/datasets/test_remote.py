@@ -133,14 +133,15 @@ def test_an_outage_loses_nothing_and_shows_no_secret(text_bench, web, failing):
     path = publish(web.folder) / "0.parquet"
     url = f"{web.url.replace('//', f'//me:{SECRET}@')}/0.parquet?signature={SECRET}"
     before = built(text_bench, path=url)
-    parquet.write_table(pyarrow.table({"text": ["New.", "And more."]}), path)
+    parquet.write_table(pyarrow.table({"text": [tiny.prose(100, 1500), tiny.prose(101, 1500)]}), path)
     web.failure = lambda method, path: 503 if method in failing else None
     with pytest.raises(DataError, match=rf"cannot read {web.url}/0\.parquet .*503") as raised:
         built(text_bench)
     assert contents(text_bench.store / "datasets/text") == before
     assert_no_secret(text_bench, str(raised.value))
     web.failure = lambda method, path: None
-    assert sum(map(len, built(text_bench).values())) == 2
+    assert built(text_bench) != before
+    assert text_bench.manifest("datasets/text")["details"]["units"] == 2
 
 
 def test_a_file_that_changes_after_it_was_listed(text_bench, web):

@@ -64,6 +64,20 @@ def test_a_newcomer_builds_edits_watches_and_cancels(ui, bench):
     page.get_by_text("reports/s/index.html").first.wait_for()
     page.keep("report")
 
+    page.visit("assets/evals/s")
+    page.get_by_text("Plots", exact=True).click()
+    page.get_by_text("FVU", exact=True).first.wait_for()
+    page.keep("evals")
+    for limit, status in ((0.001, dg.DagsterRunStatus.FAILURE), (None, dg.DagsterRunStatus.SUCCESS)):
+        bench.settings["saes"]["s"]["max_fvu"] = limit
+        bench.write()
+        page.visit("assets/evals/s")
+        judged = materialize(page, instance, "Materialize")
+        assert final_status(page, instance, judged) == status
+        checks = instance.all_logs(judged, dg.DagsterEventType.ASSET_CHECK_EVALUATION)
+        verdicts = {each.check_name: each.passed for each in (log.dagster_event.event_specific_data for log in checks)}
+        assert verdicts["max_fvu"] == (limit is None)
+
     bench.settings["saes"]["s"]["rows"] = 2 * 10**8
     bench.write()
     page.visit("asset-groups")
@@ -79,7 +93,7 @@ def test_a_newcomer_builds_edits_watches_and_cancels(ui, bench):
     page.visit("assets/saes/s")
     training = materialize(page, instance, "Materialize")
     page.visit(f"runs/{training}")
-    page.get_by_text(re.compile(r"Training: \d+% of .* left")).first.wait_for()
+    page.get_by_text(re.compile(r"step [\d,]+, about .* left")).first.wait_for()
     page.keep("run")
     page.until(lambda: instance.all_logs(training, dg.DagsterEventType.ASSET_OBSERVATION))
     page.visit("assets/saes/s")

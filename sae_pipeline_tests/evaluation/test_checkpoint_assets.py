@@ -149,5 +149,5 @@ def test_one_name_goes_from_a_checkpoint_to_a_training_and_back(array_bench):
         array_bench.settings["saes"]["s"] = settings
         assert "reports/s" in array_bench.build()
     versions = json.loads((array_bench.store / "saes/s/lineage.json").read_text())["versions"]
-    assert [each["how"] for each in versions] == ["imported", "trained", "imported", "continued"]
-    assert "recipe" in array_bench.manifest("saes/s")["inputs"]
+    assert [each["how"] for each in versions] == ["imported", "trained"]
+    assert array_bench.manifest("saes/s")["work"]["computed"] == 0

@@ -43,7 +43,7 @@ def test_they_win_over_generated_ones(text_bench):
     text_bench.build()
     before = open_features(text_bench.store / "features/s")
     file = text_bench.root / "s.labels.yaml"
-    file.write_bytes('# mine\r\n3: café # sure\r\n"#4": {note: odd}\r\n#5: hidden\r\n6: 1984\r\n'.encode("utf-16"))
+    file.write_bytes('# mine\r\n3: café  # sure\r\n"#4": {note: odd}\r\n#5: hidden\r\n6: 1984\r\n'.encode("utf-16"))
     assert list(make_plan(text_bench.pipeline()).reasons) == ["labels/s", "reports/s"]
     assert text_bench.build() == ["labels/s", "reports/s"]
     after, manifest = open_features(text_bench.store / "features/s"), text_bench.manifest("labels/s")
@@ -56,7 +56,9 @@ def test_they_win_over_generated_ones(text_bench):
     assert manifest["work"]["computed"] == 0
     assert "the line of #5 is a comment" in manifest["warnings"][0]
     ids = [before[number].id for number in (3, 4, 6)]
-    assert file.read_text() == "# mine\n3@{}: café # sure\n4@{}: {{note: odd}}\n#5: hidden\n6@{}: 1984\n".format(*ids)
+    assert file.read_text(
+        "utf-16"
+    ) == "# mine\n3@{}: café  # sure\n4@{}: {{note: odd}}\n#5: hidden\n6@{}: 1984\n".format(*ids)
     assert not make_plan(text_bench.pipeline()).reasons
 
 
@@ -126,7 +128,7 @@ def test_a_feature_that_comes_back_gets_its_label_back():
         ("- sarcasm", "expected a feature's number and its label"),
         ("sarcasm: 3", "'sarcasm' is no feature's number"),
         ("3: {lable: x}", "3.lable: unknown key. Did you mean 'label'"),
-        ("3: #hashtags", "3 has no label"),
+        ("3:", "3 has no label"),
         ("3: a\n3: b", "the key 3 is repeated"),
         ("3: a\n'#3': b", "are the same feature"),
     ],

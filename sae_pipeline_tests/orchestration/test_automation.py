@@ -43,7 +43,8 @@ class Lab:
         """Carries out the last request, and says whether it succeeded."""
         options = {"asset_selection": self.request.asset_selection, "tags": self.request.tags, "raise_on_error": False}
         job = self.definitions.resolve_job_def("sae_pipeline")
-        return job.execute_in_process(instance=self.instance, **options).success
+        self.result = job.execute_in_process(instance=self.instance, **options)
+        return self.result.success
 
     def record(self, status, automatic=True):
         """Adds the last request to the history, without doing its work."""
@@ -138,6 +139,22 @@ def test_a_cancelled_run_is_not_launched_again_until_something_changes(lab, monk
     assert lab.tick() == PIXEL_KEYS
 
 
+@pytest.mark.parametrize("has_history", [True, False])
+@pytest.mark.parametrize("status", [Status.CANCELED, Status.FAILURE])
+def test_a_later_run_by_hand_ends_a_hold(lab, status, has_history):
+    lab.edit("schedule", max_attempts=1)
+    lab.add_image()
+    lab.tick()
+    lab.record(status)
+    assert "materialize it by hand" in lab.tick()
+    if has_history:
+        lab.request = dg.RunRequest(asset_selection=[dg.AssetKey(key.split("/")) for key in PIXEL_KEYS[:5]])
+        assert lab.run()
+    else:
+        lab.bench.build("saes")
+    assert lab.tick() == PIXEL_KEYS[5:]
+
+
 @pytest.mark.parametrize("mount_point_stays", [False, True])
 def test_a_vanished_folder_is_an_error_that_holds_up_only_its_own_assets(lab, mount_point_stays):
     shutil.rmtree(lab.bench.root / "images")
@@ -185,10 +202,12 @@ def test_a_new_or_tighter_threshold_is_judged_with_no_retraining(lab, reloaded):
         lab.edit("saes", s={"data": "px/patches", **SAE, "max_fvu": limit})
         if reloaded and limit:
             lab.definitions = load_definitions(lab.bench.file)
-        if limit or reloaded:
-            assert lab.tick() == ["evals/s"]
-            assert lab.request.tags[automation.REASON] == "evals/s: its thresholds changed"
-            assert lab.run() == passes
+        assert lab.tick() == ["evals/s"]
+        assert lab.request.tags[automation.REASON] == "evals/s: its thresholds changed"
+        assert lab.run() == passes
+        assert [each.passed for each in lab.result.get_asset_check_evaluations() if each.check_name == "max_fvu"] == [
+            passes
+        ]
         assert lab.tick().startswith("Everything is up to date" if passes else "evals/s fails a check")
     assert versions(lab.bench) == before
 

@@ -88,11 +88,10 @@ def test_a_notebooks_global_torch_settings_change_nothing(image_bench):
         assert not torch.is_grad_enabled()
 
 
-def test_a_project_edited_between_steps_is_put_right_by_the_next_run(bench, caplog):
+def test_a_project_edited_between_steps_is_put_right_by_the_next_run(bench):
     with_pixels(bench).build("datasets")
     bench.settings["datasets"]["images"]["val_fraction"] = 0.5
-    for key in PIXEL_KEYS[2:5]:
-        bench.materialize(key)
-    assert "datasets/images was built with other settings" in caplog.text
+    with pytest.raises(StoreError, match="datasets/images is older than the project file: val_fraction changed"):
+        bench.materialize("shards/px")
     assert bench.build("saes") == PIXEL_KEYS[1:5]
     assert_equals_a_clean_build(bench)

@@ -6,9 +6,10 @@ import pytest
 from pyarrow import parquet
 
 from sae_pipeline.datasets import sampling
+from sae_pipeline.errors import StoreError
 from sae_pipeline.identities import Identities
 from sae_pipeline.models import timing
-from sae_pipeline.pipeline import printout
+from sae_pipeline.pipeline import disk, printout
 from sae_pipeline.pipeline.plan import make_plan
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, stamps, with_pixels
@@ -122,7 +123,8 @@ def test_measuring_gives_the_tokens_and_the_disk_and_writes_nothing(text_bench, 
 
 
 def test_a_build_that_the_disk_cannot_hold_names_the_setting(text_bench, monkeypatch):
-    monkeypatch.setattr(printout, "free_disk", lambda plan: 100_000)
+    monkeypatch.setattr(disk, "free_disk", lambda plan: 100_000)
     plan = make_plan(text_bench.pipeline())
     assert "Device memory: about" in "".join(printout.plan_lines(plan, plan.estimates()))
-    assert "activations.lm takes the most: set `cache: false`" in "".join(plan.errors.values())
+    with pytest.raises(StoreError, match=r"activations\.lm takes the most: set `cache: false`"):
+        disk.check_disk(plan, plan.estimates(), plan.reasons)

@@ -1,12 +1,11 @@
 """What a release stored opens, whole, in every later one."""
 
 import json
-import tarfile
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
@@ -17,9 +16,12 @@ from sae_pipeline.pipeline.plan import make_plan
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.training.sparsity import SparsityController
 from sae_pipeline_tests import tiny
-from sae_pipeline_tests.datasets.contents import built, contents, paths
+from sae_pipeline_tests.datasets.contents import built
 from sae_pipeline_tests.releases.archives import thawed
 from sae_pipeline_tests.releases.freezing import readings
+from sae_pipeline_tests.workbench import Workbench
+
+UP_TO_SAES = ("files/", "datasets/", "shards/", "memmaps/", "saes/")
 
 
 @pytest.fixture(params=["format-1", "rules-2", "features-1", "release-2"])
@@ -28,7 +30,7 @@ def released(request, bench):
 
 
 @pytest.fixture(params=["format-1", "rules-2"])
-def first_recipe(request, bench):
+def before_features(request, bench):
     return thawed(request.param, bench)
 
 
@@ -43,20 +45,66 @@ def test_readers_give_what_they_gave(released):
     torch.testing.assert_close(readings(released.store), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_nothing_is_built_again_and_an_interrupted_training_resumes(released):
-    assert released.build("saes") == ["saes/unfinished"]
-    assert released.manifest("saes/unfinished")["details"]["training"]["resumed_from_step"] == 20
+def test_no_sae_is_trained_again(released):
+    del released.settings["saes"]["unfinished"]
+    # The first release did not keep the keys of imported records. Converting them again changes no row.
+    lacking = set() if (released.store / "features").exists() else {"memmaps/tars/x"}
+    planned = {key for key in make_plan(released.pipeline()).reasons if key.startswith(UP_TO_SAES)}
+    assert planned == set(released.build("saes")) == lacking
     assert released.build("saes") == []
 
 
-def test_evaluating_again_adds_metrics_and_changes_no_sound_one(first_recipe):
+@pytest.mark.parametrize("name", ["features-1", "release-2"])
+def test_an_interrupted_training_resumes(bench, name):
+    assert thawed(name, bench).build("saes") == ["saes/unfinished"]
+    assert bench.manifest("saes/unfinished")["details"]["training"]["resumed_from_step"] == 20
+
+
+def test_an_interrupted_training_of_the_first_release_still_opens(first, caplog):
+    first.build("saes")
+    (aside,) = first.store.glob(".aside/saes/unfinished/*/checkpoints/step-*")
+    assert str(aside) in caplog.text
+    assert load_sae(aside).metadata["step"] == 20
+
+
+def test_the_second_releases_reports_and_labels_stand(bench):
+    saes = thawed("release-2", bench).settings["saes"]
+    bench.settings["saes"] = {name: saes[name] for name in ("living", "diff")}
+    (bench.root / "gpt2/eval_results.json").touch()
+    assert bench.build() == []
+    (bench.root / "gpt2/eval_results.json").write_text("{}")
+    bench.materialize("files/text", Runtime(force=True))
+    assert bench.build() == []
+    assert load_sae(bench.store / "saes/living").attach().codes("kalo mine").any()
+
+
+@pytest.mark.parametrize("name", ["faults-1"])
+def test_only_saes_on_wrong_rows_are_trained_again(bench, name):
+    wrong = {f"saes/{each}" for each in thawed(name, bench).settings["saes"]} - {"saes/sound"}
+    assert {key for key in make_plan(bench.pipeline()).reasons if key.startswith("saes/")} == wrong
+    assert {key for key in bench.build("saes") if key.startswith("saes/")} == wrong
+    assert all(bench.manifest(key)["work"]["computed"] for key in wrong)
+    assert bench.build("saes") == []
+
+
+def test_new_data_gives_what_a_new_store_would(released, tmp_path):
+    del released.settings["saes"]
+    tiny.write_texts(released.root / "text", range(50, 56), size=20_000)
+    (released.root / "text/README.md").write_text("A card.")
+    (released.root / "text/a.jsonl").write_text('{"text": "<|endoftext|>A record."}')
+    fresh = Workbench(shutil.copytree(released.root, tmp_path / "fresh", ignore=shutil.ignore_patterns("artifacts")))
+    fresh.settings = released.settings
+    assert built(released) == built(fresh)
+
+
+def test_evaluating_again_adds_metrics_and_changes_no_sound_one(before_features):
     def metrics():
-        found = json.loads((first_recipe.store / "evals/text/metrics.json").read_text())
+        found = json.loads((before_features.store / "evals/text/metrics.json").read_text())
         return {key: value for key, value in found.items() if isinstance(value, float)}
 
     before = metrics()
-    assert first_recipe.materialize("evals/text").reason == "stage changed"
-    first_recipe.materialize("reports/text")
+    assert before_features.materialize("evals/text").reason == "stage changed"
+    before_features.materialize("reports/text")
     assert "fvu_typical" in metrics().keys() - before.keys()
     # Those releases gave this ratio even where ablation lowered the cross-entropy, as it does in a random model.
     assert before["ce_ablated"] < before["ce_clean"]
@@ -65,48 +113,12 @@ def test_evaluating_again_adds_metrics_and_changes_no_sound_one(first_recipe):
     assert {key: metrics()[key] for key in before} == pytest.approx(before, rel=1e-3)
 
 
-def test_an_earlier_recipe_stays_until_the_weights_must_change_anyway(first_recipe):
-    def recipe(name):
-        return first_recipe.manifest(f"saes/{name}")["inputs"].get("recipe")
-
-    assert any(notice.startswith("saes/text was built by an") for notice in make_plan(first_recipe.pipeline()).notices)
-    first_recipe.build("saes")
-    assert recipe("text") is recipe("unfinished") is None
-    first_recipe.materialize("saes/unfinished", Runtime(force=True))
-    assert recipe("unfinished") == "2"
-    assert first_recipe.build("saes") == []
-    tiny.write_texts(first_recipe.root / "text", range(50, 56), size=200)
-    assert "saes/text" in first_recipe.build("saes")
-    assert recipe("text") == "2"
-
-
 def test_the_sparsity_controller_saves_its_state_under_the_released_names(released):
     assert set(SparsityController(load_sae(released.store / "saes/text"), "cpu").state()) == {"coefficient", "steering"}
 
 
-def test_new_data_follows_the_rules_that_a_dataset_was_built_by(first):
-    notices = make_plan(first.pipeline()).notices
-    assert any(notice.startswith("datasets/text was built by an earlier release") for notice in notices)
-    before = contents(first.store / "datasets/text")
-    tiny.write_texts(first.root / "text", [50], size=200)
-    after = built(first)
-    assert {split: [pair for pair in pairs if pair[0] != "text050.txt"] for split, pairs in after.items()} == before
-    assert first.manifest("datasets/text")["work"]["reused"] == len(before["train"] + before["val"])
-    first.build("datasets", Runtime(force=True))
-    assert first.manifest("datasets/text")["inputs"]["rules"] == "2"
-
-
-def test_a_card_that_the_first_release_read_stays_and_is_named(first):
-    (first.root / "text/README.md").write_text("A card.")
-    (first.root / "text/a.jsonl").write_text('{"text": "A record."}')
-    assert "README.md" in paths(built(first))
-    assert "read as data, as the first release did" in first.manifest("files/text")["warnings"][0]
-    first.build("datasets", Runtime(force=True))
-    assert "README.md" not in paths(built(first))
-
-
-def test_export_gives_saelens_the_hook_name_that_the_release_did_not(first_recipe, tmp_path):
-    checkpoint, exported = first_recipe.store / "saes/text", tmp_path / "exported"
+def test_export_gives_saelens_the_hook_name_that_the_release_did_not(before_features, tmp_path):
+    checkpoint, exported = before_features.store / "saes/text", tmp_path / "exported"
     CliRunner().invoke(app, ["export", str(checkpoint), str(exported), "--format", "saelens"], catch_exceptions=False)
     before, after = (json.loads((each / "cfg.json").read_text())["metadata"] for each in (checkpoint, exported))
     assert after["hook_name"] == f"blocks.{before['hook_name'].rpartition('.')[2]}.hook_resid_post"

@@ -43,7 +43,7 @@ def dense_loss(config, p, x, target, weights):
         case "batchtopk":
             return error(over_batch)
         case "matryoshka":
-            return sum(error(over_batch * (torch.arange(LATENTS) < end).to(x.device)) for end in (2, 6, 14, 30, 64)) / 5
+            return matryoshka_loss(p, over_batch, target, weights)
         case "nested_topk":
             shares = (3, 2, 1) if config.weighting == "reverse" else (1, 1, 1)
             return sum(share * error(keep_top(pre, K << n)) for n, share in enumerate(shares)) / sum(shares)
@@ -55,6 +55,19 @@ def dense_loss(config, p, x, target, weights):
     step = step_with_kernel(pre, p["threshold"])
     codes = pre * step.detach() + p["threshold"].detach() * (step - step.detach())
     return error(codes) + COEFFICIENT * step.sum(1).mean()
+
+
+def matryoshka_loss(p, codes, target, weights):
+    """A group learns from the prefix that it ends, and from the whole. The bias and the skip go with the first."""
+    parts = [codes[:, start:end] @ p["W_dec"][start:end] for start, end in pairwise((0, 2, 6, 14, 30, 64))]
+    parts[0] = parts[0] + p["b_dec"] - target
+    residuals = [sum(part.detach() for part in parts[:last]) + parts[last] for last in range(4)] + [sum(parts)]
+    return sum(residual.square().sum(1) @ weights for residual in residuals) / 5
+
+
+def batch(x, target, weights):
+    places = torch.arange(LATENTS, device=x.device)
+    return Batch(x, target, weights, x.new_tensor(COEFFICIENT), capacity=ROWS * LATENTS, places=places)
 
 
 def random_sae(config, device, wiring=None):
@@ -104,7 +117,7 @@ def test_sparse_gradients_equal_dense_autograds(settings, mode):
         each.to(device) for each in (torch.randn(ROWS, WIDTH), torch.randn(ROWS, WIDTH), torch.rand(ROWS) / ROWS)
     )
 
-    loss = sae.loss(Batch(x, target, weights, torch.tensor(COEFFICIENT, device=device), capacity=ROWS * LATENTS))
+    loss = sae.loss(batch(x, target, weights))
     expected = dense_loss(config, reference, x.double(), target.double(), weights.double())
     loss.total.backward()
     expected.backward()
@@ -126,7 +139,7 @@ def test_a_skip_transcoders_gradients_equal_dense_autograds(architecture, mode):
     )
 
     left = ops.less_product(y, x, sae.W_skip)
-    sae.loss(Batch(x, left, weights, x.new_tensor(COEFFICIENT), capacity=ROWS * LATENTS)).total.backward()
+    sae.loss(batch(x, left, weights)).total.backward()
     dense_loss(config, p, x.double(), y.double() - x.double() @ p["W_skip"].T, weights.double()).backward()
     assert p["W_skip"].grad.any()
     assert_same_gradients(sae, deferred, p)

@@ -8,6 +8,7 @@ import pytest
 from filelock import Timeout
 
 from sae_pipeline.errors import StoreError
+from sae_pipeline.store import retention
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.manifest import Manifest, NewerFormatError
@@ -25,6 +26,7 @@ def publish(store, text):
     with Draft(store, Manifest(KEY, text, {}, {})) as draft:
         (draft.folder / "data").write_text(text)
         draft.publish().close()
+    retention.prune(store, KEY, retention.newest_earlier(store, KEY, 1))
 
 
 def versions(store):
@@ -79,12 +81,12 @@ def test_a_copy_stands_alone(store, tmp_path, symlinks):
 def test_a_newer_format_is_refused_and_never_built_over(store, tmp_path):
     publish(store, "1")
     path = store.path(KEY) / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
-    with pytest.raises(NewerFormatError, match=r"has format 2.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
+    with pytest.raises(NewerFormatError, match=r"has format 3.*Upgrade"):
         publish(store, "2")
-    (store.root / ".store.json").write_text('{"format": 2}')
+    (store.root / ".store.json").write_text('{"format": 3}')
     with pytest.raises(NewerFormatError):
-        store.mark(tmp_path)
+        store.mark(tmp_path / "sae.yaml")
 
 
 def test_damage_is_named(store):

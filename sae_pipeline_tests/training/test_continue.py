@@ -207,7 +207,7 @@ def test_a_damaged_update_is_made_again_with_its_ids(living):
 def test_it_says_when_retraining_is_better(living):
     living.settings["saes"]["s"]["rows"] = 128 * 100
     living.build("saes")
-    np.save(living.root / "rows.npy", tiny.planted_rows(8192, seed=5)[0])
+    np.save(living.root / "rows.npy", 1.01 * ROWS[:8192])
     living.build("saes")
     passed, note = living.checks("saes/s")["worth_continuing"]
     assert not passed

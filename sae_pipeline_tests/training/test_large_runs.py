@@ -14,6 +14,7 @@ from sae_pipeline import runtime
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.models.adapter import ModelSpec
 from sae_pipeline.pipeline import devices
+from sae_pipeline.runtime import Runtime
 from sae_pipeline.sae import tensor_files
 from sae_pipeline.training.ranks import Ranks
 from sae_pipeline_tests import tiny
@@ -105,3 +106,6 @@ def test_weights_and_biases_offline(text_bench, monkeypatch):
     runs = [path.read_bytes() for path in text_bench.root.glob("wandb/offline-run-*/*.wandb")]
     assert sorted((b"s__k3" in run, b"s__k5" in run) for run in runs) == [(False, True), (True, False)]
     assert all(run.count(b"dead_fraction") >= 10 and b"features" in run for run in runs)
+    text_bench.materialize("saes/s__k3", Runtime(force=True))
+    wandb.teardown()
+    assert len({path.name for path in text_bench.root.glob("wandb/offline-run-*/*.wandb")}) == 3

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from sae_pipeline import load_sae, open_features
 from sae_pipeline.config.saes import ARCHITECTURES, Training
-from sae_pipeline.errors import ConfigError
+from sae_pipeline.errors import ConfigError, TrainingError
 from sae_pipeline.sae.checkpoint import read_sae, save_sae
 from sae_pipeline.sae.wiring import Wiring
 from sae_pipeline.training.step import Trainer
@@ -185,7 +185,7 @@ def test_both_families_resume_to_the_same_bytes_whoever_shares_their_pass(
         assert text_bench.manifest(f"saes/{name}")["details"]["training"]["resumed_from_step"] > 0
 
 
-def test_a_transcoder_continues_under_its_numbers(bench):
+def test_a_transcoder_continues_under_its_numbers(bench, caplog):
     sae = {
         "data": "a/x",
         "target": "a/y",
@@ -208,8 +208,9 @@ def test_a_transcoder_continues_under_its_numbers(bench):
     assert after < 1.03 * before
 
     np.save(bench.root / "y.npy", -Y[:17408])
-    bench.build("saes")
-    assert load_sae(bench.store / "saes/s").metadata["lineage"]["new_fraction"] == 1
+    with caplog.at_level("INFO", "sae_pipeline"), pytest.raises(TrainingError, match="so that one stays"):
+        bench.build("saes")
+    assert "100.0% of the rows are new to it" in caplog.text
 
 
 @pytest.mark.gpu

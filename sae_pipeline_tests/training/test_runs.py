@@ -139,11 +139,10 @@ def test_a_training_that_was_set_aside_is_taken_up_when_its_settings_return(arra
     assert_resumes_exactly(array_bench, caplog, 70)
 
 
-def test_forcing_sets_an_unfinished_training_aside_too(array_bench, monkeypatch, caplog):
+def test_forcing_resumes_an_unfinished_training_too(array_bench, monkeypatch):
     interrupt(array_bench, monkeypatch)
     array_bench.materialize("saes/s", Runtime(force=True))
-    assert "at step 70, since the build is forced" in caplog.text
-    assert array_bench.manifest("saes/s")["work"]["reused"] == 0
+    assert array_bench.manifest("saes/s")["details"]["training"]["resumed_from_step"] == 70
 
 
 @pytest.mark.parametrize(
@@ -194,8 +193,8 @@ def test_old_state_is_never_resumed(array_bench, monkeypatch, change):
     elif change == "data":
         np.save(array_bench.root / "rows.npy", tiny.planted_rows(8192, seed=1)[0])
     else:
-        (state,) = array_bench.store.glob(".work/**/state.safetensors")
-        state.write_bytes(state.read_bytes()[:-1] + b"\x7f")
+        for state in array_bench.store.glob(".work/**/state.safetensors"):
+            state.write_bytes(state.read_bytes()[:-1] + b"\x7f")
     array_bench.build("saes")
     assert array_bench.manifest("saes/s")["work"]["reused"] == 0
 

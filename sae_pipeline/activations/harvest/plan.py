@@ -26,7 +26,6 @@ from sae_pipeline.models.provenance import Provenance
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.store import units
 from sae_pipeline.store.digests import fingerprint
-from sae_pipeline.store.manifest import RULES
 from sae_pipeline.store.store import Store
 from sae_pipeline.store.units import Table
 
@@ -186,10 +185,9 @@ def _counts(batcher: InputBatcher, layout: Layout, earlier: Table | None) -> np.
         return int(counts[unit])
 
     config, manifest = spec.config, batcher.dataset.artifact.manifest
-    share, inside, item_rows = manifest.details["val_share"], pool_of(batcher.dataset, _tokens_needed(batcher)), None
-    if RULES in manifest.inputs or config.is_streamed:
-        item_rows = 1 if config.positions in ("class", "pooled") else layout.positions or spec.text["context"] - 1
-        item_rows = min(item_rows, config.sample_positions or item_rows) * layout.timesteps
+    share, inside = manifest.details["val_share"], pool_of(batcher.dataset, _tokens_needed(batcher))
+    item_rows = 1 if config.positions in ("class", "pooled") else layout.positions or spec.text["context"] - 1
+    item_rows = min(item_rows, config.sample_positions or item_rows) * layout.timesteps
     if len(inside) < len(table) and manifest.details.get("split_by_file"):
         share = float(table["split"][inside].mean())
     taken, sample = np.zeros(len(table), np.int64), None if config.cache else config.sample_rows or STREAM_ROWS

@@ -22,23 +22,22 @@ from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import fingerprint, stamp
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.listing import read_listing
-from sae_pipeline.store.manifest import RULES
 from sae_pipeline.store.origins import ORIGIN, write_origins
 from sae_pipeline.store.segments import Collection
 
 
-def block_starts(items: int, positions: int, first_rules: bool) -> NDArray[np.int64]:
+def block_starts(items: int, positions: int) -> NDArray[np.int64]:
     """Each unit's first item, followed by the number of items.
 
     Blocks grow with their place in the array, so that a small one has many and appending rows moves none.
     """
 
     def size(place: int) -> int:
-        return 1 << (min(max(place // (256 if first_rules else 64), 1), max(1024 // positions, 1)).bit_length() - 1)
+        return 1 << (min(max(place // 64, 1), max(1024 // positions, 1)).bit_length() - 1)
 
     starts = [0]
     while starts[-1] < items:
-        starts.append(min(starts[-1] + size(items if first_rules else starts[-1]), items))
+        starts.append(min(starts[-1] + size(starts[-1]), items))
     return np.array(starts)
 
 
@@ -57,8 +56,8 @@ def import_array(draft: Draft, config: ArraySet, site: str, root: Path, files: A
     file = find_array(path, config.arrays[site].tensor)
     seen = stamp(path.stat())
     items, positions, width = file.shape[0], math.prod(file.shape[1:-1]), file.shape[-1]
-    first_rules, array = RULES not in manifest.inputs, file.map()
-    starts = block_starts(items, positions, first_rules)
+    array = file.map()
+    starts = block_starts(items, positions)
     firsts, lengths = starts[:-1], np.diff(starts)
 
     def block_of(unit: int) -> NDArray[Any]:
@@ -68,7 +67,7 @@ def import_array(draft: Draft, config: ArraySet, site: str, root: Path, files: A
 
     blocks = (_finite(block_of(unit), file, firsts[unit] * positions) for unit in progress.track(range(len(firsts))))
     ids = [units.unit_id(block.data) for block in blocks]
-    table = units.new_table(units.number_repeats(np.array(ids if first_rules else _split_by_place(ids), units.ID)))
+    table = units.new_table(units.number_repeats(np.array(_split_by_place(ids), units.ID)))
     table["count"], table["offset"] = lengths * positions, firsts * positions
     manifest.warnings += units.assign_splits(table, config.val_fraction, str(path))
     producer = fingerprint(manifest.inputs["stage"], file.dtype, file.shape[1:], config.normalized)

@@ -138,10 +138,6 @@ def _obstacle(one: Provenance, other: Provenance) -> str | None:
 
 
 def _by_record(first: Activations, second: Activations) -> tuple[_Rows, _Rows]:
-    for each in (first, second):
-        if RECORD_KEYS not in (manifest := each._artifact.manifest).files:
-            fix = f"Run `sae-pipeline build --force --select {manifest.key}`, which retrains nothing"
-            _refuse(first, second, f"an earlier release did not keep the keys of their records. {fix}")
     one, other = (np.load(each._artifact.checked(RECORD_KEYS))[each._units] for each in (first, second))
     if len(np.unique(one)) < len(one) or not np.array_equal(np.sort(one), np.sort(other)):
         _refuse(first, second, "their tars do not hold the same records, each once. Give every record both members")

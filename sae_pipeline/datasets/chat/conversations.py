@@ -29,7 +29,7 @@ def chat_item(ids: Any, roles: Any, context: int | None = None) -> Item:
 
 class ChatDecoder(TokenDecoder):
     def __init__(self, config: ChatDataset, tokenizer: Pretrained, workers: int) -> None:
-        super().__init__(config.context, tokenizer, workers, first_rules=False)
+        super().__init__(config.context, tokenizer, workers)
         self._config = config
 
     @cached_property

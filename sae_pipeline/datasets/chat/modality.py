@@ -27,7 +27,7 @@ _HEADER, _LENGTH = 12, 4
 class Chat(Text):
     is_running_text = False
 
-    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int, first_rules: bool) -> Decoder:
+    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
         assert tokenizer is not None
         return ChatDecoder(config, tokenizer, workers)
 

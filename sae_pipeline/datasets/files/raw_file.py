@@ -40,8 +40,6 @@ class _LocalFile(RawFile):
     def __init__(self, listed: ListedFile, folder: "RawFolder") -> None:
         super().__init__(listed)
         self._path, self._stamp = listed.locate(folder.files.roots), folder.stamps.get(listed.digest)
-        if folder.first_rules and self._path in folder.files.roots.values() and not folder.files.accepts(listed.path):
-            self.form = self.compression = ""  # the first release read any file that `path` named as plain text
 
     def __str__(self) -> str:
         return str(self._path)
@@ -90,8 +88,8 @@ class _RemoteFile(RawFile):
 class RawFolder:
     """All the roots of a dataset."""
 
-    def __init__(self, scanner: Scanner, first_rules: bool) -> None:
-        self.files, self._remotes, self.first_rules = scanner.files, scanner.remotes, first_rules
+    def __init__(self, scanner: Scanner) -> None:
+        self.files, self._remotes = scanner.files, scanner.remotes
         self.stamps = scanner.stamps(_SMALL)
 
     def file(self, listed: ListedFile) -> RawFile:

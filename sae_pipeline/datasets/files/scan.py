@@ -56,6 +56,10 @@ class Scanner:
         self._selections = {label: Selection(files, label) for label in (*files.roots, *files.urls)}
         self._cache = store.cache(f"{cache_name}.v1.jsonl")
 
+    def of(self, files: RawFiles) -> "Scanner":
+        """One that only looks, at other files of the same folders, and shares the hashes."""
+        return Scanner(self._store, self._name, files, read_only=True)
+
     def survey(self, read_at_most: int = 0) -> Scan:
         """Looks without writing. It hashes changed files up to a number of bytes, and then gives up on `digest`."""
         modes = [selection.mode for selection in self._selections.values()]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from sae_pipeline.config import suffixes
 from sae_pipeline.config.globs import glob_enters, glob_matches, matching_filter
@@ -51,6 +51,8 @@ class Selection:
         self.every_format |= self._is_asked or self.label in self.files.urls
 
     def enters(self, folder: str) -> bool:
+        if self.files.subfolders is not None:
+            return folder.rstrip("/") in self.files.subfolders
         excluded = matching_filter(self.files.exclude, folder.rstrip("/"))
         return not excluded and (not self._pattern or glob_enters(self._pattern, folder))
 
@@ -95,7 +97,7 @@ class Selection:
         has_first_choice = any(first_choice for _, first_choice in self._data)
         every_format = self.every_format or (bool(self._data) and not has_first_choice)
         forms = {form for form, first_choice in self._data if first_choice or every_format}
-        beside_records = not forms.isdisjoint(suffixes.RECORDS) and not self.files.cards_are_data
+        beside_records = not forms.isdisjoint(suffixes.RECORDS)
         skips_cards = self._has_cards and bool(forms) and (beside_records or not has_first_choice)
         skips_tables = suffixes.TAR in forms and not forms.isdisjoint(suffixes.TABLES) and not self._is_asked
         return Selection(self.files, self.label, every_format, skips_cards, skips_tables)
@@ -111,14 +113,6 @@ class Selection:
             found.append(
                 f"{where} also holds files that are not read, such as {', '.join(self._unasked.values())}. "
                 f"To read them too, set `include: [{patterns}]`. To end this warning, name them in `exclude`."
-            )
-        if (
-            self._has_cards
-            and not self.skips_cards
-            and replace(self, files=replace(self.files, cards_are_data=False)).settled().skips_cards
-        ):
-            found.append(
-                f"{where}: its README or the like is read as data, as the first release did. `exclude` ends that."
             )
         if self.files.formats and (ignored := self._ignored.total()) > self._taken_size:
             largest = ", ".join(f"{suffix} ({format_bytes(size)})" for suffix, size in self._ignored.most_common(5))

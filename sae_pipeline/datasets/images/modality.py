@@ -27,7 +27,7 @@ class Images(Modality):
     has_pictures = True
     input_dimensions = 3
 
-    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int, first_rules: bool) -> Decoder:
+    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
         return ImageDecoder(config, workers)
 
     def parse(self, stored: NDArray[np.uint8], sizes: list[int]) -> Item:

@@ -20,9 +20,9 @@ class Text(Modality):
     has_tokens = is_running_text = True
     precision_items = batches_per_group = 8
 
-    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int, first_rules: bool) -> Decoder:
+    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
         assert tokenizer is not None
-        return TextDecoder(config, tokenizer, workers, first_rules)
+        return TextDecoder(config, tokenizer, workers)
 
     def parse(self, stored: NDArray[np.uint8], sizes: list[int]) -> Item:
         return stored[4:].view("<i4")

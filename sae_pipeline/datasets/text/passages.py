@@ -20,16 +20,16 @@ def shortest_passage(context: int) -> int:
     return max(8192, 32 * context)
 
 
-def cut_passages(blocks: Iterable[str], shortest: int, first_rules: bool = False) -> Iterator[bytes]:
+def cut_passages(blocks: Iterable[str], shortest: int) -> Iterator[bytes]:
     """UTF-8 passages that do not depend on how the text is divided into blocks."""
     longest = shortest * _LONGEST_OVER_SHORTEST
     text, start = b"", 0
     for block in blocks:
         text, start = text[start:] + block.encode("utf-8", "ignore"), 0
         while len(text) - start >= longest + _LOOKAHEAD:
-            yield text[start : (start := _next_cut(text, start, shortest, longest, first_rules))]
+            yield text[start : (start := _next_cut(text, start, shortest, longest))]
     while start < len(text):
-        yield text[start : (start := _next_cut(text, start, shortest, longest, first_rules))]
+        yield text[start : (start := _next_cut(text, start, shortest, longest))]
 
 
 def _earliest_cut(text: bytes, start: int, shortest: int, limit: int) -> int:
@@ -41,11 +41,11 @@ def _earliest_cut(text: bytes, start: int, shortest: int, limit: int) -> int:
     return min(end, limit)
 
 
-def _next_cut(text: bytes, start: int, shortest: int, longest: int, first_rules: bool) -> int:
+def _next_cut(text: bytes, start: int, shortest: int, longest: int) -> int:
     if len(text) - start <= shortest:
         return len(text)
     limit = start + longest
-    earliest = start + shortest if first_rules else _earliest_cut(text, start, shortest, limit)
+    earliest = _earliest_cut(text, start, shortest, limit)
     line_start = max(start, text.rfind(b"\n", start, earliest) + 1)
     while (end := text.find(b"\n", max(line_start, earliest), limit)) >= 0:
         line = text[line_start:end].rstrip()
@@ -55,11 +55,10 @@ def _next_cut(text: bytes, start: int, shortest: int, longest: int, first_rules:
         line_start = end + 1
     if len(text) < limit + _LOOKAHEAD:
         return len(text)
-    for gap in (rb"\S\n", rb"\S\s") if first_rules else (rb"\S\n", rb"\S\s", _SENTENCE_END):
+    for gap in (rb"\S\n", rb"\S\s", _SENTENCE_END):
         if ends := [match.end() - 1 for match in re.compile(gap).finditer(text, start + shortest, limit)]:
             return min(reversed(ends), key=lambda end: zlib.crc32(text[end - 32 : end]))
-    if not first_rules:
-        limit = _least_hash(text, start + shortest, limit)
+    limit = _least_hash(text, start + shortest, limit)
     while text[limit] & 0xC0 == 0x80:  # inside a character
         limit -= 1
     return limit

@@ -22,7 +22,7 @@ from sae_pipeline.store.units import unit_id
 class Prompts(Modality):
     probe_items = 1
 
-    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int, first_rules: bool) -> Decoder:
+    def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
         return PromptDecoder(config)
 
     def parse(self, stored: NDArray[np.uint8], sizes: list[int]) -> Item:

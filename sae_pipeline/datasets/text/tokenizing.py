@@ -11,9 +11,9 @@ from sae_pipeline.pretrained import Pretrained, Template, vocabulary_digest
 class TokenDecoder(Decoder):
     batch_pieces = 4096
 
-    def __init__(self, context: int, tokenizer: Pretrained, workers: int, first_rules: bool) -> None:
+    def __init__(self, context: int, tokenizer: Pretrained, workers: int) -> None:
         os.environ.setdefault("RAYON_NUM_THREADS", str(workers))
-        self._context, self._pretrained, self._first_rules = context, tokenizer, first_rules
+        self._context, self._pretrained = context, tokenizer
         self.batch_bytes = workers << 19
 
     @cached_property
@@ -22,7 +22,7 @@ class TokenDecoder(Decoder):
 
     @cached_property
     def _template(self) -> Template:
-        return Template.of(self._tokenizer, added_are_special=not self._first_rules)
+        return Template.of(self._tokenizer)
 
     def details(self) -> dict[str, Any]:
         return {

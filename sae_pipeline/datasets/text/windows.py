@@ -22,8 +22,8 @@ _WINDOWS_PER_PASSAGE = 32
 
 
 class TextDecoder(TokenDecoder):
-    def __init__(self, config: TextDataset, tokenizer: Pretrained, workers: int, first_rules: bool) -> None:
-        super().__init__(config.context, tokenizer, workers, first_rules)
+    def __init__(self, config: TextDataset, tokenizer: Pretrained, workers: int) -> None:
+        super().__init__(config.context, tokenizer, workers)
         self._config = config
 
     @cached_property
@@ -38,7 +38,6 @@ class TextDecoder(TokenDecoder):
 
     def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
         config, shortest = self._config, shortest_passage(self._context)
-        identify = unit_id if self._first_rules else text_id
         found = documents(
             file, config.encoding, config.text_field, notes, lambda: self._vocabulary_size, config.label_field
         )
@@ -50,9 +49,9 @@ class TextDecoder(TokenDecoder):
                     unit = unit_id(b"\xff" + part.tobytes())  # no text has \xff
                     yield Piece(unit, part, part.nbytes, start == 0, label)
                 continue
-            passages = (each for each in cut_passages(document, shortest, self._first_rules) if not each.isspace())
+            passages = (each for each in cut_passages(document, shortest) if not each.isspace())
             for number, passage in enumerate(passages):
-                yield Piece(identify(passage), passage, len(passage), number == 0, label)
+                yield Piece(text_id(passage), passage, len(passage), number == 0, label)
 
     def make(self, contents: list[Any]) -> list[list[Item] | BadFileError]:
         encoded = iter(self._encode([content.decode() for content in contents if isinstance(content, bytes)]))
@@ -68,4 +67,4 @@ class TextDecoder(TokenDecoder):
         else:
             encoded = [tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"] for text in texts]
         for ids in (np.array(each, np.int32) for each in encoded):
-            yield ids if self._first_rules else template.unframed(ids)
+            yield template.unframed(ids)

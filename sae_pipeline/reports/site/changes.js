@@ -4,7 +4,7 @@ const CHANGES = {
   kept: "The same feature, under the same number",
   moved: "The same feature, under another number",
   split: "A further part of an earlier feature",
-  reborn: "A dead or little used latent that learned something else",
+  reborn: "One of the least useful latents, which started again for the new data, or one that turned to something else",
   born: "Like no earlier feature",
   lost: "Earlier features with no match now",
 };

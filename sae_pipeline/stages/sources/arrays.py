@@ -1,12 +1,14 @@
 """Sets that are imported from array files."""
 
+from sae_pipeline.config.datasets import RULES, RULES_INPUT
 from sae_pipeline.config.imported_sets import ArraySet
 from sae_pipeline.config.project import Project
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.stage import Build, Node
+from sae_pipeline.stages.lost_data import check_data_not_lost
 from sae_pipeline.stages.memmaps import MemmapNode, memmap_nodes
 from sae_pipeline.store.digests import fingerprint
-from sae_pipeline.store.manifest import RULES, Manifest
+from sae_pipeline.store.manifest import Manifest
 
 
 @memmap_nodes.register
@@ -24,10 +26,10 @@ class ImportedArray(MemmapNode):
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
         """The manifest records the path, since the file may be mapped where it lies."""
         location = fingerprint(self._config.arrays[self.site].path)
-        return {"location": location} | identities.rules(self.key, self.settings)
+        return {"location": location, RULES_INPUT: RULES}
 
-    def upgrade_note(self, current: Manifest) -> str | None:
-        return None if RULES in current.inputs else "give it a split that appended rows never move, and retrain on that"
+    def check_replacement(self, current: Manifest, new: Manifest) -> None:
+        check_data_not_lost(self, current, new)
 
     def build(self, build: Build) -> None:
         from sae_pipeline.activations.imports.arrays import import_array

@@ -7,7 +7,9 @@ from sae_pipeline.config.paths import labelled_paths
 from sae_pipeline.config.project import Project
 from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node
 from sae_pipeline.stages import shards
+from sae_pipeline.stages.lost_data import check_data_not_lost
 from sae_pipeline.stages.memmaps import MemmapNode, memmap_nodes
+from sae_pipeline.store.manifest import Manifest
 
 
 @shards.shard_nodes.register
@@ -26,6 +28,9 @@ class TarIndex(Node):
     def __init__(self, name: str, config: ShardSet) -> None:
         super().__init__(shards.STAGE, name, config.settings(), [f"files/{name}"])
         self._config, self.where = config, f"activations.{name}"
+
+    def check_replacement(self, current: Manifest, new: Manifest) -> None:
+        check_data_not_lost(self, current, new)
 
     def build(self, build: Build) -> None:
         from sae_pipeline.activations.imports.tars import import_shards

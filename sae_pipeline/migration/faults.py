@@ -1,0 +1,82 @@
+"""Which artifacts of earlier releases are known to be wrong, and so are built again. It imports no torch."""
+
+import re
+from collections.abc import Callable
+from typing import Any, cast
+
+from sae_pipeline.config.activations import HarvestedSet
+from sae_pipeline.config.imported_sets import ShardSet
+from sae_pipeline.config.project import Project
+from sae_pipeline.pretrained import Pretrained
+from sae_pipeline.store import durable
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.manifest import FORMAT, check_format
+from sae_pipeline.store.store import NOTE_FORMAT, Store
+
+_JOINT_BLOCK = re.compile(r"(transformer\.)?(single_)?transformer_blocks\.\d+")
+
+
+def known_fault(stored: Artifact, project: Project) -> str | None:
+    """What the release did wrong, for a version whose settings and data are still the project's."""
+    if stored.manifest.format >= FORMAT:
+        return None
+    stage, _, name = stored.manifest.key.partition("/")
+    if stage == "datasets":
+        return _once(stored, project, lambda: _dataset_fault(stored, project, name))
+    if stage == "shards" and not isinstance(project.activations[name], ShardSet):
+        return _once(stored, project, lambda: _harvest_fault(stored, project))
+    if stage == "memmaps":
+        return _memmap_fault(stored, project, name.partition("/")[0])
+    if stage == "features":
+        return _features_fault(project, name)
+    return None
+
+
+def _once(stored: Artifact, project: Project, look: Callable[[], str | None]) -> str | None:
+    """Looking reads the data, which is too slow for every tick. So even `plan` leaves the verdict in the cache."""
+    store = Store(project.store_path)
+    path = store.cache(f"migration/{stored.manifest.key}-{stored.manifest.fingerprint}.json")
+    if verdict := durable.read_json(path):
+        check_format(verdict["format"], NOTE_FORMAT, path)
+        return verdict["fault"] or None
+    fault = look()
+    if not store.read_only:
+        durable.write_json(path, {"format": NOTE_FORMAT, "fault": fault})
+    return fault
+
+
+def _dataset_fault(stored: Artifact, project: Project, name: str) -> str | None:
+    from sae_pipeline.migration.datasets import dataset_fault
+
+    return dataset_fault(stored, project, name)
+
+
+def _harvest_fault(stored: Artifact, project: Project) -> str | None:
+    for name, facts in stored.details["sites"].items():
+        source, site = facts["source"], facts["source"]["site"]
+        could_be_joint = source["kind"] == "prompts" and _JOINT_BLOCK.fullmatch(site["module"])
+        if could_be_joint and "stream" not in site and site["signal"] != "input":
+            denoiser = _model_of(stored, project, source).read_json("transformer/config.json") or {}
+            if "joint_attention_dim" in denoiser:
+                return f"took the rows of {name} from the text's stream, and not the image's"
+    return None
+
+
+def _model_of(stored: Artifact, project: Project, source: dict[str, Any]) -> Pretrained:
+    name = stored.manifest.key.partition("/")[2]
+    model = cast(HarvestedSet, project.activations[name]).model
+    return Pretrained.of(model, source["identity"], project.path(model), f"activations.{name}.model")
+
+
+def _memmap_fault(stored: Artifact, project: Project, name: str) -> str | None:
+    if isinstance(project.activations[name], ShardSet) and "record_keys.npy" not in stored.manifest.files:
+        return "did not keep the keys of its records"
+    return None
+
+
+def _features_fault(project: Project, name: str) -> str | None:
+    datasets = (project.activations[each.partition("/")[0]].dataset_name() for each in project.saes[name].sources)
+    kinds = {project.datasets[dataset].kind if dataset else "imported" for dataset in datasets}
+    if len(kinds - {"text", "chat"}) > 1:
+        return "mixed pictures, prompts and imported rows in one feature's samples"
+    return None

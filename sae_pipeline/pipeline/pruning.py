@@ -1,0 +1,36 @@
+"""Removing an asset's old versions once a new one is published."""
+
+from logging import Logger
+from pathlib import Path
+
+from sae_pipeline.pipeline.graph import Pipeline
+from sae_pipeline.pipeline.stage import Node
+from sae_pipeline.store import retention
+
+
+def drop_earlier_versions(pipeline: Pipeline, node: Node, log: Logger) -> None:
+    store, key = pipeline.store, node.key
+    spared = node.stage.spared_versions(store, key, node.earlier_versions)
+    spared += filter(pipeline.imports_from, store.earlier_versions(key))
+    before = _results(pipeline, node)
+    removals = retention.prune(store, key, spared)
+    remaining = set(_results(pipeline, node).values())
+    for version, removal in removals.items():
+        if version.name in before and before[version.name] not in remaining:
+            log.warning(
+                f"Dropped {version.name}, an earlier version of {key}: the newest {node.earlier_versions} "
+                f"stay. `sae-pipeline keep {key}` protects a version for good."
+            )
+        if removal.left:
+            log.warning(left_alone(version, removal.left))
+
+
+def _results(pipeline: Pipeline, node: Node) -> dict[str, str]:
+    """What each version holds, for an asset that cannot be made again."""
+    versions = pipeline.store.readable_versions(node.key) if node.stage.irreplaceable else ()
+    return {version.folder.name: node.stage.result_of(version.manifest) for version in versions}
+
+
+def left_alone(folder: Path, files: list[Path]) -> str:
+    more = f" and {len(files) - 1:,} more" if files[1:] else ""
+    return f"Left {files[0].relative_to(folder)}{more} in {folder}: the store deletes only what it has a record of."

@@ -1,0 +1,28 @@
+"""Stopping a build whose raw data has mostly gone, as after a failed sync or a copy to the wrong folder."""
+
+from sae_pipeline.config.datasets import NEEDED_INPUT
+from sae_pipeline.errors import DataError
+from sae_pipeline.pipeline.stage import Node
+from sae_pipeline.store.manifest import Manifest
+
+_LEAST_SHARE_LEFT = 0.5
+
+
+def check_data_not_lost(node: Node, current: Manifest, new: Manifest) -> None:
+    """Data may shrink as it likes after an edit of the project file, such as a lower cap or another `path`."""
+    is_edited = current.config != new.config or current.code_version not in ("", new.code_version)
+    # With no such input, all the data was read.
+    is_capped_anew = new.inputs.get(NEEDED_INPUT) not in (None, current.inputs.get(NEEDED_INPUT))
+    if is_edited or is_capped_anew:
+        return
+    if "tokens" in current.details:
+        noun, before, now = "tokens", current.details["tokens"], new.details["tokens"]
+    else:
+        noun = "items" if node.stage.name == "datasets" else "rows"
+        before, now = sum(current.counts.values()), sum(new.counts.values())
+    if now < _LEAST_SHARE_LEFT * before:
+        raise DataError(
+            f"{node.where} has lost most of its data: its files give {now:,} {noun}, and gave {before:,}. What was "
+            f"built before is untouched. Restore the files, or go on with `sae-pipeline build --force --select "
+            f"{node.key}`."
+        )

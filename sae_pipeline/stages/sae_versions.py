@@ -1,0 +1,92 @@
+"""An SAE's stored versions: describing them, and making an earlier one current. It imports no torch."""
+
+import copy
+from dataclasses import dataclass
+from datetime import datetime
+from logging import Logger
+from typing import Any
+
+from sae_pipeline.errors import StoreError
+from sae_pipeline.stages.saes import STAGE
+from sae_pipeline.store import durable, retention
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.draft import Draft
+from sae_pipeline.store.store import Store, published_ns
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    trained: datetime
+    how: str
+    """`trained`, `continued` or `imported`."""
+    settings: dict[str, Any]
+    fvu: float
+    size: int
+    is_current: bool
+    is_kept: bool
+
+
+def versions_of(store: Store, key: str) -> list[Version]:
+    """The current one, and then the newest first. Of several copies of one training, only the first is listed."""
+    current, found, listed = store.current_version(key), [], set()
+    for version in store.readable_versions(key):
+        weights, is_kept = STAGE.result_of(version.manifest), retention.is_kept(version.folder)
+        if weights in listed and not is_kept:
+            continue
+        listed.add(weights)
+        trained_ns = version.details.get("trained_ns") or published_ns(version)
+        found.append(
+            Version(
+                name=version.folder.name,
+                trained=datetime.fromtimestamp(trained_ns / 1e9),
+                how=_how(version),
+                settings=version.manifest.config | {"latents": version.details["training"]["latents"]},
+                fvu=version.details["metrics"]["fvu"],
+                size=version.manifest.size,
+                is_current=version.folder == current,
+                is_kept=is_kept,
+            )
+        )
+    return found
+
+
+def _record(version: Artifact) -> dict[str, Any]:
+    description = durable.read_json(version.folder / "cfg.json") or {}
+    return dict(description.get("metadata", {}).get("sae_pipeline", {}))
+
+
+def _how(version: Artifact) -> str:
+    if "checkpoint" in version.manifest.config:
+        return "imported"
+    return "continued" if "continues" in _record(version).get("lineage", {}) else "trained"
+
+
+def restore_version(store: Store, key: str, name: str | None, log: Logger) -> Artifact:
+    """Publishes a copy of the named version, or else of the last other training. Returns the one that it copied.
+
+    Builds leave it in place until the rows or the settings change once more.
+    """
+    store.check_replaceable(key)
+    with store.lock(key, log):
+        current = store.current(key)
+        chosen = retention.named_version(store, key, name) if name else _last_other_training(store, key, current)
+        manifest = copy.deepcopy(chosen.manifest)
+        manifest.details["trained_ns"] = chosen.details.get("trained_ns") or published_ns(chosen)
+        if current:
+            manifest.details["restored_for"] = current.details.get("restored_for") or _record(current).get("data")
+        with Draft(store, manifest, keeps_work=True) as draft:
+            for file, record in chosen.manifest.files.items():
+                if fault := chosen.fault(file, deep=True):
+                    raise StoreError(f"{chosen.folder / file} {fault}, so it is not restored. Name another --version.")
+                draft.link(chosen.folder / file, file, record)
+            draft.publish().close()
+    return chosen
+
+
+def _last_other_training(store: Store, key: str, current: Artifact | None) -> Artifact:
+    weights = STAGE.result_of(current.manifest) if current else None
+    for version in store.readable_versions(key):
+        if STAGE.result_of(version.manifest) != weights:
+            return version
+    raise StoreError(f"{key} has no other training in the store. `sae-pipeline status` lists what there is.")

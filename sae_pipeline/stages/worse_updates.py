@@ -1,0 +1,56 @@
+"""Stopping a training on new data that is far worse than the published SAE that it would replace."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from sae_pipeline.errors import TrainingError
+from sae_pipeline.store.artifact import Artifact
+from sae_pipeline.store.draft import Draft
+
+if TYPE_CHECKING:
+    from sae_pipeline.training.job import Job
+
+QUICK_ROWS = 16384
+"""Held-out rows that a new version is judged on before it is published."""
+_NOISE = 0.05
+"""A rise in FVU that never counts."""
+_MOST_ON_THE_SAME_ROWS = 1.5
+_MOST_ON_ITS_OWN_ROWS = 2
+"""These two are multiples of the published SAE's FVU. New data may simply be harder, so the second is the wider."""
+
+
+def check_not_far_worse(
+    draft: Draft, published: Artifact, memmaps: dict[str, Artifact], job: "Job", device: str
+) -> None:
+    """After an edit of the SAE's own settings, any FVU may be what was asked for."""
+    from sae_pipeline.sae.checkpoint import CONFIG, WEIGHTS
+    from sae_pipeline.training.updates import has_rows_made_alike, obstacle
+
+    widths = [memmaps[site].details["width"] for site in job.config.paired(job.config.sources[0])]
+    fvu, recorded = _fvu(draft.manifest.details["metrics"]), _fvu(published.details["metrics"])
+    if fvu <= recorded + _NOISE or not draft.reusable(CONFIG, WEIGHTS) or obstacle(published, draft, widths):
+        return
+    if has_rows_made_alike(published, memmaps) and fvu > _MOST_ON_ITS_OWN_ROWS * (recorded + _NOISE):
+        comparison = f"the published one had {recorded:.3f} on its own data"
+    elif fvu > _MOST_ON_THE_SAME_ROWS * (rival := _fvu_on_todays_rows(published, memmaps, job, device)) + _NOISE:
+        comparison = f"the published one has {rival:.3f} on the same rows"
+    else:
+        return
+    raise TrainingError(
+        f"{draft.key.replace('/', '.')}: the new version has an FVU of {fvu:.3f}, and {comparison}, so that one stays. "
+        f"Check what has changed in the data, or train anew with `sae-pipeline build --force --select {draft.key}`."
+    )
+
+
+def _fvu(metrics: Mapping[str, Any]) -> float:
+    return float(metrics.get("fvu_typical", metrics["fvu"]))
+
+
+def _fvu_on_todays_rows(version: Artifact, memmaps: dict[str, Artifact], job: "Job", device: str) -> float:
+    from sae_pipeline.evaluation.reconstruction import judge, summarize
+    from sae_pipeline.evaluation.sources import open_sources
+    from sae_pipeline.sae.checkpoint import read_sae
+
+    sae = read_sae(version.folder, job.project_root, named_code=job.named_code).to(device)
+    sources = open_sources(memmaps, job.config)
+    return _fvu(summarize(sae, sources, {name: judge(sae, each, QUICK_ROWS) for name, each in sources.items()}))
