@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from sae_pipeline.features.reader import Features
     from sae_pipeline.sae.base import Sae
     from sae_pipeline.store.manifest import Manifest
+    from sae_pipeline.store.store import Store
 
 PathLike = str | os.PathLike[str]
 
@@ -102,6 +103,8 @@ def _project_of(checkpoint: Path, *, is_download: bool) -> tuple[Path, list[str]
     from sae_pipeline.store.store import project_root_of, store_of
 
     store = None if is_download else store_of(checkpoint)
+    if store and not any(map(checkpoint.resolve().is_relative_to, _checkpoint_folders(store))):
+        store = None
     root = project_root_of(checkpoint) if store else Path.cwd()
     files = [*(store.project_files() if store else ()), root / "sae.yaml"]
     with suppress(ConfigError):
@@ -112,6 +115,10 @@ def _project_of(checkpoint: Path, *, is_download: bool) -> tuple[Path, list[str]
             with suppress(ConfigError):  # a project file that is being edited names nothing
                 named += load_project(file).named_code()
     return root, named
+
+
+def _checkpoint_folders(store: "Store") -> list[Path]:
+    return [store.versions("saes").resolve(), store.path("saes").resolve()]
 
 
 def _features_of(folder: Path, checkpoint: "Manifest") -> "Features | None":

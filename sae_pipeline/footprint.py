@@ -10,7 +10,11 @@ from sae_pipeline.runtime import format_bytes
 
 _LIBRARIES = 850_000_000
 """torch and the compiled kernels on a CPU; the context and workspaces on a GPU."""
-_MODEL_WORKSPACE = 250_000_000
+_LEAST_MODEL_WORKSPACE = 250_000_000
+_GPU_BATCH_POSITIONS, _WIDTHS_IN_A_BLOCK = 16384, 20
+"""A batch on a GPU has about so many positions. A block holds about so many times its width for each of them."""
+_SHARE_TO_FILL = 0.85
+"""Of a device's memory, when SAEs are packed into a pass. The rest is for fragmentation and a low estimate."""
 _DOUBT = 1.2
 """An estimate may be this much too high, and must not refuse what would fit."""
 
@@ -21,7 +25,7 @@ def item_size(dtype: str) -> int:
 
 def model_memory(model_bytes: int) -> int:
     """Of a harvest."""
-    return _LIBRARIES + _MODEL_WORKSPACE + model_bytes
+    return _LIBRARIES + _LEAST_MODEL_WORKSPACE + model_bytes
 
 
 class SiteSize(NamedTuple):
@@ -57,6 +61,7 @@ class Footprint(NamedTuple):
     passing: int
     """During a step, or while it starts or writes a checkpoint. SAEs on one device take turns."""
     sources: Mapping[str, SiteSize]
+    on_gpu: bool = False
 
     @classmethod
     def of(cls, config: SaeConfig, sources: Mapping[str, SiteSize], on_gpu: bool) -> "Footprint":
@@ -67,9 +72,10 @@ class Footprint(NamedTuple):
         rows //= 1 if any(size.round_bytes for size in sources.values()) else config.devices * config.cluster.nodes
         kept = 3 * weights + 4 * width * (8192 + width)  # with Adam's moments, the calibration rows and the whitening
         step = 48 * rows * width + (16 if user_code.is_reference(config.architecture) else 4 * on_gpu) * rows * latents
-        step += weights if config.clip or config.devices > 1 else 0
+        # Only the kernels of a CPU can take a step without forming the whole gradient.
+        step += weights if on_gpu or config.clip or config.devices > 1 else 0
         if on_gpu:  # it also has weights in bfloat16, and its CUDA graph holds on to the step's memory
-            return cls(kept + weights // 2 + step, weights, sources)
+            return cls(kept + weights // 2 + step, weights, sources, on_gpu)
         return cls(kept, max(step, weights * 3 // 2, 12 * width * 32768), sources)
 
 
@@ -84,12 +90,22 @@ def spread(footprints: Mapping[str, Footprint], devices: int) -> list[list[str]]
     return shares
 
 
+def _model_workspace(sites: list[SiteSize], on_gpu: bool) -> int:
+    """A batch's values within one block, and its copy of every site until the last is reached. Both in float32."""
+    widths = [site.width for site in sites]
+    on_the_gpu = 4 * _GPU_BATCH_POSITIONS * (_WIDTHS_IN_A_BLOCK * min(widths) + sum(widths))
+    return _LEAST_MODEL_WORKSPACE + (on_the_gpu if on_gpu else 0)
+
+
 def together(footprints: Mapping[str, Footprint], devices: int = 1) -> int:
     """On the fullest device. Each has a copy of the models, and the current round of every site."""
     sizes = {name: size for each in footprints.values() for name, size in each.sources.items()}
-    models = {
-        name.partition("/")[0]: size.model_bytes + _MODEL_WORKSPACE for name, size in sizes.items() if size.round_bytes
-    }
+    on_gpu = any(each.on_gpu for each in footprints.values())
+    by_set: dict[str, list[SiteSize]] = {}
+    for name, size in sizes.items():
+        if size.round_bytes:
+            by_set.setdefault(name.partition("/")[0], []).append(size)
+    models = {name: own[0].model_bytes + _model_workspace(own, on_gpu) for name, own in by_set.items()}
     kept = max(sum(footprints[key].kept for key in share) for share in spread(footprints, devices))
     shared = _LIBRARIES + sum(models.values()) + sum(size.round_bytes for size in sizes.values())
     return shared + kept + max(each.passing for each in footprints.values())
@@ -98,8 +114,9 @@ def together(footprints: Mapping[str, Footprint], devices: int = 1) -> int:
 def passes(footprints: Mapping[str, Footprint], devices: int, room: int) -> list[list[str]]:
     """First fit, largest first, with the SAEs of one site side by side."""
     found: list[list[str]] = []
+    usable = _SHARE_TO_FILL * room
     for key in sorted(footprints, key=lambda key: (-footprints[key].kept, sorted(footprints[key].sources))):
-        with_room = (keys for keys in found if together({at: footprints[at] for at in (*keys, key)}, devices) <= room)
+        with_room = (keys for keys in found if together({at: footprints[at] for at in (*keys, key)}, devices) <= usable)
         if (keys := next(with_room, None)) is None:
             found.append(keys := [])
         keys.append(key)

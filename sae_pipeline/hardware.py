@@ -23,7 +23,19 @@ def device_memory(device: str) -> int:
     """What a step that has leased the device can count on."""
     if device.startswith("cuda"):
         return int(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
+    if device == "mps":
+        return int(torch.mps.recommended_max_memory())
     return host_memory()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On MPS that is a plain `RuntimeError`."""
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
+
+
+def to_device(tensor: torch.Tensor, device: str | torch.device) -> torch.Tensor:
+    """Without waiting, where that is safe. On MPS such a copy may read memory that has been freed."""
+    return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
 
 
 def on_device(device: str) -> AbstractContextManager[object]:

@@ -1,12 +1,14 @@
-"""A checkpoint on the Hugging Face hub: `hf://owner/repository[@revision][/folder]`."""
+"""URLs of the Hugging Face hub, and checkpoints there: `hf://owner/repository[@revision][/folder]`."""
 
 import glob
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
+from urllib.parse import unquote
 
-from sae_pipeline.errors import ConfigError, first_line
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.hub_errors import explained
 
 LAYOUTS = (
     ("sae_weights.safetensors", "cfg.json"),
@@ -17,7 +19,32 @@ LAYOUTS = (
 """A checkpoint's files, with the weights first: ours or SAELens's, sparsify's, dictionary_learning's, Gemma Scope's."""
 LAYOUTS_IN_WORDS = ", or ".join(" and ".join(names) for names in LAYOUTS)
 CHECKPOINT_FILES = {name for names in LAYOUTS for name in names}
-_URL = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*?))?/*")
+_ADDRESS = re.compile(
+    r"hf://(?!buckets/)(?:(?P<kind>dataset|space)s/)?(?P<name>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:pr/\d+|convert/\w+)|[^/]+))?(?P<rest>/.*)?"
+)
+
+
+class HubAddress(NamedTuple):
+    """Any `hf://` URL of a repository, split as the hub's own client splits it."""
+
+    kind: str | None
+    """`dataset` or `space`. None for a model."""
+    name: str
+    revision: str | None
+    """As it is written. It may be `refs/pr/3`, and any other slash in it is `%2F`."""
+    rest: str
+    """Empty, or a path with a slash in front."""
+
+    @classmethod
+    def parse(cls, text: str) -> "HubAddress | None":
+        found = _ADDRESS.fullmatch(text)
+        return cls(found["kind"], found["name"], found["revision"], found["rest"] or "") if found else None
+
+    @property
+    def repository(self) -> str:
+        """As in the address of its page."""
+        return f"{self.kind}s/{self.name}" if self.kind else self.name
 
 
 def without_file(location: str) -> str:
@@ -39,9 +66,10 @@ class HubUrl:
         """None for what is no `hf://` URL."""
         if not text.startswith("hf://"):
             return None
-        if not (found := _URL.fullmatch(text)):
-            raise ConfigError(f"{where}: {text!r} names no repository. Write hf://owner/repository/folder.")
-        return cls(found[1], found[2], without_file(found[3] or ""), where)
+        if not (address := HubAddress.parse(text)) or address.kind:
+            raise ConfigError(f"{where}: {text!r} names no model's repository. Write hf://owner/repository/folder.")
+        revision = address.revision and unquote(address.revision)
+        return cls(address.name, revision, without_file(address.rest.strip("/")), where)
 
     def commit(self) -> str:
         return self.download(self.revision).parts[-1 - len(Path(self.folder).parts)]
@@ -55,10 +83,8 @@ class HubUrl:
         try:
             root = snapshot_download(self.repository, revision=revision, allow_patterns=list(map(glob.escape, wanted)))
         except Exception as error:  # the HTTP client has its own kinds
-            raise ConfigError(
-                f"{self.where}: the hub did not give {self.repository}: {first_line(error)}. "
-                "Check the URL and the network, and log in if it is private."
-            ) from error
+            why = explained(error, self.repository, "Check the URL and the network.")
+            raise ConfigError(f"{self.where}: the hub did not give {self.repository}: {why}") from error
         folder = Path(root, self.folder)
         if not any(all((folder / name).is_file() for name in names) for names in LAYOUTS):
             raise ConfigError(

@@ -14,8 +14,10 @@ from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.config.project import General
 from sae_pipeline.config.raw_files import RawFiles
 from sae_pipeline.datasets.files.scan import Scan, Scanner
-from sae_pipeline.errors import ConfigError, DataError, first_line
+from sae_pipeline.errors import ConfigError, DataError
+from sae_pipeline.hub_errors import explained
 from sae_pipeline.hub_urls import CHECKPOINT_FILES, HubUrl, without_file
+from sae_pipeline.id_tokenizer import id_count
 from sae_pipeline.store import durable
 from sae_pipeline.store.digests import digest_file, fingerprint
 from sae_pipeline.store.store import Store
@@ -85,7 +87,7 @@ class Identities:
         return digest
 
     def tokenizer(self, name: str, revision: str | None, where: str) -> str:
-        return self._pretrained(name, revision, where, "tokenizer", _TOKENIZER_FILE)
+        return name if id_count(name) else self._pretrained(name, revision, where, "tokenizer", _TOKENIZER_FILE)
 
     def chat_template(self, name: str, revision: str | None, where: str) -> str:
         """Apart from the tokenizer's identity, so that an edit rebuilds only what applies the template."""
@@ -168,11 +170,9 @@ def _resolve_commit(name: str, revision: str | None, folder: Path, where: str) -
         try:
             return Path(hf_hub_download(name, file, revision=revision)).parent.name
         except Exception as error:
-            problems.append(first_line(error))
-    raise ConfigError(
-        f"{where}: {name!r} is no folder ({folder}), and the hub did not give it: {problems[0]}. "
-        "Check the name, the revision and the network, and log in if the model is gated."
-    )
+            problems.append(error)
+    why = explained(problems[0], name, "Check the name, the revision and the network.")
+    raise ConfigError(f"{where}: {name!r} is no folder ({folder}), and the hub did not give it: {why}")
 
 
 def loadable(identity: str, name: str, revision: str | None, folder: Path) -> str:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -14,9 +15,20 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sae_pipeline.errors import ConfigError, first_line
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.hub_errors import explained
+from sae_pipeline.id_tokenizer import id_count, id_tokenizer, knows_only_ids
 
 _HUB_ANSWER_SECONDS = 60
+_UNREACHABLE = "The hub cannot be reached, and its cache lacks that. Run once more with the network."
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer.model",
+    "spiece.model",
+)
 
 
 @dataclass(frozen=True)
@@ -48,51 +60,97 @@ class Pretrained:
             with quiet_transformers():
                 return loader.from_pretrained(self.location, revision=self.revision, **options)
         except Exception as error:
+            fix = _UNREACHABLE if options["local_files_only"] else "Check the name and its files."
             raise ConfigError(
-                f"{self.where}: cannot load {self.location}: {first_line(error)}. Check the name and its files."
+                f"{self.where}: cannot load {self.location}: {explained(error, self.location, fix)}"
             ) from error
 
     def tokenizer(self) -> Any:
+        """For a model without one, the tokenizer that writes each of its ids as a number."""
         from transformers import AutoTokenizer
 
-        tokenizer = self.load(AutoTokenizer, trust_remote_code=False)
-        if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:  # transformers makes up an empty one
-            raise ConfigError(f"{self.where}: {self.location} has no tokenizer files. Name one that has.")
-        return tokenizer
+        if count := id_count(self.name):
+            return id_tokenizer(count)
+        try:
+            tokenizer = self.load(AutoTokenizer, trust_remote_code=False)
+            if len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1:  # or transformers has made up an empty one
+                return tokenizer
+        except ConfigError:
+            if self.is_cut_off() or self.file(*_TOKENIZER_FILES):
+                raise
+        if not self.file(*_TOKENIZER_FILES) and (count := (self.read_json("config.json") or {}).get("vocab_size")):
+            return id_tokenizer(count)
+        raise ConfigError(f"{self.where}: {self.location} has no tokenizer files. Name one that has.")
+
+    def start_token(self, tokenizer: Any) -> int | None:
+        """What the model's texts start with, for a tokenizer that names no BOS, as Qwen's do not.
+
+        Its EOS is the wrong guess there: in a chat model that ends a turn, and not a document.
+        """
+        special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        if tokenizer.bos_token_id is not None or not special:
+            return None
+        config = self.cached_json("config.json") or {}
+        stated = [config, config.get("text_config") or {}, self.cached_json("generation_config.json") or {}]
+        candidates = [each.get("bos_token_id") for each in stated]
+        candidates += [number for number, content in special.items() if content == "<|endoftext|>"]
+        return next((number for number in candidates if isinstance(number, int) and number in special), None)
 
     def has_chat_template(self) -> bool:
-        stated = (self.read_json("tokenizer_config.json") or {}).get("chat_template")
-        return bool(stated or self.file("chat_template.jinja"))
+        stated = (self.cached_json("tokenizer_config.json") or {}).get("chat_template")
+        return bool(stated) or isinstance(self._look_up("chat_template.jinja"), Path)
 
-    def file(self, name: str) -> Path | None:
-        """None if it has no such file. A request that fails is an error, never taken for that."""
+    def file(self, *names: str) -> Path | None:
+        """The first of these files that it has, or None. A request that fails is an error, never taken for that."""
+        in_doubt = []
+        for name in names:
+            found = self._look_up(name)
+            if isinstance(found, Path):
+                return found
+            in_doubt += [name] if found is _Absent.NOT_CACHED else []
+        if in_doubt:
+            raise ConfigError(f"{self.where}: cannot tell whether {self.location} has {in_doubt[0]}. {_UNREACHABLE}")
+        return None
+
+    def _look_up(self, name: str) -> "Path | _Absent":
         if Path(self.location).is_dir() or Path(self.location).is_absolute():
-            return path if (path := Path(self.location, name)).is_file() else None
+            return path if (path := Path(self.location, name)).is_file() else _Absent.FOR_CERTAIN
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import RemoteEntryNotFoundError
 
-        cached = self.is_cut_off()
+        is_cut_off = self.is_cut_off()
         try:
-            return Path(hf_hub_download(self.location, name, revision=self.revision, local_files_only=cached))
+            return Path(hf_hub_download(self.location, name, revision=self.revision, local_files_only=is_cut_off))
         except RemoteEntryNotFoundError:
-            return None
+            return _Absent.FOR_CERTAIN
         except Exception as error:  # the HTTP client has its own kinds
             if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
-                return None  # a mirror says no more than that
-            if cached or try_to_load_from_cache(self.location, name, revision=self.revision) is not None:
-                return None  # the cache is all there is, or it remembers that the file is not there
-            raise ConfigError(
-                f"{self.where}: cannot get {name} of {self.location} from the hub: {first_line(error)}. "
-                "Check the name and the network, then run again."
-            ) from error
+                return _Absent.FOR_CERTAIN  # a mirror says no more than that
+            if try_to_load_from_cache(self.location, name, revision=self.revision) is not None:
+                return _Absent.FOR_CERTAIN  # the cache remembers that the file is not there
+            if is_cut_off:
+                return _Absent.NOT_CACHED
+            why = explained(error, self.location, "Check the name and the network, then run again.")
+            raise ConfigError(f"{self.where}: cannot get {name} of {self.location} from the hub: {why}") from error
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
-        """One of its small JSON files, if it has it."""
-        path = self.file(name)
+    def read_json(self, *names: str) -> dict[str, Any] | None:
+        """The first of these small JSON files that it has."""
+        return self._parsed(self.file(*names))
+
+    def cached_json(self, *names: str) -> dict[str, Any] | None:
+        """The same for files that loading it has cached if it has them, so that their absence is no fault offline."""
+        return self._parsed(next((found for found in map(self._look_up, names) if isinstance(found, Path)), None))
+
+    def _parsed(self, path: Path | None) -> dict[str, Any] | None:
         try:
             return dict(json.loads(path.read_bytes())) if path else None
         except (ValueError, TypeError):
             raise ConfigError(f"{self.where}: {path} is not valid JSON. Restore that file.") from None
+
+
+class _Absent(Enum):
+    FOR_CERTAIN = auto()
+    NOT_CACHED = auto()
 
 
 @lru_cache(maxsize=1)
@@ -138,13 +196,16 @@ class Template:
     pad_id: int
 
     @classmethod
-    def of(cls, tokenizer: Any) -> Self:
-        """The tokenizer's own template, or BOS (else EOS) in front where it adds nothing."""
+    def of(cls, tokenizer: Any, start: int | None = None) -> Self:
+        """The tokenizer's own template. Where it adds nothing: its BOS in front, or else `start`, or else its EOS."""
+        if knows_only_ids(tokenizer):
+            return cls([], [], [], 0)
         bare, framed = tokenizer("a", add_special_tokens=False)["input_ids"], tokenizer("a")["input_ids"]
-        start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
-        prefix, suffix = framed[:start], framed[start + len(bare) :]
+        first = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
+        prefix, suffix = framed[:first], framed[first + len(bare) :]
         if not prefix and not suffix:
-            prefix = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None][:1]
+            choices = (tokenizer.bos_token_id, start, tokenizer.eos_token_id)
+            prefix = [token for token in choices if token is not None][:1]
         special = set(tokenizer.all_special_ids)
         # A chat template's headers are special too, and are listed only among the added tokens.
         special |= {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}

@@ -1,5 +1,6 @@
 """The commands that write a project from their arguments, and build it."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,6 +24,10 @@ MaxItems = Annotated[float | None, typer.Option(min=2, help="Read only this many
 Context = Annotated[int | None, typer.Option(min=2, help="Tokens per window.")]
 Latents = Annotated[int | None, typer.Option(min=1, help="Default: 8 times the model's width.")]
 K = Annotated[int | None, typer.Option(min=1, help="Active latents per row. Default: 32.")]
+PrecisionName = StrEnum("PrecisionName", ["auto", "float32", "bfloat16"])
+TypeName = StrEnum("TypeName", ["auto", "float16", "bfloat16", "float32"])
+ModelPrecision = Annotated[PrecisionName | None, typer.Option(help="What the model computes in. Default: auto.")]
+Dtype = Annotated[TypeName | None, typer.Option(help="What its rows are kept in. Default: the smallest that fits.")]
 Cache = Annotated[bool | None, typer.Option(help="Store the activations. Default: if they are small.")]
 
 
@@ -42,12 +47,16 @@ def train(
     transcoders: Annotated[
         bool, typer.Option("--transcoders", help="Train skip transcoders on the MLPs, by default on all.")
     ] = False,
+    precision: ModelPrecision = None,
+    dtype: Dtype = None,
 ) -> None:
     """Train SAEs on a model's residual stream, or transcoders on its MLPs. Run it again to resume."""
     from sae_pipeline.quickstart.request import Request
 
     options = (layers, max_tokens, max_items, context, latents, k, cache, architecture)
-    _write_and_build(Request(model, data, *options, transcoders=transcoders), out, device)
+    _write_and_build(
+        Request(model, data, *options, transcoders=transcoders, precision=precision, dtype=dtype), out, device
+    )
 
 
 def diff(
@@ -63,12 +72,14 @@ def diff(
     k: K = None,
     cache: Cache = None,
     device: Device = "auto",
+    precision: ModelPrecision = None,
+    dtype: Dtype = None,
 ) -> None:
     """Find the features that only one of two models has, with a crosscoder. Run it again to resume."""
     from sae_pipeline.quickstart.request import Request
 
     options = (layers, max_tokens, max_items, context, latents, k, cache)
-    _write_and_build(Request(base, data, *options, tuned=tuned), out, device)
+    _write_and_build(Request(base, data, *options, tuned=tuned, precision=precision, dtype=dtype), out, device)
 
 
 def _write_and_build(request: "Request", out: Path | None, device: str) -> None:

@@ -10,10 +10,13 @@ from sae_pipeline.config.finding import existing_project
 from sae_pipeline.errors import ConfigError, suggest
 from sae_pipeline.pipeline.graph import Pipeline
 from sae_pipeline.pipeline.maintenance import disk_use, stored_keys
+from sae_pipeline.pipeline.plan import make_plan
 from sae_pipeline.runtime import Runtime, format_bytes
 from sae_pipeline.stages import pipeline_of
-from sae_pipeline.stages.sae_versions import Version, restore_version, versions_of
+from sae_pipeline.stages.sae_versions import Version, restore_version, rows_of, versions_of
+from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.retention import is_kept, set_kept
+from sae_pipeline.training.records import has_rows_made_alike
 
 _ALWAYS_SHOWN = ("architecture", "latents", "k")
 VersionName = Annotated[str | None, typer.Option("--version", help="As `sae-pipeline status` lists it.")]
@@ -66,10 +69,25 @@ def restore(
     print(f"Restored {key} to the version {restored.folder.name}. The one that it replaces stays in the store.")
     if key not in pipeline.graph:
         return
-    if edits := _edits(restored.manifest.config, pipeline.graph[key].settings):
+    node, memmaps = pipeline.graph[key], _published_memmaps(pipeline, key)
+    if edits := _edits(restored.manifest.config, node.settings):
         print(f"It has other settings than {pipeline.project.file}, so the next build would replace it.")
         print(f"To keep it, go back to its settings there: {edits}.")
+    elif memmaps and not has_rows_made_alike(restored, memmaps):
+        made_by = ", ".join(f"{name} {value}" for name, value in rows_of(restored).items()) or "another width"
+        print(f"It was trained on another kind of rows ({made_by}), so the next build would replace it.")
+        print(f"To keep it, go back to its activation set in {pipeline.project.file}.")
+    elif not make_plan(pipeline).causes.keys().isdisjoint(node.parents):
+        print("Its data has changed since the last build, so the next build would train again.")
+        print("To keep it on the new data, build first and restore it then.")
+        return
     print("`sae-pipeline build` then brings back its evaluation, features, labels and report.")
+
+
+def _published_memmaps(pipeline: Pipeline, key: str) -> dict[str, Artifact]:
+    sites = pipeline.project.saes[key.removeprefix("saes/")].sites
+    found = {site: memmap for site in sites if (memmap := pipeline.store.current(f"memmaps/{site}"))}
+    return found if len(found) == len(sites) else {}
 
 
 def _edits(restored: dict[str, Any], in_file: dict[str, Any]) -> str:

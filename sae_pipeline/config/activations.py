@@ -93,8 +93,8 @@ class HarvestedSet(SetSection):
     """A cap on each site's held-out rows."""
     precision: Precision = "auto"
     """What the model computes in."""
-    dtype: StorageType = "float16"
-    """What rows are stored as."""
+    dtype: StorageType = "auto"
+    """What rows are stored as. `auto` takes for each site the smallest type that holds its rows."""
     positions: Literal["tokens", "patches", "class", "pooled"] = "tokens"
     """Every token or patch, the class token, or one mean vector per item."""
     sample_positions: Count | None = None
@@ -203,6 +203,11 @@ class HarvestedSet(SetSection):
     @property
     def is_pretrained(self) -> bool:
         return self.model != PIXELS and not user_code.is_reference(self.model)
+
+    @property
+    def states_pixels(self) -> bool:
+        """The project file says how pixels are normalized, in place of the model's files."""
+        return bool(self.image_mean or self.image_std)
 
     def tokens_needed(self, context: int) -> int | None:
         """How much of a corpus `max_rows` is drawn from. A power of two, so that a small change reads no more."""

@@ -38,10 +38,8 @@ DEFAULT_VAL_FRACTION = 0.05
 
 class RawDataset(Section):
     OUTSIDE_RESULT = frozenset({"path", "val_path", "include", "exclude"})
-    SUFFIXES: ClassVar[tuple[str, ...]]
-    """The files that a folder is read for first."""
     FORMATS: ClassVar[tuple[str, ...]]
-    """All that can be read."""
+    """The suffixes that it reads."""
     HOLDS: ClassVar[str]
     """Its items, in words."""
     HARVEST_KEYS: ClassVar[tuple[str, ...]] = ()
@@ -59,7 +57,7 @@ class RawDataset(Section):
     exclude: Filters = []
     """Leave out the files that match one of these patterns."""
     val_fraction: Holdout = DEFAULT_VAL_FRACTION
-    """The share of units held out. 0 turns the holdout off."""
+    """The share of units held out. 0 turns the holdout off. Another value than this overrides published splits."""
     on_bad_file: Literal["skip", "error"] = "skip"
     """Skip unreadable files and records, up to a tenth of all, or fail at the first."""
 
@@ -80,7 +78,7 @@ class RawDataset(Section):
         return RawFiles(
             where,
             roots,
-            lambda file: file.lower().endswith(self.SUFFIXES),
+            lambda file: suffixes.split_suffix(file)[0] in self.FORMATS,
             ", ".join(self.FORMATS),
             self.kind,
             [self.path, self.val_path, *filters],
@@ -90,6 +88,11 @@ class RawDataset(Section):
             tuple(self.include),
             tuple(self.exclude),
         )
+
+    @property
+    def takes_published_splits(self) -> bool:
+        """Unless the project file asks for a split of its own."""
+        return not self.val_path and self.val_fraction == DEFAULT_VAL_FRACTION
 
     @property
     def cap(self) -> int | None:
@@ -120,7 +123,7 @@ class TokenDataset(RawDataset):
         context: int
 
     tokenizer: Text | None = None
-    """A hub name or a folder. By default, that of the models that read the dataset."""
+    """A hub name, a folder, or for token ids their number, such as `61 ids`. By default, that of the models."""
     revision: Text | None = None
     """The tokenizer's hub revision."""
     max_tokens: Count | None = None
@@ -151,7 +154,6 @@ class TokenDataset(RawDataset):
 
 
 class TextDataset(TokenDataset):
-    SUFFIXES = (*suffixes.PLAIN, ".jsonl", ".jsonl.gz", ".parquet")
     FORMATS = (*suffixes.PLAIN, *suffixes.JSON, *suffixes.SHEETS, *suffixes.TABLES)
     HOLDS = "Windows of tokens"
 
@@ -165,7 +167,6 @@ class TextDataset(TokenDataset):
 
 
 class ChatDataset(TokenDataset):
-    SUFFIXES = ()
     FORMATS = (*suffixes.JSON, *suffixes.SHEETS, *suffixes.TABLES)
     HOLDS = "Conversations as tokens"
     HARVEST_KEYS = ("roles",)
@@ -187,7 +188,6 @@ class ItemDataset(RawDataset):
 
 
 class ImageDataset(ItemDataset):
-    SUFFIXES = tuple(suffix for suffix in suffixes.PICTURES if suffix != ".avif")
     FORMATS = (*suffixes.PICTURES, suffixes.TAR, *suffixes.TABLES)
     HOLDS = "Resized images"
     HARVEST_KEYS = ("resolution", "image_mean", "image_std", "timesteps")
@@ -211,7 +211,7 @@ class ImageDataset(ItemDataset):
 
 
 class PromptDataset(ItemDataset):
-    SUFFIXES = FORMATS = (".txt",)
+    FORMATS = (".txt",)
     HOLDS = "Prompts"
     HARVEST_KEYS = ("steps", "inference_steps", "guidance_scale")
 

@@ -41,8 +41,8 @@ class ShardSet(SetSection):
     """Run folders, or single tars."""
     sites: Annotated[dict[Name, ShardSite], Field(min_length=1)]
     """Which tars and members hold each site."""
-    dtype: StorageType = "float16"
-    """What rows are stored as."""
+    dtype: StorageType = "auto"
+    """What rows are stored as. `auto` takes for each site the smallest type that holds its rows."""
     val_fraction: Holdout = 0.05
     """The share of records held out."""
 

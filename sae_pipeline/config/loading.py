@@ -166,7 +166,8 @@ def _check_references(project: Project) -> None:
         has_one = dataset.tokenizer_name() or any(reader.is_pretrained for reader in project.readers(name))
         if isinstance(dataset, TokenDataset) and not has_one:
             raise ConfigError(
-                f"datasets.{name}.tokenizer: this key is required, since no pretrained model reads the dataset. Add it."
+                f"datasets.{name}.tokenizer: this key is required, since no pretrained model reads the dataset. "
+                "Add it. For data that is token ids, give their number, as in `tokenizer: 61 ids`."
             )
     sites = [f"{name}/{site}" for name, config in project.activations.items() for site in config.sites]
     for name, sae in project.saes.items():

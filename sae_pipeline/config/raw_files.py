@@ -27,7 +27,7 @@ class RawFiles:
     patterns: dict[str, str] = field(default_factory=dict)
     """The glob within each root or URL that has one."""
     formats: tuple[str, ...] = ()
-    """All that a dataset can read, compressed or not. Beside files that `accepts` takes, they need `include`."""
+    """The suffixes that a dataset reads, compressed or not. Other raw files have none."""
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     subfolders: tuple[str, ...] | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.fields import (
@@ -10,11 +10,14 @@ from sae_pipeline.config.fields import (
 )
 from sae_pipeline.config.raw_files import RawFiles
 
-StorageType = Literal["float16", "bfloat16", "float32"]
+StorageType = Literal["auto", "float16", "bfloat16", "float32"]
 
 
 class SetSection(Section):
     """What every kind of set answers."""
+
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key, value in super().settings().items() if (key, value) != ("dtype", "auto")}
 
     def raw_files(self, root: Path, where: str) -> RawFiles | None:
         """The files that it imports."""

@@ -7,6 +7,7 @@ SHEETS = (".csv", ".tsv")
 TABLES = (".parquet", ".arrow", ".feather")
 TAR = ".tar"
 PICTURES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
+AUDIO = (".wav", ".mp3", ".flac", ".ogg", ".opus", ".m4a", ".aac", ".aiff", ".wma")
 RECORDS = (*JSON, *SHEETS, *TABLES, TAR)
 """Files that hold many documents or pictures."""
 

@@ -44,6 +44,8 @@ def build_dataset(
     made_by += [config.model_dump(include={"kind", "context", "resize"})]  # type: ignore[list-item]
     made_by += [modality.version]
     made_by += [manifest.inputs[key] for key in ("chat template",) if key in manifest.inputs]
+    decoder = modality.decoder(config, tokenizer, runtime.workers)
+    made_by += decoder.further_inputs()
     producer = fingerprint(made_by, sizes)
     reading_keys = config.model_dump(include=_READING_KEYS)
     reading_producer = fingerprint(
@@ -57,7 +59,9 @@ def build_dataset(
         previous = None
 
     listing, folder = list(read_listing(files)), RawFolder(scanner)
-    decoder, splits = modality.decoder(config, tokenizer, runtime.workers), Splits(config, listing)
+    splits = Splits(config, listing)
+    if splits.is_published:
+        runtime.log.info(f"{name}: holding out {splits.published.describe()}, as the data was published")
     ingest, cap = Ingest(decoder, modality, collection, splits), config.cap or needed
     if cap:
         progress = Progress(runtime.log, f"Reading {name}", cap, "tokens" if modality.has_tokens else "items")
@@ -106,6 +110,8 @@ def build_dataset(
         "units": len(table),
         "duplicates": len(found.occurrences) - len(table),
         "bad_records": bad_records,
+        "records": sum(reading.notes.records for reading in readings),
+        "empty_records": sum(reading.notes.empty_records for reading in readings),
         "val_share": float(table["split"].mean()) if splits.by_file else config.val_fraction,
         "split_by_file": splits.by_file,
         "share_of_cap": splits.share_of_cap,

@@ -40,6 +40,23 @@ class Notes:
     bad_size: int = 0
     reason: str = ""
     """Of the first bad record."""
+    empty_records: int = 0
+    """Among `records`, those whose text is null or blank."""
+    lacks_field: bool = False
+    """Some of it is sound, and has no field of the wanted name."""
+    place: int = 0
+    """Where reading has come to: the first byte of the last block of text, or a row group."""
+
+    def add(self, other: "Notes") -> None:
+        """Takes in those of another part of the file."""
+        self.warning = self.warning or other.warning
+        self.reason = self.reason or other.reason
+        self.lacks_field |= other.lacks_field
+        self.records += other.records
+        self.size += other.size
+        self.bad_records += other.bad_records
+        self.bad_size += other.bad_size
+        self.empty_records += other.empty_records
 
     def accept(self, size: int) -> None:
         self.records += 1
@@ -66,6 +83,8 @@ class Decoder(ABC):
     batch_pieces: int
     """How many pieces `make` should get at once, unless they reach `batch_bytes` first."""
     batch_bytes = 64 << 20
+    lead_in = 0
+    """Bytes of plain text to read before a place, so that the pieces there are those that the whole file gives."""
 
     @abstractmethod
     def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
@@ -74,6 +93,10 @@ class Decoder(ABC):
     @abstractmethod
     def make(self, contents: list[Any]) -> list[list[Item] | BadFileError]:
         """The items of each unit."""
+
+    def further_inputs(self) -> list[Any]:
+        """What decides its items beside the settings and the tokenizer's files."""
+        return []
 
     def details(self) -> dict[str, Any]:
         """Facts for the manifest that follow from the settings alone."""

@@ -26,13 +26,16 @@ class FoundUnits:
         ids, self._first, self._unit_of = np.unique(self.occurrences["id"], return_index=True, return_inverse=True)
         self.wanted, self.order = units.new_table(ids), np.zeros(len(ids), ORDER)
         held_out = np.array(list(map(ingest.splits.is_held_out, listing)))
-        self.wanted["split"] = held_out[self._files[self._first]] | (units.draws(ids) < ingest.splits.fraction)
+        # An id's second half is the same for copies that differ only in whitespace.
+        is_published_holdout = np.isin(units.sides(ids), units.sides(self.occurrences["id"][held_out[self._files]]))
+        self.wanted["split"] = is_published_holdout | (units.draws(ids) < ingest.splits.fraction)
         self.order["rank"] = len(self._files)
-        np.minimum.at(self.order["rank"], self._unit_of, ranks(listing, counts))
+        np.minimum.at(self.order["rank"], self._unit_of, ranks(listing, self._files, self.occurrences["turn"]))
         self.order["size"] = [ingest.sizes.get(units.whole_id(unit), 0) for unit in ids]
 
     def keep(self, kept: NDArray[np.bool_]) -> None:
         stays = kept[self._unit_of]
+        self.occurrences["starts_document"][1:] |= ~stays[:-1]
         self.occurrences, self._files, self._indexes = self.occurrences[stays], self._files[stays], self._indexes[stays]
         self._first, self._unit_of = (
             (np.cumsum(stays) - 1)[self._first[kept]],

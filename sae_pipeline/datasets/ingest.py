@@ -1,8 +1,8 @@
 """Turning listed files into units, reading only files and computing only units that are new."""
 
-from collections.abc import Generator, Iterable
-from contextlib import closing
-from typing import cast
+from array import array
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from sae_pipeline.datasets.files.raw_file import RawFile, RawFolder
 from sae_pipeline.datasets.modality import Modality
 from sae_pipeline.datasets.readings import Reading
 from sae_pipeline.datasets.splits import Splits
+from sae_pipeline.datasets.spreading import Spreading
 from sae_pipeline.runtime import Progress
 from sae_pipeline.store import units
 from sae_pipeline.store.listing import ListedFile
@@ -56,25 +57,24 @@ class Ingest:
             progress.advance(left)
             yield reading
 
-    def pieces(self, file: RawFile, reading: Reading) -> Generator[Piece, None, None]:
-        """Fills in the reading as it goes. It may be closed early."""
-        try:
-            with closing(cast(Generator[Piece, None, None], self._decoder.pieces(file, reading.notes))) as pieces:
-                for piece in pieces:
-                    if piece.label is not None and reading.labels is None:
-                        reading.labels = [None] * len(reading)
-                    if reading.labels is not None:
-                        reading.labels.append(piece.label)
-                    reading.occurrences += piece.unit + bytes([piece.starts_document])
-                    yield piece
-        except BadFileError as bad:
-            reading.fail(bad)
-        except GeneratorExit:
-            pass
-        try:
-            file.confirm()
-        except OSError as fault:
-            reading.fail(bad_file(fault))
+    def pieces(self, file: RawFile, reading: Reading) -> Iterator[Piece]:
+        """All of them, in the file's order. Fills in the reading as it goes."""
+        with _noting_faults(file, reading):
+            spreading, parts = Spreading.of(file), array("q")
+            for piece in self._decoder.pieces(file, reading.notes):
+                parts.append(spreading.part_at(reading.notes))
+                reading.add(piece)
+                yield piece
+            if len(parts) > 1:
+                reading.set_turns(spreading.turns(np.array(parts)))
+
+    def spread_pieces(self, file: RawFile, reading: Reading) -> Generator[Piece, None, None]:
+        """In the order in which a cap takes them. It may be closed early."""
+        with _noting_faults(file, reading), closing(Spreading.of(file).pieces(self._decoder, reading.notes)) as pieces:
+            for place, piece in pieces:
+                reading.add(piece, len(reading))
+                reading.places.append(place)
+                yield piece
 
     def take(self, piece: Piece, held_out: bool) -> None:
         if piece.unit not in self.sizes and piece.unit not in self._waiting and piece.unit not in self.failures:
@@ -114,6 +114,21 @@ class Ingest:
             reading.keep([unit not in self.failures for unit in ids])
         if notes.bad_records and not notes.records:
             reading.error = reading.error or notes.reason
+
+
+@contextmanager
+def _noting_faults(file: RawFile, reading: Reading) -> Iterator[None]:
+    """Also confirms that what was read, all or a part, is the file that was listed."""
+    try:
+        yield
+    except BadFileError as bad:
+        reading.fail(bad)
+    except GeneratorExit:
+        pass
+    try:
+        file.confirm()
+    except OSError as fault:
+        reading.fail(bad_file(fault))
 
 
 def content_of(file: RawFile) -> str:

@@ -1,5 +1,7 @@
 """Saying what could not be read, and refusing to build on too little."""
 
+import json
+
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.datasets.files.raw_file import RawFolder
 from sae_pipeline.datasets.readings import Reading
@@ -20,6 +22,11 @@ def report_losses(
     records = bad_records = 0
     for file, reading in opened:
         notes = reading.notes
+        if reading.error and notes.lacks_field and not notes.records:
+            raise DataError(
+                f"{manifest.key}: {folder.file(file)}: {reading.error}. If it is no part of this dataset, add "
+                f"`exclude: [{json.dumps(file.path)}]`."
+            )
         if reading.error:
             manifest.skipped.append({"path": file.path, "reason": reading.error})
             losses.append((float(file.size), f"\n  {folder.file(file)}: {reading.error}"))
@@ -30,11 +37,13 @@ def report_losses(
             warnings.append(f"{file.path}: {said}")
             share = notes.bad_size / max(notes.size + notes.bad_size, 1)
             losses.append((share * file.size, f"\n  {folder.file(file)}: {said.removeprefix('skipped ')}"))
+        if notes.empty_records:
+            warnings.append(f"{file.path}: {notes.empty_records:,} of its {notes.records:,} records have no text")
         if notes.warning:
             warnings.append(f"{file.path}: {notes.warning}")
     if len(warnings) > _MAX_WARNINGS:
         warnings[_MAX_WARNINGS:] = [
-            f"{len(warnings) - _MAX_WARNINGS:,} more files had bad records or guessed encodings"
+            f"{len(warnings) - _MAX_WARNINGS:,} more files had bad or empty records, or guessed encodings"
         ]
     manifest.warnings += warnings
 

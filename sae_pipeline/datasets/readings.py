@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from sae_pipeline.datasets.decoder import BadFileError, Notes, ReadFault
+from sae_pipeline.datasets.decoder import BadFileError, Notes, Piece, ReadFault
 from sae_pipeline.store import durable, units
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.listing import read_lines, write_lines
 
-OCCURRENCE = np.dtype([("id", units.ID), ("starts_document", "?")])
+OCCURRENCE = np.dtype([("id", units.ID), ("starts_document", "?"), ("turn", "<i8")])
+"""`turn` is its place in the order in which a cap takes its file's units."""
 OCCURRENCES, READINGS = "occurrences.npy", "readings.jsonl"
 
 
@@ -29,9 +31,29 @@ class Reading:
     labels: list[str | None] | None = None
     """One per occurrence, where records have their own."""
     is_opened: bool = True
+    places: list[tuple[int, int]] = field(default_factory=list)
+    """While a cap reads it out of order: each occurrence's part, and its number in that."""
 
     def __len__(self) -> int:
         return len(self.occurrences) // OCCURRENCE.itemsize
+
+    def add(self, piece: Piece, turn: int = 0) -> None:
+        if piece.label is not None and self.labels is None:
+            self.labels = [None] * len(self)
+        if self.labels is not None:
+            self.labels.append(piece.label)
+        self.occurrences += piece.unit + bytes([piece.starts_document]) + turn.to_bytes(8, "little")
+
+    def set_turns(self, turns: NDArray[np.int64]) -> None:
+        np.frombuffer(self.occurrences, OCCURRENCE)["turn"] = turns
+
+    def put_in_file_order(self) -> None:
+        """After a cap's reading. A piece whose neighbour before it was not read starts a document."""
+        order = sorted(range(len(self)), key=self.places.__getitem__)
+        table, read = np.frombuffer(self.occurrences, OCCURRENCE)[order], set(self.places)
+        table["starts_document"] |= np.array([(part, at - 1) not in read for part, at in sorted(read)], bool)
+        self.occurrences, self.places = bytearray(table.tobytes()), []
+        self.labels = self.labels and [self.labels[at] for at in order]
 
     def ids(self) -> list[bytes]:
         packed = bytes(self.occurrences)

@@ -2,10 +2,10 @@
 
 In each round every file has a turn, in the order of their hashes, and a turn is twice as long as the last. So the order
 of reading follows from the files alone, and a larger cap reads what a smaller one did, and more.
+`spreading` gives the order within a file.
 """
 
 import itertools
-import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 
@@ -17,6 +17,7 @@ from sae_pipeline.datasets.decoder import Piece
 from sae_pipeline.datasets.files.raw_file import RawFolder
 from sae_pipeline.datasets.ingest import Ingest
 from sae_pipeline.datasets.readings import Reading
+from sae_pipeline.datasets.spreading import first_turn
 from sae_pipeline.runtime import Progress
 from sae_pipeline.store import units
 from sae_pipeline.store.listing import ListedFile
@@ -28,20 +29,13 @@ _BATCH = 1024
 _FEWEST_BYTES_PER_TOKEN = 3
 
 
-def _first_turn(file: ListedFile) -> int:
-    """In units. A large file costs more to open."""
-    return max(math.isqrt(file.size >> 20), 1)
-
-
 def _by_hash(listing: list[ListedFile]) -> list[int]:
     return sorted(range(len(listing)), key=lambda number: listing[number].digest)
 
 
-def ranks(listing: list[ListedFile], counts: list[int]) -> NDArray[np.int64]:
-    """The place in the order of reading of each unit, for files that gave so many each."""
-    file = np.repeat(np.arange(len(listing)), counts)
-    index = np.arange(len(file)) - units.starts(np.array(counts, np.int64))[file]
-    turns = np.array(list(map(_first_turn, listing)))
+def ranks(listing: list[ListedFile], file: NDArray[np.int64], index: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The place in the order of reading of each unit, from its file's number and its turn within that file."""
+    turns = np.array([first_turn(each.size) for each in listing])
     rounds = np.frexp(index // turns[file] + 1)[1]
     return np.argsort(np.lexsort((index, np.argsort(_by_hash(listing))[file], rounds)))
 
@@ -88,6 +82,8 @@ def read_up_to(
         fill(holdout, True, lambda: lacking(VAL))
         fill(training, False, lambda: lacking(TRAIN) + (0 if splits.by_file else lacking(VAL)))
         fill(holdout, True, lambda: cap - sum(sizes))
+    for reading in readings:
+        reading.put_in_file_order()
     return readings
 
 
@@ -101,11 +97,11 @@ def _in_rounds(
             unfinished, resumed = [], {listing[number] for number in paused}
             files = folder.fetched((listing[at] for at in numbers), lambda file: file.listed not in resumed)  # noqa: B023
             for number, file in zip(numbers, stack.enter_context(closing(files)), strict=False):
-                start = _first_turn(file.listed) * (2**doubling - 1)
-                end = 2 * start + _first_turn(file.listed)
+                start = first_turn(file.listed.size) * (2**doubling - 1)
+                end = 2 * start + first_turn(file.listed.size)
                 if number not in paused:
                     readings[number] = Reading("")
-                    paused[number] = ingest.pieces(file, readings[number])
+                    paused[number] = ingest.spread_pieces(file, readings[number])
                     next(itertools.islice(paused[number], start, start), None)
                 yield from itertools.islice(paused[number], end - start)
                 is_finished = len(readings[number]) < end

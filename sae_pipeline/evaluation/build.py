@@ -18,7 +18,7 @@ from sae_pipeline.evaluation.sources import Source
 from sae_pipeline.evaluation.splice import Effects, ce_recovered, splice_metrics
 from sae_pipeline.evaluation.tracing import TracedRows
 from sae_pipeline.evaluation.uncertainty import Groups, density_shifts
-from sae_pipeline.models.loading import load_adapter
+from sae_pipeline.models.loading import load_to_measure
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.sae.base import Sae, evened
 from sae_pipeline.store import durable
@@ -128,7 +128,7 @@ def _effects(sae: Sae, traces: list[TracedRows], source: Source, most_items: int
     (trace, *partners), device, mean = traces, str(sae.b_dec.device), source.train.stats.mean
     if partners:
         return paired_effects(sae, traces, mean, most_items, runtime)
-    adapter = load_adapter(trace.batcher.spec, device, trace.provenance.precision)
+    adapter = load_to_measure(trace.batcher.spec, device, trace.provenance.precision)
     return [splice_metrics(adapter, trace, lambda x: sae(x.to(device)).to(x.device), mean, most_items, runtime)]
 
 

@@ -14,7 +14,7 @@ from sae_pipeline.evaluation.splice import Editor, Effects, constant, effects, r
 from sae_pipeline.evaluation.tracing import TracedRows
 from sae_pipeline.models.adapter import Items, ModelAdapter
 from sae_pipeline.models.hooks import run_checked
-from sae_pipeline.models.loading import load_adapter
+from sae_pipeline.models.loading import load_to_measure
 from sae_pipeline.models.provenance import Provenance
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.sae.base import Sae
@@ -56,7 +56,7 @@ def paired_effects(
     wiring, models = sae.wiring, dict[tuple[str, str], ModelAdapter]()
     for trace in traces:
         if (key := (trace.provenance.set, trace.provenance.precision)) not in models:
-            models[key] = load_adapter(trace.batcher.spec, str(sae.b_dec.device), key[1])
+            models[key] = load_to_measure(trace.batcher.spec, str(sae.b_dec.device), key[1])
     adapters = [models[trace.provenance.set, trace.provenance.precision] for trace in traces]
     taps = [_Tap(adapter, trace.provenance) for adapter, trace in zip(adapters, traces, strict=True)]
     taps, replaced = (taps[:1], [1]) if wiring.is_transcoder else (taps, list(range(len(traces))))
@@ -87,7 +87,7 @@ class Layer(NamedTuple):
 
 def all_layers_effects(layers: Sequence[Layer], trace: TracedRows, most_items: int, runtime: Runtime) -> Effects:
     """Each transcoder reads what the earlier ones have left, so their errors add up."""
-    adapter = load_adapter(trace.batcher.spec, str(layers[0].transcoder.b_dec.device), trace.provenance.precision)
+    adapter = load_to_measure(trace.batcher.spec, str(layers[0].transcoder.b_dec.device), trace.provenance.precision)
     taps = [_Tap(adapter, layer.input) for layer in layers]
     splices = [
         replacing(adapter, layer.target, partial(_predict, layer.transcoder, [tap], slice(None)))

@@ -24,7 +24,7 @@ from sae_pipeline.inference.trained_with import own_model, own_tokenizer
 from sae_pipeline.models.adapter import Items, ModelAdapter, find_module
 from sae_pipeline.models.foreign import Foreign
 from sae_pipeline.models.hooks import capture, edit_signal, intercept, masked_rows, run_checked, to_rows
-from sae_pipeline.models.loading import is_diffusion, wrap_adapter
+from sae_pipeline.models.loading import is_diffusion, measuring, wrap_adapter
 from sae_pipeline.models.positions import eligible, pool
 from sae_pipeline.models.provenance import Provenance, inputs_of, target_of
 from sae_pipeline.models.tokens import read_passage
@@ -77,9 +77,8 @@ class Attached:
         """A transcoder's, from this forward pass."""
         self._resize = provenance.resize or ""
         self._given = model
-        self._precision = str(dtype).removeprefix("torch.") if dtype else "own"
-        if not dtype and model is None and is_diffusion(self._spec):  # its files state no type
-            self._precision = provenance.precision
+        self._asked_precision = str(dtype).removeprefix("torch.") if dtype else None
+        self._trained_precision = provenance.precision
         self.model = self._adapter.module if model is None else model
         """The model that is hooked."""
         self._edits: list[Edit] = []
@@ -133,9 +132,11 @@ class Attached:
     @cached_property
     def _adapter(self) -> ModelAdapter:
         if self._given is not None:
-            return wrap_adapter(self._spec, self._given)
+            return measuring(wrap_adapter(self._spec, self._given))
         user_code.check_named(self._spec.config.model, self.sae.named_code, "This SAE's model")
-        return own_model(self._spec, str(self.sae.b_dec.device), self._precision)
+        # The files of a diffusers model state no type.
+        smaller = self._trained_precision if is_diffusion(self._spec) else "own"
+        return own_model(self._spec, str(self.sae.b_dec.device), self._asked_precision, smaller)
 
     @cached_property
     def tokenizer(self) -> Any:

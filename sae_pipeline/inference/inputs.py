@@ -49,7 +49,7 @@ def as_prompt(text: Any, spec: ModelSpec, tokenizer: Any) -> np.ndarray:
         )
     if spec.text.get("unframed"):
         return np.array(tokenizer(text, add_special_tokens=False)["input_ids"], np.int32)
-    return framed_ids(tokenizer, text)
+    return framed_ids(tokenizer, text, spec)
 
 
 def as_token(token: str | int, tokenizer: Any) -> int:

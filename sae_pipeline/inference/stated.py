@@ -39,7 +39,10 @@ def stated_provenance(
             f"`signal='input'` for what the module takes. `sae-pipeline sites {name}` lists them."
         )
     tokenizer = pretrained.tokenizer()
-    template, has_bos = Template.of(tokenizer), not foreign or foreign.prepend_bos is not False
+    template, has_bos = (
+        Template.of(tokenizer, pretrained.start_token(tokenizer)),
+        not foreign or foreign.prepend_bos is not False,
+    )
     text = {"tokenizer": name, "tokenizer_identity": identity, "vocabulary": vocabulary_digest(tokenizer), "context": 1}
     text |= {"vocabulary_size": len(tokenizer), "special_ids": template.special_ids, "pad_id": template.pad_id}
     provenance = Provenance(

@@ -6,13 +6,15 @@ from typing import Any
 from torch import nn
 
 from sae_pipeline.errors import ConfigError
+from sae_pipeline.id_tokenizer import id_count
 from sae_pipeline.identities import Identities
 from sae_pipeline.models.adapter import ModelAdapter, ModelSpec
-from sae_pipeline.models.loading import load_adapter
+from sae_pipeline.models.loading import load_adapter, load_to_measure, measuring
 from sae_pipeline.pretrained import Pretrained, vocabulary_digest
 
 
-def own_model(spec: ModelSpec, device: str, precision: str) -> ModelAdapter:
+def own_model(spec: ModelSpec, device: str, asked: str | None, otherwise_in: str) -> ModelAdapter:
+    """In the precision that was `asked` for. By default in float32, or `otherwise_in` where that does not fit."""
     otherwise = "pass the model to attach()"
     if spec.config.is_pretrained:
         _check_present(spec.pretrained, otherwise)
@@ -20,7 +22,7 @@ def own_model(spec: ModelSpec, device: str, precision: str) -> ModelAdapter:
     identities = Identities.under(spec.root, spec.identity)
     if spec.identity and not on_hub and identities.model(spec.config, spec.where) != spec.identity:
         raise _changed(spec.config.model, otherwise)
-    return load_adapter(spec, device, precision)
+    return measuring(load_adapter(spec, device, asked)) if asked else load_to_measure(spec, device, otherwise_in)
 
 
 def own_tokenizer(spec: ModelSpec, given: nn.Module | None) -> Any:
@@ -39,7 +41,8 @@ def own_tokenizer(spec: ModelSpec, given: nn.Module | None) -> Any:
 
 def _is_gone(pretrained: Pretrained) -> bool:
     """A folder's path is absolute, and a hub model's name is not."""
-    return Path(pretrained.location).is_absolute() and not Path(pretrained.location).is_dir()
+    is_folder = Path(pretrained.location).is_absolute() and not id_count(pretrained.name)
+    return is_folder and not Path(pretrained.location).is_dir()
 
 
 def _check_present(pretrained: Pretrained, otherwise: str) -> None:

@@ -63,6 +63,8 @@ def checked_triton(device: torch.device) -> Portable:
         for ours, reference in zip(_exercise(backend, device), _exercise(Portable(), device), strict=True):
             torch.testing.assert_close(ours, reference, rtol=1e-3, atol=1e-3)
     except Exception as error:  # a missing compiler, an old driver and a wrong result all end here
+        if isinstance(error, torch.OutOfMemoryError):  # it says nothing of the kernels, and must not be remembered
+            raise
         message = f"The Triton kernels failed their self-check ({first_line(error)}); using slower portable ones."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return Portable()

@@ -6,6 +6,7 @@ People write labels as words, and YAML gives a meaning to many of their characte
 
 import json
 import re
+from itertools import takewhile
 from pathlib import Path
 
 from ruamel import yaml
@@ -13,8 +14,10 @@ from ruamel import yaml
 from sae_pipeline.errors import ConfigError
 
 _ENTRY = re.compile(r"""(?P<key>(?P<indent> *)(?:["']?#?\d[\w,@]*["']?|label|note) *: +)(?P<words>\S.*?) *""")
-_COMMENT = r"(?: +#.*)?"
+_COMMENT = r"(?: {2,}#.*| #(?: .*)?)?"
 _QUOTED = re.compile(rf"""(?:"(?:[^"\\]|\\.)*"|'(?:[^']|'')*'){_COMMENT}""")
+_WITHOUT_SPACE = re.compile(r"^(\d[\w,@]*):(?=\S)")
+_HASHTAG = re.compile(r" *#[^\s#]")
 _MAPPING = re.compile(r"""\{ *(?:["']?\w+["']? *:.*)?""")
 _BLOCK_START = re.compile(rf"[|>][-+\d]{{0,2}}{_COMMENT}")
 _SET_OFF_COMMENT = re.compile(r" {2,}#.*")
@@ -32,10 +35,13 @@ def as_yaml(text: str, path: Path) -> str:
         if within is not None and (not line.strip() or _indent(line) > within):
             continue
         within = None
+        line = lines[number] = _WITHOUT_SPACE.sub(r"\1: ", line)
         entry = _ENTRY.fullmatch(line)
         if entry is None or line.lstrip().startswith("#") or _QUOTED.fullmatch(entry["words"]):
             continue
         goes_on = _goes_on(lines, number)
+        if not _MAPPING.fullmatch(entry["words"]) and not _BLOCK_START.fullmatch(entry["words"]):
+            _check_no_hashtag_lost(lines, number, entry["words"], path)
         if _MAPPING.fullmatch(entry["words"]) or _BLOCK_START.fullmatch(entry["words"]) or goes_on:
             within = len(entry["indent"])
             if goes_on and entry["words"].startswith("#"):  # a comment above `label:` and `note:`
@@ -49,6 +55,20 @@ def as_yaml(text: str, path: Path) -> str:
             )
         lines[number] = entry["key"] + json.dumps(words, ensure_ascii=False)
     return "\n".join(lines)
+
+
+def _check_no_hashtag_lost(lines: list[str], number: int, words: str, path: Path) -> None:
+    """In a plain label of several lines, YAML takes a line that starts with a hashtag for a comment."""
+    later = (lines[at] for at in range(number + 1, len(lines)))
+    more = list(takewhile(lambda line: _indent(line) > _indent(lines[number]), later))
+    if not more or words.startswith(('"', "'")) or any(map(_ENTRY.fullmatch, more)):
+        return
+    for at, line in enumerate([words, *more], start=number + 1):
+        if _HASHTAG.match(line):
+            raise ConfigError(
+                f"{path}, line {at}: it is unclear whether the # begins a comment. Put a space behind the # of a "
+                "comment, or the whole label in quotes."
+            )
 
 
 def _indent(line: str) -> int:

@@ -27,12 +27,16 @@ _PICK = (
     "A feature of a neural network is described as {label}. Which of the examples above fit that, at the part between "
     "<< and >> if one is marked? Reply with a JSON list of their numbers, such as [2, 5], and nothing else."
 )
+_PREAMBLE = re.compile(r"^(a|the|this) feature( of a neural network)? responds to (?!each example)", re.IGNORECASE)
+_FEWEST_ECHOED_WORDS, _ECHOED_RUN = 3, 6
 Shown = str | bytes
 """An excerpt, or a picture."""
 
 
 class Chat(ABC):
     sees_pictures = False
+    refusal: str | None = None
+    """Why it last refused a prompt, if it has."""
 
     @abstractmethod
     def reply(self, messages: list[dict[str, Any]]) -> str: ...
@@ -46,16 +50,36 @@ class Chat(ABC):
         return [float(number in picked) for number in numbers] if picked.issubset(numbers) else None
 
     def write(self, examples: list[Shown]) -> str | None:
-        """One short line of plain text, whatever the reply holds."""
+        """One short line of plain text, whatever the reply holds. None if it is no answer."""
         lines = (line for line in _without_thoughts(self.reply(prompt(examples, _WRITE))).splitlines() if line.strip())
         line = next((line for line in lines if not line.rstrip().endswith(":") and not line.startswith("```")), "")
+        line = _PREAMBLE.sub("", line.strip())
         line = "".join(filter(str.isprintable, line.replace("<<", "").replace(">>", ""))).strip(" *`")
         line = line.strip('"') if line.count('"') == 2 and line[0] == line[-1] else line
-        return line.removesuffix(".")[:LONGEST_LABEL] if any(map(str.isalnum, line)) else None
+        if not any(map(str.isalnum, line)) or _is_echo(line, examples):
+            return None
+        return line.removesuffix(".")[:LONGEST_LABEL]
 
 
 def _without_thoughts(reply: str) -> str:
-    return re.sub(r"<think>.*?(</think>|\Z)", "", reply, flags=re.DOTALL)
+    """Some chat templates open the thought themselves, so that the reply has only its end."""
+    reply = re.split(r"</think(?:ing)?>|\[/THINK\]", reply)[-1]
+    return re.split(r"<think(?:ing)?>|\[THINK\]", reply)[0]
+
+
+def _is_echo(line: str, examples: list[Shown]) -> bool:
+    """A small model may repeat the instructions or an example in place of answering."""
+    words = re.findall(r"\w+", line.lower())
+    instructions = " ".join(re.findall(r"\w+", f"{_GUARD} {_WRITE}".lower()))
+    texts = [" ".join(re.findall(r"\w+", each.lower())) for each in examples if isinstance(each, str)]
+
+    def repeats(text: str, length: int) -> bool:
+        runs = (" ".join(words[at : at + length]) for at in range(len(words) - length + 1))
+        return any(f" {run} " in f" {text} " for run in runs)
+
+    is_numbered_example = re.match(r'\d+\. "', line) is not None
+    is_part_of_instructions = len(words) >= _FEWEST_ECHOED_WORDS and repeats(instructions, min(len(words), _ECHOED_RUN))
+    return is_numbered_example or is_part_of_instructions or any(repeats(text, _ECHOED_RUN + 2) for text in texts)
 
 
 def _defused(text: str) -> str:

@@ -1,11 +1,16 @@
 """A chat model behind an OpenAI-compatible endpoint."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from sae_pipeline.config.labels import Labels
 from sae_pipeline.errors import ConfigError, PipelineError, first_line
 from sae_pipeline.labels.chat import Chat
+
+_REFUSALS = (400, 413, 422)
+"""The statuses that can be about one prompt alone."""
+_PLAIN_PROMPT: Any = [{"role": "user", "content": "Reply with the word yes."}]
 
 
 class EndpointError(PipelineError):
@@ -25,16 +30,29 @@ class Endpoint(Chat):
         if not key:
             raise ConfigError(f"{where}.api_key_env: that variable is not set. Set it to the endpoint's key.")
         self._config, self._where, self._errors, self._key = config, where, openai.APIError, key
+        self._has_answered = False
         self._client = openai.OpenAI(
             base_url=config.url, api_key=key, max_retries=config.retries, timeout=config.timeout
         )
 
+    def _answers_other_prompts(self) -> bool:
+        """It tells a prompt that is refused, as by a content filter, from a wrong model name or key."""
+        if not self._has_answered:
+            with suppress(self._errors):
+                self._client.chat.completions.create(model=str(self._config.model), messages=_PLAIN_PROMPT)
+                self._has_answered = True
+        return self._has_answered
+
     def reply(self, messages: list[Any]) -> str:
         try:
             answer = self._client.chat.completions.create(model=str(self._config.model), messages=messages)
+            self._has_answered = True
             content = answer.choices[0].message.content
         except self._errors as error:
             cause = first_line(error).replace(self._key, "…") if self._config.api_key_env else first_line(error)
+            if getattr(error, "status_code", None) in _REFUSALS and self._answers_other_prompts():
+                self.refusal = cause
+                return ""
             raise EndpointError(
                 f"{self._where}: {self._config.url} failed: {cause}. Check `url`, `model` and `api_key_env`, or lower "
                 "`concurrency`, and run again. Finished answers are kept."

@@ -105,6 +105,7 @@ class Makers:
             self.draft.manifest.warnings.append(
                 f"{config.model} gave empty or malformed replies for {failed:,} of {len(wanted):,} features, which "
                 "have embedded labels instead. They are asked about again whenever the labels are rebuilt."
+                + (f" It refused some prompts: {chat.refusal}." if chat.refusal else "")
             )
 
     def _by_towers(

@@ -89,7 +89,10 @@ def place(
         if feature is None and cosines is not None and cosines.max() >= _FOUND_AGAIN:
             feature = int(cosines.argmax())  # a version in between lacked it
         if entry.id in (UNKNOWN, UNTRAINED) and entry.number >= len(ids):
-            reason = f"There is no feature {entry.number}: the SAE has the numbers 0 to {len(ids) - 1}. Correct it."
+            reason = (
+                f"There is no feature {entry.number}: the SAE has the numbers 0 to {len(ids) - 1}. "
+                f"Correct the number, and remove `@{entry.id}`."
+            )
         elif entry.id == UNTRAINED:
             reason = (
                 f"It was saved before the SAE was first trained, when {entry.number} meant no feature yet. "

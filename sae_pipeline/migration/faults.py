@@ -1,19 +1,13 @@
 """Which artifacts of earlier releases are known to be wrong, and so are built again. It imports no torch."""
 
-import re
 from collections.abc import Callable
-from typing import Any, cast
 
-from sae_pipeline.config.activations import HarvestedSet
-from sae_pipeline.config.imported_sets import ShardSet
+from sae_pipeline.config.imported_sets import ArraySet, ShardSet
 from sae_pipeline.config.project import Project
-from sae_pipeline.pretrained import Pretrained
 from sae_pipeline.store import durable
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.manifest import FORMAT, check_format
 from sae_pipeline.store.store import NOTE_FORMAT, Store
-
-_JOINT_BLOCK = re.compile(r"(transformer\.)?(single_)?transformer_blocks\.\d+")
 
 
 def known_fault(stored: Artifact, project: Project) -> str | None:
@@ -23,8 +17,8 @@ def known_fault(stored: Artifact, project: Project) -> str | None:
     stage, _, name = stored.manifest.key.partition("/")
     if stage == "datasets":
         return _once(stored, project, lambda: _dataset_fault(stored, project, name))
-    if stage == "shards" and not isinstance(project.activations[name], ShardSet):
-        return _once(stored, project, lambda: _harvest_fault(stored, project))
+    if stage == "shards":
+        return _once(stored, project, lambda: _set_fault(stored, project, name))
     if stage == "memmaps":
         return _memmap_fault(stored, project, name.partition("/")[0])
     if stage == "features":
@@ -51,26 +45,23 @@ def _dataset_fault(stored: Artifact, project: Project, name: str) -> str | None:
     return dataset_fault(stored, project, name)
 
 
-def _harvest_fault(stored: Artifact, project: Project) -> str | None:
-    for name, facts in stored.details["sites"].items():
-        source, site = facts["source"], facts["source"]["site"]
-        could_be_joint = source["kind"] == "prompts" and _JOINT_BLOCK.fullmatch(site["module"])
-        if could_be_joint and "stream" not in site and site["signal"] != "input":
-            denoiser = _model_of(stored, project, source).read_json("transformer/config.json") or {}
-            if "joint_attention_dim" in denoiser:
-                return f"took the rows of {name} from the text's stream, and not the image's"
-    return None
+def _set_fault(stored: Artifact, project: Project, name: str) -> str | None:
+    from sae_pipeline.migration.rows import set_fault
+
+    return set_fault(stored, project, name)
 
 
-def _model_of(stored: Artifact, project: Project, source: dict[str, Any]) -> Pretrained:
-    name = stored.manifest.key.partition("/")[2]
-    model = cast(HarvestedSet, project.activations[name]).model
-    return Pretrained.of(model, source["identity"], project.path(model), f"activations.{name}.model")
+def _array_fault(stored: Artifact, project: Project) -> str | None:
+    from sae_pipeline.migration.rows import array_fault
+
+    return array_fault(stored, project)
 
 
 def _memmap_fault(stored: Artifact, project: Project, name: str) -> str | None:
     if isinstance(project.activations[name], ShardSet) and "record_keys.npy" not in stored.manifest.files:
         return "did not keep the keys of its records"
+    if isinstance(project.activations[name], ArraySet):
+        return _once(stored, project, lambda: _array_fault(stored, project))
     return None
 
 

@@ -26,7 +26,9 @@ def restated(stored: Manifest, wanted: Manifest, store: Store) -> Manifest:
     for key in [name for name in inputs if name.startswith("files/") and inputs[name] != wanted.inputs.get(name)]:
         if (files := store.current(key)) and inputs[key] == _as_the_second_release_listed(files.manifest):
             inputs[key] = files.manifest.fingerprint
-    config = stored.config
+    config = dict(stored.config)
+    if config.get("dtype") == "float16" and "dtype" not in wanted.config:  # it was the default
+        del config["dtype"]
     fingerprint = fingerprint_of(inputs, config)
     if WANTED in stored.details:
         return replace(stored, inputs=inputs, config=config, details=stored.details | {WANTED: fingerprint})

@@ -37,6 +37,8 @@ class ModelSpec:
     """The devices that a `device_map` may use."""
     weightless: bool = False
     """Zeros stand in for a pretrained model's weights, which is enough to find shapes."""
+    pixel_map: list[list[float]] | None = None
+    """Where an image model's preprocessor does more than its mean and deviation say: see `pixels.pixel_map`."""
 
     @property
     def modality(self) -> Modality:
@@ -113,6 +115,8 @@ class ModelAdapter(ABC):
     class_is_last = False
     """With causal attention, only the last token has seen the whole window."""
     accepts_padding = True
+    widens = False
+    """Its weights are in half precision, and its runs compute in float32."""
     name_prefix = ""
     """A prefix that users may add to module names, or leave off."""
 
@@ -152,6 +156,10 @@ class ModelAdapter(ABC):
     def pixels(self, items: Items, mean: Sequence[float], std: Sequence[float]) -> Tensor:
         """Images in [0, 1], normalized by the project's mean and deviation or else the given ones."""
         config = self.spec.config
+        if self.spec.pixel_map:
+            terms = torch.tensor(self.spec.pixel_map, device=self.device)
+            mapped = torch.einsum("oc,bchw->bohw", terms[:, :3], items.inputs.to(self.device) / 255)
+            return (mapped + terms[:, 3, None, None]).to(self.dtype)
         centre, spread = torch.tensor([config.image_mean or mean, config.image_std or std], device=self.device)
         normalized: Tensor = (items.inputs.to(self.device) / 255 - centre[:, None, None]) / spread[:, None, None]
         return normalized.to(self.dtype)

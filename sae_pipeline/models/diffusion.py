@@ -42,7 +42,8 @@ class _Diffusion(ModelAdapter):
 
     def _load(self, diffusers: Any) -> Any:
         pretrained, config = self.spec.pretrained, self.spec.config
-        if "_class_name" in (bare := pretrained.read_json("config.json") or {}):  # a U-Net, perhaps with its scheduler
+        bare = pretrained.cached_json("config.json") or {}
+        if "_class_name" in bare:  # a U-Net, perhaps with its scheduler
             has_schedule = pretrained.read_json("scheduler_config.json")
             scheduler = pretrained.load(diffusers.DDPMScheduler) if has_schedule else diffusers.DDPMScheduler()
             if self.spec.weightless:

@@ -1,18 +1,39 @@
 """What a pretrained model's files say about it, in each family's own way."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.pretrained import Pretrained
 
 
-def image_settings(pretrained: Pretrained) -> dict[str, Any]:
-    """With the keys of a `preprocessor_config.json`."""
-    if timm := (pretrained.read_json("config.json") or {}).get("pretrained_cfg"):
+def image_settings(pretrained: Pretrained, read: Callable[..., dict[str, Any] | None] | None = None) -> dict[str, Any]:
+    """With the keys of a `preprocessor_config.json`. `read` gives the first of some files that the model has."""
+    read = read or pretrained.read_json
+    if timm := (read("config.json") or {}).get("pretrained_cfg"):
         return {"image_mean": timm.get("mean"), "image_std": timm.get("std"), "size": timm.get("input_size", [0])[-1]}
-    stated = pretrained.read_json("preprocessor_config.json")
-    return stated or dict((pretrained.read_json("processor_config.json") or {}).get("image_processor", {}))
+    stated = read("preprocessor_config.json", "processor_config.json") or {}
+    return dict(stated.get("image_processor", stated))
+
+
+def check_not_audio(pretrained: Pretrained) -> None:
+    """A language model that also hears is run on text alone, and so is none."""
+    from transformers.models.auto import modeling_auto
+
+    family = (pretrained.read_json("config.json") or {}).get("model_type")
+    listening = (
+        modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_CTC_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES,
+        ("encodec", "dac", "mimi", "clap_audio_model"),
+    )
+    if any(family in names for names in listening):
+        raise ConfigError(
+            f"{pretrained.where}: {pretrained.name} is an audio model, and audio is not supported. Save its "
+            "activations yourself, and import them as `arrays` or `shards`."
+        )
 
 
 def transformers_config(pretrained: Pretrained) -> Any:

@@ -1,7 +1,7 @@
 """Reading and replacing the signal at a site."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from sae_pipeline.config.activations import Site
 from sae_pipeline.datasets.modality import Modality
 from sae_pipeline.errors import ConfigError, DeviceMemoryError, PipelineError, first_line
+from sae_pipeline.hardware import is_out_of_memory
 from sae_pipeline.models.adapter import Items, ModelAdapter
 from sae_pipeline.models.positions import pool
+from sae_pipeline.models.widening import InFloat32
 
 Handler = Callable[[Tensor], Tensor | None]
 """Gets the signal. Returns what should stand in its place, or None to leave it."""
@@ -187,15 +189,16 @@ def capture(adapter: ModelAdapter, sites: Mapping[str, Site], items: Items) -> d
 def run_checked(adapter: ModelAdapter, items: Items) -> Tensor:
     spec = adapter.spec
     try:
-        return adapter.run(items)
+        with InFloat32() if adapter.widens else nullcontext():
+            return adapter.run(items)
     except PipelineError:
         raise
-    except torch.OutOfMemoryError as error:
-        fix = "Lower `batch_size`" if len(items) > 1 else "Lower the dataset's `context` or the resolution"
-        raise DeviceMemoryError(
-            f"{spec.where}: out of device memory. {fix}, or set `precision: bfloat16` or `device_map: auto`."
-        ) from error
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, AssertionError) as error:
+        if is_out_of_memory(error):
+            fix = "Lower `batch_size`" if len(items) > 1 else "Lower the dataset's `context` or the resolution"
+            raise DeviceMemoryError(
+                f"{spec.where}: out of device memory. {fix}, or set `precision: bfloat16` or `device_map: auto`."
+            ) from error
         size, key = (f" at resolution {spec.resolution}", "resolution") if spec.resolution else ("", "dataset")
         raise ConfigError(
             f"{spec.where}: {spec.config.model} cannot run on {spec.kind}{size}: {first_line(error)}. "

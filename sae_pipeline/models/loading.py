@@ -1,18 +1,25 @@
 """Choosing the adapter for a model and a modality, and loading it."""
 
 import threading
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 
 from sae_pipeline.config.activations import PIXELS
-from sae_pipeline.errors import ConfigError
+from sae_pipeline.errors import ConfigError, DeviceMemoryError
+from sae_pipeline.hardware import device_memory, is_out_of_memory
 from sae_pipeline.models.adapter import ModelAdapter, ModelSpec
 from sae_pipeline.models.custom import Pixels, UserModel
-from sae_pipeline.models.families import image_settings
+from sae_pipeline.models.families import check_not_audio, image_settings
+from sae_pipeline.models.pixels import pixel_map
+from sae_pipeline.models.widening import HALF_TYPES
 from sae_pipeline.torch_state import torch_defaults
 
+_SHARE_FOR_WEIGHTS = 0.8
+"""Of a device's memory. The rest is for a batch."""
 _LOADING = threading.Lock()
 """transformers sets torch's default dtype while it loads."""
 
@@ -20,8 +27,7 @@ _LOADING = threading.Lock()
 def is_diffusion(spec: ModelSpec) -> bool:
     if not spec.config.is_pretrained:
         return False
-    config = spec.pretrained.read_json("config.json") or spec.pretrained.read_json("model_index.json") or {}
-    return "_class_name" in config
+    return "_class_name" in (spec.pretrained.read_json("config.json", "model_index.json") or {})
 
 
 def with_model_needs(spec: ModelSpec) -> ModelSpec:
@@ -33,11 +39,19 @@ def with_model_needs(spec: ModelSpec) -> ModelSpec:
         if config.get("model_type", "").startswith("siglip"):  # its text head pools the last of all positions
             length = config.get("text_config", config).get("max_position_embeddings", 64)
             return replace(spec, text=spec.text | {"pad_to": length})
-    elif is_diffusion(spec) and "joint_attention_dim" in (spec.pretrained.read_json("transformer/config.json") or {}):
+    elif is_diffusion(spec) and "joint_attention_dim" in _pipeline_transformer(spec):
         sites = spec.config.sites.items()
         explicit = {name: site.model_copy(update={"stream": site.stream or "image"}) for name, site in sites}
         return replace(spec, config=spec.config.model_copy(update={"sites": explicit}))
+    elif spec.modality.has_pictures and not (is_diffusion(spec) or spec.weightless or spec.config.states_pixels):
+        return replace(spec, pixel_map=pixel_map(spec.pretrained))
     return spec
+
+
+def _pipeline_transformer(spec: ModelSpec) -> dict[str, Any]:
+    """The config of a diffusers pipeline's transformer, if it has one."""
+    has_one = "transformer" in (spec.pretrained.read_json("config.json", "model_index.json") or {})
+    return (spec.pretrained.read_json("transformer/config.json") if has_one else None) or {}
 
 
 def load_adapter(spec: ModelSpec, device: str, precision: str = "float32") -> ModelAdapter:
@@ -45,11 +59,35 @@ def load_adapter(spec: ModelSpec, device: str, precision: str = "float32") -> Mo
     try:
         with _LOADING, torch_defaults():
             return _adapter_class(spec)(spec, device, None if precision == "own" else getattr(torch, precision))
-    except torch.OutOfMemoryError as error:
-        raise ConfigError(
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DeviceMemoryError(
             f"{spec.where}: {spec.config.model} does not fit on {device} in {precision}. "
             "Set `precision: bfloat16` or `device_map: auto`."
         ) from error
+
+
+def fits_in_float32(spec: ModelSpec, device: str) -> bool:
+    """Found without loading the weights, since a machine that runs out of memory kills the process."""
+    if not spec.config.is_pretrained or spec.config.device_map:
+        return True
+    size = 4 * load_adapter(replace(spec, weightless=True), "cpu").parameter_count()
+    return size < _SHARE_FOR_WEIGHTS * min(device_memory(device), device_memory("cpu"))  # they load on the host
+
+
+def load_to_measure(spec: ModelSpec, device: str, otherwise: str = "own") -> ModelAdapter:
+    """In float32, or where that does not fit, in the precision `otherwise`. Its runs are in float32 either way."""
+    if fits_in_float32(spec, device):
+        with suppress(DeviceMemoryError):
+            return load_adapter(spec, device)
+    return measuring(load_adapter(spec, device, otherwise))
+
+
+def measuring(adapter: ModelAdapter) -> ModelAdapter:
+    """Makes the adapter's runs compute in float32, if its weights are in half precision."""
+    adapter.widens = any(each.dtype in HALF_TYPES for each in adapter.module.parameters())
+    return adapter
 
 
 def wrap_adapter(spec: ModelSpec, module: nn.Module) -> ModelAdapter:
@@ -69,17 +107,18 @@ def _adapter_class(spec: ModelSpec) -> type[ModelAdapter]:
         raise ConfigError(f"{spec.where}: prompts and `timesteps` need a diffusers model, not {spec.config.model}.")
     if not spec.config.is_pretrained:
         return Pixels if spec.config.model == PIXELS else UserModel
+    check_not_audio(spec.pretrained)
     from sae_pipeline.models.transformer import TextModel, VisionModel
 
     return TextModel if spec.modality.has_tokens else VisionModel
 
 
 def native_resolution(spec: ModelSpec) -> int:
-    """The image size that the model's files state, or 0."""
+    """The image size that the model's files state, or 0. Without the hub, only its cached files count."""
     if not spec.config.is_pretrained:
         return 0
-    read = spec.pretrained.read_json
-    processor, config = image_settings(spec.pretrained), read("config.json") or {}
+    read = spec.pretrained.cached_json
+    processor, config = image_settings(spec.pretrained, read), read("config.json") or {}
     crop = None if processor.get("do_center_crop") is False else processor.get("crop_size")
     sizes = [crop, processor.get("size"), (config.get("vision_config") or config).get("image_size")]
     if is_diffusion(spec):

@@ -12,6 +12,7 @@ from torch import Tensor
 from sae_pipeline.config.activations import ROLES
 from sae_pipeline.datasets.chat.modality import ANY_ROLE
 from sae_pipeline.errors import ConfigError
+from sae_pipeline.hardware import to_device
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 
 POOLED = -1
@@ -122,7 +123,7 @@ class KeptRows:
         return signal.detach().flatten(0, 2)
 
     def rows(self, signal: Tensor) -> Tensor:
-        numbers = torch.from_numpy(self.numbers).to(signal.device, non_blocking=True)
+        numbers = to_device(torch.from_numpy(self.numbers), signal.device)
         return self.candidates(signal).index_select(0, numbers)
 
     def where(self, items: list[int]) -> NDArray[np.int32]:

@@ -31,6 +31,7 @@ class Provenance:
     text: dict[str, Any]
     resolution: int | None
     resize: str | None
+    pixel_map: list[list[float]] | None = None
 
     @classmethod
     def read(cls, record: dict[str, Any]) -> Self | None:
@@ -41,14 +42,24 @@ class Provenance:
         return cls(**record | typed)
 
     def record(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"site": self.site.settings()}
+        record = dataclasses.asdict(self) | {"site": self.site.settings()}
+        return {key: value for key, value in record.items() if key != "pixel_map" or value}
 
     def spec(self, root: Path) -> ModelSpec:
         """`root` is the project's folder."""
         config = HarvestedSet(
             dataset=self.dataset, model=self.model, weights=self.weights, sites={"site": self.site}, **self.policy
         )
-        return ModelSpec(config, self.identity, root, f"activations.{self.set}", self.kind, self.text, self.resolution)
+        return ModelSpec(
+            config,
+            self.identity,
+            root,
+            f"activations.{self.set}",
+            self.kind,
+            self.text,
+            self.resolution,
+            pixel_map=self.pixel_map,
+        )
 
 
 def provenances(metadata: dict[str, Any]) -> dict[str, Provenance]:

@@ -1,6 +1,7 @@
 """How fast a model runs here."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from logging import Logger
@@ -11,7 +12,7 @@ import torch
 
 from sae_pipeline.models.adapter import Items, ModelSpec
 from sae_pipeline.models.hooks import capture, run_checked
-from sae_pipeline.models.loading import load_adapter, with_model_needs
+from sae_pipeline.models.loading import fits_in_float32, load_adapter, with_model_needs
 from sae_pipeline.models.precision import choose_precision
 
 
@@ -39,7 +40,8 @@ def time_model(spec: ModelSpec, device: str, length: int, log: Logger) -> dict[s
 
     precision: str = config.precision
     if precision == "auto":
-        precision = choose_precision(lambda each: load_adapter(spec, device, each), spec.config.sites, batch(2), log)
+        load_in = functools.partial(load_adapter, spec, device)
+        precision = choose_precision(load_in, spec.config.sites, batch(2), log, has_room=fits_in_float32(spec, device))
     start = time.perf_counter()
     adapter = load_adapter(spec, device, precision)
     load = time.perf_counter() - start

@@ -1,5 +1,6 @@
 """Text and vision models from transformers."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import transformers
 from torch import Tensor, nn
 
 from sae_pipeline.errors import ConfigError
+from sae_pipeline.hardware import to_device
+from sae_pipeline.id_tokenizer import id_count, knows_only_ids
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.families import image_settings, language_model_class, transformers_config
 from sae_pipeline.models.gelu import use_quick_gelu
@@ -92,10 +95,15 @@ class TextModel(_Transformer):
             raise ConfigError(f"{spec.where}: {model} is not a text model, and {dataset} is text. Change one of them.")
         if text["context"] > (limit := self._longest or text["context"]):
             raise ConfigError(f"{dataset}.context is {text['context']}, and {model} takes {limit} tokens. Lower it.")
-        try:
-            fits = "vocabulary" not in text or vocabulary_digest(spec.pretrained.tokenizer()) == text["vocabulary"]
-        except ConfigError:  # the model comes without a tokenizer
+        if "vocabulary" not in text:
+            return
+        own = None
+        with suppress(ConfigError):  # the model comes without a tokenizer
+            own = spec.pretrained.tokenizer()
+        if own is None or knows_only_ids(own) or id_count(text["tokenizer"]):
             fits = text["vocabulary_size"] <= config.vocab_size
+        else:
+            fits = vocabulary_digest(own) == text["vocabulary"]
         if not fits:
             raise ConfigError(
                 f"{dataset}.tokenizer: {text['tokenizer']} does not have the vocabulary of {model}. "
@@ -107,7 +115,7 @@ class TextModel(_Transformer):
             raise ConfigError(
                 f"A text has {length} tokens, and {self.spec.config.model} takes {self._longest}. Cut it."
             )
-        inputs = {"input_ids": items.inputs.to(self.device, non_blocking=True)}
+        inputs = {"input_ids": to_device(items.inputs, self.device)}
         # Causal attention never looks at the padding on the right, and is faster without a mask.
         if (not self.predicts_tokens or "padding" in self.spec.config.keep) and "pad_to" not in self.spec.text:
             inputs["attention_mask"] = items.attention_mask.long().to(self.device)
@@ -143,8 +151,11 @@ class VisionModel(_Transformer):
             self.module.config.mask_ratio = 0.0
 
     def _normalization(self) -> tuple[list[float], list[float]]:
-        config, stated = self.spec.config, image_settings(self.spec.pretrained)
-        if stated.get("do_normalize") is False or self.spec.weightless:
+        config = self.spec.config
+        if self.spec.weightless or self.spec.pixel_map or (config.image_mean and config.image_std):
+            return [0.0] * 3, [1.0] * 3  # `pixels` does not use them
+        stated = image_settings(self.spec.pretrained)
+        if stated.get("do_normalize") is False:
             return [0.0] * 3, [1.0] * 3
         mean, std = config.image_mean or stated.get("image_mean"), config.image_std or stated.get("image_std")
         if mean is None or std is None:

@@ -55,6 +55,6 @@ class Observer:
     def _emit(self, node: Node, point: Mapping[str, float]) -> None:
         progress = f"step {point['step']:,.0f}" + (f", about {self._time_left} left" if self._time_left else "")
         plotted = {name: float(f"{point[metric]:.4g}") for metric, name in node.plots.items() if metric in point}
-        # The progress is the table's last row, and so the last line of the log.
-        observation = dg.AssetObservation(self._asset_key(node.key), metadata={**plotted, "progress": progress})
+        # The progress comes first, since the log cuts a table short.
+        observation = dg.AssetObservation(self._asset_key(node.key), metadata={"progress": progress, **plotted})
         self._context.log_event(observation)

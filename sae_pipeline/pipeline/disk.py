@@ -2,6 +2,8 @@
 
 import shutil
 from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
 
 from sae_pipeline.errors import StoreError
 from sae_pipeline.pipeline.graph import Pipeline
@@ -26,7 +28,8 @@ def needing_room(plan: Plan, selected: Container[str]) -> list[str]:
 
 
 def check_disk(plan: Plan, estimates: dict[str, Estimate], selected: Container[str]) -> None:
-    sizes = {key: estimates[key].size or 0 for key in needing_room(plan, selected)}
+    store = plan.pipeline.store
+    sizes = {key: max((estimates[key].size or 0) - _size(store.work(key)), 0) for key in needing_room(plan, selected)}
     needed, free = sum(sizes.values()), free_disk(plan)
     if needed > free:
         largest = plan.pipeline.graph[max(sizes, key=sizes.__getitem__)]
@@ -34,6 +37,15 @@ def check_disk(plan: Plan, estimates: dict[str, Estimate], selected: Container[s
             f"The build needs about {format_bytes(needed)}, and the disk has {format_bytes(free)} free. "
             f"{largest.where} takes the most: {largest.less_disk}."
         )
+
+
+def _size(work: Path) -> int:
+    """Of what an interrupted build has finished. Its draft is only links to that."""
+    size = 0
+    for path in work.rglob("*"):
+        with suppress(FileNotFoundError):  # a build is running
+            size += path.stat().st_size if path.is_file() and not path.is_relative_to(work / "draft") else 0
+    return size
 
 
 def check_room(pipeline: Pipeline, selected: Container[str], device: str) -> None:

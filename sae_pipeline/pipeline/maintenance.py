@@ -121,7 +121,7 @@ def collect_garbage(pipeline: Pipeline, *, dry_run: bool = False, checkpoints: b
                 garbage.notes.append(f"Restored the link {store.path(key)}.")
             garbage.notes += [f"Kept {path}, which `keep` protects." for path in retention.kept_versions(store, key)]
             removers: dict[Path, Callable[..., Removal | None]] = dict.fromkeys(
-                _unwanted_versions(plan, key, checkpoints), remove_version
+                _unwanted_versions(plan, others, key, checkpoints), remove_version
             )
             removers |= {folder: remove_work for folder in _unwanted_work(plan, key) if folder.exists()}
             for folder, remove in removers.items():
@@ -134,10 +134,10 @@ def collect_garbage(pipeline: Pipeline, *, dry_run: bool = False, checkpoints: b
     return garbage
 
 
-def _unwanted_versions(plan: Plan, key: str, checkpoints: bool) -> list[Path]:
+def _unwanted_versions(plan: Plan, others: OtherProjects, key: str, checkpoints: bool) -> list[Path]:
     store, stage = plan.pipeline.store, plan.pipeline.stages[key.partition("/")[0]]
     if node := plan.pipeline.graph.get(key):
-        spared = stage.spared_versions(store, key, node.earlier_versions if stage.irreplaceable else 0)
+        spared = stage.spared_versions(store, key, others.earlier_versions(node) if stage.irreplaceable else 0)
         return retention.expired_versions(store, key, spared)
     staying = {path.resolve() for path in ([] if checkpoints else stage.spared_versions(store, key, 0))}
     return [path for path in store.all_versions(key) if not retention.is_kept(path) and path.resolve() not in staying]

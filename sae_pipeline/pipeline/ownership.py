@@ -7,6 +7,7 @@ from pathlib import Path
 from sae_pipeline.config.loading import load_project
 from sae_pipeline.errors import ConfigError, StoreError
 from sae_pipeline.pipeline.graph import Pipeline
+from sae_pipeline.pipeline.stage import Node
 
 
 def occupied_paths(pipeline: Pipeline) -> dict[str, str]:
@@ -64,19 +65,29 @@ class OtherProjects:
                 others.pipelines.append(Pipeline(project, pipeline.stages.values()))
         return others
 
+    def earlier_versions(self, node: Node) -> int:
+        """The most that this project, or another that has the asset, wants kept."""
+        shared = [other.graph[node.key] for other in self.pipelines if node.key in other.graph]
+        return max(each.earlier_versions for each in (node, *shared))
+
     def user_of(self, key: str) -> Path | None:
         """A project file that has the asset, or may have it."""
         files = [other.project.file for other in self.pipelines if key in other.graph]
         return next(iter(files + self.unreadable), None)
 
 
+def _definition(pipeline: Pipeline, key: str) -> tuple[str, list[Path]]:
+    """The same words name other files in another folder."""
+    return pipeline.code_versions[key], [path.resolve() for path in pipeline.graph[key].raw_paths()]
+
+
 def check_not_shared(pipeline: Pipeline) -> None:
     """Two projects may share the assets that they define alike. With any other they would undo each other's builds."""
     for other in OtherProjects.of(pipeline).pipelines:
         for key, node in pipeline.graph.items():
-            if key in other.graph and other.code_versions[key] != pipeline.code_versions[key]:
+            if key in other.graph and _definition(other, key) != _definition(pipeline, key):
                 raise ConfigError(
                     f"{pipeline.project.file}: {node.where}: {other.project.file} builds {key} in the same store with "
-                    "other settings, and each would replace the other's. Rename one of the two, give one project its "
-                    "own `store`, or remove the file that you no longer use."
+                    "other settings or files, and each would replace the other's. Rename one of the two, give one "
+                    "project its own `store`, or remove the file that you no longer use."
                 )

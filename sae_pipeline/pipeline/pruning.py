@@ -4,21 +4,26 @@ from logging import Logger
 from pathlib import Path
 
 from sae_pipeline.pipeline.graph import Pipeline
+from sae_pipeline.pipeline.ownership import OtherProjects
 from sae_pipeline.pipeline.stage import Node
 from sae_pipeline.store import retention
 
 
 def drop_earlier_versions(pipeline: Pipeline, node: Node, log: Logger) -> None:
     store, key = pipeline.store, node.key
-    spared = node.stage.spared_versions(store, key, node.earlier_versions)
-    spared += filter(pipeline.imports_from, store.earlier_versions(key))
+    if not (earlier := store.earlier_versions(key)):
+        return
+    others = OtherProjects.of(pipeline, with_unbuilt=node.stage.irreplaceable)
+    count, projects = others.earlier_versions(node), [pipeline, *others.pipelines]
+    spared = node.stage.spared_versions(store, key, count)
+    spared += [version for version in earlier if any(each.imports_from(version) for each in projects)]
     before = _results(pipeline, node)
     removals = retention.prune(store, key, spared)
     remaining = set(_results(pipeline, node).values())
     for version, removal in removals.items():
         if version.name in before and before[version.name] not in remaining:
             log.warning(
-                f"Dropped {version.name}, an earlier version of {key}: the newest {node.earlier_versions} "
+                f"Dropped {version.name}, an earlier version of {key}: the newest {count} "
                 f"stay. `sae-pipeline keep {key}` protects a version for good."
             )
         if removal.left:

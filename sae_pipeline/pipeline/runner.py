@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
+from sae_pipeline import migration
 from sae_pipeline.errors import CheckError, PipelineError, StoreError
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.checks import blockage
@@ -138,6 +139,9 @@ class _Step:
             segment_bytes = self._pipeline.project.segment_bytes
             draft = Draft(self._store, self._wanted[key], force=key in self._forced, segment_bytes=segment_bytes)
             self._drafts[key] = self._stack.enter_context(draft)
+        elif not self._drafts.keys().isdisjoint(self._nodes[key].fingerprinted):  # its parent has started over
+            self._judge(self._nodes[key])
+            self._drafts[key].manifest = self._wanted[key]
         return self._drafts[key]
 
     def former_keys(self, stage: Stage) -> list[str]:
@@ -166,7 +170,10 @@ class _Step:
         wanted = self._wanted[node.key] = wanted_manifest(node, self._parent_manifests(node), self.identities)
         wanted.code_version = self._pipeline.code_versions[node.key]
         is_forced = node.key in self._forced
-        reason = "forced" if is_forced else why_stale(self._pipeline, wanted, self._store.current(node.key))
+        current = self._store.current(node.key)
+        reason = "forced" if is_forced else why_stale(self._pipeline, wanted, current)
+        if current and not reason:
+            self._store.note_up_to_date(current, wanted.code_version)
         self._reasons[node.key] = "first build" if reason == NOT_BUILT else reason
         for notice in () if reason else node.notices(self.identities):  # a build puts them in its manifest
             self.runtime.log.warning(notice)
@@ -189,7 +196,7 @@ class _Step:
 
     def publish(self, key: str) -> None:
         node, draft = self._nodes[key], self._drafts[key]
-        if draft.previous:
+        if draft.previous and not draft.follows_edit and not migration.known_fault(draft.previous, self.project):
             node.check_replacement(draft.previous.manifest, draft.manifest)
         self._published.add(key)
         draft.publish().close()

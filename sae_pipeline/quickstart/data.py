@@ -32,7 +32,8 @@ def describe_data(data: str, folder: Path) -> tuple[str, dict[str, str]]:
             sizes[config.kind] = sum(file.size for file in found)
             largest[config.kind] = RawFolder(scanner).file(max(found, key=lambda file: file.size))
     if not sizes:
-        raise DataError(f"DATA: {without_secrets(data)} holds no text, chat or image files. Correct the path.")
+        said = "".join(f" {warning}" for warning in scanner.survey().warnings if "Audio" in warning)
+        raise DataError(f"DATA: {without_secrets(data)} holds no text, chat or image files. Correct the path.{said}")
     file = largest[sizes.most_common(1)[0][0]]
     if file.form in (*PICTURES, TAR) or file.form not in RECORDS:
         return "images" if file.form in (*PICTURES, TAR) else "text", {}
@@ -40,10 +41,10 @@ def describe_data(data: str, folder: Path) -> tuple[str, dict[str, str]]:
         fields = Fields("text_field", (*_KIND_OF_FIELD, "text", "input_ids", "token_ids", "tokens"), ("label",), "text")
         first = next(records(file, fields, None, notes := Notes()), None)
     except BadFileError as error:
-        raise DataError(f"DATA: {file}: {error} For other fields, start from `sae-pipeline init`.") from None
+        raise DataError(f"DATA: {file}: {error}. For other fields, start from `sae-pipeline init`.") from None
     if first is None:
         raise DataError(
-            f"DATA: {file}: {notes.reason or 'it is empty.'} For other fields, start from `sae-pipeline init`."
+            f"DATA: {file}: {notes.reason or 'it is empty'}. For other fields, start from `sae-pipeline init`."
         )
     return _KIND_OF_FIELD.get(first.field, "text"), {"label_field": "label"} if label_in(
         first.fields, ("label",)

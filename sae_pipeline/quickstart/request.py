@@ -24,6 +24,8 @@ class Request:
     transcoders: bool = False
     tuned: str | None = None
     """The model that `model` is diffed against."""
+    precision: str | None = None
+    dtype: str | None = None
 
     @property
     def command(self) -> str:

@@ -40,14 +40,17 @@ def project_settings(request: Request, folder: Path, say: Callable[[str], None])
         tuned = _spec(request.tuned, kind, request.command)
         _check_alike(request, listed, list_sites(tuned), [pattern.replace("*", str(layer)) for layer in layers])
         if spec.modality.has_tokens:  # a base model has no chat template, and a run's checkpoint may have no tokenizer
-            dataset["tokenizer"] = models["tuned" if tuned.pretrained.read_json("tokenizer_config.json") else "base"]
+            dataset["tokenizer"] = models["tuned" if tuned.pretrained.cached_json("tokenizer_config.json") else "base"]
         name, sae = "diff", {"crosscode": ["base/resid", "tuned/resid"]}
     elif request.transcoders:
         name, sites = "mlp", _mlp_sites(spec, {site.module for site in listed}, pattern, layers)
         sae = {"data": "model/mlp_in", "target": "model/mlp_out", "skip": True}
         sae["architecture"] = request.architecture or "batchtopk"
     sae |= {"on_new_data": "continue"} | {key: asked[key] for key in ("latents", "k") if key in asked}
-    sets = {own: {"dataset": "data", "model": model, **_at_layers(sites, layers)} for own, model in models.items()}
+    types = {key: str(asked[key]) for key in ("precision", "dtype") if key in asked}
+    sets = {
+        own: {"dataset": "data", "model": model, **_at_layers(sites, layers), **types} for own, model in models.items()
+    }
     return {"datasets": {"data": dataset}, "activations": sets, "saes": {name: sae}}
 
 

@@ -201,7 +201,7 @@ class Sae(nn.Module):
     ) -> Attached:
         """Hooks its site in `model`, or else in a newly loaded one, until `detach()` or the end of a `with` block.
 
-        That is loaded in `dtype`, or else in the type that it was saved in. `module` names another site.
+        That is loaded in `dtype`, or else in float32 if it fits. `module` names another site.
         For a transcoder it is the module to stand in for, or else the input's, with `target` as the one to predict.
         """
         if self.wiring.is_crosscoder:

@@ -28,7 +28,7 @@ STAGE = Datasets()
 
 class DatasetNode(Node):
     less_disk = "set `max_tokens` or `max_items`"
-    facts = ("files", "tokens", "duplicates", "bad_records", "cut")
+    facts = ("files", "tokens", "duplicates", "bad_records", "empty_records", "cut")
 
     def __init__(self, name: str, project: Project) -> None:
         config, readers = project.datasets[name], project.readers(name)
@@ -115,4 +115,7 @@ def _all_read(manifest: Manifest) -> Verdict:
     found = [f"{len(manifest.skipped):,} skipped: {names}"] if names else []
     if bad := manifest.details.get("bad_records"):
         found.append(f"Bad records: {bad:,}. The warnings name their files")
+    empty = manifest.details.get("empty_records", 0)
+    if empty and 2 * empty > manifest.details["records"]:
+        found.append(f"{empty:,} of {manifest.details['records']:,} records have no text. Check `text_field`")
     return not found, ". ".join(found) or "No file was skipped"

@@ -62,4 +62,6 @@ class FilesNode(Node):
 
 
 def _all_taken(manifest: Manifest) -> Verdict:
-    return not manifest.warnings, " ".join(manifest.warnings) or "Nothing was passed over"
+    return not manifest.details.get("passed_over", manifest.warnings), " ".join(
+        manifest.warnings
+    ) or "Nothing was passed over"

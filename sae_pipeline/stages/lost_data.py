@@ -9,11 +9,8 @@ _LEAST_SHARE_LEFT = 0.5
 
 
 def check_data_not_lost(node: Node, current: Manifest, new: Manifest) -> None:
-    """Data may shrink as it likes after an edit of the project file, such as a lower cap or another `path`."""
-    is_edited = current.config != new.config or current.code_version not in ("", new.code_version)
-    # With no such input, all the data was read.
-    is_capped_anew = new.inputs.get(NEEDED_INPUT) not in (None, current.inputs.get(NEEDED_INPUT))
-    if is_edited or is_capped_anew:
+    """A lower need of the sets that read it may shrink it. With no such input, all the data was read."""
+    if new.inputs.get(NEEDED_INPUT) not in (None, current.inputs.get(NEEDED_INPUT)):
         return
     if "tokens" in current.details:
         noun, before, now = "tokens", current.details["tokens"], new.details["tokens"]

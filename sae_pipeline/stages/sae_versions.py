@@ -8,10 +8,11 @@ from typing import Any
 
 from sae_pipeline.errors import StoreError
 from sae_pipeline.stages.saes import STAGE
-from sae_pipeline.store import durable, retention
+from sae_pipeline.store import retention
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.store import Store, published_ns
+from sae_pipeline.training.records import record_of
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,14 @@ def versions_of(store: Store, key: str) -> list[Version]:
         if weights in listed and not is_kept:
             continue
         listed.add(weights)
-        trained_ns = version.details.get("trained_ns") or published_ns(version)
         found.append(
             Version(
                 name=version.folder.name,
-                trained=datetime.fromtimestamp(trained_ns / 1e9),
+                trained=datetime.fromtimestamp(_trained_ns(version) / 1e9),
                 how=_how(version),
-                settings=version.manifest.config | {"latents": version.details["training"]["latents"]},
+                settings=version.manifest.config
+                | {"latents": version.details["training"]["latents"]}
+                | rows_of(version),
                 fvu=version.details["metrics"]["fvu"],
                 size=version.manifest.size,
                 is_current=version.folder == current,
@@ -51,30 +53,36 @@ def versions_of(store: Store, key: str) -> list[Version]:
     return found
 
 
-def _record(version: Artifact) -> dict[str, Any]:
-    description = durable.read_json(version.folder / "cfg.json") or {}
-    return dict(description.get("metadata", {}).get("sae_pipeline", {}))
+def rows_of(version: Artifact) -> dict[str, str]:
+    """The models and sites whose rows it was trained on."""
+    sources = [each for each in record_of(version).get("sources", {}).values() if each.get("site")]
+    models, sites = (each["model"] for each in sources), (each["site"]["module"] for each in sources)
+    return {"model": " and ".join(dict.fromkeys(models)), "site": " and ".join(sites)} if sources else {}
+
+
+def _trained_ns(version: Artifact) -> int:
+    return int(version.details.get("trained_ns") or published_ns(version))
 
 
 def _how(version: Artifact) -> str:
     if "checkpoint" in version.manifest.config:
         return "imported"
-    return "continued" if "continues" in _record(version).get("lineage", {}) else "trained"
+    return "continued" if "continues" in record_of(version).get("lineage", {}) else "trained"
 
 
 def restore_version(store: Store, key: str, name: str | None, log: Logger) -> Artifact:
-    """Publishes a copy of the named version, or else of the last other training. Returns the one that it copied.
+    """Publishes a copy of the named version, or else of the training before. Returns the one that it copied.
 
     Builds leave it in place until the rows or the settings change once more.
     """
     store.check_replaceable(key)
     with store.lock(key, log):
         current = store.current(key)
-        chosen = retention.named_version(store, key, name) if name else _last_other_training(store, key, current)
+        chosen = retention.named_version(store, key, name) if name else _training_before(store, key, current)
         manifest = copy.deepcopy(chosen.manifest)
-        manifest.details["trained_ns"] = chosen.details.get("trained_ns") or published_ns(chosen)
+        manifest.details["trained_ns"] = _trained_ns(chosen)
         if current:
-            manifest.details["restored_for"] = current.details.get("restored_for") or _record(current).get("data")
+            manifest.details["restored_for"] = current.details.get("restored_for") or record_of(current).get("data")
         with Draft(store, manifest, keeps_work=True) as draft:
             for file, record in chosen.manifest.files.items():
                 if fault := chosen.fault(file, deep=True):
@@ -84,9 +92,11 @@ def restore_version(store: Store, key: str, name: str | None, log: Logger) -> Ar
     return chosen
 
 
-def _last_other_training(store: Store, key: str, current: Artifact | None) -> Artifact:
-    weights = STAGE.result_of(current.manifest) if current else None
-    for version in store.readable_versions(key):
-        if STAGE.result_of(version.manifest) != weights:
-            return version
-    raise StoreError(f"{key} has no other training in the store. `sae-pipeline status` lists what there is.")
+def _training_before(store: Store, key: str, current: Artifact | None) -> Artifact:
+    earlier = list(store.readable_versions(key))
+    if current:
+        others = (each for each in earlier if STAGE.result_of(each.manifest) != STAGE.result_of(current.manifest))
+        earlier = [each for each in others if _trained_ns(each) < _trained_ns(current)]
+    if not earlier:
+        raise StoreError(f"{key} has no earlier training in the store. `sae-pipeline status` lists what there is.")
+    return max(earlier, key=_trained_ns)

@@ -71,12 +71,22 @@ def _start(node: "SaeNode", build: Build) -> "SaeBuild":
 
     root, log = build.identities.root, build.runtime.log
     draft = build.draft(node.key)
-    stored = StoredTrainings(draft, build.former_keys(node.stage))
+    stored = StoredTrainings(
+        draft, memmaps, build.former_keys(node.stage) + ([] if draft.previous else _reused_keys(node))
+    )
     labelled = partial(labelled_latents, node.project, node.name)
     started = SaeBuild(draft, config, node.project, memmaps, tables, stored, initial, labelled, log)
     if started.is_needed:
         started.job.metadata |= named_site(started.job.metadata, root, log)
     return started
+
+
+def _reused_keys(node: "SaeNode") -> list[str]:
+    """A new SAE may have been any of these, whose name now stands for other settings. A sweep's names never do."""
+    project = node.project
+    swept = {name for names in project.sweeps.values() for name in names}
+    others = (name for name in project.saes if name not in swept)
+    return [f"saes/{name}" for name in others if project.saes[name].settings() != node.settings]
 
 
 def check_pairs(config: SaeConfig, memmaps: dict[str, Artifact], where: str) -> None:

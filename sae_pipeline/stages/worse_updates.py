@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sae_pipeline.errors import TrainingError
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.draft import Draft
+from sae_pipeline.training.records import has_rows_made_alike
 
 if TYPE_CHECKING:
     from sae_pipeline.training.job import Job
@@ -24,13 +25,14 @@ def check_not_far_worse(
 ) -> None:
     """After an edit of the SAE's own settings, any FVU may be what was asked for."""
     from sae_pipeline.sae.checkpoint import CONFIG, WEIGHTS
-    from sae_pipeline.training.updates import has_rows_made_alike, obstacle
+    from sae_pipeline.training.updates import obstacle
 
     widths = [memmaps[site].details["width"] for site in job.config.paired(job.config.sources[0])]
     fvu, recorded = _fvu(draft.manifest.details["metrics"]), _fvu(published.details["metrics"])
     if fvu <= recorded + _NOISE or not draft.reusable(CONFIG, WEIGHTS) or obstacle(published, draft, widths):
         return
-    if has_rows_made_alike(published, memmaps) and fvu > _MOST_ON_ITS_OWN_ROWS * (recorded + _NOISE):
+    is_like_data = has_rows_made_alike(published, memmaps) and not draft.follows_edit
+    if is_like_data and fvu > _MOST_ON_ITS_OWN_ROWS * (recorded + _NOISE):
         comparison = f"the published one had {recorded:.3f} on its own data"
     elif fvu > _MOST_ON_THE_SAME_ROWS * (rival := _fvu_on_todays_rows(published, memmaps, job, device)) + _NOISE:
         comparison = f"the published one has {rival:.3f} on the same rows"

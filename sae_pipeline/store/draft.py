@@ -58,6 +58,14 @@ class Draft:
         if self.previous:
             self.previous.close()
 
+    @property
+    def follows_edit(self) -> bool:
+        """Whether its part of the project file, or an ancestor's, was edited since the last build."""
+        if self.previous is None:
+            return False
+        has_other_code = self.store.last_code_version(self.previous) not in ("", self.manifest.code_version)
+        return has_other_code or self.previous.manifest.config != self.manifest.config
+
     def reusable(self, *names: str) -> Artifact | None:
         """The previous version, if these files of it are sound."""
         old = self.previous

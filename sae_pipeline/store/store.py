@@ -238,6 +238,21 @@ class Store:
         else:
             note.unlink(missing_ok=True)
 
+    def note_up_to_date(self, artifact: Artifact, code_version: str) -> None:
+        """Records that the version is up to date with a project file that was edited after it was built."""
+        if self.last_code_version(artifact) != code_version and not self.read_only:
+            note = {"format": NOTE_FORMAT, "version": self._identity(artifact), "code_version": code_version}
+            durable.write_json(self._up_to_date_note(artifact.manifest.key), note)
+
+    def last_code_version(self, artifact: Artifact) -> str:
+        """Of the project file when a build last found the version up to date. It is empty if that is not known."""
+        note = durable.read_json(self._up_to_date_note(artifact.manifest.key)) or {}
+        is_noted = note.get("version") == self._identity(artifact)
+        return str(note["code_version"]) if is_noted else artifact.manifest.code_version
+
+    def _up_to_date_note(self, key: str) -> Path:
+        return self.cache("up_to_date") / f"{key}.json"
+
     def _damage_note(self, key: str) -> Path:
         return self.root / ".damage" / f"{key}.json"
 

@@ -16,6 +16,8 @@ ID = np.dtype("S16")
 UNIT = np.dtype([("id", ID), ("split", "u1"), ("count", "<i8"), ("segment", "<i4"), ("offset", "<i8")])
 """`count` is in items or rows. What `offset` means is up to the segment's format."""
 
+_CHARACTERS_AT_ONCE = 1 << 18
+
 Table = NDArray[np.void]
 Ids = NDArray[np.bytes_]
 
@@ -26,7 +28,14 @@ def unit_id(content: bytes | memoryview) -> bytes:
 
 def text_id(content: bytes) -> bytes:
     """Texts that differ only in whitespace get one second half, and so one side of the split."""
-    return unit_id(content)[:8] + unit_id("".join(content.decode().split()).encode())[8:]
+    return unit_id(content)[:8] + id_without_whitespace(content.decode())[8:]
+
+
+def id_without_whitespace(text: str) -> bytes:
+    state = xxhash.xxh3_128()
+    for start in range(0, len(text), _CHARACTERS_AT_ONCE):  # a long text's words would fill the memory
+        state.update("".join(text[start : start + _CHARACTERS_AT_ONCE].split()).encode())
+    return state.digest()
 
 
 def whole_id(stored: bytes) -> bytes:
@@ -46,10 +55,14 @@ def new_table(ids: Ids | list[bytes]) -> Table:
     return table
 
 
+def sides(ids: Ids) -> NDArray[np.uint64]:
+    """The second half of each id. Units that share it are on one side of the split."""
+    return np.ascontiguousarray(ids, ID).view(">u8").reshape(-1, 2)[:, 1].astype(np.uint64)
+
+
 def draws(ids: Ids) -> NDArray[np.float64]:
     """Each unit's fixed number in [0, 1). Units under `val_fraction` are held out."""
-    halves = np.ascontiguousarray(ids, ID).view(">u8").reshape(-1, 2)
-    return np.asarray(halves[:, 1] >> np.uint64(11), np.float64) / 2.0**53
+    return np.asarray(sides(ids) >> np.uint64(11), np.float64) / 2.0**53
 
 
 def draw(unit: bytes) -> float:

@@ -83,7 +83,7 @@ class SaeBuild:
 
     def _why_kept(self, kept: Artifact) -> str:
         if kept.manifest.key != self.draft.key:
-            return f"Taking over {kept.manifest.key}, which has left the project and had these settings and rows"
+            return f"Taking over a version of {kept.manifest.key}, which had these settings and rows"
         if kept.folder != self.draft.store.current_version(self.draft.key):
             return f"Bringing back the version {kept.folder.name}, which had these settings and rows"
         if "restored_for" in kept.details:

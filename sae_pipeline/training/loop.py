@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 
-import torch
-
 from sae_pipeline.activations.batches.mixture import Mixture
 from sae_pipeline.config.saes import (
     BALANCING,
@@ -15,7 +13,7 @@ from sae_pipeline.config.saes import (
     OUTWEIGHED,
 )
 from sae_pipeline.errors import DeviceMemoryError, TrainingError
-from sae_pipeline.hardware import on_device
+from sae_pipeline.hardware import is_out_of_memory, on_device
 from sae_pipeline.runtime import Progress, Runtime
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.store import durable
@@ -160,7 +158,9 @@ def _outweighed(mixture: Mixture) -> str | None:
 def _naming_what_to_lower() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise DeviceMemoryError(
             "out of device memory. Lower `latents`, or `batch_size` with `accumulate` to make up for it. For SAEs that "
             "share a pass, lower `compute.device_memory_gb`."

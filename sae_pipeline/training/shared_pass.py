@@ -124,10 +124,13 @@ class _SharedPass:
         def is_mine(batch: int) -> bool:
             return batch % ranks.count == ranks.number and not self._interrupts.pending
 
+        def agreed(names: list[str]) -> list[str]:
+            return sorted({name for own in ranks.gather_objects(names) for name in own})
+
         loaded, found = self._rounds_of(leader, needed).load(span, blend, self._seen.get(seen)), dict[str, Tensor]()
         for (name, precision), sites in by_model.items():
             model = self._model(name, precision)
-            found |= self._rounds_of(name, needed).compute(model, sites, loaded, is_mine, self._runtime.log)
+            found |= self._rounds_of(name, needed).compute(model, sites, loaded, is_mine, self._runtime.log, agreed)
         self._stop_if_asked()
         return {site: ranks.sum(rows.to(self._devices[0])) for site, rows in found.items()}
 

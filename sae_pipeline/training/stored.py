@@ -1,34 +1,29 @@
 """The stored trainings that a build of an SAE can take over or continue, so that it need not train anew."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 from sae_pipeline.sae.checkpoint import CONFIG, WEIGHTS
-from sae_pipeline.store import durable
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.store import published_ns
 from sae_pipeline.training.history import METRICS
 from sae_pipeline.training.identity import start_of
-
-
-def record_of(checkpoint: Artifact) -> dict[str, Any]:
-    """What the checkpoint says of its own training."""
-    return dict(durable.read_json(checkpoint.folder / CONFIG)["metadata"]["sae_pipeline"])
+from sae_pipeline.training.records import has_rows_made_alike, record_of
 
 
 class StoredTrainings:
-    def __init__(self, draft: Draft, former_keys: Iterable[str]) -> None:
-        """`former_keys` are the SAEs that have left the project. This one may be one of them, renamed."""
-        self._draft, self._former_keys = draft, list(former_keys)
+    def __init__(self, draft: Draft, memmaps: Mapping[str, Artifact], former_keys: Iterable[str]) -> None:
+        """`former_keys` are the SAEs that this one may have been, before it was renamed."""
+        self._draft, self._memmaps, self._former_keys = draft, memmaps, list(former_keys)
 
     def newest(self) -> Artifact | None:
         """Of this SAE's sound trainings, with any settings."""
         return next(filter(_is_sound_training, self._draft.store.readable_versions(self._draft.key)), None)
 
     def newest_alike(self) -> Artifact | None:
-        """With today's settings, on any rows."""
-        return next(filter(_is_sound_training, self._alike()), None)
+        """With today's settings, on any rows. Those of today's model and site come first."""
+        ranked = sorted(self._alike(), key=lambda version: not self._fits_rows(version))
+        return next(filter(_is_sound_training, ranked), None)
 
     def on_rows(self, data: dict[str, str], *, any_start: bool) -> Artifact | None:
         """The newest with today's settings that was trained on these rows, or that a person restored for them."""
@@ -36,10 +31,14 @@ class StoredTrainings:
         for version in self._alike():
             if METRICS not in version.manifest.files or version.fault(CONFIG, deep=True):
                 continue
-            has_rows = data in (record_of(version)["data"], version.details.get("restored_for"))
+            is_restored = data == version.details.get("restored_for") and self._fits_rows(version)
+            has_rows = is_restored or data == record_of(version)["data"]
             if has_rows and (any_start or start_of(version.manifest.inputs) == start) and _is_sound_training(version):
                 return version
         return None
+
+    def _fits_rows(self, version: Artifact) -> bool:
+        return not version.fault(CONFIG, deep=True) and has_rows_made_alike(version, self._memmaps)
 
     def _alike(self) -> Iterator[Artifact]:
         """This SAE's own versions come first, and the newest first."""

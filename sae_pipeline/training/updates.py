@@ -9,20 +9,17 @@ from sae_pipeline.activations.storage.paired import PairedRows
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.models.provenance import IMPORTED
-from sae_pipeline.sae.checkpoint import CONFIG
-from sae_pipeline.store import durable, units
+from sae_pipeline.store import units
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.draft import Draft
 from sae_pipeline.store.segments import load_table
 from sae_pipeline.training.history import read_history
 from sae_pipeline.training.job import SeenUnits, Update
-from sae_pipeline.training.stored import record_of
+from sae_pipeline.training.records import MAKES_ROWS, record_of, widths_of
 
 MOST_NEW = 0.5
 """Beyond this share of new rows, retraining is better."""
-_MAKES_ROWS = ("identity", "site", "policy", "items")
-"""With another of these in a source's provenance, the same unit gives other rows."""
 _OWN_SPLITS = 0.05
 """Imported sites are each split by themselves, so their shares of new rows differ a little."""
 
@@ -59,8 +56,7 @@ def obstacle(previous: Artifact, draft: Draft, widths: list[int]) -> str | None:
         return f"`{changed[0]}` has changed"
     if old.inputs.get("architecture") != new.inputs.get("architecture"):
         return "the architecture's code has changed"
-    before = record_of(previous).get("widths") or [durable.read_json(previous.folder / CONFIG)["d_in"]]
-    return None if before == widths else "the rows have another width"
+    return None if widths_of(previous) == widths else "the rows have another width"
 
 
 def plan_update(
@@ -73,7 +69,7 @@ def plan_update(
     record, data, new, seen, changed = record_of(previous), training_data(config, memmaps), {}, {}, set[str]()
     for number, (source, table) in enumerate(tables.items()):
         before, now = record["sources"][source], memmaps[source].details["source"]
-        if keys := {key for key in _MAKES_ROWS if before.get(key) != now.get(key)}:
+        if keys := {key for key in MAKES_ROWS if before.get(key) != now.get(key)}:
             new[source], changed = 1.0, changed | keys
         elif source not in config.sources and now["kind"] != IMPORTED:  # it has the units of the one that it follows
             new[source] = 0.0
@@ -103,16 +99,6 @@ def _seen_units(previous: Artifact, number: int) -> SeenUnits | None:
     if name not in previous.manifest.files or previous.fault(name, deep=True):
         return None
     return SeenUnits(path=previous.folder / name, digest=previous.manifest.files[name]["digest"])
-
-
-def has_rows_made_alike(previous: Artifact, memmaps: Mapping[str, Artifact]) -> bool:
-    """Whether the same units would give the rows that it was trained on: the same model, site and tokens."""
-    before = record_of(previous)["sources"]
-    return all(
-        before[site].get(key) == memmap.details["source"].get(key)
-        for site, memmap in memmaps.items()
-        for key in _MAKES_ROWS
-    )
 
 
 def advice(lineage: Mapping[str, Any], changes: Mapping[str, Any], key: str) -> str | None:

@@ -110,7 +110,8 @@ def test_ranks_follow_the_rounds(files):
             turn = max(int((files[at][1] >> 20) ** 0.5), 1) << doubling
             order += [(at, index) for index in left[at][:turn]]
             del left[at][:turn]
-    assert rounds.ranks(listed, [count for count, _ in files]).tolist() == [order.index(each) for each in sorted(order)]
+    numbers, turns = np.array(sorted(order), np.int64).reshape(-1, 2).T
+    assert rounds.ranks(listed, numbers, turns).tolist() == [order.index(each) for each in sorted(order)]
 
 
 def test_a_harvest_that_gets_fewer_rows_than_the_corpus_could_give_says_so(corpus):

@@ -49,6 +49,8 @@ def test_words_that_mean_something_to_yaml(tmp_path, label, form):
     ("text", "label"),
     [
         ('5: "a # b" # checked', "a # b"),
+        ('5: "yes" #metoo', '"yes" #metoo'),
+        ("5:no space", "no space"),
         ("5: 'it''s'", "it's"),
         ("5: sarcasm  # checked", "sarcasm"),
         ("5: # checked\n  label: sarcasm", "sarcasm"),
@@ -67,6 +69,7 @@ def test_yaml_keeps_its_meaning_where_that_is_plain(tmp_path, text, label):
     ("line", "message"),
     [
         (b"5: the # sign", "unclear whether the # begins a comment"),
+        (b"5: #metoo posts\n  and replies", "unclear whether the # begins a comment"),
         (b"5: {label: &c. at the end}", "YAML would drop a word"),
         (b"5: {label: like #metoo}", "not valid YAML"),
         (b"5: hashtags\n  like #metoo", "YAML would drop a word"),
@@ -103,3 +106,9 @@ def test_a_label_from_before_the_first_training_or_out_of_range_is_told_so(array
     file.write_text("3: early\n")
     array_bench.build("labels")
     assert array_bench.checks("labels/s")["all_placed"] == (True, "All 1 of your labels are on a feature")
+
+
+def test_a_hashtag_on_a_line_of_its_own_is_not_dropped(tmp_path):
+    (file := tmp_path / "s.labels.yaml").write_text("5: hashtags like\n  #metoo\n")
+    with pytest.raises(ConfigError, match="line 2: it is unclear whether the # begins a comment"):
+        read_entries(file)

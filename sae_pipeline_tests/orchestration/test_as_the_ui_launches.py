@@ -105,7 +105,7 @@ def test_fvu_is_the_first_plot_and_a_run_that_builds_nothing_adds_no_point(bench
     assert [numbers(each.materialization) for each in second] == [[]] * len(PIXEL_KEYS)
 
 
-def test_observations_thin_out_and_end_with_the_time_left(bench, monkeypatch):
+def test_observations_thin_out_and_start_with_the_time_left(bench, monkeypatch):
     node, clock = with_arrays(bench).pipeline().graph["saes/s"], [0]
     monkeypatch.setattr(observations, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     events = []
@@ -115,6 +115,6 @@ def test_observations_thin_out_and_end_with_the_time_left(bench, monkeypatch):
         context.log.info("Training: 10% of 1,000 rows, 5 rows/s, about 3 min left")
         for clock[0] in range(3600):
             observer.observe(node, {"step": clock[0], "fvu": 0.5})
-    last_rows = [list(event.metadata.values())[-1].value for event in events]
-    assert len(last_rows) < 60
-    assert (last_rows[0], last_rows[-1]) == ("step 0, about 3 min left", "step 3,599")
+    first_rows = [next(iter(event.metadata.values())).value for event in events]
+    assert len(first_rows) < 60
+    assert (first_rows[0], first_rows[-1]) == ("step 0, about 3 min left", "step 3,599")

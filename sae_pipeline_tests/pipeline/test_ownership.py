@@ -178,6 +178,27 @@ def test_two_project_files_do_not_replace_each_others_assets(bench, second):
     assert load_sae(bench.store / "saes/s").k == 4
 
 
+def test_the_same_words_for_other_files_are_another_asset(bench):
+    with_arrays(bench).settings["store"] = str(bench.store)
+    bench.build("memmaps")
+    other = with_arrays(Workbench(bench.root / "elsewhere"))
+    other.settings = bench.settings
+    with pytest.raises(ConfigError, match="in the same store with other settings or files"):
+        other.build("memmaps")
+
+
+def test_pruning_spares_what_another_project_file_starts_from_or_keeps(bench, second):
+    first = (bench.store / "saes/s").resolve()
+    second.settings["saes"]["theirs"]["init_from"] = str(first)
+    second.write()
+    for k in (3, 2):
+        bench.settings["saes"]["s"] |= {"k": k, "keep_checkpoints": 1}
+        bench.build("saes")
+    second.settings["saes"]["s"] = bench.settings["saes"]["s"] | {"keep_checkpoints": 0}
+    collect_garbage(second.pipeline())
+    assert {load_sae(path).k for path in first.parent.iterdir()} == {2, 3, 4}
+
+
 @pytest.mark.parametrize("arguments", [["plan"], ["gc", "--dry-run"], ["gc"], ["status"], ["verify"], ["keep", "s"]])
 def test_looking_in_an_empty_folder_writes_nothing(tmp_path, monkeypatch, arguments):
     monkeypatch.chdir(tmp_path)

@@ -128,3 +128,14 @@ def test_a_build_that_the_disk_cannot_hold_names_the_setting(text_bench, monkeyp
     assert "Device memory: about" in "".join(printout.plan_lines(plan, plan.estimates()))
     with pytest.raises(StoreError, match=r"activations\.lm takes the most: set `cache: false`"):
         disk.check_disk(plan, plan.estimates(), plan.reasons)
+
+
+def test_finished_work_of_an_interrupted_build_needs_no_more_room(text_bench, monkeypatch):
+    plan = make_plan(text_bench.pipeline())
+    estimates, key = plan.estimates(), "shards/lm"
+    monkeypatch.setattr(disk, "free_disk", lambda plan: estimates[key].size // 2)
+    with pytest.raises(StoreError, match="The build needs about"):
+        disk.check_disk(plan, estimates, [key])
+    (work := plan.pipeline.store.work(key)).mkdir(parents=True)
+    (work / "segment").write_bytes(bytes(estimates[key].size * 3 // 4))
+    disk.check_disk(plan, estimates, [key])

@@ -78,7 +78,7 @@ def test_the_second_releases_reports_and_labels_stand(bench):
     assert load_sae(bench.store / "saes/living").attach().codes("kalo mine").any()
 
 
-@pytest.mark.parametrize("name", ["faults-1"])
+@pytest.mark.parametrize("name", ["faults-1", "faults-2"])
 def test_only_saes_on_wrong_rows_are_trained_again(bench, name):
     wrong = {f"saes/{each}" for each in thawed(name, bench).settings["saes"]} - {"saes/sound"}
     assert {key for key in make_plan(bench.pipeline()).reasons if key.startswith("saes/")} == wrong

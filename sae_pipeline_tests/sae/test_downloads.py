@@ -46,6 +46,15 @@ def test_only_code_that_the_project_or_the_caller_names_is_imported(bench, downl
     assert type(load_sae(".", trust="theirs:Shrink")).__name__ == "Shrink"
 
 
+def test_nor_does_a_project_file_above_a_downloaded_checkpoint_count(download, monkeypatch):
+    (download / ".store.json").write_text('{"format": 2, "project": "."}')
+    shutil.copytree(download, download / "layer1", ignore=shutil.ignore_patterns("*.py", "*.yaml", ".*"))
+    monkeypatch.chdir(download / "layer1")
+    with pytest.raises(ConfigError, match="needs the code theirs:Shrink"):
+        load_sae(".")
+    assert not (download / "ran").exists()
+
+
 @pytest.mark.parametrize("key", ["checkpoint", "init_from"])
 def test_a_project_imports_a_checkpoints_class_only_if_it_names_it(bench, download, key):
     (bench.root / "ran").unlink()

@@ -181,6 +181,74 @@ def test_restoring_other_settings_says_what_to_put_back(continued):
     assert continued.build("saes") == []
 
 
+def test_a_second_restore_goes_further_back(continued):
+    first = load_sae(min(continued.store.glob(".versions/saes/s/*"))).W_dec
+    save(continued, ROWS[:9400])
+    continued.build("saes")
+    for _ in range(2):
+        command(continued, "restore", "s")
+    assert load_sae(continued.store / "saes/s").W_dec.equal(first)
+    with pytest.raises(StoreError, match="has no earlier training"):
+        command(continued, "restore", "s")
+
+
+def test_restoring_while_new_data_waits_says_so(continued):
+    save(continued, ROWS[:9400])
+    assert "the next build would train again" in command(continued, "restore", "s")
+
+
+@pytest.fixture
+def two_layers(text_bench):
+    """Its SAE was trained on layer 0, and then on layer 1. `trained` has the weights of each."""
+    text_bench.settings["saes"]["s"] |= {"rows": 1024, "on_new_data": "continue"}
+    text_bench.trained = []
+    for layer in (0, 1):
+        text_bench.settings["activations"]["lm"]["sites"] = {"resid": f"transformer.h.{layer}"}
+        text_bench.build("saes")
+        text_bench.trained.append(text_bench.manifest("saes/s")["files"]["sae_weights.safetensors"]["digest"])
+    return text_bench
+
+
+def test_a_restored_version_is_never_taken_for_another_layers(two_layers):
+    assert re.findall(r"site (\S+)", command(two_layers, "status")) == ["transformer.h.1", "transformer.h.0"]
+    assert "site transformer.h.0), so the next build would replace it" in command(two_layers, "restore", "s")
+    two_layers.build("saes")
+    assert two_layers.manifest("saes/s")["files"]["sae_weights.safetensors"]["digest"] == two_layers.trained[1]
+
+
+def test_going_back_to_a_layer_continues_from_that_layers_version(two_layers):
+    two_layers.settings["activations"]["lm"]["sites"] = {"resid": "transformer.h.0"}
+    tiny.write_texts(two_layers.root / "text", [20, 21])
+    two_layers.build("saes")
+    assert load_sae(two_layers.store / "saes/s").metadata["lineage"]["continues"] == two_layers.trained[0]
+
+
+def test_a_renamed_sae_keeps_its_weights_while_its_old_name_is_used_again(continued):
+    before, own = weights(continued), continued.settings["saes"]["s"]
+    continued.settings["saes"] = {"s": own | {"k": 2}, "baseline": own}
+    continued.build("saes")
+    assert weights(continued, "baseline") == before != weights(continued)
+
+
+def test_a_move_to_harder_data_is_no_fault(array_bench):
+    array_bench.settings["saes"]["s"]["rows"] = 128 * 300
+    array_bench.build("saes")
+    np.save(array_bench.root / "real.npy", np.random.default_rng(0).normal(size=(8192, 32)).astype(np.float32))
+    array_bench.settings["activations"]["rows"]["arrays"] = {"x": "real.npy"}
+    assert "saes/s" in array_bench.build("saes")
+
+
+def test_a_harmless_edit_long_before_excuses_no_lost_data(text_bench):
+    text_bench.build("datasets")
+    (text_bench.root / "text").rename(text_bench.root / "books")
+    text_bench.settings["datasets"]["text"]["path"] = "books"
+    assert text_bench.build("datasets") == []
+    for file in sorted((text_bench.root / "books").iterdir())[2:]:
+        file.unlink()
+    with pytest.raises(DataError, match="has lost most of its data"):
+        text_bench.build("datasets")
+
+
 def test_a_dataset_that_lost_most_of_its_data_stops_the_build(text_bench):
     text_bench.build("datasets")
     before = text_bench.manifest("datasets/text")

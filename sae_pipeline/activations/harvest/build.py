@@ -13,7 +13,7 @@ from sae_pipeline.activations.harvest.plan import SitePlan, model_spec, plan_sit
 from sae_pipeline.activations.harvest.run import MissingRows, harvest_units
 from sae_pipeline.activations.storage.formats import NpyFormat, TarFormat
 from sae_pipeline.activations.storage.memmaps import finish_memmap
-from sae_pipeline.activations.storage.rows import STORED_AS, Rows
+from sae_pipeline.activations.storage.rows import RangeError, Rows
 from sae_pipeline.activations.storage.set_counts import count_set
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.datasets.reader import DatasetUnits
@@ -70,14 +70,37 @@ def harvest(
 
     `check_fit` gets the sites and the device before any row is computed, to refuse what could not be trained.
     """
-    store, manifest = draft.store, draft.manifest
     items = DatasetUnits(dataset)
-    spec = model_spec(config, root, store, draft.key.split("/")[1], manifest.inputs["model"], items)
-    batcher = InputBatcher(spec, items)
+    spec = model_spec(config, root, draft.store, draft.key.split("/")[1], draft.manifest.inputs["model"], items)
+    batcher, outgrown = InputBatcher(spec, items), set[str]()
     with ExitStack() as stack:
         models = _Models(spec, runtime, stack)
-        plans = plan_sites(batcher, store, manifest.inputs["stage"], models.load, runtime, _earlier_tables(draft))
-        manifest.warnings += shortfall(batcher, plans)
+        while True:
+            try:
+                return _harvest(draft, batcher, models, outgrown, runtime, memmap_draft, check_fit)
+            except RangeError as error:
+                site = error.where_from.rpartition(".")[2]
+                if config.dtype != "auto" or site in outgrown:
+                    raise
+                runtime.log.warning(f"{error.where_from} passes the range of float16, so it is stored in a wider type")
+                outgrown.add(site)
+
+
+def _harvest(
+    draft: Draft,
+    batcher: InputBatcher,
+    models: _Models,
+    outgrown: set[str],
+    runtime: Runtime,
+    memmap_draft: Callable[[str], Draft],
+    check_fit: Callable[[dict[str, SiteSize], str], None],
+) -> None:
+    manifest, spec, config = draft.manifest, batcher.spec, batcher.spec.config
+    stage, earlier = manifest.inputs["stage"], _earlier_tables(draft)
+    with ExitStack() as stack:
+        plans = plan_sites(
+            batcher, draft.store, stage, models.load, lambda: models.devices[0], runtime, earlier, outgrown
+        )
         collections: dict[str, Collection[Rows]] = {}
         memmaps: dict[str, Draft] = {}
         for name, plan in sorted(plans.items()):
@@ -111,10 +134,11 @@ def harvest(
             loaders = [functools.partial(models.load, precision, slot) for slot in slots]
             harvest_units(batcher, own, list(loaders), models.devices[0], progress, runtime.log)
 
+        manifest.warnings += shortfall(batcher, plans)
         sites = manifest.details["sites"] = {}
         for name, plan in plans.items():
             table = collections[name].assemble(plan.wanted)
-            sites[name] = {"recipe": plan.producer, "width": plan.provenance.layout.width, "dtype": config.dtype}
+            sites[name] = {"recipe": plan.producer, "width": plan.provenance.layout.width, "dtype": plan.dtype}
             sites[name] |= {"counts": units.split_counts(table), "source": plan.provenance.record()}
             sites[name] |= {"stream": plan.stream.record()} if plan.stream else {}
             if name in memmaps:
@@ -122,13 +146,13 @@ def harvest(
     count_set(manifest, computed)
 
 
-def _earlier_tables(draft: Draft) -> dict[str, units.Table]:
-    collections = draft.previous.manifest.collections if draft.previous else {}
-    return {
-        collection["recipe"]: load_table(previous, name)
-        for name, collection in collections.items()
-        if (previous := draft.reusable(f"{name}/units.npy"))
-    }
+def _earlier_tables(draft: Draft) -> dict[str, units.Table | None]:
+    """By the producer of each site that the last version had. With `keep_shards: false` that has no tables."""
+    tables: dict[str, units.Table | None] = {}
+    for name, facts in draft.previous.details["sites"].items() if draft.previous else ():
+        previous = draft.reusable(f"{name}/units.npy")
+        tables[facts["recipe"]] = load_table(previous, name) if previous else None
+    return tables
 
 
 def _missing_rows(batcher: InputBatcher, plan: SitePlan, collection: Collection[Rows]) -> MissingRows:
@@ -138,8 +162,7 @@ def _missing_rows(batcher: InputBatcher, plan: SitePlan, collection: Collection[
 
 
 def _check_disk(draft: Draft, spec: ModelSpec, missing: dict[str, MissingRows]) -> None:
-    itemsize = np.dtype(STORED_AS[spec.config.dtype]).itemsize
-    size = sum(int(lack.rows.sum()) * (lack.plan.provenance.layout.width * itemsize + 12) for lack in missing.values())
+    size = sum(int(lack.rows.sum()) * (lack.plan.row_bytes + 12) for lack in missing.values())
     size *= 2 if spec.config.keep_shards else 1
     if size > (free := shutil.disk_usage(draft.folder).free):
         halve = ", set `keep_shards: false`" if spec.config.keep_shards else ""

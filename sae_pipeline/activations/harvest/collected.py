@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sae_pipeline.activations.harvest.buffers import RowBuffers
 from sae_pipeline.activations.storage.rows import are_finite, as_stored, check_range, to_tensor
-from sae_pipeline.hardware import HostCopy
+from sae_pipeline.hardware import HostCopy, to_device
 from sae_pipeline.models.positions import KeptRows
 from sae_pipeline.store import units
 
@@ -99,7 +99,7 @@ class ToTrain(Collected):
         offsets = rows[0].nbytes | rows.data_ptr() | rows.storage_offset() * rows.itemsize
         if memory.is_cpu and offsets % _WIDEST.itemsize == 0:
             memory, rows = memory.view(_WIDEST), rows.view(_WIDEST)  # torch copies element by element
-        memory.index_copy_(0, torch.from_numpy(targets).to(memory.device, non_blocking=True), rows)
+        memory.index_copy_(0, to_device(torch.from_numpy(targets), memory.device), rows)
 
     def zero(self, items: NDArray[np.bool_]) -> None:
         if items.any():

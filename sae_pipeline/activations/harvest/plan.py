@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from sae_pipeline.activations.harvest.streaming import Rounds, pool_of
 from sae_pipeline.activations.storage.stream import Stream
+from sae_pipeline.activations.storage.types import choose_storage_type
 from sae_pipeline.config.activations import STREAM_ROWS, HarvestedSet
 from sae_pipeline.datasets.caps import ORDER_FILE, capped_counts
 from sae_pipeline.datasets.reader import DatasetUnits
@@ -19,9 +20,9 @@ from sae_pipeline.footprint import SiteSize, item_size, stored_size
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.hooks import capture
-from sae_pipeline.models.loading import native_resolution, with_model_needs
+from sae_pipeline.models.loading import fits_in_float32, native_resolution, with_model_needs
 from sae_pipeline.models.positions import Layout, row_counts
-from sae_pipeline.models.precision import choose_precision
+from sae_pipeline.models.precision import SampledRows, choose_precision, sample_rows
 from sae_pipeline.models.provenance import Provenance
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.store import units
@@ -33,6 +34,7 @@ _TEXT_FACTS = ("context", "prefix", "suffix", "special_ids", "pad_id", "vocabula
 _NOT_PER_ROW = {"sites", "max_rows", "max_val_rows", "keep_shards", "precision", "resolution"}
 _NOT_PER_ROW |= {"cache", "sample_rows", "round_rows"}
 _ITEMS_AT_ONCE = 1024
+_PAST_FLOAT16 = 1e5
 
 
 @dataclass
@@ -45,8 +47,16 @@ class SitePlan:
     stream: Stream | None
     """Where `wanted` has only a sample of the training rows."""
 
+    @property
+    def dtype(self) -> str:
+        return str(self.provenance.policy["dtype"])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.provenance.layout.width * item_size(self.dtype)
+
     def size(self) -> SiteSize:
-        details = {"width": self.provenance.layout.width, "dtype": self.provenance.policy["dtype"]}
+        details = {"width": self.provenance.layout.width, "dtype": self.dtype}
         return stored_size(details | {"stream": self.stream and self.stream.record()})
 
 
@@ -78,25 +88,53 @@ def plan_sites(
     store: Store,
     stage: str,
     load: Callable[[str], ModelAdapter],
+    device: Callable[[], str],
     runtime: Runtime,
-    known: dict[str, Table],
+    known: dict[str, Table | None],
+    outgrown: Container[str] = (),
 ) -> dict[str, SitePlan]:
-    """Loads the model only for sites that the store has not seen. `known` has earlier tables by producer."""
+    """Loads the model only for sites that the store has not seen.
+
+    `known` has earlier tables by producer, and `outgrown` the sites whose rows have passed the range of float16.
+    """
     spec, config, dataset = batcher.spec, batcher.spec.config, batcher.dataset
     policy = {key: value for key, value in config.settings().items() if key not in _NOT_PER_ROW}
     items_producer = dataset.artifact.manifest.parts[str(spec.resolution or "items")]
-    padding = [spec.text["pad_to"]] if "pad_to" in spec.text else []
-    bases = {
-        name: fingerprint(stage, spec.identity, items_producer, policy, site.settings(), *padding)
-        for name, site in config.sites.items()
-    }
-    precisions = _precisions(batcher, store, bases, load, runtime)
+    needs: list[Any] = [spec.text["pad_to"]] if "pad_to" in spec.text else []
+    needs += [spec.pixel_map] if spec.pixel_map else []
+
+    def base_of(name: str, dtype: str) -> str:
+        """All but the model's precision that decides a site's rows."""
+        own = policy | {"dtype": dtype}
+        return fingerprint(stage, spec.identity, items_producer, own, config.sites[name].settings(), *needs)
+
+    # What is pinned for a site goes by this name, whichever type it then gets.
+    bases = {name: base_of(name, config.dtype.replace("auto", "float16")) for name in config.sites}
+    precisions = _precisions(batcher, store, bases, load, device, runtime)
 
     @functools.cache
     def probe(precision: str) -> dict[str, dict[str, Any]]:
         adapter, items = load(precision), batcher.first(spec.modality.probe_items)
         signals = capture(adapter, config.sites, items).items()
         return {name: dataclasses.asdict(Layout.of(adapter, name, signal, items)) for name, signal in signals}
+
+    @functools.cache
+    def samples(precision: str) -> dict[str, SampledRows]:
+        return sample_rows(load(precision), config.sites, batcher.first(spec.modality.precision_items))
+
+    def dtype_of(name: str) -> str:
+        if config.dtype != "auto":
+            return config.dtype
+
+        def choose() -> str:
+            has_float16 = fingerprint(bases[name], precisions[name]) in known
+            return choose_storage_type(*samples(precisions[name])[name], "float16" if has_float16 else None)
+
+        chosen = store.pin(["dtype", bases[name]], choose)
+        if name in outgrown:
+            rows = samples(precisions[name])[name].rows
+            store.pin(["wider dtype", bases[name]], lambda: choose_storage_type(rows, _PAST_FLOAT16))
+        return str(store.pinned(["wider dtype", bases[name]]) or chosen)
 
     @functools.cache
     def counts_of(layout: Layout, earlier: str | None) -> np.ndarray:
@@ -115,9 +153,10 @@ def plan_sites(
     for name, site in config.sites.items():
         precision = precisions[name]
         layout = Layout(**store.pin(["layout", bases[name]], lambda: probe(precision)[name]))  # noqa: B023
-        producer = fingerprint(bases[name], precision)
+        dtype = dtype_of(name)
+        producer = fingerprint(base_of(name, dtype), precision)
         outline = dataclasses.replace(layout, width=0)  # sites that differ only in width share their counts
-        counts = counts_of(outline, producer if producer in known and config.cache else None)
+        counts = counts_of(outline, producer if known.get(producer) is not None and config.cache else None)
         numbers = np.flatnonzero(counts)
         wanted = dataset.table[numbers]
         wanted["count"] = counts[numbers]
@@ -130,7 +169,7 @@ def plan_sites(
             identity=spec.identity,
             precision=precision,
             site=site,
-            policy=policy,
+            policy=policy | {"dtype": dtype},
             layout=layout,
             dataset=config.dataset,
             items=items_producer,
@@ -138,6 +177,7 @@ def plan_sites(
             text=spec.text,
             resolution=spec.resolution,
             resize=dataset.artifact.manifest.config.get("resize"),
+            pixel_map=spec.pixel_map,
         )
         plans[name] = SitePlan(
             provenance, producer, numbers, wanted, None if config.cache else stream_of(outline, precision)
@@ -146,7 +186,12 @@ def plan_sites(
 
 
 def _precisions(
-    batcher: InputBatcher, store: Store, bases: dict[str, str], load: Callable[[str], ModelAdapter], runtime: Runtime
+    batcher: InputBatcher,
+    store: Store,
+    bases: dict[str, str],
+    load: Callable[[str], ModelAdapter],
+    device: Callable[[], str],
+    runtime: Runtime,
 ) -> dict[str, str]:
     """A site keeps the precision that it was first given, so that adding another site changes none of its rows."""
     config = batcher.spec.config
@@ -159,7 +204,8 @@ def _precisions(
         if "float32" in pinned.values():
             return "float32"
         new = {name: config.sites[name] for name in bases if pinned[name] is None}
-        return choose_precision(load, new, batcher.first(batcher.spec.modality.precision_items), runtime.log)
+        items = batcher.first(batcher.spec.modality.precision_items)
+        return choose_precision(load, new, items, runtime.log, has_room=fits_in_float32(batcher.spec, device()))
 
     return {name: store.pin(["precision", base], choose) for name, base in bases.items()}
 

@@ -110,9 +110,9 @@ def _compute(
     missing = {name: lack for name, lack in missing.items() if lack.rows[group].any()}
     sites = {name: lack.plan.provenance for name, lack in missing.items()}
     (loaded, counts, firsts), computed = _wanted_items(batcher, missing, sites, group), {}
-    dtype, where = batcher.spec.config.dtype, batcher.spec.where
+    where = batcher.spec.where
     collected = {
-        name: ToStore(counts[each.layout], each.layout.width, dtype, buffers, f"{where}.sites.{name}")
+        name: ToStore(counts[each.layout], each.layout.width, each.policy["dtype"], buffers, f"{where}.sites.{name}")
         for name, each in sites.items()
     }
     collect(batcher, adapter, sites, loaded, collected, log)

@@ -13,6 +13,7 @@ from sae_pipeline.activations.batches.blend import Blend, are_new
 from sae_pipeline.activations.harvest.buffers import RowBuffers
 from sae_pipeline.activations.harvest.collect import Loaded, collect, item_rows, rows_by_layout
 from sae_pipeline.activations.harvest.collected import ToTrain
+from sae_pipeline.activations.storage.rows import is_finite
 from sae_pipeline.activations.storage.stream import Stream, item_order
 from sae_pipeline.config.activations import STREAM_ROWS
 from sae_pipeline.datasets.caps import ORDER_FILE, pool
@@ -97,12 +98,35 @@ class Rounds:
         loaded: Loaded,
         is_mine: Callable[[int], bool],
         log: Logger,
+        agreed: Callable[[list[str]], list[str]] = lambda names: names,
     ) -> dict[str, Tensor]:
-        """Each site's rows in the order of the items, on the model's device. Batches that are not mine are zero."""
+        """Each site's rows in the order of the items, on the model's device. Batches that are not mine are zero.
+
+        `agreed` joins the sites that each device names.
+        """
+        dtypes = {name: each.policy["dtype"] for name, each in sites.items()}
+        found = self._compute_as(dtypes, adapter, sites, loaded, is_mine, log)
+        overflowed = [name for name, rows in found.items() if dtypes[name] == "float16" and not is_finite(rows)]
+        overflowed = agreed(overflowed)
+        if overflowed:  # a round is not stored, so it can have a wider type than the others
+            log.info(f"A round of {overflowed[0]} passes the range of float16, so it is computed again in float32")
+            found = self._compute_as(
+                dtypes | dict.fromkeys(overflowed, "float32"), adapter, sites, loaded, is_mine, log
+            )
+        return found
+
+    def _compute_as(
+        self,
+        dtypes: Mapping[str, str],
+        adapter: ModelAdapter,
+        sites: Mapping[str, Provenance],
+        loaded: Loaded,
+        is_mine: Callable[[int], bool],
+        log: Logger,
+    ) -> dict[str, Tensor]:
         counts = rows_by_layout(self.batcher.spec, sites, loaded)
-        dtype = self.batcher.spec.config.dtype
         found = {
-            name: ToTrain(counts[each.layout], each.layout.width, dtype, self._buffers, name, adapter.device)
+            name: ToTrain(counts[each.layout], each.layout.width, dtypes[name], self._buffers, name, adapter.device)
             for name, each in sites.items()
         }
         is_done = collect(self.batcher, adapter, sites, loaded, found, log, is_mine)

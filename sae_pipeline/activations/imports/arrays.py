@@ -1,5 +1,6 @@
 """Building `memmaps/<set>/<site>` from an array file, which is mapped in place where its layout allows."""
 
+import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sae_pipeline.activations.imports.array_files import ArrayFile, find_array
+from sae_pipeline.activations.imports.copies import item_hashes, originals
 from sae_pipeline.activations.storage.formats import NpyFormat
 from sae_pipeline.activations.storage.memmaps import finish_memmap
 from sae_pipeline.activations.storage.moments import Moments
@@ -50,6 +52,37 @@ def _split_by_place(ids: list[bytes]) -> list[bytes]:
     return [unit[:8] + halves.setdefault(unit, units.unit_id(b"%d" % at)[8:]) for at, unit in enumerate(ids)]
 
 
+def _units(
+    file: ArrayFile, array: NDArray[Any], val_fraction: float, progress: Progress
+) -> tuple[NDArray[np.int64], list[bytes]]:
+    """Each unit's first item, followed by the number of items; and the units' ids.
+
+    A unit is a block, unless it has copies of rows from the other side of the split. Then it is cut around those.
+    """
+    items, positions = file.shape[0], math.prod(file.shape[1:-1])
+    starts, ids, hashes = block_starts(items, positions), [], np.empty(items, np.uint64)
+    for start, end in itertools.pairwise(starts.tolist()):
+        block = _finite(_block(file, array, start, end - start), file, start * positions)
+        ids.append(units.unit_id(block.data))
+        hashes[start:end] = np.fromiter(item_hashes(block.reshape(end - start, -1)), np.uint64)
+        progress.advance(end - start)
+    ids = _split_by_place(ids)
+    is_held_out = units.draws(np.array(ids, units.ID)) < val_fraction
+    own_block = np.repeat(np.arange(len(ids)), np.diff(starts))
+    deciding_block = own_block[originals(hashes)]
+    sides = is_held_out[deciding_block]
+    if (sides == is_held_out[own_block]).all():
+        return starts, ids
+    cuts = np.union1d(starts, np.flatnonzero(sides[1:] != sides[:-1]) + 1)
+    cut_ids = []
+    for start, end in itertools.pairwise(cuts.tolist()):
+        block = own_block[start]
+        is_unchanged = (start, end) == (starts[block], starts[block + 1]) and sides[start] == is_held_out[block]
+        moved = units.unit_id(hashes[start:end].tobytes())[:8] + ids[deciding_block[start]][8:]
+        cut_ids.append(ids[block] if is_unchanged else moved)
+    return cuts, cut_ids
+
+
 def import_array(draft: Draft, config: ArraySet, site: str, root: Path, files: Artifact, runtime: Runtime) -> None:
     manifest, path = draft.manifest, resolve_path(root, config.arrays[site].path)
     listed = next(file for file in read_listing(files) if file.root == site)
@@ -57,24 +90,22 @@ def import_array(draft: Draft, config: ArraySet, site: str, root: Path, files: A
     seen = stamp(path.stat())
     items, positions, width = file.shape[0], math.prod(file.shape[1:-1]), file.shape[-1]
     array = file.map()
-    starts = block_starts(items, positions)
+    progress = Progress(runtime.log, f"Importing {path.name}", 2 * items, "items")
+    starts, ids = _units(file, array, config.val_fraction, progress)
     firsts, lengths = starts[:-1], np.diff(starts)
 
     def block_of(unit: int) -> NDArray[Any]:
+        progress.advance(int(lengths[unit]))
         return _block(file, array, firsts[unit], lengths[unit])
 
-    progress = Progress(runtime.log, f"Importing {path.name}", 2 * len(firsts), "blocks")
-
-    blocks = (_finite(block_of(unit), file, firsts[unit] * positions) for unit in progress.track(range(len(firsts))))
-    ids = [units.unit_id(block.data) for block in blocks]
-    table = units.new_table(units.number_repeats(np.array(_split_by_place(ids), units.ID)))
+    table = units.new_table(units.number_repeats(np.array(ids, units.ID)))
     table["count"], table["offset"] = lengths * positions, firsts * positions
     manifest.warnings += units.assign_splits(table, config.val_fraction, str(path))
     producer = fingerprint(manifest.inputs["stage"], file.dtype, file.shape[1:], config.normalized)
 
     train, computed = None, items * positions
     if file.maps_in_place:
-        training = progress.track(np.flatnonzero(table["split"] == units.TRAIN))
+        training = np.flatnonzero(table["split"] == units.TRAIN).tolist()
         train = Moments.merge(Moments.of(block_of(unit)) for unit in training)
         durable.write_array(draft.folder / "units.npy", table)
         manifest.external = {"path": config.arrays[site].path, "digest": listed.digest, "stamp": seen}
@@ -82,7 +113,7 @@ def import_array(draft: Draft, config: ArraySet, site: str, root: Path, files: A
     else:
         collection = Collection(draft, "", producer, NpyFormat())
         lacking = np.flatnonzero(collection.lacks(table))
-        for unit in progress.track(lacking):
+        for unit in lacking.tolist():
             block = block_of(unit)
             item, position = np.divmod(np.arange(len(block)), positions)
             where = np.stack([item, position, np.full_like(item, -1)], 1).astype(np.int32)

@@ -1,15 +1,21 @@
 """Building `shards/<set>` from foreign tars: an index of their records, and no copy of them."""
 
+import functools
+import itertools
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from sae_pipeline.activations.imports.tar_members import Member, holds_site, member_rows, site_members
-from sae_pipeline.activations.storage.rows import Rows, to_storage
+from sae_pipeline.activations.storage.rows import RangeError, Rows, to_storage
 from sae_pipeline.activations.storage.set_counts import count_set
+from sae_pipeline.activations.storage.types import choose_storage_type
+from sae_pipeline.config.datasets import DEFAULT_VAL_FRACTION
 from sae_pipeline.config.imported_sets import ShardSet, ShardSite
 from sae_pipeline.config.paths import labelled_paths
+from sae_pipeline.datasets.published_splits import PublishedSplits
 from sae_pipeline.errors import DataError
 from sae_pipeline.models.provenance import IMPORTED
 from sae_pipeline.runtime import Progress, Runtime
@@ -21,6 +27,7 @@ from sae_pipeline.store.listing import ChangedFileError, ListedFile, read_lines,
 from sae_pipeline.store.origins import ORIGIN, write_origins
 
 RECORDS = "records.jsonl"
+_TARS_SAMPLED, _RECORDS_SAMPLED, _ROWS_SAMPLED = 8, 16, 256
 
 
 class Record(NamedTuple):
@@ -60,29 +67,68 @@ def import_shards(draft: Draft, config: ShardSet, root: Path, files: Artifact, r
     computed = dict.fromkeys(config.sites, 0)
     for site_name, site in config.sites.items():
         where = f"activations.{name}.sites.{site_name}"
-        producer = fingerprint(manifest.inputs["stage"], site.settings(), config.dtype)
         tars = [file for file in read_listing(files) if holds_site(Path(file.path).name, site)]
         for label in roots.keys() - {file.root for file in tars}:
             raise DataError(
                 f"{where}: {roots[label]} has no {site.module or '*'}.tar. Correct `module`, or the folder."
             )
-        known = _earlier_records(draft, site_name, producer)
-        progress = Progress(runtime.log, f"Indexing {where}", sum(file.size for file in tars), "bytes")
-        records: list[Record] = []
-        for file in tars:
-            own = known.get(file.digest) or _scan(file, roots, site, config.dtype)
-            computed[site_name] += 0 if file.digest in known else sum(record.rows for record in own)
-            records += [record._replace(tar=list(file)) for record in own]
-            progress.advance(file.size)
+        dtype = _chosen_type(draft, site_name, site, tars, roots) if config.dtype == "auto" else config.dtype
+        index = functools.partial(_index, draft, site_name, site, tars, roots, runtime)
+        try:
+            producer, records, computed[site_name] = index(dtype)
+        except RangeError:
+            if config.dtype != "auto" or dtype == "float32":
+                raise
+            dtype = "float32"
+            producer, records, computed[site_name] = index(dtype)
         _check_widths(records, roots)
         table, placed = _write_index(draft, site_name, records, roots, config.val_fraction, where)
         manifest.parts[site_name] = fingerprint(producer, units.content_digest(table), placed)
-        sites[site_name] = {"recipe": producer, "width": records[0].width, "dtype": config.dtype}
+        sites[site_name] = {"recipe": producer, "width": records[0].width, "dtype": dtype}
         sites[site_name] |= {
             "counts": units.split_counts(table),
             "source": {"kind": IMPORTED, "site": site.settings()},
         }
     count_set(manifest, computed)
+
+
+def _index(
+    draft: Draft,
+    name: str,
+    site: ShardSite,
+    tars: list[ListedFile],
+    roots: dict[str, Path],
+    runtime: Runtime,
+    dtype: str,
+) -> tuple[str, list[Record], int]:
+    """The producer, the records, and how many rows had to be read."""
+    producer = fingerprint(draft.manifest.inputs["stage"], site.settings(), dtype)
+    known = _earlier_records(draft, name, producer)
+    progress = Progress(runtime.log, f"Indexing {draft.key}/{name}", sum(file.size for file in tars), "bytes")
+    records: list[Record] = []
+    computed = 0
+    for file in tars:
+        own = known.get(file.digest) or _scan(file, roots, site, dtype)
+        computed += 0 if file.digest in known else sum(record.rows for record in own)
+        records += [record._replace(tar=list(file)) for record in own]
+        progress.advance(file.size)
+    return producer, records, computed
+
+
+def _chosen_type(draft: Draft, name: str, site: ShardSite, tars: list[ListedFile], roots: dict[str, Path]) -> str:
+    """From the first records of a few tars."""
+    sample, readable = [], [file for file in tars if not file.error]
+    for file in readable[:: max(len(readable) // _TARS_SAMPLED, 1)]:
+        path = file.locate(roots)
+        for member in itertools.islice(site_members(path, site), _RECORDS_SAMPLED):
+            rows = member_rows(member.read(path), f"{path}: {member.name}", site.channel_axis)[0]
+            sample.append(rows[:: max(len(rows) // _ROWS_SAMPLED, 1)])
+    sample = [rows for rows in sample if rows.shape[1] == sample[0].shape[1]]  # mixed widths are named later
+    if all(rows.dtype == torch.float16 for rows in sample):
+        return "float16"
+    earlier = draft.previous.details["sites"].get(name, {}).get("dtype") if draft.previous else None
+    rows = torch.cat([each.float() for each in sample])
+    return choose_storage_type(rows, float(rows.abs().max()), earlier)
 
 
 def _earlier_records(draft: Draft, site: str, producer: str) -> dict[str, list[Record]]:
@@ -117,6 +163,11 @@ def _check_widths(records: list[Record], roots: dict[str, Path]) -> None:
         raise DataError(f"Mixed widths: {other}, and {first}. Import them as separate sets, or check `channel_axis`.")
 
 
+def published_holdout(paths: list[str], val_fraction: float) -> set[str]:
+    """The tars that are named as a validation or test split, unless the project file asks for a split of its own."""
+    return PublishedSplits(dict.fromkeys(paths, 1)).held_out if val_fraction == DEFAULT_VAL_FRACTION else set()
+
+
 def _write_index(
     draft: Draft, site: str, records: list[Record], roots: dict[str, Path], val_fraction: float, where: str
 ) -> tuple[units.Table, str]:
@@ -124,9 +175,14 @@ def _write_index(
     order = np.argsort(ids)
     records, table = [records[at] for at in order], units.new_table(ids[order])
     table["count"] = [record.rows for record in records]
-    draft.manifest.warnings += units.assign_splits(table, val_fraction, where)
     tars = [ListedFile(*record.tar) for record in records]
     paths = [tar.root if roots[tar.root].is_file() else f"{tar.root}/{tar.path}" for tar in tars]
+    held_out = published_holdout(paths, val_fraction)
+    if held_out:
+        sides = units.sides(table["id"])  # equal records share theirs
+        table["split"] = np.isin(sides, sides[[path in held_out for path in paths]])
+    if not held_out or table["split"].all():
+        draft.manifest.warnings += units.assign_splits(table, val_fraction, where)
     origins = np.zeros(len(records), ORIGIN)
     distinct, origins["file"] = np.unique(paths, return_inverse=True)
     origins["item"] = [record.first_item for record in records]

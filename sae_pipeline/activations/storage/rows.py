@@ -17,6 +17,14 @@ STORED_AS = {"float16": "<f2", "bfloat16": "<u2", "float32": "<f4", "float64": "
 _INFINITY_BITS = {"<f2": 0x7C00, "<u2": 0x7F80, "<f4": 0x7F80 << 16, "<f8": 0x7FF << 52}
 
 
+class RangeError(DataError):
+    """Sound rows that their stored type cannot hold."""
+
+    def __init__(self, where_from: str, message: str) -> None:
+        super().__init__(message)
+        self.where_from = where_from
+
+
 class Rows(NamedTuple):
     values: NDArray[Any]
     """[n, width]"""
@@ -39,9 +47,10 @@ def check_range(extremes: "Tensor", dtype: str, where_from: str) -> None:
     if not extremes.isfinite().all():
         raise DataError(f"{where_from} holds non-finite values (NaN or inf). Fix what computed them.")
     if not extremes.to(getattr(torch, dtype)).isfinite().all():
-        raise DataError(
+        raise RangeError(
+            where_from,
             f"{where_from} reaches {float(extremes.abs().max()):.3g}, which is past the range of {dtype}. "
-            "Set `dtype: bfloat16` or `dtype: float32`."
+            "Set `dtype: bfloat16` or `dtype: float32`.",
         )
 
 
@@ -59,12 +68,14 @@ def are_finite(stored: NDArray[Any]) -> bool:
     return bool(positive < infinity and negative < infinity | 1 << 8 * size - 1)
 
 
-def check_finite(rows: "Tensor", where_from: str) -> None:
-    """For rows that already have their stored type."""
+def is_finite(rows: "Tensor") -> bool:
     # A sum is the quickest look at every value, but may overflow by itself.
-    if not rows.sum(-1).isfinite().all() and not all(map(math.isfinite, rows.aminmax())):
-        fix = "Set `dtype: bfloat16` or `dtype: float32`" if str(rows.dtype) == "torch.float16" else "Check the model"
-        raise DataError(f"{where_from} gives values that are not finite in {str(rows.dtype)[6:]}. {fix}.")
+    return bool(rows.sum(-1).isfinite().all()) or all(map(math.isfinite, rows.aminmax()))
+
+
+def check_finite(rows: "Tensor", where_from: str) -> None:
+    if not is_finite(rows):
+        raise DataError(f"{where_from} gives values that are not finite (NaN or inf). Check the model.")
 
 
 def to_tensor(values: NDArray[Any]) -> "Tensor":

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sae_pipeline.config.datasets import ChatDataset
-from sae_pipeline.datasets.chat.messages import BadConversation, as_messages
+from sae_pipeline.datasets.chat.messages import FIELDS_BESIDE, BadConversation, Conversation, conversation_of
 from sae_pipeline.datasets.chat.template import ChatTemplate, Rendered
 from sae_pipeline.datasets.chunks import Item
 from sae_pipeline.datasets.decoder import BadFileError, Notes, Piece
@@ -17,14 +17,21 @@ from sae_pipeline.datasets.records.formats import records
 from sae_pipeline.datasets.records.record import Fields
 from sae_pipeline.datasets.text.tokenizing import TokenDecoder
 from sae_pipeline.pretrained import Pretrained
-from sae_pipeline.store.units import text_id, unit_id
+from sae_pipeline.store.units import id_without_whitespace, unit_id
 
 _FIELDS = ("messages", "conversations", "conversation")
 
 
 def chat_item(ids: Any, roles: Any, context: int | None = None) -> Item:
-    """`length` is from before the cut."""
+    """`length` is over `context` if it was cut. Of a very long one, only a little more than is kept was tokenized."""
     return {"input_ids": ids[:context].copy(), "roles": roles[:context].copy(), "length": np.array([len(ids)], "<i4")}
+
+
+def _id_of(conversation: Conversation) -> bytes:
+    """Conversations with the same words fall on one side of the split."""
+    whole = conversation if conversation.tools else conversation.messages
+    spoken = "".join(turn["content"] for turn in conversation.messages)
+    return unit_id(json.dumps(whole, sort_keys=True, default=str).encode())[:8] + id_without_whitespace(spoken)[8:]
 
 
 class ChatDecoder(TokenDecoder):
@@ -38,22 +45,22 @@ class ChatDecoder(TokenDecoder):
 
     def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
         named = self._config.messages_field
-        for record in records(
-            file, Fields("messages_field", (named,) if named else _FIELDS), self._config.encoding, notes
-        ):
+        fields = Fields("messages_field", (named,) if named else _FIELDS, FIELDS_BESIDE)
+        for record in records(file, fields, self._config.encoding, notes):
             try:
-                messages = as_messages(record.fields[record.field])
-                rendered = self._chat.render(messages)
+                conversation = conversation_of(record.fields, record.field)
+                rendered = self._chat.render(*conversation)
             except BadConversation as bad:
                 notes.reject(f"in {record.where}, {record.field!r} {bad}", record.size)
                 continue
             notes.accept(record.size)
-            spoken = "".join(turn["content"] for turn in messages).encode()
-            unit = unit_id(json.dumps(messages, sort_keys=True, default=str).encode())[:8] + text_id(spoken)[8:]
-            yield Piece(unit, rendered, len(rendered.text))
+            yield Piece(_id_of(conversation), rendered, len(rendered.text))
 
     def make(self, contents: list[Rendered]) -> list[list[Item] | BadFileError]:
-        return [[chat_item(*each, self._context)] if len(each[0]) else [] for each in self._chat.encode(contents)]
+        return [
+            [chat_item(*each, self._context)] if len(each[0]) else []
+            for each in self._chat.encode(contents, self._context)
+        ]
 
     def details(self) -> dict[str, Any]:
         return super().details() | {"prefix": [], "suffix": []}

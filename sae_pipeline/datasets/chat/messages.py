@@ -1,7 +1,8 @@
 """Turns as data sets publish them, to the form that chat templates take."""
 
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from sae_pipeline.datasets.records.encodings import without_marks
 
@@ -13,20 +14,76 @@ _ROLES = {
     "tool": ("tool", "function", "ipython", "observation"),
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
-_TEMPLATE_KEYS = ("name", "tool_calls", "tool_call_id", "reasoning_content", "thinking")
+THOUGHT_KEYS = ("reasoning_content", "thinking")
+_TEMPLATE_KEYS = ("name", "tool_calls", "tool_call_id", *THOUGHT_KEYS)
+_SYSTEM_FIELDS, _REPLY_FIELDS = ("system", "system_prompt"), ("completion", "chosen", "response")
+FIELDS_BESIDE = (*_SYSTEM_FIELDS, *_REPLY_FIELDS, "tools")
 
 
 class BadConversation(ValueError):
     """The message follows the record's place in its file."""
 
 
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
+
+
+def conversation_of(record: Mapping[str, Any], field: str) -> Conversation:
+    """With what data sets keep beside the list of turns: the system prompt, the tools, and the last reply."""
+    messages = as_messages(record[field])
+    system = next((record[name] for name in _SYSTEM_FIELDS if record.get(name)), None)
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, _message({"role": "system", "content": system}))
+    reply = next((record[name] for name in _REPLY_FIELDS if record.get(name) and name != field), None)
+    if reply and messages[-1]["role"] != "assistant":
+        messages += _reply_turns(reply, messages)
+    tools = _from_json(record.get("tools")) or None
+    if tools and not isinstance(tools, list):
+        raise BadConversation("has `tools` beside it that are no list")
+    return Conversation(messages, tools and [_from_json(tool) for tool in tools])
+
+
+def _reply_turns(reply: Any, before: list[Message]) -> list[Message]:
+    """A reply is text, one turn, several, or the whole conversation again."""
+    if isinstance(reply, str):
+        return [_message({"role": "assistant", "content": reply})]
+    turns = as_messages([reply] if isinstance(reply, dict) else reply)
+    return turns[turns.index(before[-1]) + 1 :] if before[-1] in turns else turns
+
+
+def _from_json(value: Any) -> Any:
+    """Sheets, tables and API logs hold nested values as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def with_arguments(messages: list[Message], *, as_text: bool) -> list[Message]:
+    """OpenAI logs a tool call's `arguments` as JSON text. Most templates want a mapping, and a few that text."""
+
+    def converted(call: Any) -> Any:
+        if isinstance(call, dict) and "function" in call:
+            return call | {"function": converted(call["function"])}
+        if not isinstance(call, dict) or "arguments" not in call:
+            return call
+        arguments = call["arguments"] or {}
+        if not as_text:
+            return call | {"arguments": _from_json(arguments)}
+        return call if isinstance(arguments, str) else call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+
+    return [
+        turn | {"tool_calls": list(map(converted, turn["tool_calls"]))} if "tool_calls" in turn else turn
+        for turn in messages
+    ]
+
+
 def as_messages(turns: Any) -> list[Message]:
     """From `role` and `content`, or ShareGPT's `from` and `value`."""
-    if isinstance(turns, str):  # as a spreadsheet holds them
-        try:
-            turns = json.loads(turns)
-        except (ValueError, RecursionError):
-            raise BadConversation("holds text, not a list of turns") from None
+    turns = _from_json(turns)
+    if isinstance(turns, str):
+        raise BadConversation("holds text, not a list of turns")
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
         raise BadConversation("holds no list of turns, each with a role and its content")
     return list(map(_message, turns))
@@ -44,4 +101,10 @@ def _message(turn: dict[str, Any]) -> Message:
     if not isinstance(content, str):
         raise BadConversation("has a turn whose content is not text")
     content = without_marks(content).encode("utf-8", "ignore").decode()
-    return {"role": role, "content": content} | {key: turn[key] for key in _TEMPLATE_KEYS if turn.get(key)}
+    message = {"role": role, "content": content} | {key: turn[key] for key in _TEMPLATE_KEYS if turn.get(key)}
+    if isinstance(turn.get("reasoning"), str) and turn["reasoning"]:  # vLLM's and OpenRouter's name
+        message.setdefault("reasoning_content", turn["reasoning"])
+    if "tool_calls" in message:
+        calls = _from_json(message["tool_calls"])
+        message["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    return message

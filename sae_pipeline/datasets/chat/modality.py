@@ -25,6 +25,7 @@ _HEADER, _LENGTH = 12, 4
 
 
 class Chat(Text):
+    version = "3"
     is_running_text = False
 
     def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
@@ -82,7 +83,7 @@ def _given(tokenizer: Any, conversations: list[Any], asks: bool = False) -> list
     template = ChatTemplate(tokenizer, "The SAE's tokenizer")
     try:
         turns = list(map(as_messages, conversations))
-        rendered = [template.render(each, asks and each[-1]["role"] != "assistant") for each in turns]
+        rendered = [template.render(each, asks=asks and each[-1]["role"] != "assistant") for each in turns]
     except BadConversation as bad:
         raise ConfigError(f"A conversation {bad}. Give turns such as {{'role': 'user', 'content': 'Hi'}}.") from None
     return [chat_item(*each) for each in template.encode(rendered)]

@@ -17,5 +17,6 @@ def build_files(draft: Draft, scanner: Scanner, scan: Scan) -> None:
     manifest.parts = dict(parts)
     manifest.details = {"files": scan.files, "raw_bytes": scan.size, "ignored": scan.ignored}
     manifest.details |= {"commits": scan.commits} if scan.commits else {}
+    manifest.details["passed_over"] = scan.warnings
     manifest.warnings += scan.notices
     manifest.work = {"computed": scan.unread_files, "reused": scan.files - scan.unread_files}

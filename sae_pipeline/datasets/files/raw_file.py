@@ -32,6 +32,10 @@ class RawFile:
         """Where it is known without reading."""
         return None
 
+    def can_seek(self) -> bool:
+        """Whether a place in it is reached without reading all that comes before."""
+        return True
+
     def fetch(self) -> None:
         """Does the waiting that `open` would do, where that can be done ahead."""
 
@@ -76,6 +80,9 @@ class _RemoteFile(RawFile):
         is_fixed = self._content is not None or self._remote.commit
         if not is_fixed and self._remote.digest_now(self._path) != self.listed.digest:
             raise ChangedFileError(f"{self} changed after it was listed. Once it has settled, materialize '*' again.")
+
+    def can_seek(self) -> bool:
+        return self._remote.gives_ranges(self._path, self.listed.size)
 
     def fetch(self) -> None:
         if 0 < self.listed.size <= _SMALL:

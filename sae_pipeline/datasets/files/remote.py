@@ -1,7 +1,6 @@
 """Listing and reading files on other machines, through fsspec. No failure here is ever taken for a missing file."""
 
 import io
-import re
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from email.utils import parsedate_to_datetime
@@ -11,6 +10,8 @@ from urllib.parse import unquote
 
 from sae_pipeline.config.paths import without_secrets
 from sae_pipeline.errors import DataError, first_line
+from sae_pipeline.hub_errors import refusal
+from sae_pipeline.hub_urls import HubAddress
 from sae_pipeline.store import durable
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.store import Store
@@ -19,7 +20,7 @@ T = TypeVar("T")
 FIRST_WAIT_SECONDS = 0.5
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
 _VERSION_KEYS = ("blob_id", "md5Hash", "ETag", "etag", "xet_hash", "Content-MD5", "Last-Modified", "mtime", "created")
-_HUB_REPOSITORY = re.compile(r"hf://(?!buckets/)(?:(dataset|space)s/)?([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?(.*)")
+
 _SMALLEST_REQUEST, _LARGEST_REQUEST = 1 << 18, 1 << 24
 
 
@@ -43,13 +44,15 @@ class Remote:
         self._url, self._where, self._store, self._read_only = url, where, store, read_only
         self._protocol = url.partition(":")[0].lower()
         self.is_http = self._protocol in ("http", "https")
+        self._gives_ranges: bool | None = None
+        self._address = HubAddress.parse(url)
         self._listings: dict[str, list[Entry]] = {}
 
     @cached_property
     def commit(self) -> str | None:
-        if (parts := _HUB_REPOSITORY.fullmatch(self._url)) is None:
+        if self._address is None:
             return None
-        kind, name, revision, _ = parts.groups()
+        kind, name, revision, _ = self._address
 
         def resolve() -> str:
             from huggingface_hub import HfApi
@@ -64,9 +67,9 @@ class Remote:
 
     @cached_property
     def _base(self) -> str:
-        if (parts := _HUB_REPOSITORY.fullmatch(self._url)) is None:
+        if self._address is None:
             return self._url
-        return f"{self._url[: parts.end(2)]}@{self.commit}{parts[4]}"
+        return f"hf://{self._address.repository}@{self.commit}{self._address.rest}"
 
     @cached_property
     def _system(self) -> Any:
@@ -134,6 +137,15 @@ class Remote:
     def open(self, path: str, streamed: bool) -> Any:
         return self._system.open(self.locate(path), "rb", block_size=0 if streamed else None, cache_type="none")
 
+    def gives_ranges(self, path: str, size: int) -> bool:
+        """A plain web server may send only whole files. The answer for one file stands for all."""
+        if self._gives_ranges is None and self.is_http:
+            with RemoteStream(self, path, size, []) as stream:
+                stream.seek(1)
+                stream.read(1)
+                self._gives_ranges = not stream.is_streamed
+        return self._gives_ranges is not False
+
     def attempt(self, request: Callable[[], T], path: str = "") -> T:
         import tenacity
 
@@ -148,6 +160,8 @@ class Remote:
         except RemoteError:
             raise
         except Exception as error:  # each driver has its own kinds
+            if self._address and (why := refusal(error, self._address.repository)):
+                raise RemoteError(f"{self._where}: cannot read {self.shown(path)}: {why}") from None
             cause = error.__cause__ if self.is_http and error.__cause__ else error
             said = without_secrets(str(cause)).strip().partition("\n")[0][:300].rstrip(".")
             raise RemoteError(
@@ -180,7 +194,7 @@ class RemoteStream(io.RawIOBase):
         self._position = self._start = 0
         self._block, self._request = b"", _SMALLEST_REQUEST
         self._handle: Any = None
-        self._streamed = remote.is_http and not size
+        self.is_streamed = remote.is_http and not size
 
     def readable(self) -> bool:
         return True
@@ -195,7 +209,7 @@ class RemoteStream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         end = self._start + len(self._block)
         if not self._start <= self._position < end:
-            if self._position >= self._size and not self._streamed:
+            if self._position >= self._size and not self.is_streamed:
                 return 0
             follows = self._block and self._position == end
             self._request = min(2 * self._request, _LARGEST_REQUEST) if follows else _SMALLEST_REQUEST
@@ -212,18 +226,18 @@ class RemoteStream(io.RawIOBase):
 
     def _fetch(self, count: int) -> bytes:
         handle, self._handle = self._handle, None  # a failure leaves none behind
-        if handle is None or (self._streamed and handle.tell() > self._position):
-            handle = self._remote.open(self._path, self._streamed)
+        if handle is None or (self.is_streamed and handle.tell() > self._position):
+            handle = self._remote.open(self._path, self.is_streamed)
         try:
-            while self._streamed and (gap := self._position - handle.tell()) and handle.read(min(gap, 1 << 20)):
+            while self.is_streamed and (gap := self._position - handle.tell()) and handle.read(min(gap, 1 << 20)):
                 pass
-            if not self._streamed:
+            if not self.is_streamed:
                 handle.seek(self._position)
             block: bytes = handle.read(count)
         except ValueError:
-            if self._streamed or not self._remote.is_http:
+            if self.is_streamed or not self._remote.is_http:
                 raise
-            self._streamed = True  # the server gives no ranges
+            self.is_streamed = True  # the server gives no ranges
             return self._fetch(count)
         if not block and self._position < self._size:
             raise ConnectionError("the answer ended early")

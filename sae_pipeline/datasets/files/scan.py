@@ -42,6 +42,8 @@ class Scan:
     """A file that the machine failed to read just now, and how."""
     notices: list[str] = field(default_factory=list)
     """About files that are passed over."""
+    warnings: list[str] = field(default_factory=list)
+    """Those of the notices that call for a look."""
     commits: dict[str, str] = field(default_factory=dict)
     """Of the roots that are on the hub."""
 
@@ -87,11 +89,12 @@ class Scanner:
             content.update(_line(found.root, found.path, digest))
         scan.digest = content.hexdigest() if complete else None
         scan.ignored, scan.newest_ns = walk.ignored, walk.newest_ns
-        scan.notices = [notice for selection in self._selections.values() for notice in selection.notices()]
-        scan.notices += [
+        scan.warnings = [warning for selection in self._selections.values() for warning in selection.warnings()]
+        scan.warnings += [
             f"{url} is listed with no hash and no time, so only a change of its size is noticed."
             for url in walk.unversioned[:1]
         ]
+        scan.notices = scan.warnings + [each for selection in self._selections.values() for each in selection.notices()]
         scan.commits = {label: remote.commit for label, remote in self.remotes.items() if remote.commit}
         return scan
 

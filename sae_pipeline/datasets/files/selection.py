@@ -1,24 +1,17 @@
 """Which of a folder's files are data, and what to say about the others."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 
 from sae_pipeline.config import suffixes
 from sae_pipeline.config.globs import glob_enters, glob_matches, matching_filter
 from sae_pipeline.config.raw_files import RawFiles
+from sae_pipeline.datasets.files.cards import has_name_of_card, real_cards
 from sae_pipeline.runtime import format_bytes
 
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 _LITTER.add("system volume information")
-_CARD = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog|data_?card|dataset_card|(sha\d*|md5|check)sums?)([-_.]\w+)?"
-    r"\.(md|markdown|txt)"
-    r"|(dataset_infos?|dataset_dict|dataset-metadata|state|croissant|config|_info|sizes|.*_stats)\.json"
-    r"|metadata\.(json|jsonl|csv|parquet)|cache-[0-9a-f]{16}.*\.arrow",
-    re.IGNORECASE,
-)
-"""What describes a published data set, and is no part of it."""
+_MOST_NAMED = 50
 
 
 def is_litter(name: str) -> bool:
@@ -31,24 +24,23 @@ class Selection:
 
     files: RawFiles
     label: str
-    every_format: bool = False
-    skips_cards: bool = False
+    cards: frozenset[str] = frozenset()
+    """The paths that it leaves out as cards."""
     skips_tables: bool = False
     """Beside tars they hold the samples' metadata."""
-    _data: set[tuple[str, bool]] = field(default_factory=set)
-    """Each readable format that was seen, cards apart, and whether `accepts` takes it."""
-    _has_cards: bool = False
-    _taken: set[str] = field(default_factory=set)
+    _forms: set[str] = field(default_factory=set)
+    """Each readable format that was seen, cards apart."""
+    _named_as_cards: list[str] = field(default_factory=list)
+    _published_folders: set[str] = field(default_factory=set)
+    _skipped_tables: list[str] = field(default_factory=list)
     _taken_size: int = 0
-    _unasked: dict[str, str] = field(default_factory=dict)
-    """An example of each suffix that `include` could take."""
-    _ignored: Counter[str] = field(default_factory=Counter)
-    """Bytes by suffix."""
+    _unread_sizes: Counter[str] = field(default_factory=Counter)
+    _unread_counts: Counter[str] = field(default_factory=Counter)
+    """Both are by suffix."""
 
     def __post_init__(self) -> None:
         self._pattern = self.files.patterns.get(self.label, "")
         self._is_asked = bool(self._pattern or self.files.include)
-        self.every_format |= self._is_asked or self.label in self.files.urls
 
     def enters(self, folder: str) -> bool:
         if self.files.subfolders is not None:
@@ -69,58 +61,63 @@ class Selection:
             asked = included.rpartition("/")[2].lower()
         if files.exclude and matching_filter(files.exclude, path):
             return None
-        (form, compression), first_choice = suffixes.split_suffix(name), files.accepts(name)
-        if not first_choice and form not in files.formats:
+        form, compression = suffixes.split_suffix(name)
+        if form not in files.formats:
             return bool(form) and asked.endswith(form + compression)  # such as `*.py`, which is read as plain text
-        if _CARD.fullmatch(name) and asked != name.lower():
-            self._has_cards = True
-            if self.skips_cards or not (first_choice or self.every_format):
-                return None
-        else:
-            self._data.add((form, first_choice))
+        if has_name_of_card(name) and asked != name.lower():
+            self._named_as_cards.append(path)
+            return None if path in self.cards else True
+        self._forms.add(form)
+        if form in suffixes.RECORDS or compression:
+            self._published_folders.add(path.removesuffix(name))
         if self.skips_tables and form in suffixes.TABLES:
+            self._skipped_tables.append(path)
             return None
-        if first_choice or self.every_format:
-            self._taken.add(form + compression)
-            return True
-        self._unasked.setdefault(_ending(name), path)
-        return False
+        return True
 
     def count(self, path: str, size: int, taken: bool) -> None:
         if taken:
             self._taken_size += size
         else:
-            self._ignored[_ending(path) or "no suffix"] += size
+            self._unread_sizes[_ending(path) or "no suffix"] += size
+            self._unread_counts[_ending(path) or "no suffix"] += 1
 
     def settled(self) -> "Selection":
         """A fresh one, that knows what this one has seen."""
-        has_first_choice = any(first_choice for _, first_choice in self._data)
-        every_format = self.every_format or (bool(self._data) and not has_first_choice)
-        forms = {form for form, first_choice in self._data if first_choice or every_format}
-        beside_records = not forms.isdisjoint(suffixes.RECORDS)
-        skips_cards = self._has_cards and bool(forms) and (beside_records or not has_first_choice)
-        skips_tables = suffixes.TAR in forms and not forms.isdisjoint(suffixes.TABLES) and not self._is_asked
-        return Selection(self.files, self.label, every_format, skips_cards, skips_tables)
+        cards = real_cards(self._named_as_cards, self._published_folders) if self._forms else frozenset()
+        has_both = suffixes.TAR in self._forms and not self._forms.isdisjoint(suffixes.TABLES)
+        return Selection(self.files, self.label, cards, has_both and not self._is_asked)
 
     @property
-    def mode(self) -> tuple[bool, bool, bool]:
-        return self.every_format, self.skips_cards, self.skips_tables
+    def mode(self) -> tuple[frozenset[str], bool]:
+        return self.cards, self.skips_tables
 
     def notices(self) -> list[str]:
+        """Of what is passed over as a matter of course."""
         where, found = f"{self.files.where}.{self.label}", []
-        if self._unasked:
-            patterns = ", ".join(f'"*{suffix}"' for suffix in sorted(self._taken | set(self._unasked)))
+        if described := sorted([*self.cards, *self._skipped_tables]):
+            more = f" and {len(described) - _MOST_NAMED:,} more" if len(described) > _MOST_NAMED else ""
             found.append(
-                f"{where} also holds files that are not read, such as {', '.join(self._unasked.values())}. "
-                f"To read them too, set `include: [{patterns}]`. To end this warning, name them in `exclude`."
+                f"{where}: not read, since they describe the data: {', '.join(described[:_MOST_NAMED])}{more}. "
+                "A file that `include` names in full is read."
             )
-        if self.files.formats and (ignored := self._ignored.total()) > self._taken_size:
-            largest = ", ".join(f"{suffix} ({format_bytes(size)})" for suffix, size in self._ignored.most_common(5))
-            found.append(
-                f"{where}: {ignored / (ignored + self._taken_size):.0%} of its bytes are ignored: {largest}. "
-                "Check `kind`, or name these files in `include` or `exclude`."
-            )
+        if self.files.formats and self._unread_counts and not self.warnings():
+            kinds = ", ".join(f"{count:,} {suffix}" for suffix, count in self._unread_counts.most_common(_MOST_NAMED))
+            found.append(f"{where}: not read, since `kind: {self.files.kind}` has no such format: {kinds}.")
         return found
+
+    def warnings(self) -> list[str]:
+        """Of what is passed over, and may well have been meant as data."""
+        unread = self._unread_sizes.total()
+        if not self.files.formats or unread <= self._taken_size:
+            return []
+        largest = self._unread_sizes.most_common(5)
+        sizes = ", ".join(f"{suffix} ({format_bytes(size)})" for suffix, size in largest)
+        fix = "Check `kind`, or name these files in `include` or `exclude`."
+        return [
+            f"{self.files.where}.{self.label}: {unread / (unread + self._taken_size):.0%} of its bytes are ignored: "
+            f"{sizes}. {'Audio is not supported.' if largest[0][0] in suffixes.AUDIO else fix}"
+        ]
 
 
 def _ending(path: str) -> str:

@@ -11,10 +11,11 @@ from sae_pipeline.config.suffixes import PICTURES, TAR
 from sae_pipeline.datasets.decoder import BadFileError, Notes
 from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.files.selection import is_litter
-from sae_pipeline.datasets.images.layout import SPLIT_FOLDERS
+from sae_pipeline.datasets.published_splits import split_folder
 from sae_pipeline.datasets.records.record import Fields, label_in
 from sae_pipeline.datasets.records.streams import MAX_RECORD_BYTES, TOO_LONG, opened
 from sae_pipeline.datasets.records.tables import table_records
+from sae_pipeline.errors import DataError
 
 _IMAGE_FIELDS = ("image", "img", "jpg", "png", "webp")
 _LABEL_FIELDS = ("label", "labels", "cls", "fine_label")
@@ -32,7 +33,7 @@ class Packed(NamedTuple):
 def packed_pictures(file: RawFile, config: ImageDataset, notes: Notes) -> Iterator[Packed]:
     labels = (config.label_field,) if config.label_field else _LABEL_FIELDS
     if file.form == TAR:
-        found = _from_tar(file, labels, notes)
+        found = _from_tar(file, labels, notes, config.takes_published_splits)
     else:
         fields = Fields("image_field", (config.image_field,) if config.image_field else _IMAGE_FIELDS, labels)
         found = _from_table(file, fields, notes, needs_label=bool(config.label_field))
@@ -83,8 +84,15 @@ def _members(file: RawFile, notes: Notes) -> Iterator[tuple[str, str, bytes]]:
                 yield folder + slash + stem, rest, content.read()
 
 
-def _from_tar(file: RawFile, labels: tuple[str, ...], notes: Notes) -> Iterator[Packed]:
+def _from_tar(file: RawFile, labels: tuple[str, ...], notes: Notes, minds_splits: bool) -> Iterator[Packed]:
+    splits: set[str | None] = set()
     for key, members in itertools.groupby(_members(file, notes), lambda member: member[0]):
+        splits.add(next(filter(None, map(split_folder, key.split("/")[:-1])), None))
+        if minds_splits and {"train", "val"} <= splits:
+            raise DataError(
+                f"{file} holds both training and held-out pictures, and a file is held out only as a whole. "
+                "Unpack it, or set a `val_fraction` such as 0.1 to split all its pictures anew."
+            )
         while sample := {rest: content for _, rest, content in itertools.islice(members, _MOST_MEMBERS)}:
             pictures = [rest for rest in sample if f".{rest.lower()}".endswith(PICTURES)]
             label = _sample_label(key, sample, labels)
@@ -101,4 +109,4 @@ def _sample_label(key: str, sample: dict[str, bytes], labels: tuple[str, ...]) -
         stated = None
     own = next((sample[rest].decode("utf-8", "replace").strip() for rest in _LABEL_MEMBERS if rest in sample), None)
     folder = key.rpartition("/")[0].rpartition("/")[2]
-    return stated or own or (folder if folder and folder.lower() not in SPLIT_FOLDERS else None)
+    return stated or own or (folder if folder and not split_folder(folder) else None)

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
@@ -11,13 +12,13 @@ import chardet
 from sae_pipeline.datasets.decoder import BadFileError, Notes
 from sae_pipeline.datasets.records.streams import MAX_RECORD_BYTES
 
-_BLOCK = 1 << 16
+BLOCK = 1 << 16
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _NOT_ASCII = re.compile(rb"[\x80-\xff]")
 
 
 def text_blocks(stream: BinaryIO, stated: str | None, notes: Notes, errors: str = "strict") -> Iterator[str]:
-    """With Unix line ends, and without marks."""
+    """With Unix line ends, and without marks. It reads from `notes.place` on, and keeps that up to date."""
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     for text in _decoded(stream, stated, notes, errors):
         yield without_marks(line_ends.decode(text))
@@ -29,23 +30,33 @@ def without_marks(text: str) -> str:
     return text.replace("\ufeff", "").replace("\x1a", "").replace("\0", "")
 
 
+def _blocks(stream: BinaryIO, start: int) -> Iterator[tuple[int, bytes]]:
+    """Each with its offset. They end at the same places wherever reading starts."""
+    if start:
+        stream.seek(start)
+    while block := stream.read(BLOCK - start % BLOCK):
+        yield start, block
+        start += len(block)
+
+
 def _decoded(stream: BinaryIO, stated: str | None, notes: Notes, errors: str) -> Iterator[str]:
-    block, is_first = stream.read(_BLOCK), True
+    blocks = _blocks(stream, notes.place)
     # The first byte that tells an encoding may come gigabytes in. Only UTF-16 and UTF-32 show it by their NULs.
-    while block and not stated and block.isascii() and not (is_first and b"\0" in block):
+    for notes.place, block in blocks:
+        if stated or not block.isascii() or (notes.place == 0 and b"\0" in block):
+            break
         yield block.decode("ascii")
-        block, is_first = stream.read(_BLOCK), False
-    if not block:
+    else:
         return
-    block += stream.read(_BLOCK)
+    read_ahead = [(notes.place, block), *itertools.islice(blocks, 1)]
+    block = b"".join(content for _, content in read_ahead)
     telling = _NOT_ASCII.search(block)
     sample = block[:4] if stated else block[max(telling.start() - 128, 0) // 4 * 4 if telling else 0 :]
     encoding = _encoding(sample, stated, notes)
     decoder = codecs.getincrementaldecoder(encoding)(errors)
     try:
-        while block:
+        for notes.place, block in itertools.chain(read_ahead, blocks):
             yield decoder.decode(block)
-            block = stream.read(_BLOCK)
         yield decoder.decode(b"", final=True)
     except UnicodeError:
         raise BadFileError(

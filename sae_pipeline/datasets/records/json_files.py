@@ -19,23 +19,31 @@ _Value = tuple[str, int, Any]
 
 
 def json_records(blocks: Iterator[str], fields: Fields, notes: Notes) -> Iterator[Record]:
+    after = f" after byte {notes.place:,}" if notes.place else ""
     start = next((block for block in blocks if block.strip()), "")
     blocks, opening = itertools.chain([start], blocks), start.lstrip()
-    if re.match(r"\[\s*(\{|\]?\s*$)", opening):
+    if after:
+        values = _one_per_line(blocks, notes, after)
+    elif re.match(r"\[\s*(\{|\]?\s*$)", opening):
         values = _nested(blocks, "item")
+    elif opening.partition("\n")[0].strip() == "{":
+        values = _nested(blocks, "")
     else:
-        values = _nested(blocks, "") if opening.partition("\n")[0].strip() == "{" else _one_per_line(blocks, notes)
+        values = _one_per_line(blocks, notes)
     for where, size, value in values:
         if not isinstance(value, dict) or not value:
+            notes.lacks_field |= bool(value)
             notes.reject(f"{where} is not an object with the field {fields.wanted[0]!r}", size)
         elif field := fields.pick(value):
             yield Record(where, size, value, field)
         else:
+            notes.lacks_field = True
             notes.reject(f"{where} {fields.lack('field', value)}", size)
 
 
-def _one_per_line(blocks: Iterator[str], notes: Notes) -> Iterator[_Value]:
-    for number, line in enumerate(lines(blocks), 1):
+def _one_per_line(blocks: Iterator[str], notes: Notes, after: str = "") -> Iterator[_Value]:
+    for count, line in enumerate(lines(blocks), 1):
+        number = f"{count}{after}"
         if isinstance(line, int):
             notes.reject(f"line {number} {TOO_LONG}", line)
         elif has_broken_bytes(line):

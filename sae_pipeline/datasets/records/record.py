@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from sae_pipeline.errors import suggest
+_MOST_SHOWN, _SAMPLE_LENGTH = 30, 40
 
 
 class Record(NamedTuple):
@@ -35,6 +35,14 @@ class Fields(NamedTuple):
     def pick(self, names: Collection[str]) -> str | None:
         return next((name for name in self.wanted if name in names), None)
 
-    def lack(self, noun: str, names: Collection[str]) -> str:
-        usual = self.usual or self.wanted[0]
-        return f"has no {noun} {usual!r}; set `{self.key}`. {suggest(usual, names)}"
+    def lack(self, noun: str, samples: Mapping[str, Any]) -> str:
+        """`samples` has a value of each field that there is. They tell the right one better than its name does."""
+        if "audio" in samples:
+            return "holds audio, which is not supported"
+        shown = ", ".join(f"{name!r} ({_shortened(value)})" for name, value in list(samples.items())[:_MOST_SHOWN])
+        return f"has no {noun} {self.usual or self.wanted[0]!r}; set `{self.key}` to one of its {noun}s: {shown}"
+
+
+def _shortened(value: Any) -> str:
+    text = repr(value[:_SAMPLE_LENGTH] if isinstance(value, str | bytes | list) else value)
+    return text if len(text) <= _SAMPLE_LENGTH else f"{text[:_SAMPLE_LENGTH]}…"

@@ -1,14 +1,20 @@
 """CSV and TSV, with a header."""
 
 import csv
+import itertools
 import re
-from collections import deque
+import statistics
+from collections import Counter, deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from sae_pipeline.datasets.decoder import BadFileError, Notes
 from sae_pipeline.datasets.records.encodings import has_broken_bytes, lines
 from sae_pipeline.datasets.records.record import Fields, Record
 from sae_pipeline.datasets.records.streams import MAX_RECORD_BYTES, TOO_LONG
+
+_MOST_TITLE_LINES = 20
+_ROWS_TO_FIND_WIDTH = 50
 
 
 class _Lines:
@@ -36,49 +42,119 @@ class _Lines:
         del self.used[1:]
 
 
+class _Header(NamedTuple):
+    names: list[str]
+    delimiter: str
+
+
+class _Row(NamedTuple):
+    where: str
+    size: int
+    cells: list[str] | None
+    """None for a line with a stray quote."""
+
+
 def sheet_records(blocks: Iterator[str], fields: Fields, notes: Notes, usual: str) -> Iterator[Record]:
-    """The delimiter is the one that finds the wanted column in the header: spreadsheets choose it by locale."""
+    """`usual` is the delimiter that the file's suffix stands for."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     source = _Lines(blocks)
-    first = next((line for line in source if line.strip()), "")
-    if stated := re.fullmatch(r"sep=(.)\n", first):
-        usual, first = stated[1], next(source, "")
-    if not first:
+    if (header := _find_header(source, fields, notes, usual)) is None:
         return
-    headers = {each: [name.strip() for name in next(csv.reader([first], delimiter=each))] for each in usual + ",;\t|"}
+    field = fields.pick(header.names) or ""
+    column = header.names.index(field)
+    extra = {name: header.names.index(name) for name in fields.extra if name in header.names}
+    rows = _rows(source, header)
+    first_rows = list(itertools.islice(rows, _ROWS_TO_FIND_WIDTH))
+    width = _usual_width(first_rows, header)
+    for where, size, cells in itertools.chain(first_rows, rows):
+        if cells is None:
+            notes.reject(f"{where} has a stray quote", size)
+        elif len(cells) <= column or _is_too_wide(cells, header, column, width):
+            notes.reject(f"{where} has {len(cells)} columns, and the header {len(header.names)}", size)
+        elif has_broken_bytes(cells[column]):
+            notes.reject(f"{where} has broken bytes", size)
+        else:
+            present = {name: cells[at].strip() for name, at in extra.items() if at < len(cells)}
+            beside = {name: cell for name, cell in present.items() if not has_broken_bytes(cell)}
+            yield Record(where, size, beside | {field: cells[column]}, field)
+
+
+def _find_header(source: _Lines, fields: Fields, notes: Notes, usual: str) -> _Header | None:
+    """The first line with the wanted column, by any delimiter: spreadsheets choose that by locale.
+
+    A title may stand above it, on lines that fill fewer cells than the header does.
+    """
+    above: list[str] = []
+    for line in itertools.islice(filter(str.strip, source), _MOST_TITLE_LINES):
+        if stated := re.fullmatch(r"sep=(.)\n", line):
+            usual = stated[1]
+            continue
+        for delimiter in usual + ",;\t|":
+            names = _as_spelled(_cells(line, delimiter), fields)
+            is_under_title = all(_filled(each, delimiter) < max(_filled(line, delimiter), 2) for each in above)
+            if fields.pick(names) and (is_under_title or _filled(line, delimiter) == 1):
+                return _Header(names, delimiter)
+        above.append(line)
+    if not above:
+        return None
+    notes.lacks_field = True
+    raise BadFileError(f"it {fields.lack('column', _samples(above, usual))}")
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+
+
+def _filled(line: str, delimiter: str) -> int:
+    return sum(map(bool, _cells(line, delimiter)))
+
+
+def _as_spelled(names: list[str], fields: Fields) -> list[str]:
+    """People capitalize a header."""
     spelled = {name.lower(): name for name in (*fields.extra, *fields.wanted)}
-    for each, names in headers.items():  # people capitalize a header
-        headers[each] = names if fields.pick(names) else [spelled.get(name.lower(), name) for name in names]
-    delimiter = next((each for each, names in headers.items() if fields.pick(names)), None)
-    if delimiter is None:
-        raise BadFileError(f"it {fields.lack('column', max(headers.values(), key=len))}")
-    header, rows = headers[delimiter], csv.reader(source, delimiter=delimiter, strict=True)
-    field = fields.pick(header) or ""
-    column = header.index(field)
-    extra = {name: header.index(name) for name in fields.extra if name in header}
+    return names if fields.pick(names) else [spelled.get(name.lower(), name) for name in names]
+
+
+def _samples(lines: list[str], usual: str) -> dict[str, str]:
+    """For a sheet without the wanted column: each of its columns, with a value."""
+    delimiter = max(usual + ",;\t|", key=lambda each: statistics.median_low(_filled(line, each) for line in lines))
+    rows = [_cells(line, delimiter) for line in lines]
+    width = statistics.median_high(_filled(line, delimiter) for line in lines)
+    header, *below = itertools.dropwhile(lambda cells: sum(map(bool, cells)) < min(width, 2), rows)
+    return dict(zip(header, [*(below[0] if below else ()), *[""] * len(header)], strict=False))
+
+
+def _rows(source: _Lines, header: _Header) -> Iterator[_Row]:
+    """Without the blank ones."""
+    is_tsv, columns = header.delimiter == "\t", len(header.names)
+    reader = csv.reader(source, delimiter=header.delimiter, strict=True)
     while True:
         source.used, where = [], f"line {source.number + 1}"
-        row: list[str] | None
+        cells: list[str] | None
         try:
-            row = next(rows)
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error:
+            cells = None
+        # Many TSV files never quote. There a quote seems to join lines that are each a whole row.
+        are_whole_rows = is_tsv and columns > 1 and all(line.count("\t") == columns - 1 for line in source.used if line)
+        if cells is None or (are_whole_rows and len(source.used) > 1):
             source.keep_only_the_first()
-            row = source.used[0].split("\t") if delimiter == "\t" else None  # many TSV files never quote
-        if len(header) == 1 and (row is None or len(row) > 1):  # with one column, a delimiter is text
-            row = ["\n".join(source.used)]
-        if row is not None and not any(map(str.strip, row)):
-            continue
-        size = sum(map(len, source.used))
-        if row is None:
-            notes.reject(f"{where} has a stray quote", size)
-        elif len(row) <= column or any(row[len(header) :]):
-            notes.reject(f"{where} has {len(row)} columns, and the header {len(header)}", size)
-        elif has_broken_bytes(row[column]):
-            notes.reject(f"{where} has broken bytes", size)
-        else:
-            beside = {
-                name: row[at].strip() for name, at in extra.items() if at < len(row) and not has_broken_bytes(row[at])
-            }
-            yield Record(where, size, beside | {field: row[column]}, field)
+            cells = source.used[0].split("\t") if is_tsv else None
+        if columns == 1 and (cells is None or len(cells) > 1):  # with one column, a delimiter is text
+            cells = ["\n".join(source.used)]
+        if cells is None or any(map(str.strip, cells)):
+            yield _Row(where, sum(map(len, source.used)), cells)
+
+
+def _usual_width(rows: list[_Row], header: _Header) -> int:
+    """Some programs end every row with a delimiter."""
+    widths = Counter(len(row.cells) for row in rows if row.cells)
+    return max(len(header.names), min(widths, key=lambda width: (-widths[width], width), default=0))
+
+
+def _is_too_wide(cells: list[str], header: _Header, column: int, usual_width: int) -> bool:
+    """An unquoted delimiter pushes the rest of the text into the next column, also if the last cell is then empty."""
+    has_spilled = len(cells) > usual_width and any(cells[column + 1 :])
+    return has_spilled or any(cells[len(header.names) :])

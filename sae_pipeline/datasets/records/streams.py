@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import pyarrow
 
-from sae_pipeline.config.suffixes import split_suffix
+from sae_pipeline.config.suffixes import AUDIO, split_suffix
 from sae_pipeline.datasets.decoder import BadFileError, bad_file
 from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.files.selection import is_litter
@@ -34,6 +34,8 @@ def check_expansion(unpacked: int, packed: int) -> None:
 @contextmanager
 def opened(file: RawFile, verdict: str = "") -> Iterator[BinaryIO]:
     """Within the block, any library's complaint about the bytes becomes a `BadFileError`."""
+    if file.form in AUDIO:
+        raise BadFileError("it is audio, which is not supported")
     try:
         with ExitStack() as stack:
             stream = stack.enter_context(file.open())

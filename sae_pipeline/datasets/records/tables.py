@@ -1,7 +1,7 @@
 """Parquet and Arrow, a few rows at a time."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from pyarrow import ipc, parquet
@@ -16,18 +16,19 @@ _ROWS = 256
 
 def table_records(file: RawFile, fields: Fields, notes: Notes) -> Iterator[Record]:
     is_parquet, number, size = file.form == ".parquet", 0, 0
+    after = f" from row group {notes.place}" if notes.place else ""
     with opened(file, f"it is not valid {'Parquet' if is_parquet else 'Arrow'}") as stream:
-        for batch, classes in (_parquet if is_parquet else _arrow)(stream, fields):
+        for batch, classes in (_parquet if is_parquet else _arrow)(stream, fields, notes):
             check_expansion(size := size + batch.nbytes, file.listed.size)
             field = batch.schema.names[0]
             for row, row_size in _rows(batch):
                 number += 1
                 if isinstance(row, str):
-                    notes.reject(f"row {number} {row}", row_size)
+                    notes.reject(f"row {number}{after} {row}", row_size)
                     continue
                 for name, names in classes.items():
                     row[name] = names[row[name]] if row[name] in range(len(names)) else None
-                yield Record(f"row {number}", row_size, row, field)
+                yield Record(f"row {number}{after}", row_size, row, field)
 
 
 def _rows(batch: Any) -> Iterator[tuple[dict[str, Any] | str, int]]:
@@ -46,20 +47,26 @@ def _rows(batch: Any) -> Iterator[tuple[dict[str, Any] | str, int]]:
         yield from _rows(batch[count // 2 :])
 
 
-def _columns(schema: Any, fields: Fields) -> tuple[list[str], dict[str, list[str]]]:
+def _columns(
+    schema: Any, fields: Fields, notes: Notes, first_row: Callable[[], Any]
+) -> tuple[list[str], dict[str, list[str]]]:
     """The wanted column first, and the names that Hugging Face's `datasets` gives to numbered classes."""
     if (field := fields.pick(schema.names)) is None:
-        raise BadFileError(f"it {fields.lack('column', schema.names)}")
+        notes.lacks_field = True
+        rows = first_row()
+        samples = rows.slice(0, 1).to_pylist()[0] if rows else dict.fromkeys(schema.names)
+        raise BadFileError(f"it {fields.lack('column', samples)}")
     columns = [field, *(name for name in fields.extra if name in schema.names and name != field)]
     features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features") or {}
     described = {name: features[name] for name in columns[1:] if isinstance(features.get(name), dict)}
     return columns, {name: feature["names"] for name, feature in described.items() if feature.get("names")}
 
 
-def _parquet(stream: BinaryIO, fields: Fields) -> Iterator[tuple[Any, dict[str, list[str]]]]:
+def _parquet(stream: BinaryIO, fields: Fields, notes: Notes) -> Iterator[tuple[Any, dict[str, list[str]]]]:
     file = parquet.ParquetFile(stream, buffer_size=1 << 18, pre_buffer=False)
-    columns, classes = _columns(file.schema_arrow, fields)
-    for number in range(file.num_row_groups):
+    columns, classes = _columns(file.schema_arrow, fields, notes, lambda: next(file.iter_batches(1), None))
+    for number in range(notes.place, file.num_row_groups):
+        notes.place = number
         group = file.metadata.row_group(number)
         chunks = map(group.column, range(group.num_columns))
         own = [chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in columns]
@@ -71,12 +78,12 @@ def _parquet(stream: BinaryIO, fields: Fields) -> Iterator[tuple[Any, dict[str, 
             yield batch.select(columns), classes
 
 
-def _arrow(stream: Any, fields: Fields) -> Iterator[tuple[Any, dict[str, list[str]]]]:
+def _arrow(stream: Any, fields: Fields, notes: Notes) -> Iterator[tuple[Any, dict[str, list[str]]]]:
     """`save_to_disk` writes a stream of batches, and Feather the same between a mark and an index."""
     start = stream.peek(6) if hasattr(stream, "peek") else stream.getvalue()
     stream.read(8 if start.startswith(b"ARROW1") else 0)
     reader = ipc.open_stream(stream)
-    columns, classes = _columns(reader.schema, fields)
+    columns, classes = _columns(reader.schema, fields, notes, lambda: next(iter(reader), None))
     for batch in reader:
         for first in range(0, len(batch), _ROWS):
             yield batch.select(columns).slice(first, _ROWS), classes

@@ -41,9 +41,11 @@ def documents(
         has_labels |= label is not None
         if isinstance(value, str):
             notes.accept(record.size)
+            notes.empty_records += not value or value.isspace()
             yield Document([without_marks(value).replace("\r\n", "\n").replace("\r", "\n")], label)
         elif value is None or value == []:
             notes.accept(record.size)
+            notes.empty_records += 1
         elif isinstance(ids := _token_ids(record, value, vocabulary_size), str):
             notes.reject(f"in {record.where}, {record.field!r} {ids}", record.size)
         else:

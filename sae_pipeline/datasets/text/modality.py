@@ -13,6 +13,7 @@ from sae_pipeline.datasets.decoder import Decoder
 from sae_pipeline.datasets.modality import InputSpec, Modality
 from sae_pipeline.datasets.text.windows import TextDecoder
 from sae_pipeline.errors import ConfigError
+from sae_pipeline.id_tokenizer import knows_only_ids
 from sae_pipeline.pretrained import Pretrained, Template
 
 
@@ -49,11 +50,14 @@ class Text(Modality):
 
     def from_user(self, inputs: list[Any], spec: InputSpec, resize: str, tokenizer: Callable[[], Any]) -> list[Item]:
         inputs = [inputs] if isinstance(inputs[0], int) else inputs
-        return [framed_ids(tokenizer(), each) if isinstance(each, str) else _ids(each, spec) for each in inputs]
+        return [framed_ids(tokenizer(), each, spec) if isinstance(each, str) else _ids(each, spec) for each in inputs]
 
 
-def framed_ids(tokenizer: Any, text: str) -> NDArray[np.int32]:
-    template = Template.of(tokenizer)
+def framed_ids(tokenizer: Any, text: str, spec: InputSpec) -> NDArray[np.int32]:
+    """With the start token that the SAE was trained with."""
+    if knows_only_ids(tokenizer):
+        return _ids([int(word) if word.isdecimal() else word for word in text.split()], spec).astype(np.int32)
+    template = Template.of(tokenizer, next(iter(spec.text.get("prefix", ())), None))
     ids = template.unframed(np.array(tokenizer(text, add_special_tokens=False)["input_ids"], np.int32))
     return np.array([*template.prefix, *ids, *template.suffix], np.int32)
 

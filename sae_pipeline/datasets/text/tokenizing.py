@@ -22,7 +22,7 @@ class TokenDecoder(Decoder):
 
     @cached_property
     def _template(self) -> Template:
-        return Template.of(self._tokenizer)
+        return Template.of(self._tokenizer, self._pretrained.start_token(self._tokenizer))
 
     def details(self) -> dict[str, Any]:
         return {

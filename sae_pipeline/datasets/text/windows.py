@@ -14,7 +14,8 @@ from sae_pipeline.datasets.text.documents import documents
 from sae_pipeline.datasets.text.passages import cut_passages, shortest_passage
 from sae_pipeline.datasets.text.tokenizing import TokenDecoder
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.pretrained import Pretrained
+from sae_pipeline.id_tokenizer import knows_only_ids
+from sae_pipeline.pretrained import Pretrained, Template
 from sae_pipeline.store.units import text_id, unit_id
 
 _WINDOWS_PER_PASSAGE = 32
@@ -25,6 +26,8 @@ class TextDecoder(TokenDecoder):
     def __init__(self, config: TextDataset, tokenizer: Pretrained, workers: int) -> None:
         super().__init__(config.context, tokenizer, workers)
         self._config = config
+        # Cuts that start apart fall together within a few passages, and this is about twenty.
+        self.lead_in = 48 * shortest_passage(config.context)
 
     @cached_property
     def _room(self) -> int:
@@ -35,6 +38,14 @@ class TextDecoder(TokenDecoder):
     @cached_property
     def _vocabulary_size(self) -> int:
         return len(self._tokenizer)
+
+    def further_inputs(self) -> list[Any]:
+        """The start token, where the model's config decides it, and the number of ids where there are only those."""
+        if (self._pretrained.cached_json("tokenizer_config.json") or {}).get("bos_token"):
+            return []  # without loading the tokenizer, which a rename does not need
+        if knows_only_ids(self._tokenizer):
+            return [self._vocabulary_size]
+        return [] if self._template == Template.of(self._tokenizer) else [self._template.prefix]
 
     def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
         config, shortest = self._config, shortest_passage(self._context)
@@ -60,6 +71,11 @@ class TextDecoder(TokenDecoder):
 
     def _encode(self, texts: list[str]) -> Iterator[Any]:
         template, tokenizer = self._template, self._tokenizer
+        if texts and knows_only_ids(tokenizer):
+            raise ConfigError(
+                f"{self._pretrained.where}: {self._pretrained.name} has no tokenizer files, so it takes only token "
+                f"ids, and the data has text such as {texts[0][:40]!r}. Name a tokenizer."
+            )
         if tokenizer.is_fast:  # it works out no offsets. Making the template has turned truncation and padding off.
             encoded = [
                 each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)

@@ -1,5 +1,7 @@
 """The CUDA back end. Nothing here makes the host wait for the device."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 import triton
 from torch import Tensor
@@ -28,23 +30,30 @@ class Cuda(Portable):
         dots = torch.empty(count, device=weight.device)
         tensors = (each.contiguous() for each in (pattern.rows, pattern.latents, matrix, weight, dots))
         if count:
-            triton_kernels.code_gradients[(triton.cdiv(count, 16),)](*tensors, count, weight.shape[1], 16, 256)
+            with _launching_beside(weight):
+                triton_kernels.code_gradients[(triton.cdiv(count, 16),)](*tensors, count, weight.shape[1], 16, 256)
         return dots
 
     def adam(self, state: AdamState, gradient: Gradient, step: Tensor) -> None:
         height, width = state.weight.shape
         columns = triton.next_power_of_2(width) if state.unit_rows else 1024
-        triton_kernels.adam[(height, triton.cdiv(width, columns))](
-            self.formed(gradient, state.weight).contiguous(),
-            *state[:3],
-            state.weight if state.low is None else state.low,
-            width,
-            step,
-            state.unit_rows,
-            state.low is not None,
-            columns,
-            num_warps=min(max(columns // 256, 1), 16),
-        )
+        with _launching_beside(state.weight):
+            triton_kernels.adam[(height, triton.cdiv(width, columns))](
+                self.formed(gradient, state.weight).contiguous(),
+                *state[:3],
+                state.weight if state.low is None else state.low,
+                width,
+                step,
+                state.unit_rows,
+                state.low is not None,
+                columns,
+                num_warps=min(max(columns // 256, 1), 16),
+            )
+
+
+def _launching_beside(tensor: Tensor) -> AbstractContextManager[object]:
+    """Triton launches on the current GPU, whichever its tensors are on. Its interpreter takes those of the CPU."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 def _weighted_sums(offsets: Tensor, order: Tensor | None, indexes: Tensor, values: Tensor, matrix: Tensor) -> Tensor:
@@ -55,7 +64,8 @@ def _weighted_sums(offsets: Tensor, order: Tensor | None, indexes: Tensor, value
     tensors = (
         each.contiguous() for each in (offsets, offsets if order is None else order, indexes, values, matrix, out)
     )
-    triton_kernels.weighted_sums[(height, triton.cdiv(width, 256))](
-        *tensors, width, order is not None, 16, 256, num_warps=2
-    )
+    with _launching_beside(matrix):
+        triton_kernels.weighted_sums[(height, triton.cdiv(width, 256))](
+            *tensors, width, order is not None, 16, 256, num_warps=2
+        )
     return out
