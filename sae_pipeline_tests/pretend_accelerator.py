@@ -6,6 +6,8 @@ the rest of the process, so import it only in a process of its own.
 """
 
 from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch.utils import backend_registration
@@ -17,6 +19,8 @@ aten = torch.ops.aten
 counts = Counter()
 """Of `operations` on the device, and of `waits` for it: reading a value, or a shape that depends on values."""
 
+_FACTORIES = (aten.empty.memory_format, aten.empty_strided.default, aten.eye.m, aten.eye.default, aten.linspace.default)
+_FACTORIES += (aten.arange.default, aten.arange.start, aten.arange.start_step)
 _COPIES = (aten._to_copy.default, aten.copy_.default)
 _TAKE_HOST_INDEXES = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default)
 
@@ -51,7 +55,9 @@ class OnDevice(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, arguments=(), keywords=None):
-        return _run(operation, arguments, keywords or {})
+        # In inference mode, an operation such as `to` arrives whole.
+        result = operation.decompose(*arguments, **keywords or {}) if operation not in _FACTORIES else NotImplemented
+        return _run(operation, arguments, keywords or {}) if result is NotImplemented else result
 
 
 def _is_pretend(value):
@@ -94,14 +100,18 @@ def _run(operation, arguments, keywords):
         return arguments[0]
     if is_moved_out:
         return result
-    return return_and_correct_aliasing(operation, arguments, keywords, tree_map(_on_device, result))
+    with torch.inference_mode(arguments[0].is_inference()) if operation.is_view else nullcontext():
+        result = tree_map(_on_device, result)
+    return return_and_correct_aliasing(operation, arguments, keywords, result)
 
 
-def _without_python_dispatch(operation, *arguments, **keywords):
-    """New tensors come this way, and so does the copy within `torch.tensor`."""
-    if operation is aten._copy_from.default:
-        operation, arguments = aten.copy_.default, (arguments[1], arguments[0])
+def _make(operation, *arguments, **keywords):
     return _run(operation, arguments, keywords)
+
+
+def _copy_from(source, target, non_blocking=False):
+    """`torch.tensor` copies this way."""
+    return _run(aten.copy_.default, (target, source, non_blocking), {})
 
 
 class _Module(backend_registration._DummyBackendModule):
@@ -116,6 +126,8 @@ class _Module(backend_registration._DummyBackendModule):
 
 
 backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
-_library = torch.library.Library("_", "IMPL")
-_library.fallback(_without_python_dispatch, "PrivateUse1")
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_copy_from", _copy_from, "PrivateUse1")
+for factory in _FACTORIES:
+    _library.impl(factory, partial(_make, factory), "PrivateUse1")
 torch.autograd.set_multithreading_enabled(False)

@@ -20,7 +20,7 @@ class Server(ThreadingHTTPServer):
         self.requests, self.sent = [], 0
         self.ranges = True
         self.failure = lambda method, path: None
-        """Gives a status to answer with instead, or `cut` to end the answer early."""
+        """Gives a status to answer with instead, `gated`, or `cut` to end the answer early."""
         self.private = None
         """None until the repository is created."""
         self.commit = "a" * 40
@@ -38,6 +38,8 @@ class _Handler(BaseHTTPRequestHandler):
         self._failure = server.failure(self.command, self.path)
         if isinstance(self._failure, int):
             return self._send(self._failure)
+        if self._failure == "gated":
+            return self._send(401, headers={"X-Error-Code": "GatedRepo"})
         if found := re.fullmatch(r"/api/\w+/lab/[\w-]+(?:/revision/(\w+))?", path):
             root = server.folder / self._commit(found[1])
             siblings = [{"rfilename": str(each.relative_to(root))} for each in root.rglob("*") if each.is_file()]

@@ -106,7 +106,7 @@ def record_version(
     lineage: dict[str, Any] = {"format": FORMAT, "versions": [], "lost": [], "shifted": []}
     if previous:
         table = read_latents(previous)
-        old = load_file(previous.folder / WEIGHTS, str(sae.b_dec.device))["W_dec"]
+        old = load_file(previous.folder / WEIGHTS)["W_dec"].to(sae.b_dec.device)
         is_continued = origin.get("continues") == _digest(previous)
         matches = match_continued(old, sae.W_dec.data, restarted) if is_continued else match(old, sae.W_dec.data)
         before = np.nan_to_num(table["density"].to_numpy())

@@ -208,6 +208,29 @@ def test_triton_checks_itself_and_falls_back_with_a_warning(device, monkeypatch)
         assert choice.checked_triton(torch.device(device)).name == "portable"
 
 
+def test_running_out_of_memory_is_not_remembered_as_a_failed_self_check(monkeypatch):
+    pytest.importorskip("triton")
+    outcomes = [torch.OutOfMemoryError("CUDA out of memory")]
+
+    def exercise(backend, device):
+        if outcomes:
+            raise outcomes.pop()
+        return []
+
+    monkeypatch.setattr(choice, "_exercise", exercise)
+    with pytest.raises(torch.OutOfMemoryError):
+        choice.backend_for(torch.device("cuda", 99))
+    assert choice.backend_for(torch.device("cuda", 99)).name == "triton"
+
+
+@pytest.mark.gpu
+def test_the_self_check_passes_on_a_gpu_that_is_not_the_current_one():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with torch.cuda.device(0):
+        assert choice.checked_triton(torch.device("cuda", 1)).name == "triton"
+
+
 @pytest.mark.slow
 def test_triton_kernels_compile_for_sm_80_and_sm_90():
     pytest.importorskip("triton")

@@ -16,7 +16,7 @@ from sae_pipeline.activations.harvest.streaming import Rounds
 from sae_pipeline.activations.storage.stream import Stream, item_order
 from sae_pipeline.config.saes import ARCHITECTURES
 from sae_pipeline.errors import DeviceMemoryError, PipelineError
-from sae_pipeline.footprint import Footprint, stored_size, together
+from sae_pipeline.footprint import Footprint, passes, stored_size, together
 from sae_pipeline.models.transformer import TextModel
 from sae_pipeline.pipeline.runner import run_step
 from sae_pipeline.runtime import Runtime
@@ -183,7 +183,8 @@ def test_saes_that_do_not_fit_together_take_as_few_passes_as_fit(text_bench, lm,
     expected, project = weights(text_bench), text_bench.write()
     sizes = {f"lm/resid_{at}": stored_size(text_bench.manifest(f"memmaps/lm/resid_{at}")["details"]) for at in (0, 1)}
     two = {name: Footprint.of(project.saes["s__layer0"], {name: size}, False) for name, size in sizes.items()}
-    text_bench.settings["compute"] = {"device_memory_gb": together(two) / 1e9}
+    assert len(passes(two, 1, together(two))) == 2  # a device is never filled to the brim
+    text_bench.settings["compute"] = {"device_memory_gb": (together(two) + 1) / 0.85e9}
     rounds.clear()
     assert from_nothing(text_bench) == expected
     assert [len(sites) for span, sites in rounds if span[0] == 0] == [2, 1]
