@@ -23,6 +23,8 @@ def known_fault(stored: Artifact, project: Project) -> str | None:
         return _memmap_fault(stored, project, name.partition("/")[0])
     if stage == "features":
         return _features_fault(project, name)
+    if stage in ("evals", "reports") and _was_measured_in_bfloat16(project, name):
+        return "measured the effect on the model in bfloat16"
     return None
 
 
@@ -63,6 +65,14 @@ def _memmap_fault(stored: Artifact, project: Project, name: str) -> str | None:
     if isinstance(project.activations[name], ArraySet):
         return _once(stored, project, lambda: _array_fault(stored, project))
     return None
+
+
+def _was_measured_in_bfloat16(project: Project, name: str) -> bool:
+    """`name` is an SAE's or a sweep's. Evaluation ran the model in the precision of the harvest."""
+    saes = [project.saes[each] for each in project.sweeps.get(name, [name])]
+    sites = {site for sae in saes if sae.eval_items for site in sae.sites}
+    memmaps = filter(None, (Store(project.store_path).current(f"memmaps/{site}") for site in sites))
+    return any(memmap.details["source"].get("precision") == "bfloat16" for memmap in memmaps)
 
 
 def _features_fault(project: Project, name: str) -> str | None:

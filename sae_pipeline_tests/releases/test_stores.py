@@ -87,6 +87,15 @@ def test_only_saes_on_wrong_rows_are_trained_again(bench, name):
     assert bench.build("saes") == []
 
 
+def test_effects_that_were_measured_in_bfloat16_are_measured_again(bench):
+    saes = thawed("release-2", bench).settings["saes"]
+    bench.settings["saes"] = {"living": saes["living"]}
+    memmap = bench.store / f"memmaps/{saes['living']['data']}/manifest.json"
+    memmap.write_text(memmap.read_text().replace('"precision": "float32"', '"precision": "bfloat16"'))
+    assert bench.build() == ["evals/living", "reports/living"]
+    assert bench.build() == []
+
+
 def test_new_data_gives_what_a_new_store_would(released, tmp_path):
     del released.settings["saes"]
     tiny.write_texts(released.root / "text", range(50, 56), size=20_000)
