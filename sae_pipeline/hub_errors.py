@@ -22,10 +22,10 @@ def refusal(error: BaseException, repository: str) -> str | None:
     if any(isinstance(cause, GatedRepoError) for cause in causes):
         return f"it is gated. Accept its licence at {page}, and then run `hf auth login`."
     statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
-    if statuses & {401, 403}:
+    if refused := statuses & {401, 403}:
         return (
-            f"the hub refused access. Check the name. If it is gated or private, accept its licence at {page}, and "
-            "then run `hf auth login`."
+            f"the hub refused access ({min(map(str, refused))}). Check the name. If it is gated or private, accept its "
+            f"licence at {page}, and then run `hf auth login`."
         )
     return None
 

@@ -61,6 +61,11 @@ def report_losses(
                 f"{manifest.key}: {bad:,} of {total:,} {noun} are unreadable, which is over 10%. "
                 f"Fix them, remove them or name them in `exclude`:{examples}"
             )
+    if not any(readings) and records:
+        raise DataError(
+            f"{manifest.key}: none of the {records:,} records in {folder.files.shown('path')} has any text. "
+            "Check `text_field`, or add some data."
+        )
     if not any(readings):
         raise DataError(f"{manifest.key}: every file in {folder.files.shown('path')} is empty. Add some data.")
     return bad_records

@@ -22,6 +22,7 @@ from sae_pipeline.datasets.records.encodings import BLOCK
 from sae_pipeline.datasets.records.streams import MAX_RECORD_BYTES, opened
 
 _MOST_PARTS = 64
+_FEWEST_REMOTE_PARTS, _REMOTE_PART = 3, 1 << 23
 _SMALL_TEXT, _SMALL_RECORDS = 1 << 20, BLOCK
 _GOLDEN = (math.sqrt(5) - 1) / 2
 Place = tuple[int, int]
@@ -69,7 +70,7 @@ class Spreading:
                 # Opening a row group reads a whole page of it.
                 return cls(file, False, math.ceil(groups / part_size), part_size, max(first_turn(size), size >> 22))
             if (is_plain or file.form in suffixes.JSON) and _can_start_anywhere(file, is_plain):
-                part_size = BLOCK * math.ceil(size / BLOCK / _MOST_PARTS)
+                part_size = BLOCK * math.ceil(size / BLOCK / _most_parts(file))
                 return cls(file, False, math.ceil(size / part_size), part_size, 1 if is_plain else first_turn(size))
         return cls(file)
 
@@ -134,6 +135,13 @@ class Spreading:
             if self.file.form in suffixes.JSON:
                 return _line_start(stream, start, MAX_RECORD_BYTES)
             return _line_start(stream, max(start - decoder.lead_in, 0), BLOCK)
+
+
+def _most_parts(file: RawFile) -> int:
+    """Each part of a remote file costs a request, and a cap should download only a small share of the file."""
+    if not file.is_remote:
+        return _MOST_PARTS
+    return min(max(file.listed.size // _REMOTE_PART, _FEWEST_REMOTE_PARTS), _MOST_PARTS)
 
 
 def _can_start_anywhere(file: RawFile, is_plain: bool) -> bool:

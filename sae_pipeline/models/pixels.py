@@ -22,7 +22,7 @@ def pixel_map(pretrained: Pretrained) -> list[list[float]] | None:
     None where its mean and deviation say all that it does.
     """
     stated = image_settings(pretrained)
-    if not stated or "pretrained_cfg" in (pretrained.read_json("config.json") or {}):  # timm has only those two
+    if not stated or not _has_preprocessor(stated, pretrained.read_json("config.json") or {}):
         return None
     outputs = _processed(pretrained)
     terms = np.column_stack([(outputs[1:4] - outputs[0]).T, outputs[0]])
@@ -33,6 +33,14 @@ def pixel_map(pretrained: Pretrained) -> list[list[float]] | None:
         )
     is_plain = np.allclose(terms, _of_mean_and_deviation(stated), rtol=_TOLERANCE, atol=_TOLERANCE)
     return None if is_plain else np.round(terms, 5).tolist()
+
+
+def _has_preprocessor(stated: dict[str, Any], config: dict[str, Any]) -> bool:
+    """timm's models, and files that name no class, have only a mean and a deviation."""
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+
+    names_class = "image_processor_type" in stated or "feature_extractor_type" in stated
+    return "pretrained_cfg" not in config and (names_class or config.get("model_type") in IMAGE_PROCESSOR_MAPPING_NAMES)
 
 
 def _of_mean_and_deviation(stated: dict[str, Any]) -> NDArray[np.float64]:
@@ -48,8 +56,8 @@ def _processed(pretrained: Pretrained) -> NDArray[np.float64]:
     from transformers import AutoImageProcessor
 
     pictures = [Image.new("RGB", (_SIDE, _SIDE), tuple(colour.tolist())) for colour in _COLOURS]
-    processor = pretrained.load(AutoImageProcessor, trust_remote_code=False)
     try:
+        processor = pretrained.load(AutoImageProcessor, trust_remote_code=False)
         values = processor(images=pictures, return_tensors="pt")["pixel_values"]
         values = values[(slice(None), *[0] * (values.ndim - 4))]  # some cut a picture into tiles
         return np.asarray(values[:, :, values.shape[2] // 2, values.shape[3] // 2].double().reshape(len(pictures), 3))

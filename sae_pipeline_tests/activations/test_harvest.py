@@ -111,7 +111,7 @@ def test_float16_overflow_is_an_error(bench, lm, gpt2):
     model = AutoModelForCausalLM.from_pretrained(gpt2)
     model.transformer.h[1].mlp.c_proj.bias.data[0] = 1e5
     model.save_pretrained(bench.root / "loud")
-    lm["model"] = "loud"
+    lm |= {"model": "loud", "dtype": "float16"}
     with pytest.raises(DataError, match=r"lm\.sites\.resid reaches 1e\+05.*float16.*dtype: bfloat16"):
         bench.build("memmaps")
     assert not (bench.store / "shards/lm").exists()

@@ -113,6 +113,7 @@ def test_members_of_two_to_four_dimensions(bench, shape, axis, suffix):
 def test_bad_members_fail_the_build_by_name(bench, second, message):
     write_tar(bench.root / "run/bad.tar", {"0.output.pth": torch.ones(4, 6), "1.output.pth": second})
     bench.settings = {"activations": {"x": {"shards": "run", "sites": {"a": {}}, "val_fraction": 0}}}
+    bench.settings["activations"]["x"] |= {"dtype": "float16"} if "float16" in message else {}
     with pytest.raises(DataError, match=message) as caught:
         bench.build("memmaps")
     assert "bad.tar" in str(caught.value)

@@ -120,8 +120,8 @@ def test_records_are_documents():
         ("a.txt", FRENCH.encode() + b"\xff", "broken bytes"),
         ("a.txt", FRENCH.encode("utf-16")[:-1], "not valid utf-16"),
         ("a.json", b'[{"text": "a"}, {"text": ', "not valid JSON after record 1"),
-        ("a.jsonl", b'{"Text": "a"}\n' * 1000, "no field 'text'.*Did you mean 'Text'"),
-        ("a.csv", b"id;texts\n1;a", "no column 'text'.*Did you mean 'texts'"),
+        ("a.jsonl", b'{"Text": "a"}\n' * 1000, r"no field 'text'; set `text_field` to .*: 'Text' \('a'\)"),
+        ("a.csv", b"id;texts\n1;a", r"no column 'text'.*: 'id' \('1'\), 'texts' \('a'\)"),
         ("a.jsonl.zst", pyarrow.compress(b'{"text": "a"}\n' * 99, "zstd", asbytes=True)[:-4], "Truncated"),
         ("a.txt.xz", lzma.compress(b"a" * 99)[:-12], "ended before"),
         ("a.csv.zip", zipped(a_csv="text", b_csv="text"), "holds a.csv, b.csv, not one file"),
@@ -131,7 +131,7 @@ def test_records_are_documents():
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-12], "ended before"),
         ("a.jsonl.gz", b'{"text": "a"}', "Not a gzipped file"),
         ("a.parquet", b"PAR1", "not valid Parquet"),
-        ("a.parquet", as_parquet({"texts": ["a"]}), "no column 'text'.*Did you mean 'texts'"),
+        ("a.parquet", as_parquet({"texts": ["a"]}), r"no column 'text'.*: 'texts' \('a'\)"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -182,7 +182,7 @@ def test_sheets_that_never_quote():
     ("name", "bad", "reason"),
     [
         ("a.jsonl", b'{"text": "cut', "line 2 is not valid JSON"),
-        ("a.jsonl", b'{"Text": "b"}', "line 2 has no field 'text'.*Did you mean 'Text'"),
+        ("a.jsonl", b'{"Text": "b"}', r"line 2 has no field 'text'.*: 'Text' \('b'\)"),
         ("a.jsonl", b'{"text": 3}', "in line 2, 'text' is int, not text"),
         ("a.jsonl", b"null", "line 2 is not an object"),
         ("a.jsonl", '{"text": "ééé'.encode() + b'\xff"}', "line 2 has broken bytes"),

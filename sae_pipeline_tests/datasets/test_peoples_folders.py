@@ -88,6 +88,15 @@ def test_quotes_in_a_tsv_that_never_quotes(read, texts, row):
     assert texts(read({"a.tsv": "\n".join(rows)})) == sorted(lines)
 
 
+def test_a_space_after_each_comma(read, texts):
+    assert texts(read({"a.csv": 'id, text\n1, "ka, lo"\n2, mi\n'})) == ["ka, lo", "mi"]
+
+
+def test_a_column_without_any_text(read):
+    with pytest.raises(DataError, match=r"none of the 2 records .* has any text"):
+        read({"a.csv": "id,text\n1,\n2,\n"})
+
+
 def test_a_quoted_cell_of_several_lines_in_a_tsv(read, texts):
     assert texts(read({"a.tsv": 'id\ttext\n1\t"ka\nlo"\n2\tmi\n'})) == ["ka\nlo", "mi"]
 

@@ -42,7 +42,9 @@ def folder(text_bench):
 def test_cards_and_metadata_are_not_data(text_bench, folder, data):
     folder({data: lines(range(9)), "README.md": "A card.", "dataset_info.json": "{}", "en/LICENSE.txt": "Free."})
     assert paths(built(text_bench)) == {data}
-    assert text_bench.manifest("files/text")["warnings"] == []
+    (notice,) = text_bench.manifest("files/text")["warnings"]
+    assert "describe the data: README.md, dataset_info.json, en/LICENSE.txt." in notice
+    assert text_bench.checks("files/text")["nothing_passed_over"][0]
     assert paths(built(text_bench, include=["README.md", data])) == {data, "README.md"}
 
 
@@ -51,16 +53,12 @@ def test_a_readme_among_documents_is_one_of_them(text_bench, folder):
     assert paths(built(text_bench)) == {"README.md", "guide.md"}
 
 
-def test_newly_readable_files_are_named_with_the_include_that_takes_them(text_bench, folder, caplog):
-    folder({"a.txt": tiny.prose(0)})
-    built(text_bench)
-    folder({"sub/b.CSV": "text\nHello", "c.json.gz": lines([1])})
+def test_every_readable_file_is_read_and_each_build_names_the_others(text_bench, folder, caplog):
+    folder({"a.txt": tiny.prose(0), "sub/b.CSV": "text\nHello", "c.json.gz": lines([1]), "d.pdf": "x"})
+    assert paths(built(text_bench)) == {"a.txt", "sub/b.CSV", "c.json.gz"}
     (notice,) = make_plan(text_bench.pipeline()).notices
-    assert "c.json.gz, sub/b.CSV" in notice
+    assert "has no such format: 1 .pdf" in notice
     assert (text_bench.build("datasets"), caplog.messages[-1]) == ([], notice)
-    include = json.loads(notice.partition("`include: ")[2].partition("`")[0])
-    assert paths(built(text_bench, include=include)) == {"a.txt", "sub/b.CSV", "c.json.gz"}
-    assert make_plan(text_bench.pipeline()).notices == []
 
 
 def test_a_folder_that_is_mostly_ignored_names_the_suffixes(text_bench, folder):
@@ -79,8 +77,8 @@ def test_a_folder_that_is_mostly_ignored_names_the_suffixes(text_bench, folder):
         ({"path": "text/e*"}, "en/drafts/c.txt en/e.csv"),
         ({"path": "text/[1]"}, "d.txt"),
         ({"path": "t*/*.txt"}, "text/a.txt"),
-        ({"exclude": "drafts/*"}, "a.txt [1]/d.txt en/drafts/c.txt"),
-        ({"exclude": ["drafts", "a.*"]}, "[1]/d.txt"),
+        ({"exclude": "drafts/*"}, "a.txt [1]/d.txt en/drafts/c.txt en/e.csv"),
+        ({"exclude": ["drafts", "a.*"]}, "[1]/d.txt en/e.csv"),
         ({"include": "en/**", "exclude": "c.txt"}, "en/e.csv"),
     ],
 )
@@ -123,7 +121,7 @@ def test_a_bad_record_is_counted_also_when_its_file_is_not_read_again(text_bench
 @pytest.mark.parametrize(
     ("big", "noun"),
     [
-        ('{"body": "%s"}' % ("a" * 99_999), "bytes"),
+        ('[{"text": "%s"' % ("a" * 99_999), "bytes"),
         (lines(range(50)) + "x" * 99_999, "bytes"),
         (lines(range(9)) + "x\n" * 9, "records"),
     ],

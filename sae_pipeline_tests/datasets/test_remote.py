@@ -110,7 +110,7 @@ def test_the_hub_is_pinned_to_a_commit_and_a_tick_asks_it_nothing(text_bench, hu
 def test_a_page_that_fails_is_never_the_end_of_a_listing(text_bench, hub):
     publish(hub.folder / hub.commit)
     hub.failure = lambda method, path: 403 if "/en?page" in path else None
-    with pytest.raises(DataError, match=r"cannot read hf://datasets/lab/corpus/en/ .*403"):
+    with pytest.raises(DataError, match=r"cannot read hf://datasets/lab/corpus/en/: .*403"):
         built(text_bench, path="hf://datasets/lab/corpus")
     answers = iter([None, 503, None, 429])
     hub.failure = lambda method, path: next(answers, None)

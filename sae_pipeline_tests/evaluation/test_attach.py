@@ -148,7 +148,7 @@ def test_a_given_model_is_the_only_one_loaded_and_loses_its_hooks(sae, gpt2, mon
         with sae.attach(model) as attached:
             attached.splice()
             assert attached.codes(TEXT).shape[-1] == 64
-            assert attached.run(TEXT).dtype == torch.bfloat16
+            assert (attached.run(TEXT).dtype, model.dtype) == (torch.float32, torch.bfloat16)
             attached.ablate(64)
 
     with pytest.raises(ConfigError, match="numbered from 0 to 63"):

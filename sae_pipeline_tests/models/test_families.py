@@ -53,15 +53,15 @@ def test_a_layer_norm_is_folded_in_and_no_layer_is_loaded(tmp_path, gpt2, monkey
     assert {name.split(".")[1] for name, _ in loaded[-1].named_parameters()} == {"wte", "wpe", "ln_f"}
 
 
-def test_attach_loads_a_model_in_its_own_type(bench, study):
+def test_attach_loads_a_model_in_float32_or_the_type_that_is_asked_for(bench, study):
     folder = tiny.save_gpt2(bench.root / "lm")
     transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
     study("text", "lm", {"a": "transformer.h.1"})
     bench.build("saes")
-    for asked, given in ((None, torch.bfloat16), (torch.float32, torch.float32)):
+    for asked, given in ((None, torch.float32), (torch.bfloat16, torch.bfloat16)):
         with load_sae(bench.store / "saes/s").attach(dtype=asked) as attached:
             attached.splice()
-            assert (attached.model.dtype, attached.run("kalo").dtype) == (given, given)
+            assert (attached.model.dtype, attached.run("kalo").dtype) == (given, torch.float32)
 
 
 def test_siglip(bench, study, reported):

@@ -90,8 +90,9 @@ def test_only_saes_on_wrong_rows_are_trained_again(bench, name):
 def test_effects_that_were_measured_in_bfloat16_are_measured_again(bench):
     saes = thawed("release-2", bench).settings["saes"]
     bench.settings["saes"] = {"living": saes["living"]}
-    memmap = bench.store / f"memmaps/{saes['living']['data']}/manifest.json"
-    memmap.write_text(memmap.read_text().replace('"precision": "float32"', '"precision": "bfloat16"'))
+    memmap = bench.pipeline().store.require("memmaps/lm/resid")
+    memmap.details["source"]["precision"] = "bfloat16"
+    memmap.manifest.write(memmap.folder)
     assert bench.build() == ["evals/living", "reports/living"]
     assert bench.build() == []
 

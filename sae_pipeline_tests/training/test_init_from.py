@@ -86,7 +86,7 @@ def test_streamed_layers_wait_for_their_starts(text_bench):
     [
         ({"init_from": "ss"}, "saes.t.init_from: 'ss' is no SAE.*Did you mean 's'"),
         ({"init_from": "t"}, "t → t is a circle"),
-        ({"init_from": "hf://lab"}, "names no repository"),
+        ({"init_from": "hf://lab"}, "names no model's repository"),
         ({"latents": 32}, "saes.t: `init_from` has 64 latents"),
         ({"standardize": True}, "`init_from` has `standardize: false`"),
         ({"data": "narrow/x"}, "`init_from` has width 32, and the rows 16"),

@@ -17,6 +17,8 @@ _REQUESTS_AT_ONCE = 16
 
 
 class RawFile:
+    is_remote = False
+
     def __init__(self, listed: ListedFile) -> None:
         self.listed = listed
         self.form, self.compression = split_suffix(listed.path)
@@ -60,11 +62,14 @@ class _LocalFile(RawFile):
 
 
 class _RemoteFile(RawFile):
+    is_remote = True
+
     def __init__(self, listed: ListedFile, remote: Remote, path: str) -> None:
         super().__init__(listed)
         self._remote, self._path = remote, path
         self._faults: list[RemoteError] = []
         self._content: bytes | None = None
+        self._first_blocks: dict[int, bytes] = {}
 
     def __str__(self) -> str:
         return self._remote.shown(self._path)
@@ -72,7 +77,9 @@ class _RemoteFile(RawFile):
     def open(self) -> BinaryIO:
         if self._content is not None:
             return io.BytesIO(self._content)
-        return io.BufferedReader(RemoteStream(self._remote, self._path, self.listed.size, self._faults))
+        return io.BufferedReader(
+            RemoteStream(self._remote, self._path, self.listed.size, self._faults, self._first_blocks)
+        )
 
     def confirm(self) -> None:
         for fault in self._faults:

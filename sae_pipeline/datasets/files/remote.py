@@ -22,6 +22,7 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "
 _VERSION_KEYS = ("blob_id", "md5Hash", "ETag", "etag", "xet_hash", "Content-MD5", "Last-Modified", "mtime", "created")
 
 _SMALLEST_REQUEST, _LARGEST_REQUEST = 1 << 18, 1 << 24
+_MOST_FIRST_BLOCKS = 64
 
 
 class RemoteError(DataError):
@@ -140,8 +141,8 @@ class Remote:
     def gives_ranges(self, path: str, size: int) -> bool:
         """A plain web server may send only whole files. The answer for one file stands for all."""
         if self._gives_ranges is None and self.is_http:
-            with RemoteStream(self, path, size, []) as stream:
-                stream.seek(1)
+            with RemoteStream(self, path, size, [], {}) as stream:
+                stream.seek(size - 1)
                 stream.read(1)
                 self._gives_ranges = not stream.is_streamed
         return self._gives_ranges is not False
@@ -189,7 +190,11 @@ def _changed_ns(info: dict[str, Any]) -> int:
 class RemoteStream(io.RawIOBase):
     """Its requests grow as reading goes on, so that a little costs little and a lot costs few requests."""
 
-    def __init__(self, remote: Remote, path: str, size: int, faults: list[RemoteError]) -> None:
+    def __init__(
+        self, remote: Remote, path: str, size: int, faults: list[RemoteError], first_blocks: dict[int, bytes]
+    ) -> None:
+        """`first_blocks` has the first answer from each place, by its start. A cap comes back to those places."""
+        self._first_blocks = first_blocks
         self._remote, self._path, self._size, self._faults = remote, path, size, faults
         self._position = self._start = 0
         self._block, self._request = b"", _SMALLEST_REQUEST
@@ -213,16 +218,25 @@ class RemoteStream(io.RawIOBase):
                 return 0
             follows = self._block and self._position == end
             self._request = min(2 * self._request, _LARGEST_REQUEST) if follows else _SMALLEST_REQUEST
-            try:
-                self._block = self._remote.attempt(lambda: self._fetch(max(self._request, len(buffer))), self._path)
-            except RemoteError as fault:
-                self._faults.append(fault)  # a decoder may turn it into an error of its own
-                raise
-            self._start = self._position
+            self._start, self._block = self._known_block() or self._new_block(max(self._request, len(buffer)))
         part = memoryview(self._block)[self._position - self._start :][: len(buffer)]
         buffer[: len(part)] = part
         self._position += len(part)
         return len(part)
+
+    def _known_block(self) -> tuple[int, bytes] | None:
+        blocks = self._first_blocks.items()
+        return next(((start, block) for start, block in blocks if 0 <= self._position - start < len(block)), None)
+
+    def _new_block(self, count: int) -> tuple[int, bytes]:
+        try:
+            block = self._remote.attempt(lambda: self._fetch(count), self._path)
+        except RemoteError as fault:
+            self._faults.append(fault)  # a decoder may turn it into an error of its own
+            raise
+        if count == _SMALLEST_REQUEST and len(self._first_blocks) < _MOST_FIRST_BLOCKS:
+            self._first_blocks[self._position] = block
+        return self._position, block
 
     def _fetch(self, count: int) -> bytes:
         handle, self._handle = self._handle, None  # a failure leaves none behind

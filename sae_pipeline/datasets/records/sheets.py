@@ -45,6 +45,8 @@ class _Lines:
 class _Header(NamedTuple):
     names: list[str]
     delimiter: str
+    is_spaced: bool
+    """A space follows each delimiter, as people type it."""
 
 
 class _Row(NamedTuple):
@@ -93,7 +95,7 @@ def _find_header(source: _Lines, fields: Fields, notes: Notes, usual: str) -> _H
             names = _as_spelled(_cells(line, delimiter), fields)
             is_under_title = all(_filled(each, delimiter) < max(_filled(line, delimiter), 2) for each in above)
             if fields.pick(names) and (is_under_title or _filled(line, delimiter) == 1):
-                return _Header(names, delimiter)
+                return _Header(names, delimiter, 0 < line.count(delimiter) == line.count(f"{delimiter} "))
         above.append(line)
     if not above:
         return None
@@ -127,7 +129,7 @@ def _samples(lines: list[str], usual: str) -> dict[str, str]:
 def _rows(source: _Lines, header: _Header) -> Iterator[_Row]:
     """Without the blank ones."""
     is_tsv, columns = header.delimiter == "\t", len(header.names)
-    reader = csv.reader(source, delimiter=header.delimiter, strict=True)
+    reader = csv.reader(source, delimiter=header.delimiter, strict=True, skipinitialspace=header.is_spaced)
     while True:
         source.used, where = [], f"line {source.number + 1}"
         cells: list[str] | None
@@ -139,7 +141,8 @@ def _rows(source: _Lines, header: _Header) -> Iterator[_Row]:
             cells = None
         # Many TSV files never quote. There a quote seems to join lines that are each a whole row.
         are_whole_rows = is_tsv and columns > 1 and all(line.count("\t") == columns - 1 for line in source.used if line)
-        if cells is None or (are_whole_rows and len(source.used) > 1):
+        doubles_quotes = any('""' in line for line in source.used)  # as only a writer that quotes does
+        if cells is None or (are_whole_rows and len(source.used) > 1 and not doubles_quotes):
             source.keep_only_the_first()
             cells = source.used[0].split("\t") if is_tsv else None
         if columns == 1 and (cells is None or len(cells) > 1):  # with one column, a delimiter is text
