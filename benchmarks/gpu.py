@@ -19,7 +19,7 @@ import transformers
 
 from benchmarks import measuring, whole_job
 from sae_pipeline import load_sae, open_activations, open_dataset
-from sae_pipeline.config.saes import ARCHITECTURES
+from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline.training.step import Trainer
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.workbench import Workbench

@@ -15,12 +15,12 @@ from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.deferred import working_copy
 from sae_pipeline.pipeline.runner import materialize
 from sae_pipeline.runtime import Runtime
+from sae_pipeline.sae.ranks import Ranks
 from sae_pipeline.stages import pipeline_of
 from sae_pipeline.training.checkpoints import FINAL
 from sae_pipeline.training.job import Job
 from sae_pipeline.training.loop import train
 from sae_pipeline.training.preparation import prepare
-from sae_pipeline.training.ranks import Ranks
 
 _SITES = {
     None: {"data": "rows/x"},
@@ -63,7 +63,7 @@ def speed(job: measuring.Job) -> measuring.Job:
     device = job["device"]
     trainer, mixture = prepare(training_job(job, Path()), device, Ranks())
     dead = round(job["dead"] * job["latents"])
-    trainer.sae.b_enc.data[:dead], trainer.idle_steps[:dead] = -1000, 1 << 40
+    trainer.sae.b_enc.data[:dead], trainer.dead.idle_steps[:dead] = -1000, 1 << 40
     batches = mixture.iterate(0, trainer.recipe.steps, device)
     for _ in range(2):
         trainer.step([next(batches)])

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -15,27 +16,16 @@ from sae_pipeline.errors import PipelineError
 from sae_pipeline.runtime import Runtime
 
 app = typer.Typer(help="From raw folders to trained sparse autoencoders.", no_args_is_help=True, add_completion=False)
-for command in (
-    train,
-    diff,
-    init,
-    build,
-    demo,
-    plan,
-    submit,
-    sites,
-    compare,
-    export,
-    publish,
-    encode,
-    status,
-    restore,
-    verify,
-    gc,
-    keep,
-    join,
-):
-    app.command()(command)
+_COMMANDS_BY_PURPOSE: dict[str, list[Callable[..., None]]] = {
+    "Start with one command": [train, diff, demo],
+    "Write and build a project": [init, sites, plan, build],
+    "Use a trained SAE": [compare, encode, export, publish],
+    "Look after versions and disk space": [status, restore, keep, verify, gc],
+    "Run on a cluster": [submit, join],
+}
+for purpose, commands in _COMMANDS_BY_PURPOSE.items():
+    for command in commands:
+        app.command(rich_help_panel=purpose)(command)
 
 
 def _print_version(asked: bool) -> None:

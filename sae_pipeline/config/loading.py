@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import AfterValidator, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from sae_pipeline.config.datasets import TaggedDataset, TokenDataset
@@ -15,7 +15,7 @@ from sae_pipeline.config.layers import Families, across_layers, keys_by_layer
 from sae_pipeline.config.pairs import check_pair
 from sae_pipeline.config.project import General, Project
 from sae_pipeline.config.saes import SaeConfig
-from sae_pipeline.config.sets import TaggedSet
+from sae_pipeline.config.sets import section_for
 from sae_pipeline.config.sweeps import expand_sweep
 from sae_pipeline.config.yaml_reader import read_yaml
 from sae_pipeline.errors import ConfigError, suggest
@@ -47,6 +47,11 @@ def parse_project(document: Any, file: Path) -> Project:
 def parse_section(model: type[S], data: Any, where: str) -> S:
     section: S = _validated(model.model_validate, data, where)
     return section
+
+
+def _parse_set(entry: Any, where: str) -> Any:
+    kind = TypeAdapter(Annotated[Any, AfterValidator(section_for)])
+    return parse_section(_validated(kind.validate_python, entry, where), entry, where)
 
 
 def _parse_tagged(union: Any, entries: dict[str, object], section: str) -> dict[str, Any]:
@@ -87,7 +92,7 @@ def _parse(document: Any, file: Path) -> Project:
         }
     general = parse_section(General, document, "")
     datasets = _parse_tagged(TaggedDataset, general.datasets, "datasets")
-    sets = _parse_tagged(TaggedSet, general.activations, "activations")
+    sets = {name: _parse_set(entry, f"activations.{name}") for name, entry in general.activations.items()}
     families = {
         f"{name}/{site}": {layer: f"{name}/{own}" for layer, own in layers.items()}
         for name, config in sets.items()

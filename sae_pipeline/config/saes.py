@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 
 from sae_pipeline import user_code
 from sae_pipeline.config.activations import Precision
-from sae_pipeline.config.architectures import built_in_settings
+from sae_pipeline.config.architectures import ARCHITECTURES, settings_classes
 from sae_pipeline.config.fields import Count, NonNegative, Number, OneOrMany, Positive, Section, Share, Text, Whole
 from sae_pipeline.config.labels import Labels
 from sae_pipeline.errors import suggest
@@ -20,8 +20,7 @@ BALANCING = (
 )
 _LEAST_ROWS = 1 << 20
 _MOST_DEFAULT_EPOCHS = 8
-ARCHITECTURES = built_in_settings()
-_SETTINGS: Any = ARCHITECTURES.values()
+_SETTINGS: Any = settings_classes()
 _OWN_KEYS = {"options", *(key for settings in _SETTINGS for key in settings.model_fields)}
 """Keys that only some architectures have. A user's own class may read any of them."""
 
@@ -107,7 +106,7 @@ class Training(Section, *_SETTINGS):  # type: ignore[misc]
         if self.latents and self.k > self.latents:
             raise ValueError(f"`k` cannot exceed `latents` ({self.latents}); lower it")
         own = ARCHITECTURES.get(self.architecture)
-        for key in sorted(_OWN_KEYS - own.model_fields.keys()) if own else ():
+        for key in sorted(_OWN_KEYS - own.settings.model_fields.keys()) if own else ():
             if getattr(self, key) is not None:
                 raise ValueError(f"`{key}` has no effect on {self.architecture}; remove it")
         return self

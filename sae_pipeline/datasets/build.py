@@ -9,11 +9,11 @@ from sae_pipeline.datasets.files.raw_file import RawFolder
 from sae_pipeline.datasets.files.scan import Scanner
 from sae_pipeline.datasets.found import FoundUnits
 from sae_pipeline.datasets.ingest import Ingest
-from sae_pipeline.datasets.losses import report_losses
 from sae_pipeline.datasets.modalities import MODALITIES
 from sae_pipeline.datasets.readings import OCCURRENCES, READINGS, earlier_readings
 from sae_pipeline.datasets.rounds import read_up_to
 from sae_pipeline.datasets.splits import Splits
+from sae_pipeline.datasets.unreadable import report_losses
 from sae_pipeline.pretrained import Pretrained
 from sae_pipeline.runtime import Progress, Runtime
 from sae_pipeline.store import durable, units

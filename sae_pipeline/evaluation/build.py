@@ -10,7 +10,7 @@ from sae_pipeline.errors import ConfigError
 from sae_pipeline.evaluation import alignment
 from sae_pipeline.evaluation.coding import spread
 from sae_pipeline.evaluation.dictionary import decoder_overlap, duplicate_fraction
-from sae_pipeline.evaluation.flattery import describe_outliers, outlier_warning, source_warnings
+from sae_pipeline.evaluation.fvu_diagnostics import describe_outliers, outlier_warning, source_warnings
 from sae_pipeline.evaluation.paired_splice import paired_effects
 from sae_pipeline.evaluation.probe import probe_metrics
 from sae_pipeline.evaluation.reconstruction import densities, judge_together, summarize

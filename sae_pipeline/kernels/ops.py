@@ -73,9 +73,9 @@ def squared_errors(codes: Codes, decoder: Tensor, bias: Tensor, target: Tensor) 
     return errors, residual
 
 
-def less_product(target: Tensor, x: Tensor, weight: Tensor, rows: slice = slice(None, None, 1)) -> Tensor:
+def subtract_skip(target: Tensor, x: Tensor, weight: Tensor, rows: slice = slice(None, None, 1)) -> Tensor:
     """target - x · weightᵀ, in the precision of x. The weight's gradient is estimated from the strided `rows`."""
-    return _apply(_LessProduct, weight, target, x, rows)
+    return _apply(_SubtractSkip, weight, target, x, rows)
 
 
 def take_rows(weight: Tensor, numbers: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ class _Selected(Function):
         return _weight_gradient(encoder, Outer(pattern, grad, x)), to_bias, None, None, None
 
 
-class _LessProduct(Function):
+class _SubtractSkip(Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, target: Tensor, x: Tensor, rows: slice) -> Tensor:
         ctx.kept = x, rows

@@ -1,7 +1,6 @@
 """What every architecture shares."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -17,41 +16,12 @@ from sae_pipeline.inference.attach import Attached, attach
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
 from sae_pipeline.kernels.pattern import Pattern
+from sae_pipeline.sae.batch import Batch
 from sae_pipeline.sae.wiring import Wiring
 
 ROW_EPSILON = 1e-5
 NOT_PER_LATENT = ("b_dec", "W_skip", "source_scales")
-"""Whatever their shape."""
-
-
-@dataclass
-class Batch:
-    """One device's rows for a training step."""
-
-    inputs: Tensor
-    """[rows, d] for the encoder: centred and preconditioned, so `b_dec` is not subtracted from them."""
-    targets: Tensor
-    """[rows, d] to reconstruct. For a transcoder with a skip, what that leaves, with the gradient that trains it."""
-    weights: Tensor
-    """[rows]: with these, squared errors sum to the batch's FVU, or to its row-normalized error."""
-    coefficient: Tensor
-    """Of the sparsity penalty, where there is one."""
-    deviation: float = 1.0
-    """The targets' deviation per dimension. Settings that have a scale are multiples of it."""
-    capacity: int | None = None
-    """For `ops.positive`."""
-    devices: int = 1
-    device_number: int = 0
-    gather: Callable[[Tensor], Tensor] = lambda values: values[None]
-    """Stacks a tensor from every device."""
-    scales: Tensor | None = None
-    """[rows]: a row counts as it would if it were multiplied by this. `weights` have the square already."""
-    places: Tensor | None = None
-    """[latents]: each one's place by how often it fires, with 0 for the commonest."""
-    prefixes: Tensor | None = None
-    """[rows]: for nested dropout, how many of the commonest latents may reconstruct the row."""
-    k: int | None = None
-    """For this step, if it is not the final one."""
+"""Tensors that are never indexed by latent, even if their first dimension equals the number of latents."""
 
 
 class Loss(NamedTuple):
@@ -98,7 +68,7 @@ class Sae(nn.Module):
     default_aux_weight: ClassVar[float] = 1 / 32
     defaults: ClassVar[Defaults] = Defaults()
     is_ordered: ClassVar[bool] = False
-    """Its loss needs the latents' `places`, and its checkpoints have the commonest first."""
+    """Its loss needs the latents' `frequency_rank`, and its checkpoints have the commonest first."""
     opens_saelens: ClassVar[str | None] = None
     """The SAELens architecture whose checkpoints open as this class."""
     signal_scaled: ClassVar[tuple[str, ...]] = ("b_enc", "b_dec")
@@ -116,9 +86,9 @@ class Sae(nn.Module):
         self.metadata: dict[str, Any] = {}
         """Where the checkpoint's rows came from."""
         self.project_root = Path.cwd()
+        """What local models and code in `metadata` are relative to."""
         self.named_code: Collection[str] = ()
         """The user's own classes and models that may be imported for it."""
-        """What local models and code in `metadata` are relative to."""
         self._find_features: Callable[[], Any] | None = None
         self.encoder = nn.Parameter(torch.zeros(self.latents, width))
         self.b_enc = nn.Parameter(torch.zeros(self.latents))
@@ -242,9 +212,11 @@ class Sae(nn.Module):
 
     def reconstruction_loss(self, codes: Codes, batch: Batch) -> Loss:
         kept = codes = codes.with_values(self.capped(codes.values))
-        if batch.places is not None and batch.prefixes is not None:
+        if batch.frequency_rank is not None and batch.prefixes is not None:
             pattern = codes.pattern
-            kept = codes.with_values(codes.values * (batch.places[pattern.latents] < batch.prefixes[pattern.rows]))
+            kept = codes.with_values(
+                codes.values * (batch.frequency_rank[pattern.latents] < batch.prefixes[pattern.rows])
+            )
         errors, residual = ops.squared_errors(kept, self.W_dec, self.b_dec, batch.targets)
         return Loss(errors @ batch.weights, codes, errors, residual)
 
@@ -259,7 +231,7 @@ class Sae(nn.Module):
 
     @staticmethod
     def penalized(loss: Loss, penalty: Tensor, batch: Batch) -> Loss:
-        return loss._replace(total=loss.total + batch.coefficient * penalty / len(batch.targets))
+        return loss._replace(total=loss.total + batch.sparsity.coefficient * penalty / len(batch.targets))
 
     def firing_margin(self, pre: Tensor) -> Tensor | None:
         """How far above its threshold each latent is, for architectures whose L0 a threshold sets."""

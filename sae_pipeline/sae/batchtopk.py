@@ -6,15 +6,11 @@ At inference one threshold takes the batch's place. It is fitted on training row
 import torch
 from torch import Tensor
 
-from sae_pipeline.config.architectures import DropoutSettings
 from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
-from sae_pipeline.sae.base import Batch, Defaults, Sae
-
-
-class Settings(DropoutSettings):
-    """It has no keys but nested dropout's."""
+from sae_pipeline.sae.base import Defaults, Sae
+from sae_pipeline.sae.batch import Batch
 
 
 class BatchTopK(Sae):
@@ -29,9 +25,9 @@ class BatchTopK(Sae):
         return pre * (pre > self.threshold)
 
     def sparse_codes(self, batch: Batch) -> Codes:
-        count = (batch.k or self.k) * len(batch.inputs) * batch.devices
+        count = (batch.sparsity.k or self.k) * len(batch.inputs) * batch.ranks.count
         codes = ops.batch_top_k(batch.inputs, self.encoder, self.b_enc, count).relu()
-        return codes if batch.devices == 1 else _top_of_all_devices(codes, count, batch)
+        return codes if batch.ranks.count == 1 else _top_of_all_devices(codes, count, batch)
 
     def firing_margin(self, pre: Tensor) -> Tensor:
         return pre - self.threshold
@@ -45,7 +41,7 @@ class BatchTopK(Sae):
 
 def _top_of_all_devices(codes: Codes, count: int, batch: Batch) -> Codes:
     found = len(codes.values)
-    everyone = batch.gather(torch.nn.functional.pad(codes.values.detach(), (0, count - found)))
+    everyone = batch.ranks.gather(torch.nn.functional.pad(codes.values.detach(), (0, count - found)))
     kept = torch.zeros(everyone.numel(), dtype=torch.bool, device=everyone.device)
     kept[everyone.flatten().topk(count, sorted=False).indices] = True
-    return codes.only(kept.view_as(everyone)[batch.device_number, :found])
+    return codes.only(kept.view_as(everyone)[batch.ranks.number, :found])

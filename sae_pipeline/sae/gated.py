@@ -6,14 +6,10 @@ The paper's magnitude is (g - b_gate) · exp(r_mag) + b_mag. Here its two biases
 import torch
 from torch import Tensor, nn
 
-from sae_pipeline.config.architectures import PenaltySettings
 from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
-from sae_pipeline.sae.base import Batch, Defaults, Loss, Sae
-
-
-class Settings(PenaltySettings):
-    """It has no keys but the penalty's."""
+from sae_pipeline.sae.base import Defaults, Loss, Sae
+from sae_pipeline.sae.batch import Batch
 
 
 class Gated(Sae):
@@ -33,7 +29,7 @@ class Gated(Sae):
         return (pre * self.r_mag.exp() + self.b_jump).relu() * (pre > 0)
 
     def loss(self, batch: Batch) -> Loss:
-        gate = ops.positive(batch.inputs, self.encoder, self.b_enc, batch.capacity).relu()
+        gate = ops.positive(batch.inputs, self.encoder, self.b_enc, batch.sparsity.capacity).relu()
         magnitude = gate.values * gate.per_entry(self.r_mag.exp()) + gate.per_entry(self.b_jump)
         loss = self.reconstruction_loss(gate.with_values(magnitude.relu() * (gate.values > 0)), batch)
         # The step has no gradient, so the gate learns by reconstructing on its own.

@@ -5,19 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sae_pipeline.config.architectures import PenaltySettings
-from sae_pipeline.config.fields import Positive
 from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
-from sae_pipeline.sae.base import Batch, Defaults, Loss, Sae
+from sae_pipeline.sae.base import Defaults, Loss, Sae
+from sae_pipeline.sae.batch import Batch
 
 BANDWIDTH = 0.4
 """By default, times the mean threshold. The share of entries inside the kernel then stays about the same."""
-
-
-class Settings(PenaltySettings):
-    bandwidth: Positive | None = None
-    """The straight-through kernel's width, for rows of unit variance per dimension."""
 
 
 class JumpReLU(Sae):
@@ -39,7 +33,7 @@ class JumpReLU(Sae):
         bandwidth = self.config.bandwidth * batch.deviation if self.config.bandwidth else BANDWIDTH * typical
         # Below θ - ε/2 there is neither a value nor a gradient.
         floor = (self.threshold.detach() - bandwidth / 2).clamp(min=0)
-        near = ops.positive(batch.inputs, self.encoder, self.b_enc - floor, batch.capacity)
+        near = ops.positive(batch.inputs, self.encoder, self.b_enc - floor, batch.sparsity.capacity)
         z, threshold = near.values + near.per_entry(floor), near.per_entry(self.threshold)
         values, steps = jump(z, threshold, bandwidth)
         return self.penalized(self.reconstruction_loss(near.with_values(values), batch), steps.sum(), batch)

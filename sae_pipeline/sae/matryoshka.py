@@ -5,34 +5,19 @@ that of the prefix which it ends, and that of the whole dictionary.
 """
 
 from itertools import accumulate, pairwise
-from typing import Annotated, Any, Self
+from typing import Any
 
 import torch
-from pydantic import Field, model_validator
 from torch import Tensor
 
-from sae_pipeline.config.architectures import ArchitectureSettings
-from sae_pipeline.config.fields import Number, Positive
 from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
-from sae_pipeline.sae.base import Batch, Defaults, Loss
+from sae_pipeline.sae.base import Defaults, Loss
+from sae_pipeline.sae.batch import Batch
 from sae_pipeline.sae.batchtopk import BatchTopK
 
 FIRST_GROUPS = (1 / 32, 1 / 16, 1 / 8, 1 / 4)
 """Those of a checkpoint that names none."""
-
-
-class Settings(ArchitectureSettings):
-    groups: Annotated[list[Annotated[Positive, Field(lt=1)]], Field(min_length=1)] | None = None
-    """Each group's share of the dictionary. The rest is the last group."""
-    k_start: Annotated[Number, Field(ge=1)] | None = None
-    """Training starts at this multiple of k, and falls to k. 1 turns that off."""
-
-    @model_validator(mode="after")
-    def _groups_leave_a_rest(self) -> Self:
-        if self.groups and sum(self.groups) >= 1:
-            raise ValueError("`groups` must sum to less than 1, since the rest is the last group")
-        return self
 
 
 class Matryoshka(BatchTopK):
@@ -55,8 +40,8 @@ class Matryoshka(BatchTopK):
 
     def loss(self, batch: Batch) -> Loss:
         codes, groups = self.sparse_codes(batch), len(self.prefixes)
-        assert batch.places is not None
-        group = torch.bucketize(batch.places, self.prefixes, right=True)[codes.pattern.latents]
+        assert batch.frequency_rank is not None
+        group = torch.bucketize(batch.frequency_rank, self.prefixes, right=True)[codes.pattern.latents]
         grouped = codes.with_values(self.capped(codes.values)).in_groups(group, groups)
         errors, residual = _PrefixErrors.apply(ops.decode(grouped, self.W_dec), self.b_dec, batch.targets)
         return Loss((errors @ batch.weights).mean(), codes, errors[-1], residual)

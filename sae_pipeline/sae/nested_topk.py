@@ -1,30 +1,13 @@
 """Nested TopK (MSAE; Zaigrajew et al., 2025): the losses at several sparsities of one dictionary. It infers at k."""
 
-from typing import Annotated, Literal, Self
-
 import torch
-from pydantic import Field, model_validator
 from torch import Tensor
 
-from sae_pipeline.config.architectures import ArchitectureSettings
-from sae_pipeline.config.fields import Count
 from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
-from sae_pipeline.sae.base import Batch, Loss
+from sae_pipeline.sae.base import Loss
+from sae_pipeline.sae.batch import Batch
 from sae_pipeline.sae.topk import TopK
-
-
-class Settings(ArchitectureSettings):
-    levels: Annotated[list[Count], Field(min_length=1)] | None = None
-    """The sparsities whose losses are summed; k, 2k and 4k when unset."""
-    weighting: Literal["uniform", "reverse"] | None = None
-    """Equal weights (when unset), or n, n-1, ... 1 from the sparsest."""
-
-    @model_validator(mode="after")
-    def _levels_fit(self) -> Self:
-        if self.latents and self.levels and max(self.levels) > self.latents:
-            raise ValueError(f"`levels` cannot exceed `latents` ({self.latents}); lower them")
-        return self
 
 
 class NestedTopK(TopK):

@@ -1,21 +1,14 @@
 """Architectures by name."""
 
-import importlib
+import pkgutil
 from pathlib import Path
 
 from sae_pipeline import user_code
-from sae_pipeline.config.saes import ARCHITECTURES
+from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.sae.base import Sae
 
-
-def _class_in(name: str) -> type[Sae]:
-    module = importlib.import_module(f"{__package__}.{name}")
-    classes = (each for each in vars(module).values() if isinstance(each, type) and issubclass(each, Sae))
-    return next(each for each in classes if each.__module__ == module.__name__)
-
-
-BUILT_IN = {name: _class_in(name) for name in ARCHITECTURES}
+BUILT_IN: dict[str, type[Sae]] = {name: pkgutil.resolve_name(each.class_path) for name, each in ARCHITECTURES.items()}
 
 
 def architecture_class(name: str, project_root: Path) -> type[Sae]:

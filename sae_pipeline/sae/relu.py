@@ -2,14 +2,10 @@
 
 from torch import Tensor
 
-from sae_pipeline.config.architectures import PenaltySettings
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
-from sae_pipeline.sae.base import Batch, Defaults, Sae
-
-
-class Settings(PenaltySettings):
-    """It has no keys but the penalty's."""
+from sae_pipeline.sae.base import Defaults, Sae
+from sae_pipeline.sae.batch import Batch
 
 
 class ReLU(Sae):
@@ -23,7 +19,7 @@ class ReLU(Sae):
         return pre.relu()
 
     def sparse_codes(self, batch: Batch) -> Codes:
-        return ops.positive(batch.inputs, self.encoder, self.b_enc, batch.capacity).relu()
+        return ops.positive(batch.inputs, self.encoder, self.b_enc, batch.sparsity.capacity).relu()
 
     def firing_margin(self, pre: Tensor) -> Tensor:
         return pre

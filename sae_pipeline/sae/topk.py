@@ -3,14 +3,10 @@
 import torch
 from torch import Tensor
 
-from sae_pipeline.config.architectures import DropoutSettings
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
-from sae_pipeline.sae.base import Batch, Defaults, Sae
-
-
-class Settings(DropoutSettings):
-    """It has no keys but nested dropout's."""
+from sae_pipeline.sae.base import Defaults, Sae
+from sae_pipeline.sae.batch import Batch
 
 
 class TopK(Sae):

@@ -1,12 +1,22 @@
-"""One module per kind of asset, each with a `STAGE`. Every module here is found by itself."""
-
-import importlib
-import pkgutil
+"""One module for each kind of asset, and the table of them all."""
 
 from sae_pipeline.config.project import Project
 from sae_pipeline.pipeline.graph import Pipeline
+from sae_pipeline.pipeline.stage import Stage
+from sae_pipeline.stages import datasets, evals, features, files, labels, memmaps, reports, saes, shards
+
+STAGES: list[Stage] = [
+    files.STAGE,
+    datasets.STAGE,
+    shards.STAGE,
+    memmaps.STAGE,
+    saes.STAGE,
+    evals.STAGE,
+    features.STAGE,
+    labels.STAGE,
+    reports.STAGE,
+]
 
 
 def pipeline_of(project: Project) -> Pipeline:
-    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(__path__, f"{__name__}.")]
-    return Pipeline(project, [module.STAGE for module in modules if hasattr(module, "STAGE")])
+    return Pipeline(project, STAGES)

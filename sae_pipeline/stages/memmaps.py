@@ -1,22 +1,16 @@
 """`memmaps/<set>/<site>`: one site's rows for random access, with their statistics."""
 
 from collections.abc import Iterator
-from functools import singledispatch
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from sae_pipeline.config.project import Project
-from sae_pipeline.config.set_section import SetSection
+from sae_pipeline.config.sets import source_module
 from sae_pipeline.errors import StoreError
 from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
 from sae_pipeline.pipeline.stage import Build, Estimate, Node, Stage
 from sae_pipeline.store.manifest import Manifest
-
-
-@singledispatch
-def memmap_nodes(config: SetSection, name: str, project: Project) -> list[Node]:
-    """A module in `sources/` registers its kind of set."""
-    raise NotImplementedError(type(config).__name__)
 
 
 class Memmaps(Stage):
@@ -25,7 +19,7 @@ class Memmaps(Stage):
 
     def nodes(self, project: Project) -> Iterator[Node]:
         for name, config in project.activations.items():
-            yield from memmap_nodes(config, name, project)
+            yield from import_module(source_module(config)).memmap_nodes(config, name, project)
 
 
 STAGE = Memmaps()

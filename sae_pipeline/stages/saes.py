@@ -47,7 +47,7 @@ class Saes(Stage):
         for shared, company in steps:
             company.sort(key=lambda node: places[node.key])
             for node in company:
-                node.step, node.company = company[0].key, company
+                node.step, node.trained_together = company[0].key, company
                 node.step_name = _pass_name(shared)
         return iter(nodes)
 
@@ -96,7 +96,7 @@ class SaeNode(Node):
         # A streamed site's fingerprint covers the items that it will read.
         self.fingerprinted = self.edges = (*memmaps, *start)
         self.config, self.project, self.where = config, project, f"saes.{name}"
-        self.company = [self]
+        self.trained_together = [self]
         """The SAEs of its step."""
         self._is_custom = user_code.is_reference(config.architecture)
         kind = "custom" if self._is_custom else config.architecture

@@ -26,9 +26,9 @@ from sae_pipeline.training.identity import run_name, weights_identity
 from sae_pipeline.training.job import ERROR, Job, Pass, StreamedSet
 from sae_pipeline.training.launch import launch, launch_pass
 from sae_pipeline.training.loop import REBORN, SUMMARY, train
-from sae_pipeline.training.overtaken import set_other_runs_aside
 from sae_pipeline.training.shared_pass import run_pass
 from sae_pipeline.training.stored import StoredTrainings
+from sae_pipeline.training.superseded_runs import set_other_runs_aside
 from sae_pipeline.training.updates import obstacle, plan_update, training_data, units_file
 
 

@@ -16,13 +16,13 @@ from sae_pipeline.errors import DeviceMemoryError, TrainingError
 from sae_pipeline.hardware import is_out_of_memory, on_device
 from sae_pipeline.runtime import Progress, Runtime
 from sae_pipeline.sae.base import Sae
+from sae_pipeline.sae.ranks import Ranks
 from sae_pipeline.store import durable
 from sae_pipeline.training import checkpoints
 from sae_pipeline.training.history import Point, history_writer
 from sae_pipeline.training.interrupts import HeldInterrupts
 from sae_pipeline.training.job import Job
 from sae_pipeline.training.preparation import prepare
-from sae_pipeline.training.ranks import Ranks
 from sae_pipeline.training.step import Trainer
 
 SUMMARY, REBORN = "summary.json", "reborn.json"

@@ -9,7 +9,7 @@ from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.deferred import Deferred
 from sae_pipeline.kernels.pattern import AdamState, AdamStep, Gradient
 from sae_pipeline.sae.base import Sae
-from sae_pipeline.training.ranks import Ranks
+from sae_pipeline.sae.ranks import Ranks
 from sae_pipeline.training.recipe import Recipe
 
 BETA1, BETA2, _EPSILON = 0.9, 0.99, 1e-10

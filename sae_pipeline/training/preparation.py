@@ -13,11 +13,11 @@ from sae_pipeline.config.saes import Training, default_batch_size, default_rows
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.sae.base import Sae
 from sae_pipeline.sae.checkpoint import read_sae
+from sae_pipeline.sae.ranks import Ranks
 from sae_pipeline.sae.registry import architecture_class
 from sae_pipeline.sae.wiring import Wiring
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.training.job import Job, Update
-from sae_pipeline.training.ranks import Ranks
 from sae_pipeline.training.recipe import Recipe
 from sae_pipeline.training.sample import SAMPLE_ROWS, Sample
 from sae_pipeline.training.step import Trainer

@@ -33,7 +33,7 @@ class RowScales:
         self._typical = torch.tensor([spread.typical for spread in spreads])[source].to(device)
 
     def of(self, targets: Tensor, most_outliers: int | None) -> Scaled:
-        """Outliers beyond the most are set to zero, in place, and count for nothing."""
+        """Keeps at most `most_outliers` outlier rows. It zeroes the rest in place, and gives them no weight."""
         # Expanded, the distance needs no copy of the batch.
         shifts = (self._offsets - 2 * (targets @ self._centres)).gather(1, self._source)[:, 0]
         distances = (targets.norm(dim=1).square() + shifts).clamp(min=0).sqrt()

@@ -23,12 +23,12 @@ from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.loading import load_adapter
 from sae_pipeline.models.provenance import Provenance, provenances
 from sae_pipeline.runtime import Progress, Runtime
+from sae_pipeline.sae.ranks import Ranks
 from sae_pipeline.store import durable
 from sae_pipeline.store.artifact import Artifact
 from sae_pipeline.training.interrupts import HeldInterrupts
 from sae_pipeline.training.job import ERROR, Pass
 from sae_pipeline.training.loop import STOPPED, Run
-from sae_pipeline.training.ranks import Ranks
 
 
 class _Round(NamedTuple):

@@ -13,10 +13,10 @@ from torch import distributed
 
 from sae_pipeline.errors import PipelineError
 from sae_pipeline.runtime import Runtime
+from sae_pipeline.sae.ranks import Ranks
 from sae_pipeline.store import durable
 from sae_pipeline.training.job import ERROR, Job, Pass
 from sae_pipeline.training.loop import train
-from sae_pipeline.training.ranks import Ranks
 from sae_pipeline.training.shared_pass import run_pass
 
 DEVICES_VARIABLE, OWNER_VARIABLE = "SAE_RANK_DEVICES", "SAE_RANK_OWNER"

@@ -1,19 +1,15 @@
-"""A new kind of asset is one file."""
-
-import sys
+"""A new kind of asset is one class for the stage, one for its nodes, and one line in the table."""
 
 import pytest
 
 from sae_pipeline import build, load_definitions, stages
 from sae_pipeline.errors import PipelineError
+from sae_pipeline.pipeline.checks import Check
 from sae_pipeline.pipeline.maintenance import collect_garbage, verify
 from sae_pipeline.pipeline.plan import make_plan
+from sae_pipeline.pipeline.stage import Estimate, Node, Stage
 from sae_pipeline.runtime import Runtime
 from sae_pipeline_tests.orchestration.projects import flip_a_byte, with_arrays
-
-TOY = """
-from sae_pipeline.pipeline.checks import Check
-from sae_pipeline.pipeline.stage import Estimate, Node, Stage
 
 
 class Tallies(Stage):
@@ -41,16 +37,10 @@ class Tally(Node):
         return Estimate(size=1)
 
 
-STAGE = Tallies()
-"""
-
-
 @pytest.fixture
-def toy(bench, tmp_path, monkeypatch):
-    (tmp_path / "tallies.py").write_text(TOY)
-    monkeypatch.setattr(stages, "__path__", [*stages.__path__, str(tmp_path)])
-    yield with_arrays(bench)
-    del sys.modules["sae_pipeline.stages.tallies"]
+def toy(bench, monkeypatch):
+    monkeypatch.setattr(stages, "STAGES", [*stages.STAGES, Tallies()])
+    return with_arrays(bench)
 
 
 def test_it_is_planned_built_checked_verified_and_collected(toy):

@@ -21,7 +21,7 @@ from typer.testing import CliRunner
 
 from sae_pipeline import ShardLoader, TextLoader, load_sae, open_activations, open_dataset, open_features
 from sae_pipeline.cli import app
-from sae_pipeline.config.saes import ARCHITECTURES
+from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline.store import durable
 from sae_pipeline.training.step import Trainer
 from sae_pipeline_tests import tiny

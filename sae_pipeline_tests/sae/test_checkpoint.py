@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from sae_pipeline import load_sae
-from sae_pipeline.config.saes import ARCHITECTURES, Training
+from sae_pipeline.config.architectures import ARCHITECTURES
+from sae_pipeline.config.saes import Training
 from sae_pipeline.errors import ConfigError, DataError
 from sae_pipeline.sae.checkpoint import save_sae
 from sae_pipeline.sae.foreign.sparsify import sparsify_form

@@ -5,13 +5,15 @@ from itertools import pairwise
 import pytest
 import torch
 
-from sae_pipeline.config.saes import ARCHITECTURES, Training
+from sae_pipeline.config.architectures import ARCHITECTURES
+from sae_pipeline.config.saes import Training
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.deferred import Deferred
 from sae_pipeline.kernels.portable import Portable
 from sae_pipeline.sae.auxk import aux_errors
-from sae_pipeline.sae.base import Batch, new_sae
+from sae_pipeline.sae.base import new_sae
+from sae_pipeline.sae.batch import Batch, Sparsity
 from sae_pipeline.sae.jumprelu import jump
 from sae_pipeline.sae.registry import BUILT_IN
 from sae_pipeline.sae.wiring import Wiring
@@ -67,7 +69,9 @@ def matryoshka_loss(p, codes, target, weights):
 
 def batch(x, target, weights):
     places = torch.arange(LATENTS, device=x.device)
-    return Batch(x, target, weights, x.new_tensor(COEFFICIENT), capacity=ROWS * LATENTS, places=places)
+    return Batch(
+        x, target, weights, Sparsity(x.new_tensor(COEFFICIENT), capacity=ROWS * LATENTS), frequency_rank=places
+    )
 
 
 def random_sae(config, device, wiring=None):
@@ -138,7 +142,7 @@ def test_a_skip_transcoders_gradients_equal_dense_autograds(architecture, mode):
         each.to(device) for each in (torch.randn(ROWS, WIDTH), torch.randn(ROWS, 7), torch.rand(ROWS) / ROWS)
     )
 
-    left = ops.less_product(y, x, sae.W_skip)
+    left = ops.subtract_skip(y, x, sae.W_skip)
     sae.loss(batch(x, left, weights)).total.backward()
     dense_loss(config, p, x.double(), y.double() - x.double() @ p["W_skip"].T, weights.double()).backward()
     assert p["W_skip"].grad.any()
@@ -149,7 +153,7 @@ def test_a_skips_gradient_from_some_rows_stands_for_all():
     """Here each row is there three times."""
     x, y = (torch.randn(5, width).repeat_interleave(3, 0) for width in (WIDTH, 7))
     weight = torch.randn(7, WIDTH, requires_grad=True)
-    losses = (ops.less_product(y, x, weight, slice(None, None, 3)), y - x @ weight.T)
+    losses = (ops.subtract_skip(y, x, weight, slice(None, None, 3)), y - x @ weight.T)
     torch.testing.assert_close(
         *(torch.autograd.grad(each.square().sum(), weight)[0] for each in losses), rtol=1e-4, atol=1e-3
     )
@@ -165,8 +169,8 @@ def test_ranked_and_scaled_gradients_equal_dense_autograds(architecture, mode):
     places, prefixes = torch.randperm(LATENTS).to(device), torch.randint(LATENTS + 1, (ROWS,)).to(device)
     given = target.clone().requires_grad_()
     target = learning = target.double().requires_grad_()
-    batch = Batch(x, given, weights, x.new_tensor(COEFFICIENT), capacity=ROWS * LATENTS, k=2 * K)
-    batch.scales, batch.places, batch.prefixes = scales, places, prefixes
+    batch = Batch(x, given, weights, Sparsity(x.new_tensor(COEFFICIENT), capacity=ROWS * LATENTS, k=2 * K))
+    batch.scales, batch.frequency_rank, batch.prefixes = scales, places, prefixes
 
     def error(rebuilt):
         return (rebuilt - target).square().sum(1) @ weights.double()

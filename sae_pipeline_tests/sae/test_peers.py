@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from sae_pipeline import load_sae, open_activations
 from sae_pipeline.cli import app
-from sae_pipeline.config.saes import ARCHITECTURES
+from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.workbench import Workbench
 

@@ -15,9 +15,9 @@ from sae_pipeline import load_sae, open_activations
 from sae_pipeline.activations.batches.blend import Blend
 from sae_pipeline.activations.harvest.streaming import Rounds
 from sae_pipeline.runtime import Runtime
+from sae_pipeline.sae.ranks import Ranks
 from sae_pipeline.training import build as training_build
 from sae_pipeline.training.preparation import prepare
-from sae_pipeline.training.ranks import Ranks
 from sae_pipeline.training.step import Trainer
 from sae_pipeline_tests import tiny
 

@@ -16,7 +16,7 @@ from sae_pipeline.models.adapter import ModelSpec
 from sae_pipeline.pipeline import devices
 from sae_pipeline.runtime import Runtime
 from sae_pipeline.sae import tensor_files
-from sae_pipeline.training.ranks import Ranks
+from sae_pipeline.sae.ranks import Ranks
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.training import trainers
 
@@ -37,7 +37,11 @@ def test_tensors_are_written_in_blocks_as_the_library_writes_them(tmp_path, monk
 def test_ranks_take_their_start_from_the_first(monkeypatch):
     monkeypatch.setattr(Ranks, "from_first", lambda self, tensor: tensor.fill_(7))
     trainer = trainers.make_trainer(torch.from_numpy(tiny.planted_rows(512)[0]))
-    shared = (*trainer.sae.state_dict().values(), trainer._normalizer.origin, trainer._normalizer.preconditioner)
+    shared = (
+        *trainer.sae.state_dict().values(),
+        trainer.batches.normalizer.origin,
+        trainer.batches.normalizer.preconditioner,
+    )
     assert all((tensor == 7).all() for tensor in shared)
 
 

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from sae_pipeline.activations.storage.outliers import Spread
 from sae_pipeline.activations.storage.stats import Stats
-from sae_pipeline.config.saes import ARCHITECTURES
+from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline.training.sample import Sample
 from sae_pipeline_tests import tiny
 from sae_pipeline_tests.training.trainers import make_trainer, run

@@ -8,8 +8,10 @@ import torch
 from torch.nn.functional import normalize
 
 from sae_pipeline import load_sae, open_features
-from sae_pipeline.config.saes import ARCHITECTURES, Training
+from sae_pipeline.config.architectures import ARCHITECTURES
+from sae_pipeline.config.saes import Training
 from sae_pipeline.errors import ConfigError, TrainingError
+from sae_pipeline.sae.batch import Sparsity
 from sae_pipeline.sae.checkpoint import read_sae, save_sae
 from sae_pipeline.sae.wiring import Wiring
 from sae_pipeline.training.step import Trainer
@@ -54,12 +56,13 @@ def test_the_checkpoint_computes_on_raw_rows_what_training_did(family, settings,
     rows, wiring, own = FAMILIES[family]
     trainer = run(make_trainer(rows, 30, device=device, wiring=wiring, nested_dropout=0, **own, **settings), rows)
     save_sae(trainer.export(), tmp_path)
-    sae, (batch, _) = read_sae(tmp_path, tmp_path).requires_grad_(False), trainer._prepare(rows[:128].to(device), None)
+    sae = read_sae(tmp_path, tmp_path).requires_grad_(False)
+    batch, _ = trainer.batches.make(rows[:128].to(device), Sparsity(torch.zeros(())))
     loss, x = trainer.sae.loss(batch), rows[:128, wiring.inputs]
     pre = (x if wiring.is_transcoder else x - sae.b_dec).double() @ sae.W_enc.double() + sae.b_enc
     codes = pre.relu() * (pre >= pre.topk(3).values[:, -1:])
     predicted = codes @ sae.W_dec.double() + sae.b_dec + (x @ sae.W_skip.T if own else 0)
-    residual = (predicted - rows[:128, wiring.targets]) * trainer._normalizer.scale[wiring.targets].cpu()
+    residual = (predicted - rows[:128, wiring.targets]) * trainer.batches.normalizer.scale[wiring.targets].cpu()
     close = {"rtol": 1e-3, "atol": 1e-3, "check_dtype": False, "check_device": False}
     torch.testing.assert_close(loss.codes.dense(), codes, **close)
     torch.testing.assert_close(loss.residual, residual, **close)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from sae_pipeline.config.saes import ARCHITECTURES
+from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline.training.normalizer import geometric_median
 from sae_pipeline.training.optimizer import BETA1
 from sae_pipeline_tests import tiny

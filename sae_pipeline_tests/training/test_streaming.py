@@ -14,7 +14,7 @@ from sae_pipeline import build, load_sae, open_activations, open_dataset
 from sae_pipeline.activations.batches.streamed_rows import StreamedRows
 from sae_pipeline.activations.harvest.streaming import Rounds
 from sae_pipeline.activations.storage.stream import Stream, item_order
-from sae_pipeline.config.saes import ARCHITECTURES
+from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline.errors import DeviceMemoryError, PipelineError
 from sae_pipeline.footprint import Footprint, passes, stored_size, together
 from sae_pipeline.models.transformer import TextModel

@@ -49,9 +49,13 @@ def estimate_sae(node: "SaeNode", asked: Estimating) -> Estimate:
     widths = paired_widths(config, footprint.sources)
     if (node.step, "passes") not in asked.timings:
         company = {
-            each.key: own for each in node.company if each.key in asked.stale and (own := _footprint(each, asked))
+            each.key: own
+            for each in node.trained_together
+            if each.key in asked.stale and (own := _footprint(each, asked))
         }
-        groups = passes(company, devices := max(each.devices for each in node.company) if node.streamed else 1, room)
+        groups = passes(
+            company, devices := max(each.devices for each in node.trained_together) if node.streamed else 1, room
+        )
         asked.timings[node.step, "passes"] = {
             key: (keys[0], memory)
             for keys in groups
@@ -68,7 +72,7 @@ def estimate_sae(node: "SaeNode", asked: Estimating) -> Estimate:
             2 * facts["start"] + facts["train"] * rows / node.devices + facts["encode"] * min(held_out, _ROWS_JUDGED)
         )
         model = _model_seconds(node, asked, rows, quotas)
-        saved = int((seconds * len(node.company) + model) // CHECKPOINT_SECONDS)
+        saved = int((seconds * len(node.trained_together) + model) // CHECKPOINT_SECONDS)
         seconds += model if node.key == first_of_pass else 0
     if config.checkpoint_every:
         saved = (rows - 1) // (sum(quotas.values()) * config.accumulate * config.checkpoint_every)

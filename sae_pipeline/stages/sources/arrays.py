@@ -6,13 +6,17 @@ from sae_pipeline.config.project import Project
 from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.stage import Build, Node
 from sae_pipeline.stages.lost_data import check_data_not_lost
-from sae_pipeline.stages.memmaps import MemmapNode, memmap_nodes
+from sae_pipeline.stages.memmaps import MemmapNode
 from sae_pipeline.store.digests import fingerprint
 from sae_pipeline.store.manifest import Manifest
 
 
-@memmap_nodes.register
-def _memmaps(config: ArraySet, name: str, project: Project) -> list[Node]:
+def shard_nodes(config: ArraySet, name: str, project: Project) -> list[Node]:
+    """An array is mapped where it lies, so it needs no shards."""
+    return []
+
+
+def memmap_nodes(config: ArraySet, name: str, project: Project) -> list[Node]:
     return [ImportedArray(name, site, config) for site in config.arrays]
 
 

@@ -7,17 +7,15 @@ from sae_pipeline.identities import Identities
 from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node
 from sae_pipeline.stages import shards
 from sae_pipeline.stages.estimates.harvests import estimate_harvest, estimate_site
-from sae_pipeline.stages.memmaps import MemmapNode, memmap_nodes
+from sae_pipeline.stages.memmaps import MemmapNode
 from sae_pipeline.store.manifest import Manifest
 
 
-@shards.shard_nodes.register
-def _shards(config: HarvestedSet, name: str, project: Project) -> list[Node]:
+def shard_nodes(config: HarvestedSet, name: str, project: Project) -> list[Node]:
     return [Harvest(name, config, project)]
 
 
-@memmap_nodes.register
-def _memmaps(config: HarvestedSet, name: str, project: Project) -> list[Node]:
+def memmap_nodes(config: HarvestedSet, name: str, project: Project) -> list[Node]:
     harvest = Harvest(name, config, project)
     return [HarvestedRows(harvest, site) for site in config.sites]
 

@@ -8,17 +8,15 @@ from sae_pipeline.config.project import Project
 from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node
 from sae_pipeline.stages import shards
 from sae_pipeline.stages.lost_data import check_data_not_lost
-from sae_pipeline.stages.memmaps import MemmapNode, memmap_nodes
+from sae_pipeline.stages.memmaps import MemmapNode
 from sae_pipeline.store.manifest import Manifest
 
 
-@shards.shard_nodes.register
-def _shards(config: ShardSet, name: str, project: Project) -> list[Node]:
+def shard_nodes(config: ShardSet, name: str, project: Project) -> list[Node]:
     return [TarIndex(name, config)]
 
 
-@memmap_nodes.register
-def _memmaps(config: ShardSet, name: str, project: Project) -> list[Node]:
+def memmap_nodes(config: ShardSet, name: str, project: Project) -> list[Node]:
     return [TarRows(name, site, config, project.root) for site in config.sites]
 
 

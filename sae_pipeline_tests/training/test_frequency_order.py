@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
 from sae_pipeline.config.saes import Training
-from sae_pipeline.training.ranking import kept_prefixes
+from sae_pipeline.training.frequency_order import kept_prefixes
 from sae_pipeline.training.recipe import Recipe
 from sae_pipeline_tests.training.trainers import make_trainer, run
 

@@ -7,7 +7,7 @@ it, which then stops firing there. Reconstructing some rows from only the common
 import torch
 from torch import Tensor
 
-from sae_pipeline.training.ranks import Ranks
+from sae_pipeline.sae.ranks import Ranks
 
 _MEMORY_STEPS = 50
 _SHORTEST, _LONGEST = 1 / 32, 1 / 2
@@ -15,11 +15,11 @@ _SHORTEST, _LONGEST = 1 / 32, 1 / 2
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-class Ranking:
+class FrequencyOrder:
     """Its tensors change in place, for CUDA graphs."""
 
     def __init__(self, latents: int, device: str) -> None:
-        self.places = torch.arange(latents, device=device)
+        self.rank = torch.arange(latents, device=device)
         """Of each latent, with 0 for the commonest."""
         self._frequencies = torch.zeros(latents, device=device)
 
@@ -31,10 +31,11 @@ class Ranking:
         self._frequencies.lerp_(fired, 1 / _MEMORY_STEPS)
 
     def sort(self) -> None:
-        self.places.copy_(self._frequencies.argsort(descending=True, stable=True).argsort())
+        self.rank.copy_(self._frequencies.argsort(descending=True, stable=True).argsort())
 
     def state(self) -> dict[str, Tensor]:
-        return {"places": self.places, "frequencies": self._frequencies}
+        """Under the names that checkpoints hold."""
+        return {"places": self.rank, "frequencies": self._frequencies}
 
 
 def kept_prefixes(rows: int, latents: int, share: float) -> Tensor:
