@@ -14,7 +14,7 @@ from sae_pipeline.store.origins import Place, label_of
 class Splits:
     def __init__(self, config: Dataset, listing: Iterable[ListedFile]) -> None:
         self._config, self._has_pictures = config, bool(config.image_sizes())
-        self.published = PublishedSplits({file.path: file.size for file in listing if file.root == "path"})
+        self.published = PublishedSplits([file.path for file in listing if file.root == "path"])
         self.is_published = bool(self.published.held_out) and config.takes_published_splits
         """The holdout is that of the files' names."""
         self.by_file = bool(config.val_path) or self.is_published
@@ -42,6 +42,11 @@ class Splits:
                 f"{self.published.describe()} may be a published holdout, and is split like the rest since `{key}` "
                 f"is set. Remove `{key}` to hold it out, or name it in `exclude`."
             )
+        if self._config.takes_published_splits and (doubtful := self.published.describe_doubtful()):
+            warnings.append(
+                f"{doubtful} is trained on, since nothing beside it shows that its name means a split. If it is a "
+                "holdout, name it in `exclude` and in `val_path`."
+            )
         if not self.by_file:
             return warnings + units.assign_splits(wanted, self.fraction, where)
         holdout = self.published.describe() if self.is_published else "`val_path`"
@@ -49,4 +54,6 @@ class Splits:
             raise DataError(f"{where}: all data in `path` is also under {holdout}, so none is left to train on.")
         if not wanted["split"].any():
             raise DataError(f"{where}: {holdout} holds no readable data. Add some, or use `val_fraction`.")
+        if self.is_published and (wanted["split"] == units.VAL).mean() > 0.5:
+            warnings.append(f"Most of the data is held out, as {holdout}. To train on it too, set `val_fraction`.")
         return warnings

@@ -2,13 +2,15 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, distributed
+from torch.utils.data import IterableDataset, get_worker_info
 
 from sae_pipeline.activations.batches.shuffle_buffer import ShuffleBuffer
 from sae_pipeline.activations.imports.tar_members import holds_site, member_rows, site_members
@@ -23,10 +25,11 @@ from sae_pipeline.store.store import project_root_of
 PathLike = str | os.PathLike[str]
 
 
-class ShardLoader:
+class ShardLoader(IterableDataset[Tensor]):
     """Float32 batches [batch_size, width] through a buffer of `buffer_rows`, refilled as it drains.
 
     Each pass gives every row once, in a new order, and ends with a short batch if rows are left over.
+    The ranks of `torch.distributed`, and the workers of a `DataLoader`, each take their own share of the records.
     """
 
     def __init__(
@@ -44,54 +47,97 @@ class ShardLoader:
         as in the project file. Foreign tars have no holdout."""
         if batch_size < 1 or buffer_rows < 1:
             raise ConfigError("`batch_size` and `buffer_rows` must be at least 1.")
-        self.batch_size, self._buffer_rows, self._device = batch_size, buffer_rows, device
-        self._seed, self._epoch = seed, 0
+        self.batch_size = batch_size
+        self._buffer_rows = buffer_rows
+        self._device = device
+        self._seed = seed
+        self._epoch = 0
         paths = [Path(shards)] if isinstance(shards, str | os.PathLike) else [Path(path) for path in shards]
-        self._rows: int | None = None
+        self._records: _StoredRecords | _ForeignRecords
         if len(paths) == 1 and (paths[0] / "manifest.json").exists():
-            self._count, self._read = self._open_stored(Artifact(paths[0]), site, split)
+            self._records = _StoredRecords(paths[0], site, split)
         elif split != "train":
             raise ConfigError(f"Foreign tars have no split {split!r}. Import them with `shards:` to get a holdout.")
         else:
-            self._count, self._read = _open_foreign(paths, ShardSite.model_validate(site or {}))
+            self._records = _ForeignRecords(paths, ShardSite.model_validate(site or {}))
 
-    def _open_stored(self, shards: Artifact, site: Any, split: str) -> tuple[int, Callable[[int], Tensor]]:
-        names = list(shards.expect("shards").details["sites"])
-        roots = recorded_roots(shards, project_root_of(shards.folder))
-        stored = SiteShards(shards, str(site or (names[0] if len(names) == 1 else "")), roots)
-        numbers = np.flatnonzero(stored.table["split"] == units.split_number(split))
-        self._rows = int(stored.table["count"][numbers].sum())
-        return len(numbers), lambda record: to_tensor(stored.read(numbers[record]).values)
+        # Asked here, since a worker process does not know its rank.
+        self._numbers = np.arange(len(self._records))
+        if distributed.is_available() and distributed.is_initialized():
+            self._numbers = self._numbers[distributed.get_rank() :: distributed.get_world_size()]
 
     def __len__(self) -> int:
-        if self._rows is None:
+        """This rank's batches in one pass. Each worker of a `DataLoader` may add a short one."""
+        rows = self._records.rows_in(self._numbers)
+        if rows is None:
             raise TypeError("The number of rows in foreign tars is not known before they are read.")
-        return math.ceil(self._rows / self.batch_size)
+        return math.ceil(rows / self.batch_size)
 
     def __iter__(self) -> Iterator[Tensor]:
-        random = np.random.default_rng([self._seed, self._epoch])
+        numbers = self._numbers
+        seeds = [self._seed, self._epoch]
         self._epoch += 1
-        records = map(self._read, random.permutation(self._count))
-        capacity = min(self._buffer_rows, self._rows or self._buffer_rows)
+        worker = get_worker_info()
+        if worker:
+            numbers = numbers[worker.id :: worker.num_workers]
+            seeds.append(worker.seed)  # a new worker starts at the first epoch again, but has a new seed
+        random = np.random.default_rng(seeds)
+        records = map(self._records.read, numbers[random.permutation(len(numbers))].tolist())
+        capacity = min(self._buffer_rows, self._records.rows_in(numbers) or self._buffer_rows)
         return shuffled_batches(records, self.batch_size, capacity, self._device, random)
 
 
-def _open_foreign(paths: list[Path], site: ShardSite) -> tuple[int, Callable[[int], Tensor]]:
-    tars = []
-    for path in paths:
-        found = (
-            [path] if path.is_file() else sorted(tar for tar in path.rglob("[!.]*.tar") if holds_site(tar.name, site))
-        )
-        if not found:
-            raise DataError(f"{path} holds no {site.module or '*'}.tar. Correct the path or the site.")
-        tars += found
-    members = [(tar, member) for tar in tars for member in site_members(tar, site)]
+class _StoredRecords:
+    """One split of one site of `shards/<set>`."""
 
-    def read(record: int) -> Tensor:
-        tar, member = members[record]
-        return member_rows(member.read(tar), f"{tar}: {member.name}", site.channel_axis)[0]
+    def __init__(self, folder: Path, site: Any, split: str) -> None:
+        self._arguments = (folder.resolve(), site, split)
+        shards = Artifact(folder).expect("shards")
+        names = list(shards.details["sites"])
+        only_name = names[0] if len(names) == 1 else ""
+        self._site = SiteShards(shards, str(site or only_name), recorded_roots(shards, project_root_of(shards.folder)))
+        self._units = np.flatnonzero(self._site.table["split"] == units.split_number(split))
 
-    return len(members), read
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is not forked opens the same version for itself."""
+        return _StoredRecords, self._arguments
+
+    def __len__(self) -> int:
+        return len(self._units)
+
+    def rows_in(self, numbers: NDArray[np.int64]) -> int | None:
+        return int(self._site.table["count"][self._units[numbers]].sum())
+
+    def read(self, number: int) -> Tensor:
+        return to_tensor(self._site.read(self._units[number]).values)
+
+
+class _ForeignRecords:
+    """One site's members of tars that another script wrote."""
+
+    def __init__(self, paths: list[Path], site: ShardSite) -> None:
+        self._site = site
+        tars = [tar for path in paths for tar in _tars_at(path, site)]
+        self._members = [(tar, member) for tar in tars for member in site_members(tar, site)]
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def rows_in(self, numbers: NDArray[np.int64]) -> int | None:
+        return None
+
+    def read(self, number: int) -> Tensor:
+        tar, member = self._members[number]
+        return member_rows(member.read(tar), f"{tar}: {member.name}", self._site.channel_axis)[0]
+
+
+def _tars_at(path: Path, site: ShardSite) -> list[Path]:
+    if path.is_file():
+        return [path]
+    found = sorted(tar for tar in path.rglob("[!.]*.tar") if holds_site(tar.name, site))
+    if not found:
+        raise DataError(f"{path} holds no {site.module or '*'}.tar. Correct the path or the site.")
+    return found
 
 
 def shuffled_batches(

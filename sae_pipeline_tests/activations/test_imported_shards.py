@@ -1,4 +1,6 @@
 import io
+import math
+import pickle
 import tarfile
 from fractions import Fraction
 
@@ -12,6 +14,7 @@ from sae_pipeline import ShardLoader
 from sae_pipeline.errors import ConfigError, DataError, PipelineError
 from sae_pipeline.loaders.shards import shuffled_batches
 from sae_pipeline_tests.activations.references import origins, stored
+from sae_pipeline_tests.reports.contents import assert_shows_its_sae
 
 BLOCK = "unet.mid_block.attentions.0"
 
@@ -181,7 +184,28 @@ def test_the_loader_reads_a_harvest(bench, lm):
     assert in_order(torch.cat(list(batches))) == in_order(stored(bench, "lm/resid", "val")[:])
 
 
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_ranks_and_workers_share_the_rows_between_them(bench, runs, monkeypatch, is_stored):
+    bench.build("shards")
+    foreign = ([bench.root / "runs/a", bench.root / "runs/b"], {"module": BLOCK, "signal": "diff"})
+    arguments = (bench.store / "shards/sdxl", "diff") if is_stored else foreign
+    whole = torch.cat(list(ShardLoader(*arguments)))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    shares = []
+    for rank in (0, 1):
+        monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
+        loader = pickle.loads(pickle.dumps(ShardLoader(*arguments, batch_size=16, seed=rank)))
+        in_workers = torch.utils.data.DataLoader(loader, batch_size=None, num_workers=2)
+        first, second = (torch.cat([batch for batch in in_workers]) for _ in range(2))  # noqa: C416  (list asks for len)
+        assert in_order(first) == in_order(second)
+        assert not torch.equal(first, second)
+        assert not is_stored or len(loader) == math.ceil(len(first) / 16)
+        shares.append(first)
+    assert in_order(torch.cat(shares)) == in_order(whole)
+
+
 def test_imported_shards_build_through_to_a_report(bench, runs):
     bench.settings["saes"] = {"s": {"data": "sdxl/diff", "latents": 32, "k": 4, "rows": 256, "batch_size": 64}}
     bench.build()
-    assert (bench.store / "reports/s/index.html").is_file()
+    assert_shows_its_sae(bench, "s")

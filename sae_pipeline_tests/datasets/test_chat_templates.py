@@ -114,6 +114,49 @@ def test_what_a_record_keeps_beside_its_turns(tokenizer, beside):
     assert (said["system"], said["assistant"], "weather" in said["template"]) == ("bomi", "suta", True)
 
 
+@pytest.mark.parametrize(
+    ("record", "field"),
+    [
+        ({"prompt": [ASKED], "completion": [REPLY]}, "prompt"),
+        ({"prompt": [ASKED], "completion": [REPLY]}, "completion"),
+        ({"prompt": ASKED["content"], "completion": "suta"}, "prompt"),
+        ({"prompt": ASKED["content"], "chosen": [REPLY]}, "chosen"),
+        ({"prompt": ASKED["content"], "chosen": [ASKED, REPLY]}, "chosen"),
+        ({"messages": [ASKED], "answer": "suta"}, "messages"),
+        ({"messages": [ASKED], "output": json.dumps([REPLY])}, "messages"),
+    ],
+)
+def test_a_prompt_and_its_reply_in_two_fields(record, field):
+    assert conversation_of(record, field).messages == [ASKED, REPLY]
+
+
+CALL = {"name": "weather", "arguments": "{}"}
+
+
+@pytest.mark.parametrize(
+    ("logged", "meant"),
+    [
+        (
+            {"content": [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "suta"}]},
+            {"reasoning_content": "hm"},
+        ),
+        ({"content": None, "reasoning_content": "hm"}, {"content": "", "reasoning_content": "hm"}),
+        (
+            {"content": None, "function_call": CALL},
+            {"content": "", "tool_calls": [{"type": "function", "function": CALL}]},
+        ),
+        ({"role": "tool", "content": {"sky": "blue"}}, {"role": "tool", "content": '{"sky": "blue"}'}),
+    ],
+)
+def test_turns_as_apis_log_them(logged, meant):
+    assert conversation_of({"messages": [ASKED, REPLY | logged]}, "messages").messages[1] == REPLY | meant
+
+
+def test_reasoning_beside_the_reply():
+    record = {"messages": [ASKED], "response": "suta", "reasoning": "hm"}
+    assert conversation_of(record, "messages").messages[1] == REPLY | {"reasoning_content": "hm"}
+
+
 @pytest.mark.parametrize("filler", ["kalo mine ", " " * 200 + "ka"])
 def test_only_the_start_of_a_huge_turn_is_tokenized(tokenizer, filler):
     tokenizer.chat_template = tiny.CHAT_TEMPLATE

@@ -46,10 +46,10 @@ def texts(gpt2):
 def test_every_readable_file_is_read_and_the_others_are_named(bench, read):
     files = {"notes.txt": "A note.", "a.csv": "text\n" + LINES[0], "b.json": json.dumps([{"text": LINES[1]}])}
     files |= {f"notice_{at:02}.txt": LINES[2 + at] for at in range(12)}
-    unread = {"README.md": "A card.", "LICENSE-MIT.txt": "Terms.", "dataset_info.json": "{}", "plot.svg": ""}
+    unread = {"README.md": "A card.", "LICENSE-APACHE-2.0.txt": "Terms.", "dataset_info.json": "{}", "plot.svg": ""}
     assert paths(read(files | unread)) == set(files)
     cards, others = bench.manifest("files/text")["warnings"]
-    assert "LICENSE-MIT.txt, README.md, dataset_info.json." in cards
+    assert "LICENSE-APACHE-2.0.txt, README.md, dataset_info.json." in cards
     assert "1 .svg" in others
     assert bench.checks("files/text")["nothing_passed_over"][0]
 
@@ -79,6 +79,25 @@ def test_one_small_file_without_the_text_stops_the_build_and_lists_its_columns(b
 def test_a_title_above_the_header(read, texts, title):
     sheet = title + "id,Text,label\n" + "".join(f"{at},{line},x\n" for at, line in enumerate(LINES))
     assert texts(read({"a.csv": sheet})) == sorted(LINES)
+
+
+@pytest.mark.parametrize("title", ["Customer reviews, March", "Exported,2024-03-01", "Text"])
+def test_a_title_as_wide_as_the_header_or_of_a_columns_name(read, texts, title):
+    sheet = f"{title}\nid,text\n" + "".join(f"{at},{line}\n" for at, line in enumerate(LINES))
+    assert texts(read({"a.csv": sheet})) == sorted(LINES)
+
+
+def test_stray_quotes_around_a_short_row_and_a_doubled_one(read, texts):
+    found = read({"a.tsv": 'id\ttext\tnote\n1\t"ka\tx\n2\tlo "" mi\n3\tne 5"\tx\n'})
+    assert texts(found) == ['"ka', 'lo "" mi', 'ne 5"']
+
+
+def test_a_sheet_of_token_ids_and_one_with_a_count_of_tokens(read):
+    for name, sheet in (("a.csv", 'input_ids\n"[1, 2, 3]"\n4 5\n'), ("a.txt", "1 2 3")):
+        found = read({name: sheet}, tokenizer="61 ids", val_fraction=0, include=name)
+        assert min(list(window) for _, window in found["train"]) == [1, 2, 3]
+    with pytest.raises(DataError, match="its 'tokens' is '2', which is no list of token ids; set `text_field`"):
+        read({"b.csv": "content,tokens\nka lo,2\n"}, include="b.csv")
 
 
 @pytest.mark.parametrize("row", ["{at}\t{text}", "{text}\t{at}"])
@@ -131,10 +150,35 @@ def test_null_texts_are_counted(bench, read):
         (["dev/a.txt", "cooking/a.txt"], []),
         (["test.jsonl", "validation.jsonl"], []),
         (["train_test_split/a.jsonl", "latest.jsonl", "blood_test.csv"], []),
+        (["training_data/train.jsonl"], ["training_data/test.jsonl"]),
+        (["pre-training/shard0.jsonl"], ["pre-training/validation.jsonl"]),
+        (["train.txt", "unlabeled.txt", "web/a.txt"], ["test.txt", "test/a.txt"]),
+        (["train_images/a.jpg", "unlabeled/a.jpg"], ["test_images/a.jpg"]),
+        (["corpus.txt"], ["valid.txt"]),
+        (["train.jsonl"], ["test_matched.jsonl"]),
+        (["imdb_train_v2.csv"], ["imdb_test.csv"]),
+        (["news.jsonl", "dev_to_articles.jsonl", "dev-ops.jsonl", "testing.jsonl"], []),
+        (["diet.csv", "weight_training.csv", "blood_test.csv"], []),
+        (["Night Train.txt", "Test Pilot.txt", "a.jsonl"], []),
+        (["test.txt", "a.txt", "b.txt", "c.txt", "d.txt"], []),
+        (["train/a.jpg", "test tube/a.jpg", "test.png"], []),
     ],
 )
 def test_which_names_are_published_splits(training, held_out):
-    assert PublishedSplits(dict.fromkeys(training + held_out, 100)).held_out == set(held_out)
+    assert PublishedSplits(training + held_out).held_out == set(held_out)
+
+
+@pytest.mark.parametrize("path", ["{}ing_set/cat/a.jpg", "seg_{}/cat/a.jpg", "pets/{}/cat/a.jpg", "cat/{}/a.jpg"])
+def test_a_class_is_never_named_for_its_split(path):
+    both = [path.format("train"), path.format("test")]
+    assert [PublishedSplits(both).label_of(each) for each in both] == ["cat", "cat"]
+
+
+def test_a_doubtful_name_and_a_huge_holdout_are_pointed_out(bench, read):
+    read({"a.jsonl": records(LINES[:5]), "my_eval.jsonl": records(LINES[5:10]), "dev.jsonl": records(LINES[10:])})
+    doubtful, huge = bench.manifest("datasets/text")["warnings"]
+    assert doubtful.startswith("my_eval.jsonl is trained on")
+    assert huge.startswith("Most of the data is held out, as dev.jsonl")
 
 
 @pytest.mark.parametrize("cap", [None, 10**6])
@@ -226,7 +270,7 @@ def test_token_ids_of_a_model_with_no_tokenizer(bench, model):
     with load_sae(bench.store / "saes/s").attach() as probe:
         assert probe.codes("19 26 3").equal(probe.codes([19, 26, 3]))
     (bench.root / "games.jsonl").write_text(records(LINES))
-    with pytest.raises(ConfigError, match="takes only token ids, and the data has text"):
+    with pytest.raises(ConfigError, match="takes only token ids below 61, and the data has text"):
         bench.build()
 
 

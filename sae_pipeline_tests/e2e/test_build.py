@@ -1,11 +1,15 @@
-from sae_pipeline import build
+import pytest
+
+from sae_pipeline import build, open_features
+from sae_pipeline_tests.reports.contents import assert_shows_its_sae
 
 
-def test_text_goes_from_a_folder_to_a_report(text_bench):
-    text_bench.write()
-    assert (build(text_bench.file)["reports/s"] / "index.html").exists()
-
-
-def test_images_go_from_a_folder_to_a_report(image_bench):
-    image_bench.write()
-    assert (build(image_bench.file)["reports/s"] / "index.html").exists()
+@pytest.mark.parametrize(("kind", "suffix"), [("text_bench", ".txt"), ("image_bench", ".png")])
+def test_a_folder_becomes_a_report_of_features_with_examples_from_it(request, kind, suffix):
+    bench = request.getfixturevalue(kind)
+    bench.write()
+    assert (build(bench.file)["reports/s"] / "index.html").exists()
+    assert_shows_its_sae(bench, "s")
+    commonest = max(open_features(bench.store / "features/s"), key=lambda feature: feature.density)
+    assert commonest.label
+    assert commonest.examples[0].path.endswith(suffix)

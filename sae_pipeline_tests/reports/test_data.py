@@ -9,11 +9,7 @@ from typer.testing import CliRunner
 from sae_pipeline import load_sae, open_features
 from sae_pipeline.cli import app
 from sae_pipeline.reports.sweep import reappearing_share
-
-
-def data(bench, name):
-    text = (bench.store / f"reports/s/data/{name}.js").read_text()
-    return json.loads(f"[{text.removeprefix('receive(').removesuffix(');' + chr(10))}]")[2]
+from sae_pipeline_tests.reports.contents import data
 
 
 def test_it_shows_the_features_and_can_be_selected_without_them(text_bench):

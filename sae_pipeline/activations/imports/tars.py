@@ -165,7 +165,7 @@ def _check_widths(records: list[Record], roots: dict[str, Path]) -> None:
 
 def published_holdout(paths: list[str], val_fraction: float) -> set[str]:
     """The tars that are named as a validation or test split, unless the project file asks for a split of its own."""
-    return PublishedSplits(dict.fromkeys(paths, 1)).held_out if val_fraction == DEFAULT_VAL_FRACTION else set()
+    return PublishedSplits(paths).held_out if val_fraction == DEFAULT_VAL_FRACTION else set()
 
 
 def _write_index(

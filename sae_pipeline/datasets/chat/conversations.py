@@ -19,7 +19,7 @@ from sae_pipeline.datasets.text.tokenizing import TokenDecoder
 from sae_pipeline.pretrained import Pretrained
 from sae_pipeline.store.units import id_without_whitespace, unit_id
 
-_FIELDS = ("messages", "conversations", "conversation")
+_FIELDS = ("messages", "conversations", "conversation", "prompt")
 
 
 def chat_item(ids: Any, roles: Any, context: int | None = None) -> Item:
@@ -54,6 +54,8 @@ class ChatDecoder(TokenDecoder):
                 notes.reject(f"in {record.where}, {record.field!r} {bad}", record.size)
                 continue
             notes.accept(record.size)
+            if notes.records == 1 and all(turn["role"] != "assistant" for turn in conversation.messages):
+                notes.warning = notes.warning or f"the conversation in {record.where} has no reply"
             yield Piece(_id_of(conversation), rendered, len(rendered.text))
 
     def make(self, contents: list[Rendered]) -> list[list[Item] | BadFileError]:

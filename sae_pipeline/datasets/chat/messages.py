@@ -16,8 +16,10 @@ _ROLES = {
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 THOUGHT_KEYS = ("reasoning_content", "thinking")
 _TEMPLATE_KEYS = ("name", "tool_calls", "tool_call_id", *THOUGHT_KEYS)
-_SYSTEM_FIELDS, _REPLY_FIELDS = ("system", "system_prompt"), ("completion", "chosen", "response")
-FIELDS_BESIDE = (*_SYSTEM_FIELDS, *_REPLY_FIELDS, "tools")
+_SYSTEM_FIELDS = ("system", "system_prompt")
+_REPLY_FIELDS = ("completion", "chosen", "response", "answer", "output")
+_REASONING_FIELDS = ("reasoning", *THOUGHT_KEYS)
+FIELDS_BESIDE = (*_SYSTEM_FIELDS, *_REPLY_FIELDS, *_REASONING_FIELDS, "prompt", "tools")
 
 
 class BadConversation(ValueError):
@@ -30,14 +32,19 @@ class Conversation(NamedTuple):
 
 
 def conversation_of(record: Mapping[str, Any], field: str) -> Conversation:
-    """With what data sets keep beside the list of turns: the system prompt, the tools, and the last reply."""
-    messages = as_messages(record[field])
+    """With what data sets keep beside the list of turns: the prompts, the tools, and the last reply."""
+    messages = _as_turns(record[field], "user") if field == "prompt" else as_messages(record[field])
+    if field != "prompt" and record.get("prompt") and messages[0]["role"] == "assistant":
+        messages = _as_turns(record["prompt"], "user") + messages
     system = next((record[name] for name in _SYSTEM_FIELDS if record.get(name)), None)
     if system and messages[0]["role"] != "system":
         messages.insert(0, _message({"role": "system", "content": system}))
     reply = next((record[name] for name in _REPLY_FIELDS if record.get(name) and name != field), None)
     if reply and messages[-1]["role"] != "assistant":
         messages += _reply_turns(reply, messages)
+        reasoning = next((record[name] for name in _REASONING_FIELDS if record.get(name)), None)
+        if isinstance(reasoning, str) and messages[-1]["role"] == "assistant":
+            messages[-1].setdefault("reasoning_content", reasoning)
     tools = _from_json(record.get("tools")) or None
     if tools and not isinstance(tools, list):
         raise BadConversation("has `tools` beside it that are no list")
@@ -46,10 +53,22 @@ def conversation_of(record: Mapping[str, Any], field: str) -> Conversation:
 
 def _reply_turns(reply: Any, before: list[Message]) -> list[Message]:
     """A reply is text, one turn, several, or the whole conversation again."""
-    if isinstance(reply, str):
-        return [_message({"role": "assistant", "content": reply})]
-    turns = as_messages([reply] if isinstance(reply, dict) else reply)
+    turns = _as_turns(reply, "assistant")
     return turns[turns.index(before[-1]) + 1 :] if before[-1] in turns else turns
+
+
+def _as_turns(value: Any, role: str) -> list[Message]:
+    """From one turn, several, or plain text that this role says."""
+    parsed = _from_json(value)
+    turns = [parsed] if isinstance(parsed, dict) else parsed
+    has_roles = isinstance(turns, list) and turns and all(isinstance(turn, dict) and _role_name(turn) for turn in turns)
+    if isinstance(value, str | int | float) and not has_roles:
+        return [_message({"role": role, "content": str(value)})]
+    return as_messages(turns)
+
+
+def _role_name(turn: dict[str, Any]) -> Any:
+    return turn.get("role") or turn.get("from")
 
 
 def _from_json(value: Any) -> Any:
@@ -89,14 +108,30 @@ def as_messages(turns: Any) -> list[Message]:
     return list(map(_message, turns))
 
 
+def _in_todays_form(turn: dict[str, Any]) -> dict[str, Any]:
+    """Some logs have the reasoning as a part of the content, and older ones one `function_call`."""
+    turn = turn | {"content": turn.get("content", turn.get("value"))}
+    if isinstance(turn["content"], list):
+        thoughts = [part for part in turn["content"] if isinstance(part, dict) and part.get("type") == "thinking"]
+        if thoughts:
+            turn["reasoning_content"] = "".join(str(part.get("thinking") or "") for part in thoughts)
+            turn["content"] = [part for part in turn["content"] if part not in thoughts]
+    if turn.get("function_call") and not turn.get("tool_calls"):
+        turn["tool_calls"] = [{"type": "function", "function": _from_json(turn["function_call"])}]
+    return turn
+
+
 def _message(turn: dict[str, Any]) -> Message:
-    name = turn.get("role") or turn.get("from")
+    name = _role_name(turn)
     if (role := _ROLE_OF.get(str(name).lower())) is None:
         raise BadConversation(f"has a turn with the role {name!r}, which is none of {', '.join(_ROLES)}")
-    content = turn.get("content", turn.get("value"))
+    turn = _in_todays_form(turn)
+    content = turn["content"]
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") is not None for part in content):
         content = "".join(str(part["text"]) for part in content)
-    if content is None and turn.get("tool_calls"):
+    if role == "tool" and isinstance(content, dict | list):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    if content is None and any(turn.get(key) for key in ("tool_calls", *_REASONING_FIELDS)):
         content = ""
     if not isinstance(content, str):
         raise BadConversation("has a turn whose content is not text")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-_LICENCES = r"mit|apache|bsd|l?gpl|cc[-\w]*|odc[-\w]*|data|code"
+_LICENCES = r"(mit|apache|bsd|l?gpl|cc[-\w]*|odc[-\w]*|data|code)[-_v.\d]*"
 _PROSE = re.compile(
     rf"(readme([-_.][a-z]{{2}}([-_][a-z]{{2}})?)?|licen[cs]e([-_.]({_LICENCES}))?|copying|notice|citation|changelog"
     r"|data_?card|dataset_card|(sha\d*|md5|check)sums?)\.(md|markdown|txt)",

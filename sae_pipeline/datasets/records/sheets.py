@@ -36,6 +36,14 @@ class _Lines:
         self.number += 1
         return line + "\n"
 
+    def peek(self) -> str:
+        """The next line, which stays to be read. It is empty at the end."""
+        line = next(self, "")
+        if line:
+            self._returned.appendleft(self.used.pop())
+            self.number -= 1
+        return line
+
     def keep_only_the_first(self) -> None:
         self._returned.extendleft(reversed(self.used[1:]))
         self.number -= len(self.used) - 1
@@ -84,7 +92,7 @@ def sheet_records(blocks: Iterator[str], fields: Fields, notes: Notes, usual: st
 def _find_header(source: _Lines, fields: Fields, notes: Notes, usual: str) -> _Header | None:
     """The first line with the wanted column, by any delimiter: spreadsheets choose that by locale.
 
-    A title may stand above it, on lines that fill fewer cells than the header does.
+    A title may stand above it, on lines that fill fewer cells than the header does, or that read as no header.
     """
     above: list[str] = []
     for line in itertools.islice(filter(str.strip, source), _MOST_TITLE_LINES):
@@ -93,14 +101,31 @@ def _find_header(source: _Lines, fields: Fields, notes: Notes, usual: str) -> _H
             continue
         for delimiter in usual + ",;\t|":
             names = _as_spelled(_cells(line, delimiter), fields)
-            is_under_title = all(_filled(each, delimiter) < max(_filled(line, delimiter), 2) for each in above)
-            if fields.pick(names) and (is_under_title or _filled(line, delimiter) == 1):
+            if not fields.pick(names):
+                continue
+            if _filled(line, delimiter) == 1:
+                is_header = not _is_wider_header(source.peek(), fields)  # a title may be the column's name
+            else:
+                is_header = all(_is_title(each, line, delimiter) for each in above)
+            if is_header:
                 return _Header(names, delimiter, 0 < line.count(delimiter) == line.count(f"{delimiter} "))
         above.append(line)
     if not above:
         return None
     notes.lacks_field = True
     raise BadFileError(f"it {fields.lack('column', _samples(above, usual))}")
+
+
+def _is_title(line: str, header: str, delimiter: str) -> bool:
+    """Without this test, a row with the wanted name as a value would pass for the header."""
+    has_number = re.search(r"\b\d{2,}\b", line) is not None  # such as a year
+    is_prose = f"{delimiter} " in line and f"{delimiter} " not in header
+    return _filled(line, delimiter) < _filled(header, delimiter) or has_number or is_prose
+
+
+def _is_wider_header(line: str, fields: Fields) -> bool:
+    rows = (_cells(line, delimiter) for delimiter in ",;\t|")
+    return any(len(cells) > 1 and fields.pick(_as_spelled(cells, fields)) for cells in rows)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -139,16 +164,21 @@ def _rows(source: _Lines, header: _Header) -> Iterator[_Row]:
             return
         except csv.Error:
             cells = None
-        # Many TSV files never quote. There a quote seems to join lines that are each a whole row.
-        are_whole_rows = is_tsv and columns > 1 and all(line.count("\t") == columns - 1 for line in source.used if line)
-        doubles_quotes = any('""' in line for line in source.used)  # as only a writer that quotes does
-        if cells is None or (are_whole_rows and len(source.used) > 1 and not doubles_quotes):
+        if cells is None or (is_tsv and _joins_whole_rows(source.used, columns)):
             source.keep_only_the_first()
             cells = source.used[0].split("\t") if is_tsv else None
         if columns == 1 and (cells is None or len(cells) > 1):  # with one column, a delimiter is text
             cells = ["\n".join(source.used)]
         if cells is None or any(map(str.strip, cells)):
             yield _Row(where, sum(map(len, source.used)), cells)
+
+
+def _joins_whole_rows(lines: list[str], columns: int) -> bool:
+    """Many TSV files never quote. There a quote seems to join lines, of which the first and last are whole rows."""
+    if columns == 1 or len(lines) == 1 or any(line.count("\t") != columns - 1 for line in (lines[0], lines[-1])):
+        return False
+    # A quoted cell of two lines with a tab in it looks the same. Only a writer that quotes doubles its quotes.
+    return len(lines) > 2 or '""' not in "".join(lines)
 
 
 def _usual_width(rows: list[_Row], header: _Header) -> int:

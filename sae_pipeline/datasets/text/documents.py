@@ -1,5 +1,6 @@
 """The documents of a file: a plain file is one, and so is each record."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sae_pipeline.config.suffixes import RECORDS
-from sae_pipeline.datasets.decoder import Notes
+from sae_pipeline.datasets.decoder import BadFileError, Notes
 from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.records.encodings import without_marks
 from sae_pipeline.datasets.records.formats import plain_text, records
 from sae_pipeline.datasets.records.record import Fields, Record, label_in
 
 _ID_FIELDS = ("input_ids", "token_ids", "tokens")
+_ID_LIST = re.compile(r"\[[\d\s,]*\]|\d+[\s,][\d\s,]+")
 _MASK = "attention_mask"
 
 
@@ -39,6 +41,8 @@ def documents(
     for record in records(file, fields, encoding, notes):
         value, label = record.fields[record.field], label_in(record.fields, labels)
         has_labels |= label is not None
+        if record.field != field and isinstance(value, str) and value:
+            value = _ids_in_text(value, record, notes)
         if isinstance(value, str):
             notes.accept(record.size)
             notes.empty_records += not value or value.isspace()
@@ -55,6 +59,17 @@ def documents(
         notes.warning = (
             notes.warning or f"no record has a word or whole number under {label_field!r}; check `label_field`"
         )
+
+
+def _ids_in_text(text: str, record: Record, notes: Notes) -> list[int]:
+    """A sheet holds a list as text, such as `[5, 17]`. One number alone is rather a count of tokens."""
+    if _ID_LIST.fullmatch(text.strip()):
+        return [int(number) for number in re.findall(r"\d+", text)]
+    notes.lacks_field = True
+    raise BadFileError(
+        f"{record.where} has no 'text', and its {record.field!r} is {text[:40]!r}, which is no list of token ids; "
+        "set `text_field`"
+    )
 
 
 def _token_ids(record: Record, value: Any, vocabulary_size: Callable[[], int]) -> NDArray[np.int32] | str:

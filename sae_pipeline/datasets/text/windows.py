@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sae_pipeline.config.datasets import TextDataset
 from sae_pipeline.datasets.chunks import Item
@@ -69,13 +70,21 @@ class TextDecoder(TokenDecoder):
         passages = (next(encoded) if isinstance(content, bytes) else content for content in contents)
         return [self._template.windows(ids, self._room) for ids in passages]
 
+    def _written_ids(self, text: str) -> NDArray[np.int32]:
+        words = text.replace(",", " ").split()
+        for word in words:
+            if not (word.isdecimal() and int(word) < self._vocabulary_size):
+                raise ConfigError(
+                    f"{self._pretrained.where}: {self._pretrained.name} takes only token ids below "
+                    f"{self._vocabulary_size}, and the data has text such as {word[:40]!r}. Name a tokenizer."
+                )
+        return np.array([int(word) for word in words], np.int32)
+
     def _encode(self, texts: list[str]) -> Iterator[Any]:
         template, tokenizer = self._template, self._tokenizer
-        if texts and knows_only_ids(tokenizer):
-            raise ConfigError(
-                f"{self._pretrained.where}: {self._pretrained.name} has no tokenizer files, so it takes only token "
-                f"ids, and the data has text such as {texts[0][:40]!r}. Name a tokenizer."
-            )
+        if knows_only_ids(tokenizer):
+            yield from map(self._written_ids, texts)
+            return
         if tokenizer.is_fast:  # it works out no offsets. Making the template has turned truncation and padding off.
             encoded = [
                 each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
