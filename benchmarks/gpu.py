@@ -119,8 +119,8 @@ class Checks:
             sae, whole, resumed = {"data": f"{name}/resid"}, f"{name}_whole", f"{name}_resumed"
             self._build("saes", **{whole: sae})
             with suppress(KeyboardInterrupt), mock.patch.object(Trainer, "step", interrupted):
-                self._build("saes", **{resumed: sae})
-            self._build("saes", **{resumed: sae})
+                self._build("saes", **{whole: sae, resumed: sae})
+            self._build("saes", **{whole: sae, resumed: sae})  # without `whole`, it would count as renamed
             assert self._bench.manifest(f"saes/{resumed}")["details"]["training"]["resumed_from_step"]
             weights = (load_sae(self._bench.store / "saes" / each).state_dict() for each in (whole, resumed))
             torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -116,6 +116,6 @@ def test_the_saes_of_a_streamed_set_are_one_step_with_an_asset_each(text_bench, 
     text_bench.write()
     log = run(MATERIALIZE, text_bench.root, dagster_home(tmp_path / "home"))
     assert "Pass 1 of 1: 2 SAEs" in log
-    assert len(re.findall(r"STEP_START - Started execution of step .saes", log)) == 1
+    assert len(re.findall(r"STEP_START - Started execution of step .train_saes_on_lm", log)) == 1
     assert all(f"Materialized value saes s__layer{layer}" in log for layer in (0, 1))
     assert (text_bench.store / "reports/s/index.html").exists()

@@ -10,6 +10,7 @@ import pytest
 
 from sae_pipeline import PipelineError
 from sae_pipeline.labels.chat import Chat
+from sae_pipeline.labels.local_chat import LocalChat
 from sae_pipeline.labels.samples import Evidence
 from sae_pipeline.pipeline.plan import make_plan
 from sae_pipeline.pipeline.printout import plan_lines
@@ -202,10 +203,17 @@ def test_settings_that_cannot_work(array_bench, settings, message):
 
 
 @pytest.mark.slow
-def test_a_real_small_chat_model(text_bench):
+def test_a_real_small_chat_model(text_bench, monkeypatch):
+    """It is too small to write a label, and repeats the prompt. It can still score one."""
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text_bench.settings["saes"]["s"]["labels"] = {"model": model, "max_features": 1}
     text_bench.build("labels")
+    assert model not in set(labels(text_bench).by)
+    assert not labels(text_bench).label.str.contains("neural network").any()
+    assert "malformed replies for 1 of 1 features" in text_bench.manifest("labels/s")["warnings"][0]
+
+    monkeypatch.setattr(LocalChat, "reply", lambda chat, messages: "Short syllables.")
+    text_bench.materialize("labels/s", Runtime(force=True))
     (row,) = labels(text_bench).query("by == @model").itertuples()
-    assert 0 < len(row.label) <= 120
+    assert row.label == "Short syllables"
     assert 0 <= row.score <= 1
