@@ -45,7 +45,7 @@ class Splits:
         if self._config.takes_published_splits and (doubtful := self.published.describe_doubtful()):
             warnings.append(
                 f"{doubtful} is trained on, since nothing beside it shows that its name means a split. If it is a "
-                "holdout, name it in `exclude` and in `val_path`."
+                "holdout, name it in `val_path`."
             )
         if not self.by_file:
             return warnings + units.assign_splits(wanted, self.fraction, where)

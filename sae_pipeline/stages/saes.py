@@ -44,10 +44,10 @@ class Saes(Stage):
             joined = passes.union(*(sets for sets, _ in linked)), [n for _, own in linked for n in own]
             steps = [*(step for step in steps if step[0].isdisjoint(passes)), (joined[0], [*joined[1], node])]
         places = {node.key: at for at, node in enumerate(nodes)}
-        for shared, company in steps:
-            company.sort(key=lambda node: places[node.key])
-            for node in company:
-                node.step, node.trained_together = company[0].key, company
+        for shared, trained_together in steps:
+            trained_together.sort(key=lambda node: places[node.key])
+            for node in trained_together:
+                node.step, node.trained_together = trained_together[0].key, trained_together
                 node.step_name = _pass_name(shared)
         return iter(nodes)
 

@@ -179,6 +179,9 @@ def test_a_doubtful_name_and_a_huge_holdout_are_pointed_out(bench, read):
     doubtful, huge = bench.manifest("datasets/text")["warnings"]
     assert doubtful.startswith("my_eval.jsonl is trained on")
     assert huge.startswith("Most of the data is held out, as dev.jsonl")
+    advised = read({}, val_path="data/my_eval.jsonl")
+    assert len(advised["val"]) == 5
+    assert "my_eval.jsonl" not in {path for path, _ in advised["train"]}
 
 
 @pytest.mark.parametrize("cap", [None, 10**6])

@@ -48,18 +48,20 @@ def estimate_sae(node: "SaeNode", asked: Estimating) -> Estimate:
     check_fit(node.where, footprint, device, room)
     widths = paired_widths(config, footprint.sources)
     if (node.step, "passes") not in asked.timings:
-        company = {
+        trained_together = {
             each.key: own
             for each in node.trained_together
             if each.key in asked.stale and (own := _footprint(each, asked))
         }
         groups = passes(
-            company, devices := max(each.devices for each in node.trained_together) if node.streamed else 1, room
+            trained_together,
+            devices := max(each.devices for each in node.trained_together) if node.streamed else 1,
+            room,
         )
         asked.timings[node.step, "passes"] = {
             key: (keys[0], memory)
             for keys in groups
-            for memory in [together({k: company[k] for k in keys}, devices)]
+            for memory in [together({k: trained_together[k] for k in keys}, devices)]
             for key in keys
         }
     first_of_pass, memory = asked.timings[node.step, "passes"][node.key]
