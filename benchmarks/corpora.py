@@ -19,7 +19,7 @@ from pyarrow import parquet
 from benchmarks.measuring import Job, hardware, run_jobs, serve
 from benchmarks.rows import python_docs
 from sae_pipeline.errors import DataError
-from sae_pipeline_tests.workbench import Workbench
+from testbed.workbench import Workbench
 
 _TOKENIZER = "openai-community/gpt2"
 _DOCUMENT = 3000

@@ -24,12 +24,12 @@ from sae_pipeline.activations.batches.mixture import Mixture
 from sae_pipeline.activations.harvest import build as harvest
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.config.loading import parse_project
-from sae_pipeline.hardware import has_native_bfloat16
+from sae_pipeline.engine.hardware import has_native_bfloat16
+from sae_pipeline.engine.pipeline.runner import materialize
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store import durable
 from sae_pipeline.kernels.choice import backend_for
-from sae_pipeline.pipeline.runner import materialize
-from sae_pipeline.runtime import Runtime
 from sae_pipeline.stages import pipeline_of
-from sae_pipeline.store import durable
 
 BATCH = 4096
 
@@ -41,7 +41,7 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def builder(settings: dict[str, Any], root: Path, device: str = "cpu") -> Callable[..., None]:
-    from sae_pipeline.pipeline.devices import lease
+    from sae_pipeline.engine.pipeline.devices import lease
 
     project, log = parse_project(settings, root / "sae.yaml"), logging.getLogger(__name__)
 

@@ -33,13 +33,13 @@ from tqdm import tqdm
 
 from sae_pipeline import open_activations, open_dataset
 from sae_pipeline.config.project import Project
-from sae_pipeline.pipeline.maintenance import verify
-from sae_pipeline.pipeline.runner import run_step
-from sae_pipeline.runtime import Runtime
+from sae_pipeline.engine.pipeline.maintenance import verify
+from sae_pipeline.engine.pipeline.runner import run_step
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store.store import Store
 from sae_pipeline.stages import pipeline_of
-from sae_pipeline.store.store import Store
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 
 class FaultError(Exception):

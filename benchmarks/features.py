@@ -13,15 +13,15 @@ import torch
 
 from benchmarks import measuring
 from sae_pipeline import load_sae
+from sae_pipeline.analysis.features import schemas, tables
+from sae_pipeline.analysis.labels.cues import CueLabeller
+from sae_pipeline.analysis.labels.samples import Evidence, Label
 from sae_pipeline.config.loading import load_project, parse_project
 from sae_pipeline.config.yaml_reader import read_yaml
-from sae_pipeline.features import schemas, tables
-from sae_pipeline.labels.cues import CueLabeller
-from sae_pipeline.labels.samples import Evidence, Label
-from sae_pipeline.pipeline.runner import materialize
-from sae_pipeline.runtime import Runtime
+from sae_pipeline.engine.pipeline.runner import materialize
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store.store import Store
 from sae_pipeline.stages import pipeline_of
-from sae_pipeline.store.store import Store
 
 SIZES = (16_384, 131_072)
 

@@ -20,9 +20,9 @@ import transformers
 from benchmarks import measuring, whole_job
 from sae_pipeline import load_sae, open_activations, open_dataset
 from sae_pipeline.config.architectures import ARCHITECTURES
-from sae_pipeline.training.step import Trainer
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.workbench import Workbench
+from sae_pipeline.dictionary.training.step import Trainer
+from testbed import tiny
+from testbed.workbench import Workbench
 
 _SIZES = {"cuda": (768, 400_000), "cpu": (32, 40_000)}
 """The model's width and the checks' tokens. On a CPU, the checks only show that they themselves work."""

@@ -21,11 +21,11 @@ from sae_pipeline.activations.storage.rows import check_finite
 from sae_pipeline.activations.storage.stream import Stream
 from sae_pipeline.config.loading import parse_project
 from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.loading import load_adapter
 from sae_pipeline.models.provenance import Provenance
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 WIDTH, CONTEXT, WINDOWS, BATCH = 768, 128, 128, 4096
 """A GPU's default batch has that many windows."""

@@ -22,8 +22,8 @@ import dagster as dg
 from sae_pipeline import load_definitions
 from sae_pipeline.orchestration.assembly import local_executor_config
 from sae_pipeline.stages import pipeline_of
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 _EMPTY = """
 import dagster as dg

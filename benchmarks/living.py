@@ -13,12 +13,12 @@ import torch
 
 from benchmarks import measuring, rows, scores
 from sae_pipeline import load_sae
+from sae_pipeline.analysis.features.lineage import read_latents
 from sae_pipeline.config.loading import parse_project
-from sae_pipeline.features.lineage import read_latents
-from sae_pipeline.pipeline.runner import materialize
-from sae_pipeline.runtime import Runtime
+from sae_pipeline.engine.pipeline.runner import materialize
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.stages import pipeline_of
-from sae_pipeline.store.artifact import Artifact
 
 MODEL, FIRST_ROWS, UPDATES = "openai-community/gpt2", 425_984, 20
 CASES = ("once", "twenty", "code")

@@ -11,16 +11,16 @@ import torch
 from benchmarks import measuring
 from sae_pipeline.config.loading import parse_project
 from sae_pipeline.config.saes import SaeConfig, Training
+from sae_pipeline.dictionary.ranks import Ranks
+from sae_pipeline.dictionary.training.checkpoints import FINAL
+from sae_pipeline.dictionary.training.job import Job
+from sae_pipeline.dictionary.training.loop import train
+from sae_pipeline.dictionary.training.preparation import prepare
+from sae_pipeline.engine.pipeline.runner import materialize
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.deferred import working_copy
-from sae_pipeline.pipeline.runner import materialize
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.sae.ranks import Ranks
 from sae_pipeline.stages import pipeline_of
-from sae_pipeline.training.checkpoints import FINAL
-from sae_pipeline.training.job import Job
-from sae_pipeline.training.loop import train
-from sae_pipeline.training.preparation import prepare
 
 _SITES = {
     None: {"data": "rows/x"},

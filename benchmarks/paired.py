@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from benchmarks import measuring, rows
 from sae_pipeline import build, load_sae, open_features
-from sae_pipeline.evaluation.linear import LeastSquares
+from sae_pipeline.dictionary.least_squares import LeastSquares
 
 TRAIN_ROWS = 1 << 19
 RATES = {"signum": (2e-3, 8e-3, 3.2e-2), "adam": (5e-4, 4e-3, 1.6e-2)}

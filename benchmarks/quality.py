@@ -17,7 +17,7 @@ from benchmarks import measuring, probes, rows, scores
 from benchmarks.measuring import Job
 from sae_pipeline import load_sae
 from sae_pipeline.config.saes import Training
-from sae_pipeline.training.recipe import Recipe
+from sae_pipeline.dictionary.training.recipe import Recipe
 
 SHARED = ("topk", "batchtopk", "matryoshka", "jumprelu", "relu", "gated")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

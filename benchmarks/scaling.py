@@ -39,9 +39,9 @@ IMPORTS = {
     "datasets": ["sae_pipeline.datasets.build", "litdata", "transformers.models.auto.tokenization_auto"],
     "shards": ["sae_pipeline.activations.harvest.build", "webdataset"],
     "memmaps": ["sae_pipeline.activations.conversion"],
-    "saes": ["sae_pipeline.training.build"],
-    "evals": ["sae_pipeline.evaluation.build"],
-    "reports": ["sae_pipeline.reports.build", "transformers.models.auto.tokenization_auto"],
+    "saes": ["sae_pipeline.dictionary.training.build"],
+    "evals": ["sae_pipeline.analysis.evaluation.build"],
+    "reports": ["sae_pipeline.web.build", "transformers.models.auto.tokenization_auto"],
 }
 
 
@@ -119,8 +119,8 @@ def write_project(root: Path, case: str, size: float) -> Path:
 def build_here(file: str, *keys: str) -> None:
     """The child process. It prints the seconds that the work took."""
     from sae_pipeline.config.loading import load_project
-    from sae_pipeline.pipeline.runner import materialize
-    from sae_pipeline.runtime import Runtime
+    from sae_pipeline.engine.pipeline.runner import materialize
+    from sae_pipeline.engine.runtime import Runtime
     from sae_pipeline.stages import pipeline_of
 
     for module in IMPORTS[keys[0].partition("/")[0]]:

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import measuring
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.training.step import Trainer
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.workbench import Workbench
+from sae_pipeline.dictionary.training.step import Trainer
+from sae_pipeline.engine.runtime import Runtime
+from testbed import tiny
+from testbed.workbench import Workbench
 
 _SETTINGS = {
     "activations": {"rows": {"arrays": {"x": "rows.npy"}}},

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from benchmarks.measuring import Job, hardware, run_jobs, serve
 from benchmarks.rows import python_docs
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.workbench import Workbench
+from sae_pipeline.engine.pipeline.plan import make_plan
+from testbed import tiny
+from testbed.workbench import Workbench
 
 _MODEL = "distilbert/distilgpt2"
 _COMMAND = Path(sys.executable).with_name("sae-pipeline")
@@ -63,7 +63,7 @@ def bare(job: Job) -> Job:
     from transformers import AutoModel
 
     from sae_pipeline import open_activations, open_dataset
-    from sae_pipeline_tests.training import trainers
+    from testbed import trainers
 
     store = _opened(job).store
     ids, model = torch.cat(list(open_dataset(store / "datasets/text"))), AutoModel.from_pretrained(_MODEL)
@@ -149,7 +149,7 @@ def planning(work: Path, text: Path) -> None:
     bench.write()
     programs = {
         "Planning": "from sae_pipeline.config.loading import load_project; from sae_pipeline.stages import pipeline_of;"
-        "from sae_pipeline.pipeline.plan import make_plan; make_plan(pipeline_of(load_project('.')))",
+        "from sae_pipeline.engine.pipeline.plan import make_plan; make_plan(pipeline_of(load_project('.')))",
         "Loading the definitions": "import sae_pipeline; sae_pipeline.defs.get_repository_def().get_all_jobs()",
     }
     commands = {name: [sys.executable, "-c", program] for name, program in programs.items()}

@@ -18,9 +18,9 @@ import numpy as np
 from benchmarks import measuring
 from benchmarks.measuring import Job
 from benchmarks.rows import python_docs
-from sae_pipeline.pipeline.devices import lease
-from sae_pipeline.runtime import Runtime
-from sae_pipeline_tests.workbench import Workbench
+from sae_pipeline.engine.pipeline.devices import lease
+from sae_pipeline.engine.runtime import Runtime
+from testbed.workbench import Workbench
 
 CASES = {"layers": {"layers": [0, 1, 2, 3, 4, 5], "seeds": [0]}, "sweep": {"layers": [2], "seeds": [0, 1, 2, 3]}}
 """The sweep is of seeds, since sparsify can share a pass among no others."""

@@ -9,8 +9,7 @@ import argparse
 
 import torch
 
-from sae_pipeline import load_sae
-from sae_pipeline.inference.attach import Attached
+from sae_pipeline import Attached, load_sae
 
 NEUTRAL = "It was a quiet day, and we sat in the sun."
 

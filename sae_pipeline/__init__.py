@@ -7,35 +7,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sae_pipeline.activations.shard_loader import ShardLoader
     from sae_pipeline.activations.storage.reader import open_activations
+    from sae_pipeline.analysis.features.reader import open_features
+    from sae_pipeline.analysis.inference.attach import Attached
     from sae_pipeline.api import build, load_definitions, load_sae
+    from sae_pipeline.datasets.loaders.images import ImageLoader, PixelHead, PixelStem
+    from sae_pipeline.datasets.loaders.mixed import MixedLoader
+    from sae_pipeline.datasets.loaders.text import TextLoader
     from sae_pipeline.datasets.reader import open_dataset
+    from sae_pipeline.dictionary.base import Sae
     from sae_pipeline.errors import PipelineError
-    from sae_pipeline.features.reader import open_features
-    from sae_pipeline.loaders.images import ImageLoader, PixelHead, PixelStem
-    from sae_pipeline.loaders.mixed import MixedLoader
-    from sae_pipeline.loaders.shards import ShardLoader
-    from sae_pipeline.loaders.text import TextLoader
-    from sae_pipeline.sae.base import Sae
 
 _HOMES = {
-    "ImageLoader": "loaders.images",
-    "MixedLoader": "loaders.mixed",
+    "Attached": "analysis.inference.attach",
+    "ImageLoader": "datasets.loaders.images",
+    "MixedLoader": "datasets.loaders.mixed",
     "PipelineError": "errors",
-    "PixelHead": "loaders.images",
-    "PixelStem": "loaders.images",
-    "Sae": "sae.base",
-    "ShardLoader": "loaders.shards",
-    "TextLoader": "loaders.text",
+    "PixelHead": "datasets.loaders.images",
+    "PixelStem": "datasets.loaders.images",
+    "Sae": "dictionary.base",
+    "ShardLoader": "activations.shard_loader",
+    "TextLoader": "datasets.loaders.text",
     "build": "api",
     "defs": "definitions",
     "load_definitions": "api",
     "load_sae": "api",
     "open_activations": "activations.storage.reader",
     "open_dataset": "datasets.reader",
-    "open_features": "features.reader",
+    "open_features": "analysis.features.reader",
 }
 __all__ = [
+    "Attached",
     "ImageLoader",
     "MixedLoader",
     "PipelineError",

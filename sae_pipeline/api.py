@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,10 +15,10 @@ if TYPE_CHECKING:
     import dagster
     import torch
 
-    from sae_pipeline.features.reader import Features
-    from sae_pipeline.sae.base import Sae
-    from sae_pipeline.store.manifest import Manifest
-    from sae_pipeline.store.store import Store
+    from sae_pipeline.analysis.features.reader import Features
+    from sae_pipeline.dictionary.base import Sae
+    from sae_pipeline.engine.store.manifest import Manifest
+    from sae_pipeline.engine.store.store import Store
 
 PathLike = str | os.PathLike[str]
 
@@ -65,13 +66,14 @@ def load_sae(
     another library's does not state. `trust` has each `module:name` that it may import, beside those that the project
     file names.
     """
+    from sae_pipeline.analysis.inference.attach import attach
     from sae_pipeline.config.loading import parse_section
     from sae_pipeline.config.saes import Conventions
-    from sae_pipeline.hub_urls import HubUrl, without_file
-    from sae_pipeline.sae.checkpoint import read_sae
-    from sae_pipeline.store.artifact import Artifact
-    from sae_pipeline.store.manifest import MANIFEST
-    from sae_pipeline.torch_state import torch_defaults
+    from sae_pipeline.dictionary.formats.checkpoint import read_sae
+    from sae_pipeline.engine.hub.urls import HubUrl, without_file
+    from sae_pipeline.engine.store.artifact import Artifact
+    from sae_pipeline.engine.store.manifest import MANIFEST
+    from sae_pipeline.engine.torch_state import torch_defaults
 
     stated = {"norm_scaling_factor": norm_scaling_factor, "center_writing_weights": center_writing_weights}
     given, url = parse_section(Conventions, stated, "load_sae"), HubUrl.parse(str(path), "load_sae")
@@ -85,10 +87,10 @@ def load_sae(
     named_code += [trust] if isinstance(trust, str) else trust
     with torch_defaults():
         sae = read_sae(folder, root, given, str(path) if url else None, named_code=named_code)
-    if artifact:
-        sae._find_features = partial(_features_of, folder, artifact.manifest)
+    find_features = partial(_features_of, folder, artifact.manifest) if artifact else None
+    sae.home = replace(sae.home, find_features=find_features, attach=attach)
     if trained_with := sae.metadata.get("code"):
-        from sae_pipeline.identities import Identities
+        from sae_pipeline.engine.identities import Identities
 
         if Identities.under(root).code(name := sae.config.architecture) != trained_with:
             message = f"{name} has been edited since {path} was trained, so it may compute something else."
@@ -100,7 +102,7 @@ def _project_of(checkpoint: Path, *, is_download: bool) -> tuple[Path, list[str]
     """The folder of the checkpoint's project, or else of the current one, and the code that their files name."""
     from sae_pipeline.config.finding import find_project
     from sae_pipeline.config.loading import load_project
-    from sae_pipeline.store.store import project_root_of, store_of
+    from sae_pipeline.engine.store.store import project_root_of, store_of
 
     store = None if is_download else store_of(checkpoint)
     if store and not any(map(checkpoint.resolve().is_relative_to, _checkpoint_folders(store))):
@@ -123,9 +125,9 @@ def _checkpoint_folders(store: "Store") -> list[Path]:
 
 def _features_of(folder: Path, checkpoint: "Manifest") -> "Features | None":
     """Those of that very version, if they are built."""
-    from sae_pipeline.features.reader import open_features
-    from sae_pipeline.stages.saes import version_of
-    from sae_pipeline.store.store import store_of
+    from sae_pipeline.analysis.features.reader import open_features
+    from sae_pipeline.engine.store.store import store_of
+    from sae_pipeline.stages.saes.as_parent import version_of
 
     store, wanted = store_of(folder), version_of(checkpoint)
     versions = store.readable_versions(checkpoint.key.replace("saes/", "features/", 1)) if store else ()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 os.environ |= {"DAGSTER_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 for inherited in ("SAE_PROJECT", "DAGSTER_HOME"):
@@ -59,15 +59,13 @@ def blank_curves(request):
     """Drawing them takes as long as a small training, so only the tests of whole runs do."""
     with pytest.MonkeyPatch.context() as patch:
         if request.path.name != "test_runs.py" and request.path.parent.name != "e2e" and find_spec("matplotlib"):
-            patch.setattr(
-                "sae_pipeline.reports.pictures.draw_curves", lambda _, path: Image.new("1", (1, 1)).save(path)
-            )
+            patch.setattr("sae_pipeline.web.pictures.draw_curves", lambda _, path: Image.new("1", (1, 1)).save(path))
         yield
 
 
 @pytest.fixture
 def bench(tmp_path):
-    from sae_pipeline_tests.workbench import Workbench
+    from testbed.workbench import Workbench
 
     return Workbench(tmp_path / "project")
 
@@ -109,7 +107,7 @@ def array_bench(bench):
 
 @pytest.fixture
 def web(tmp_path, monkeypatch):
-    from sae_pipeline.datasets.files import remote
+    from sae_pipeline.engine.files import remote
     from sae_pipeline_tests.servers import served
 
     monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0)
@@ -123,7 +121,7 @@ def hub(web, tmp_path, monkeypatch):
     """`web` as the hub, with an empty cache. Every repository of `lab` holds `web.folder / web.commit`."""
     from huggingface_hub import constants
 
-    from sae_pipeline import pretrained
+    from sae_pipeline.engine.hub import pretrained
 
     template = web.url + "/{repo_id}/resolve/{revision}/{filename}"
     changes = {"ENDPOINT": web.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path / "cache")}

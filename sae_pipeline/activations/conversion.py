@@ -7,19 +7,19 @@ import numpy as np
 from sae_pipeline.activations.site_shards import SiteShards
 from sae_pipeline.activations.storage.formats import NpyFormat
 from sae_pipeline.activations.storage.memmaps import RECORD_KEYS, finish_memmap
-from sae_pipeline.runtime import Progress, Runtime
-from sae_pipeline.store import durable
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.draft import Draft
-from sae_pipeline.store.origins import Origins
-from sae_pipeline.store.segments import Collection
+from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.store import durable
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.draft import Draft
+from sae_pipeline.engine.store.origins import Origins
+from sae_pipeline.engine.store.segments import Collection
 
 
 def convert_shards(draft: Draft, shards: Artifact, site: str, roots: dict[str, Path], runtime: Runtime) -> None:
     """`roots` are the run folders of an imported set."""
     stored = SiteShards(shards, site, roots)
     table = stored.table
-    collection = Collection(draft, "", stored.facts["recipe"], NpyFormat())
+    collection = Collection(draft, "", stored.facts.recipe, NpyFormat())
     lacking = np.flatnonzero(collection.lacks(table))
     computed = int(table["count"][lacking].sum())
     progress = Progress(runtime.log, f"Converting {draft.key}", computed, "rows")

@@ -4,19 +4,20 @@ from pathlib import Path
 
 import numpy as np
 
+from sae_pipeline.activations.details import SetDetails
 from sae_pipeline.activations.storage.formats import TarFormat
 from sae_pipeline.activations.storage.rows import Rows
 from sae_pipeline.config.paths import labelled_paths
+from sae_pipeline.engine.store import units
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.segments import load_table, segment_paths
 from sae_pipeline.errors import ConfigError, StoreError, suggest
-from sae_pipeline.store import units
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.segments import load_table, segment_paths
 
 
 class SiteShards:
     def __init__(self, shards: Artifact, site: str, roots: dict[str, Path]) -> None:
         """`roots` are the run folders of an imported set."""
-        sites = shards.expect("shards").details["sites"]
+        sites = SetDetails.of(shards.expect("shards")).sites
         if site not in sites:
             raise ConfigError(f"{shards.manifest.key} has no site {site!r}. {suggest(site, sites)}")
         if not shards.manifest.config.get("keep_shards", True):
@@ -32,13 +33,13 @@ class SiteShards:
 
     def record_keys(self) -> units.Ids:
         """For each unit of imported tars."""
-        by_module = "module" in self.facts["source"]["site"]
+        by_module = "module" in self.facts.source["site"]
         return np.array([record.key(by_module) for record in self._records], units.ID)
 
     def read(self, unit: int) -> Rows:
         if self._records:
-            axis = self.facts["source"]["site"].get("channel_axis")
-            return self._records[unit].load(self._roots, axis, self.facts["dtype"])
+            axis = self.facts.source["site"].get("channel_axis")
+            return self._records[unit].load(self._roots, axis, self.facts.dtype)
         entry = self.table[unit]
         if (segment := int(entry["segment"])) not in self._paths:
             self._paths[segment] = segment_paths(self._shards, self._site, segment, deep=True)
@@ -46,4 +47,4 @@ class SiteShards:
 
 
 def recorded_roots(shards: Artifact, project_root: Path) -> dict[str, Path]:
-    return labelled_paths(project_root, shards.details.get("folders", []))
+    return labelled_paths(project_root, SetDetails.of(shards).folders or [])

@@ -12,8 +12,8 @@ from sae_pipeline.cli.checkpoints import compare, encode, export, publish
 from sae_pipeline.cli.one_line import diff, train
 from sae_pipeline.cli.upkeep import gc, verify
 from sae_pipeline.cli.versions import keep, restore, status
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import PipelineError
-from sae_pipeline.runtime import Runtime
 
 app = typer.Typer(help="From raw folders to trained sparse autoencoders.", no_args_is_help=True, add_completion=False)
 _COMMANDS_BY_PURPOSE: dict[str, list[Callable[..., None]]] = {

@@ -12,10 +12,10 @@ from sae_pipeline.cli.options import Device, ProjectFile
 from sae_pipeline.cli.results import print_results
 from sae_pipeline.config.finding import current_project, demo_project, existing_project
 from sae_pipeline.config.project import Project
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store.store import Store
 from sae_pipeline.errors import ConfigError, PipelineError, suggest
-from sae_pipeline.runtime import Runtime
 from sae_pipeline.stages import pipeline_of
-from sae_pipeline.store.store import Store
 
 Kind = StrEnum("Kind", ["text", "images"])
 
@@ -28,7 +28,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
         (folder / "data" / name).mkdir(parents=True, exist_ok=True)
     for name in ("sae.yaml", "workspace.yaml"):
         if not (folder / name).exists():
-            shutil.copyfile(Path(__file__).parents[1] / "starter" / name, folder / name)
+            shutil.copyfile(Path(__file__).parent / "starter" / name, folder / name)
     print(f"Wrote {folder / 'sae.yaml'}. Put text files in {folder / 'data' / 'text'}, then from {folder} run one of:")
     print("  sae-pipeline build\n  dagster dev\n  dagster asset materialize --select '*' -m sae_pipeline")
 
@@ -71,9 +71,9 @@ def plan(
 
 def print_plan(project: Project, device: str, measure: bool = False, shorten: bool = False) -> bool:
     """Returns whether there is anything to do."""
-    from sae_pipeline.pipeline.disk import check_disk
-    from sae_pipeline.pipeline.plan import make_plan
-    from sae_pipeline.pipeline.printout import plan_lines
+    from sae_pipeline.engine.pipeline.disk import check_disk
+    from sae_pipeline.engine.pipeline.plan import make_plan
+    from sae_pipeline.engine.pipeline.printout import plan_lines
 
     found = make_plan(pipeline_of(project))
     estimates = found.estimates(device, measure=measure)
@@ -91,7 +91,7 @@ def submit(
     device: Device = "auto",
 ) -> None:
     """Run `build` as a Slurm job, which writes checkpoints and requeues when it is pre-empted or runs out of time."""
-    from sae_pipeline import slurm
+    from sae_pipeline.orchestration import slurm
 
     job = slurm.submit(current_project(project), select, device)
     print(f"Submitted job {job.job_id}. Its log will be {job.paths.stdout}")
@@ -128,10 +128,10 @@ def join(
     device: Device = "auto",
 ) -> None:
     """Add this machine's devices to an SAE that trains on several machines."""
-    from sae_pipeline.pipeline.devices import lease
-    from sae_pipeline.store.durable import read_json
-    from sae_pipeline.training.job import Job
-    from sae_pipeline.training.launch import JOB, run_ranks
+    from sae_pipeline.dictionary.training.job import Job
+    from sae_pipeline.dictionary.training.launch import JOB, run_ranks
+    from sae_pipeline.engine.pipeline.devices import lease
+    from sae_pipeline.engine.store.durable import read_json
 
     loaded, runtime = existing_project(project), Runtime()
     if name not in loaded.saes:

@@ -11,16 +11,18 @@ from sae_pipeline.cli.names import is_checkpoint, memmap_of, named, own_data, se
 from sae_pipeline.cli.options import Device, ProjectFile
 from sae_pipeline.config.finding import existing_project
 from sae_pipeline.config.project import Project
+from sae_pipeline.dictionary.details import Trained
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.details import Measured
+from sae_pipeline.engine.store.durable import read_json
+from sae_pipeline.engine.store.manifest import MANIFEST
+from sae_pipeline.engine.store.store import store_of
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.stages.saes import version_of
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.durable import read_json
-from sae_pipeline.store.manifest import MANIFEST
-from sae_pipeline.store.store import store_of
+from sae_pipeline.stages.saes.as_parent import version_of
 
 if TYPE_CHECKING:
-    from sae_pipeline.exports.hub import Upload
+    from sae_pipeline.analysis.exports.hub import Upload
 
 Checkpoint = Annotated[str, typer.Argument(help="An SAE's name, a checkpoint's folder, or an hf:// URL.")]
 ExportFormat = StrEnum("ExportFormat", ["sparsify", "saelens", "site", "circuit-tracer"])
@@ -36,18 +38,18 @@ def export(
 ) -> None:
     """Write a checkpoint for another library, or a report as one folder that works anywhere."""
     if form == ExportFormat.site:
-        from sae_pipeline.exports.sites import export_site
+        from sae_pipeline.analysis.exports.sites import export_site
 
         export_site(Path(named(checkpoint, "reports", project)), output)
         print(output / "index.html")
     elif form == "circuit-tracer":
-        from sae_pipeline.exports.circuit_tracer import export_set
+        from sae_pipeline.analysis.exports.circuit_tracer import export_set
 
         locations = several(checkpoint, project)
         model = export_set(list(locations), lambda name: api.load_sae(locations[name]), output)
         print(f"{output}\nIn circuit-tracer: ReplacementModel.from_pretrained({model!r}, {str(output.absolute())!r})")
     else:
-        from sae_pipeline.exports.checkpoints import export_checkpoint
+        from sae_pipeline.analysis.exports.checkpoints import export_checkpoint
 
         if limit := export_checkpoint(api.load_sae(named(checkpoint, "saes", project)), output, form):
             Runtime().log.warning(limit)
@@ -67,14 +69,14 @@ def encode(
 ) -> None:
     """Write the codes of every row of a data set."""
     from sae_pipeline.activations.storage.paired import open_rows, widths_of
-    from sae_pipeline.exports.codes import write_msae, write_sparse
-    from sae_pipeline.pipeline.devices import candidates
+    from sae_pipeline.analysis.exports.codes import write_msae, write_sparse
+    from sae_pipeline.engine.pipeline.devices import candidates
 
     rows = open_rows([Artifact(each) for each in (memmaps, *(beside or ()))], None if split == Split.all else split)
     if rows.stream and split != Split.val:
         Runtime().log.warning(f"{memmaps} has `cache: false`, so only a sample of its training rows is encoded.")
     sae = api.load_sae(named(checkpoint, "saes", None), next(iter(candidates(device))))
-    if (beside or sae.wiring.is_crosscoder) and widths_of(rows) != sae.wiring.widths:
+    if (beside or len(sae.wiring.read_sites) > 1) and widths_of(rows) != sae.wiring.widths:
         raise ConfigError(
             f"{checkpoint} is {sae.wiring}. Give the first source's rows, and each further one's with --beside."
         )
@@ -92,11 +94,11 @@ def compare(
     device: Device = "auto",
 ) -> None:
     """Write one page for two SAEs of one site: their metrics on the same rows, and their matched features."""
+    from sae_pipeline.analysis.evaluation.sources import Source
     from sae_pipeline.config.loading import parse_section
     from sae_pipeline.config.saes import SaeConfig
-    from sae_pipeline.evaluation.sources import Source
-    from sae_pipeline.pipeline.devices import candidates
-    from sae_pipeline.reports.pair import RECORD, Side, build_pair_page
+    from sae_pipeline.engine.pipeline.devices import candidates
+    from sae_pipeline.web.pair import RECORD, Side, build_pair_page
 
     out = out or Path(f"compare-{Path(a).name}-{Path(b).name}")
     if out.exists() and not (out / RECORD).exists() and (not out.is_dir() or any(out.iterdir())):
@@ -104,15 +106,17 @@ def compare(
     locations, sides = [named(each, "saes", project) for each in (a, b)], []
     for name, location in zip((a, b), locations, strict=True):
         sae = api.load_sae(location, next(iter(candidates(device))))
-        features = sae._find_features and sae._find_features()
+        features = sae.home.features()
         sides.append(Side(name, sae, features.table["label"].to_pylist() if features else None))
     wiring = sides[0].sae.wiring
-    given = data and (data.split(",") if wiring.widths[1:] else [data])
+    given = data and (data.split(",") if wiring.is_paired else [data])
     memmaps, traces = zip(
         *(memmap_of(each, project) for each in given or own_data(locations, [side.sae for side in sides])), strict=True
     )
     first, *partners = sites = [memmap.manifest.key.removeprefix("memmaps/") for memmap in memmaps]
-    pairing = {} if not partners else {"target": partners[0]} if wiring.is_transcoder else {"crosscode": sites}
+    pairing: dict[str, str | list[str]] = {}
+    if partners:
+        pairing = {"crosscode": sites} if wiring.reconstructs else {"target": partners[0]}
     config = parse_section(SaeConfig, {"data": first, **pairing}, "--data")
     source = Source.of(memmaps, config)
     traced = (
@@ -137,7 +141,7 @@ def publish(
     project: ProjectFile = None,
 ) -> None:
     """Upload an SAE to the hub with a card, for `load_sae` and SAELens. It is private unless you say otherwise."""
-    from sae_pipeline.exports import hub
+    from sae_pipeline.analysis.exports import hub
 
     if Path(name).name == name and not is_checkpoint(name):
         loaded = existing_project(project)
@@ -148,19 +152,19 @@ def publish(
 
 
 def _upload(location: str, project: Project | None, examples: bool) -> "Upload":
-    from sae_pipeline.evaluation.build import METRICS
-    from sae_pipeline.exports.hub import Upload
+    from sae_pipeline.analysis.evaluation.build import METRICS
+    from sae_pipeline.analysis.exports.hub import Upload
     from sae_pipeline.models.provenance import provenances
 
     sae, folder = api.load_sae(location), Path(location).expanduser()
-    features = sae._find_features() if examples and sae._find_features else None
+    features = sae.home.features() if examples else None
     if examples and not features:
         raise ConfigError(f"The features of {location} are not built. Build the project, or leave out --examples.")
     if not (folder / MANIFEST).exists():
         return Upload(folder.resolve().name, sae, {}, 0, {}, None)
     manifest, store = Artifact(folder).manifest, store_of(folder)
-    name, details = manifest.key.removeprefix("saes/"), manifest.details
-    metrics, data = details["metrics"] | {"split": "val" if manifest.counts["val"] else "train"}, {}
+    name = manifest.key.removeprefix("saes/")
+    metrics, data = Measured.of(manifest).metrics | {"split": "val" if manifest.counts["val"] else "train"}, {}
     for each in store.readable_versions(f"evals/{name}") if store else ():
         if each.manifest.inputs[manifest.key] == version_of(manifest):
             metrics = read_json(each.checked(METRICS))
@@ -169,4 +173,4 @@ def _upload(location: str, project: Project | None, examples: bool) -> "Upload":
         dataset = project and project.datasets.get(provenance.dataset)
         if dataset and isinstance(dataset.path, str) and dataset.path.startswith("hf://"):
             data[source] = dataset.path
-    return Upload(name, sae, metrics, details["training"]["rows"], data, features)
+    return Upload(name, sae, metrics, Trained.of(manifest).training.rows, data, features)

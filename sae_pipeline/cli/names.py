@@ -4,18 +4,19 @@ import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sae_pipeline.activations.details import MemmapDetails
 from sae_pipeline.config.finding import existing_project
+from sae_pipeline.engine.hub.urls import CHECKPOINT_FILES
+from sae_pipeline.engine.identities import Identities
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.manifest import MANIFEST
+from sae_pipeline.engine.store.store import Store, project_root_of, store_of
 from sae_pipeline.errors import ConfigError, StoreError, suggest
-from sae_pipeline.hub_urls import CHECKPOINT_FILES
-from sae_pipeline.identities import Identities
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.manifest import MANIFEST
-from sae_pipeline.store.store import Store, project_root_of, store_of
 
 if TYPE_CHECKING:
-    from sae_pipeline.evaluation.tracing import TracedRows
-    from sae_pipeline.sae.base import Sae
+    from sae_pipeline.analysis.evaluation.tracing import TracedRows
+    from sae_pipeline.dictionary.base import Sae
 
 
 def is_checkpoint(given: str) -> bool:
@@ -61,7 +62,7 @@ def own_data(locations: list[str], saes: "list[Sae]") -> list[str]:
 
 def memmap_of(data: str, project: Path | None) -> "tuple[Artifact, TracedRows | None]":
     """With the way back to its model, if its project still has that."""
-    from sae_pipeline.evaluation.tracing import trace_rows
+    from sae_pipeline.analysis.evaluation.tracing import trace_rows
 
     if Path(data, MANIFEST).exists():
         memmap = Artifact(data).expect("memmaps")
@@ -73,11 +74,11 @@ def memmap_of(data: str, project: Path | None) -> "tuple[Artifact, TracedRows | 
         ):
             raise ConfigError(f"--data: {loaded.file} has no site {data!r}. {suggest(data, sites)}")
         memmap = Store(loaded.store_path).require(f"memmaps/{data}")
-    if memmap.details["source"]["kind"] == "imported":
+    if MemmapDetails.of(memmap).source["kind"] == "imported":
         return memmap, None
     try:
         loaded = existing_project(project)
-        store, name = Store(loaded.store_path), memmap.details["source"]["dataset"]
+        store, name = Store(loaded.store_path), MemmapDetails.of(memmap).source["dataset"]
         datasets = {name: (loaded.datasets[name], store.require(f"datasets/{name}"))}
         identities = Identities(loaded.root, store, read_only=True, most_read=None)
         return memmap, trace_rows(memmap, loaded.activations[memmap.manifest.key.split("/")[1]], datasets, identities)

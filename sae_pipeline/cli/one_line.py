@@ -13,7 +13,7 @@ from sae_pipeline.config.finding import current_project
 from sae_pipeline.stages import pipeline_of
 
 if TYPE_CHECKING:
-    from sae_pipeline.quickstart.request import Request
+    from sae_pipeline.cli.quickstart.request import Request
 
 Model = Annotated[str, typer.Argument(help="A hub name or a folder.")]
 Data = Annotated[str, typer.Argument(help="Text, chat or images: a folder, a file, a glob or a URL.")]
@@ -51,7 +51,7 @@ def train(
     dtype: Dtype = None,
 ) -> None:
     """Train SAEs on a model's residual stream, or transcoders on its MLPs. Run it again to resume."""
-    from sae_pipeline.quickstart.request import Request
+    from sae_pipeline.cli.quickstart.request import Request
 
     options = (layers, max_tokens, max_items, context, latents, k, cache, architecture)
     _write_and_build(
@@ -76,14 +76,14 @@ def diff(
     dtype: Dtype = None,
 ) -> None:
     """Find the features that only one of two models has, with a crosscoder. Run it again to resume."""
-    from sae_pipeline.quickstart.request import Request
+    from sae_pipeline.cli.quickstart.request import Request
 
     options = (layers, max_tokens, max_items, context, latents, k, cache)
     _write_and_build(Request(base, data, *options, tuned=tuned, precision=precision, dtype=dtype), out, device)
 
 
 def _write_and_build(request: "Request", out: Path | None, device: str) -> None:
-    from sae_pipeline.quickstart.writing import write_project
+    from sae_pipeline.cli.quickstart.writing import write_project
 
     project = current_project(write_project(request, out or request.default_folder(), device, print))
     if print_plan(project, device, shorten=True):

@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
+from sae_pipeline.analysis.details import CrosscoderDetails
 from sae_pipeline.config.project import Project
-from sae_pipeline.store.store import Store
+from sae_pipeline.dictionary.details import SaeHistory
+from sae_pipeline.engine.store.details import Measured
+from sae_pipeline.engine.store.store import Store
 
 
 def print_results(project: Project, built: dict[str, Path]) -> None:
     store = Store(project.store_path)
     for name in (name for name in project.saes if f"saes/{name}" in built):
         sae = store.require(f"saes/{name}")
-        metrics = (store.require(f"evals/{name}") if f"evals/{name}" in built else sae).details["metrics"]
+        metrics = Measured.of(store.require(f"evals/{name}") if f"evals/{name}" in built else sae).metrics
         baseline = (
             f"linear map {metrics['linear_fvu']:.3f}" if "linear_fvu" in metrics else f"PCA {metrics['pca_fvu']:.3f}"
         )
@@ -19,17 +22,18 @@ def print_results(project: Project, built: dict[str, Path]) -> None:
         if abs((typical := metrics.get("fvu_typical", fvu)) - fvu) > 0.1 * fvu:
             print(f"  without outlier rows, FVU is {typical:.3f}")
         if project.saes[name].crosscode and f"features/{name}" in built:
-            details = store.require(f"features/{name}").details
-            own = ", ".join(f"{count:,} only in {site}" for site, count in details["own_features"].items())
-            print(f"  features: {own}; latent scaling refutes {details['artefacts']:,} more")
-        if changes := sae.details.get("changes"):
+            details = CrosscoderDetails.of(store.require(f"features/{name}"))
+            own = ", ".join(f"{count:,} only in {site}" for site, count in details.own_features.items())
+            print(f"  features: {own}; latent scaling refutes {details.artefacts:,} more")
+        if changes := SaeHistory.of(sae).changes:
             counts = (f"{count:,} {what}" for what, count in changes.items() if count and what != "shifted")
             print(f"  since the version before: {', '.join(counts)}")
         print(f"  checkpoint: {built[f'saes/{name}']}")
         if report := built.get(f"reports/{name}"):
             print(f"  report:     {report / 'index.html'}")
     for name in project.sweeps:
-        if f"evals/{name}" in built and "ce_spliced" in (metrics := store.require(f"evals/{name}").details["metrics"]):
+        metrics = Measured.of(store.require(f"evals/{name}")).metrics if f"evals/{name}" in built else {}
+        if "ce_spliced" in metrics:
             before, after = metrics["ce_clean"], metrics["ce_spliced"]
             print(
                 f"\n{name}: with every layer's transcoder in place, cross-entropy goes from {before:.2f} to {after:.2f}"

@@ -6,14 +6,14 @@ import typer
 
 from sae_pipeline.cli.options import ProjectFile
 from sae_pipeline.config.finding import existing_project
+from sae_pipeline.engine.runtime import Runtime, format_bytes
 from sae_pipeline.errors import StoreError
-from sae_pipeline.runtime import Runtime, format_bytes
 from sae_pipeline.stages import pipeline_of
 
 
 def verify(project: ProjectFile = None) -> None:
     """Check every stored byte. The next build repairs what this finds."""
-    from sae_pipeline.pipeline import maintenance
+    from sae_pipeline.engine.pipeline import maintenance
 
     loaded = existing_project(project)
     if not loaded.store_path.is_dir():
@@ -30,7 +30,7 @@ def gc(
     checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Also remove SAEs that left the project.")] = False,
 ) -> None:
     """Free what nothing refers to. Raw and imported data are never touched."""
-    from sae_pipeline.pipeline.maintenance import collect_garbage
+    from sae_pipeline.engine.pipeline.maintenance import collect_garbage
 
     garbage = collect_garbage(pipeline_of(existing_project(project)), dry_run=dry_run, checkpoints=checkpoints)
     print(

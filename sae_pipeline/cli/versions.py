@@ -7,16 +7,16 @@ import typer
 
 from sae_pipeline.cli.options import ProjectFile
 from sae_pipeline.config.finding import existing_project
+from sae_pipeline.dictionary.training.records import has_rows_made_alike
+from sae_pipeline.engine.pipeline.graph import Pipeline
+from sae_pipeline.engine.pipeline.maintenance import disk_use, stored_keys
+from sae_pipeline.engine.pipeline.plan import make_plan
+from sae_pipeline.engine.runtime import Runtime, format_bytes
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.retention import is_kept, set_kept
 from sae_pipeline.errors import ConfigError, suggest
-from sae_pipeline.pipeline.graph import Pipeline
-from sae_pipeline.pipeline.maintenance import disk_use, stored_keys
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline.runtime import Runtime, format_bytes
 from sae_pipeline.stages import pipeline_of
-from sae_pipeline.stages.sae_versions import Version, restore_version, rows_of, versions_of
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.retention import is_kept, set_kept
-from sae_pipeline.training.records import has_rows_made_alike
+from sae_pipeline.stages.saes.versions import Version, restore_version, rows_of, versions_of
 
 _ALWAYS_SHOWN = ("architecture", "latents", "k")
 VersionName = Annotated[str | None, typer.Option("--version", help="As `sae-pipeline status` lists it.")]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from sae_pipeline import user_code
+from sae_pipeline.config import user_code
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.fields import (
     Axis,

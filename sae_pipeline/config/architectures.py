@@ -67,13 +67,13 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
-    "batchtopk": Architecture("sae_pipeline.sae.batchtopk:BatchTopK", DropoutSettings),
-    "gated": Architecture("sae_pipeline.sae.gated:Gated", PenaltySettings),
-    "jumprelu": Architecture("sae_pipeline.sae.jumprelu:JumpReLU", JumpReLUSettings),
-    "matryoshka": Architecture("sae_pipeline.sae.matryoshka:Matryoshka", MatryoshkaSettings),
-    "nested_topk": Architecture("sae_pipeline.sae.nested_topk:NestedTopK", NestedTopKSettings),
-    "relu": Architecture("sae_pipeline.sae.relu:ReLU", PenaltySettings),
-    "topk": Architecture("sae_pipeline.sae.topk:TopK", DropoutSettings),
+    "batchtopk": Architecture("sae_pipeline.dictionary.architectures.batchtopk:BatchTopK", DropoutSettings),
+    "gated": Architecture("sae_pipeline.dictionary.architectures.gated:Gated", PenaltySettings),
+    "jumprelu": Architecture("sae_pipeline.dictionary.architectures.jumprelu:JumpReLU", JumpReLUSettings),
+    "matryoshka": Architecture("sae_pipeline.dictionary.architectures.matryoshka:Matryoshka", MatryoshkaSettings),
+    "nested_topk": Architecture("sae_pipeline.dictionary.architectures.nested_topk:NestedTopK", NestedTopKSettings),
+    "relu": Architecture("sae_pipeline.dictionary.architectures.relu:ReLU", PenaltySettings),
+    "topk": Architecture("sae_pipeline.dictionary.architectures.topk:TopK", DropoutSettings),
 }
 
 

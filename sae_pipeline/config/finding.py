@@ -11,7 +11,7 @@ from sae_pipeline.config.yaml_reader import read_yaml
 from sae_pipeline.errors import ConfigError
 
 DEMO_FOLDER = "sae-demo"
-_PACKAGED_DEMO = Path(__file__).parents[1] / "demo" / "sae.yaml"
+_PACKAGED_DEMO = Path(__file__).parent / "demo" / "sae.yaml"
 
 
 def find_project() -> Path | None:

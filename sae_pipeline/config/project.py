@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import JsonValue, field_validator
 
-from sae_pipeline import user_code
+from sae_pipeline.config import user_code
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.fields import Count, NonNegative, Positive, Section, Text

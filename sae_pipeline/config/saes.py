@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from sae_pipeline import user_code
+from sae_pipeline.config import user_code
 from sae_pipeline.config.activations import Precision
 from sae_pipeline.config.architectures import ARCHITECTURES, settings_classes
 from sae_pipeline.config.fields import Count, NonNegative, Number, OneOrMany, Positive, Section, Share, Text, Whole

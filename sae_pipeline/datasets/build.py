@@ -1,12 +1,12 @@
 """Building `datasets/<name>`."""
 
 from functools import partial
+from typing import Any
 
 from sae_pipeline.config.datasets import RULES_INPUT, Dataset
 from sae_pipeline.datasets.caps import ORDER_FILE, pool
 from sae_pipeline.datasets.chunks import MAX_CHUNK_BYTES, ChunkFormat, write_indexes
-from sae_pipeline.datasets.files.raw_file import RawFolder
-from sae_pipeline.datasets.files.scan import Scanner
+from sae_pipeline.datasets.details import DatasetDetails, TokenCount, TokenFormat
 from sae_pipeline.datasets.found import FoundUnits
 from sae_pipeline.datasets.ingest import Ingest
 from sae_pipeline.datasets.modalities import MODALITIES
@@ -14,15 +14,17 @@ from sae_pipeline.datasets.readings import OCCURRENCES, READINGS, earlier_readin
 from sae_pipeline.datasets.rounds import read_up_to
 from sae_pipeline.datasets.splits import Splits
 from sae_pipeline.datasets.unreadable import report_losses
-from sae_pipeline.pretrained import Pretrained
-from sae_pipeline.runtime import Progress, Runtime
-from sae_pipeline.store import durable, units
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.digests import fingerprint
-from sae_pipeline.store.draft import Draft
-from sae_pipeline.store.listing import read_listing
-from sae_pipeline.store.manifest import WANTED
-from sae_pipeline.store.segments import Collection
+from sae_pipeline.engine.files.details import FilesDetails
+from sae_pipeline.engine.files.raw_file import RawFolder
+from sae_pipeline.engine.files.scan import Scanner
+from sae_pipeline.engine.hub.pretrained import Pretrained
+from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.store import durable, units
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.digests import fingerprint
+from sae_pipeline.engine.store.draft import Draft
+from sae_pipeline.engine.store.listing import read_listing
+from sae_pipeline.engine.store.segments import Collection
 
 _READING_KEYS = {"encoding", "text_field"}
 _LATER_READING_KEYS = {"messages_field", "image_field", "label_field"}
@@ -40,8 +42,8 @@ def build_dataset(
     """`needed` is how many tokens the sets that read it can use."""
     manifest, name, modality = draft.manifest, draft.key.partition("/")[2], MODALITIES[config.kind]
     sizes = sorted(set(config.image_sizes()))
-    made_by = [manifest.inputs["stage"], manifest.inputs.get("tokenizer")]
-    made_by += [config.model_dump(include={"kind", "context", "resize"})]  # type: ignore[list-item]
+    made_by: list[Any] = [manifest.inputs["stage"], manifest.inputs.get("tokenizer")]
+    made_by += [config.model_dump(include={"kind", "context", "resize"})]
     made_by += [modality.version]
     made_by += [manifest.inputs[key] for key in ("chat template",) if key in manifest.inputs]
     decoder = modality.decoder(config, tokenizer, runtime.workers)
@@ -55,7 +57,7 @@ def build_dataset(
     )
     collection = Collection(draft, "", producer, ChunkFormat(partial(modality.parse, sizes=sizes)), MAX_CHUNK_BYTES)
     stored_before, previous = collection.available()["id"], draft.reusable(OCCURRENCES, READINGS)
-    if previous and previous.details["reading_recipe"] != reading_producer:
+    if previous and DatasetDetails.of(previous).reading_recipe != reading_producer:
         previous = None
 
     listing, folder = list(read_listing(files)), RawFolder(scanner)
@@ -64,11 +66,11 @@ def build_dataset(
         runtime.log.info(f"{name}: holding out {splits.published.describe()}, as the data was published")
     ingest, cap = Ingest(decoder, modality, collection, splits), config.cap or needed
     if cap:
-        progress = Progress(runtime.log, f"Reading {name}", cap, "tokens" if modality.has_tokens else "items")
+        progress = Progress(runtime.log, f"Reading {name}", cap, modality.counted)
         readings = read_up_to(cap, ingest, folder, listing, progress)
     else:
         known = {reading.content: reading for reading in earlier_readings(previous)} if previous else {}
-        progress, readings = Progress(runtime.log, f"Reading {name}", files.details["raw_bytes"], "bytes"), []
+        progress, readings = Progress(runtime.log, f"Reading {name}", FilesDetails.of(files).raw_bytes, "bytes"), []
         for reading in ingest.read_all(folder, listing, known, progress):
             readings.append(reading)
             if config.on_bad_file == "error" and (
@@ -98,28 +100,32 @@ def build_dataset(
     computed = int(table["count"][units.find(stored_before, table["id"]) < 0].sum())
     manifest.work = {"computed": computed, "reused": sum(manifest.counts.values()) - computed}
     manifest.parts = {str(size): fingerprint(made_by, size) for size in sizes} or {"items": producer}
-    facts = {key: fact for key, fact in previous.details.items() if key != WANTED} if previous else decoder.details()
+    if tokenizer:  # the earlier version's record saves loading it
+        token_format = TokenFormat.of(previous) if previous else decoder.token_format()
+        token_format.add_to(manifest)
     context = config.positions_per_item() or 0
     at_limit = collection.read(table["id"][(found.order["size"] == context) & (table["count"] == 1)])
     summary, warnings = modality.summary((items[0] for items in at_limit), context)
     manifest.warnings += warnings
-    manifest.details = facts | summary
-    manifest.details |= {
-        "reading_recipe": reading_producer,
-        "files": sum(reading.is_opened for reading in readings) - len(manifest.skipped),
-        "units": len(table),
-        "duplicates": len(found.occurrences) - len(table),
-        "bad_records": bad_records,
-        "records": sum(reading.notes.records for reading in readings),
-        "empty_records": sum(reading.notes.empty_records for reading in readings),
-        "val_share": float(table["split"].mean()) if splits.by_file else config.val_fraction,
-        "split_by_file": splits.by_file,
-        "share_of_cap": splits.share_of_cap,
-    }
+    summary.add_to(manifest)
+    tokens = int(found.order["size"].sum())
+    is_partial = bool(needed and tokens >= needed)
+    DatasetDetails(
+        reading_recipe=reading_producer,
+        files=sum(reading.is_opened for reading in readings) - len(manifest.skipped),
+        units=len(table),
+        duplicates=len(found.occurrences) - len(table),
+        bad_records=bad_records,
+        records=sum(reading.notes.records for reading in readings),
+        empty_records=sum(reading.notes.empty_records for reading in readings),
+        val_share=float(table["split"].mean()) if splits.by_file else config.val_fraction,
+        split_by_file=splits.by_file,
+        share_of_cap=splits.share_of_cap,
+        is_partial=is_partial,
+    ).add_to(manifest)
     if tokenizer:
-        manifest.details |= {"tokenizer": tokenizer.name, "tokens": int(found.order["size"].sum())}
-    manifest.details["is_partial"] = bool(needed and manifest.details["tokens"] >= needed)
-    if manifest.details["is_partial"]:
-        runtime.log.info(f"Read only {manifest.details['tokens']:,} tokens of {name}, which is enough for `max_rows`")
+        TokenCount(tokenizer=tokenizer.name, tokens=tokens).add_to(manifest)
+    if is_partial:
+        runtime.log.info(f"Read only {tokens:,} tokens of {name}, which is enough for `max_rows`")
     if unread := [file.digest for file, reading in pairs if reading.try_again]:
         manifest.mark_incomplete(unread)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from sae_pipeline.store.units import TRAIN, VAL, Table
+from sae_pipeline.engine.store.units import TRAIN, VAL, Table
 
 ORDER_FILE = "order.npy"
 ORDER = np.dtype([("rank", "<i8"), ("size", "<i8")])

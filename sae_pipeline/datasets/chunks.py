@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sae_pipeline.engine.store.segments import SegmentFormat, SegmentWriter
+from sae_pipeline.engine.store.units import SPLITS, Table, starts
 from sae_pipeline.errors import StoreError
-from sae_pipeline.store.segments import SegmentFormat, SegmentWriter
-from sae_pipeline.store.units import SPLITS, Table, starts
 
 MAX_CHUNK_BYTES = 16 << 20
 """litdata holds a whole chunk in memory while it writes."""

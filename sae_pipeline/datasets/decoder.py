@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sae_pipeline.datasets.chunks import Item
-from sae_pipeline.datasets.files.raw_file import RawFile
+from sae_pipeline.datasets.details import TokenFormat
+from sae_pipeline.engine.files.raw_file import RawFile
 from sae_pipeline.errors import first_line
 
 _HOPELESS = 1000
@@ -98,6 +99,6 @@ class Decoder(ABC):
         """What decides its items beside the settings and the tokenizer's files."""
         return []
 
-    def details(self) -> dict[str, Any]:
-        """Facts for the manifest that follow from the settings alone."""
-        return {}
+    def token_format(self) -> TokenFormat:
+        """Of a decoder whose items are tokens."""
+        raise NotImplementedError

@@ -7,11 +7,11 @@ from sae_pipeline.datasets.caps import ORDER, capped_counts
 from sae_pipeline.datasets.ingest import Ingest
 from sae_pipeline.datasets.readings import OCCURRENCE, Reading, write_readings
 from sae_pipeline.datasets.rounds import ranks
-from sae_pipeline.store import units
-from sae_pipeline.store.draft import Draft
-from sae_pipeline.store.listing import ListedFile
-from sae_pipeline.store.origins import ORIGIN, write_origins
-from sae_pipeline.store.units import Table
+from sae_pipeline.engine.store import units
+from sae_pipeline.engine.store.draft import Draft
+from sae_pipeline.engine.store.listing import ListedFile
+from sae_pipeline.engine.store.origins import ORIGIN, write_origins
+from sae_pipeline.engine.store.units import Table
 
 
 class FoundUnits:

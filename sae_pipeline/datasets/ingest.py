@@ -9,15 +9,15 @@ import numpy as np
 from sae_pipeline.config.suffixes import RECORDS
 from sae_pipeline.datasets.chunks import Item, unit_sizes
 from sae_pipeline.datasets.decoder import BadFileError, Decoder, Piece, bad_file
-from sae_pipeline.datasets.files.raw_file import RawFile, RawFolder
 from sae_pipeline.datasets.modality import Modality
 from sae_pipeline.datasets.readings import Reading
 from sae_pipeline.datasets.splits import Splits
 from sae_pipeline.datasets.spreading import Spreading
-from sae_pipeline.runtime import Progress
-from sae_pipeline.store import units
-from sae_pipeline.store.listing import ListedFile
-from sae_pipeline.store.segments import Collection
+from sae_pipeline.engine.files.raw_file import RawFile, RawFolder
+from sae_pipeline.engine.runtime import Progress
+from sae_pipeline.engine.store import units
+from sae_pipeline.engine.store.listing import ListedFile
+from sae_pipeline.engine.store.segments import Collection
 
 
 class Ingest:

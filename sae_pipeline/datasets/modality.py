@@ -11,7 +11,9 @@ from torch import Tensor
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.datasets.chunks import Item
 from sae_pipeline.datasets.decoder import Decoder
-from sae_pipeline.pretrained import Pretrained
+from sae_pipeline.engine.hub.pretrained import Pretrained
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.details import Details
 
 
 class InputSpec(Protocol):
@@ -33,6 +35,14 @@ class Modality(ABC):
     has_tokens = False
     """An item is a sequence of token ids, and a position is a token."""
     has_pictures = False
+    noun = "texts"
+    """What its items are called in metrics."""
+    counted = "items"
+    """What a cap counts."""
+    sampled_bytes_multiple = 8
+    """`plan` decodes this many times as many raw bytes as of text, to time a build."""
+    most_examined_items: int | None = None
+    """Caps the items that a feature's examples are taken from, where showing one is costly."""
     is_running_text = False
     """Its windows join up into documents."""
     probe_items = 3
@@ -75,6 +85,18 @@ class Modality(ABC):
         """What items count towards a cap, from the bytes that each takes in a chunk: tokens, or else one."""
         return np.ones_like(stored_bytes)
 
+    def most_in(self, raw_bytes: int) -> float:
+        """The most that a piece of so many raw bytes can count towards a cap."""
+        return 1
+
+    def text_facts(self, dataset: Artifact) -> dict[str, Any]:
+        """What a model must know of the dataset's tokens."""
+        return {}
+
+    def made_up_text_facts(self, context: int) -> dict[str, Any]:
+        """The same, for running a model on `made_up_item`."""
+        return {}
+
     def token_ids(self, item: Item) -> NDArray[np.int32]:
         return np.asarray(item)
 
@@ -82,9 +104,9 @@ class Modality(ABC):
         """[items, width], for tokens that belong to turns."""
         return None
 
-    def summary(self, items_at_limit: Iterable[Item], context: int) -> tuple[dict[str, Any], list[str]]:
+    def summary(self, items_at_limit: Iterable[Item], context: int) -> tuple[Details, list[str]]:
         """Details and warnings for the manifest, from the one-item units that have `context` tokens."""
-        return {}, []
+        return Details(), []
 
     def made_up_item(self, spec: InputSpec) -> Item:
         return np.arange(spec.text.get("context", 8)).astype(np.uint8) % 100

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from sae_pipeline.config.suffixes import PICTURES, RECORDS, split_suffix
-from sae_pipeline.store.origins import label_of
+from sae_pipeline.engine.store.origins import label_of
 
 _TRAINING = {"train", "training"}
 _HELD_OUT = {"validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation"}

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from sae_pipeline.datasets.chunks import ChunkFormat, Item
 from sae_pipeline.datasets.modalities import MODALITIES
-from sae_pipeline.store import units
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.origins import Origin, Origins
-from sae_pipeline.store.segments import load_table, segment_paths
+from sae_pipeline.engine.store import units
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.origins import Origin, Origins
+from sae_pipeline.engine.store.segments import load_table, segment_paths
 
 
 class DatasetUnits:

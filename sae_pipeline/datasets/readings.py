@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sae_pipeline.datasets.decoder import BadFileError, Notes, Piece, ReadFault
-from sae_pipeline.store import durable, units
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.listing import read_lines, write_lines
+from sae_pipeline.engine.store import durable, units
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.listing import read_lines, write_lines
 
 OCCURRENCE = np.dtype([("id", units.ID), ("starts_document", "?"), ("turn", "<i8")])
 """`turn` is its place in the order in which a cap takes its file's units."""

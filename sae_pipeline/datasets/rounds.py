@@ -14,19 +14,18 @@ from numpy.typing import NDArray
 
 from sae_pipeline.datasets.caps import holdout_units
 from sae_pipeline.datasets.decoder import Piece
-from sae_pipeline.datasets.files.raw_file import RawFolder
 from sae_pipeline.datasets.ingest import Ingest
 from sae_pipeline.datasets.readings import Reading
 from sae_pipeline.datasets.spreading import first_turn
-from sae_pipeline.runtime import Progress
-from sae_pipeline.store import units
-from sae_pipeline.store.listing import ListedFile
-from sae_pipeline.store.units import TRAIN, VAL
+from sae_pipeline.engine.files.raw_file import RawFolder
+from sae_pipeline.engine.runtime import Progress
+from sae_pipeline.engine.store import units
+from sae_pipeline.engine.store.listing import ListedFile
+from sae_pipeline.engine.store.units import TRAIN, VAL
 
 _OPEN_FILES = 16
 """Others are opened again for their next turn, and read from the start."""
 _BATCH = 1024
-_FEWEST_BYTES_PER_TOKEN = 3
 
 
 def _by_hash(listing: list[ListedFile]) -> list[int]:
@@ -63,7 +62,7 @@ def read_up_to(
                 seen.add(piece.unit)
                 batch.append((piece.unit, split))
                 ingest.take(piece, held_out)
-                left -= piece.size / _FEWEST_BYTES_PER_TOKEN if ingest.modality.has_tokens else 1
+                left -= ingest.modality.most_in(piece.size)
                 if left <= 0 or len(batch) == _BATCH:
                     break
             if not batch:

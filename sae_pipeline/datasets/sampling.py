@@ -9,11 +9,11 @@ import numpy as np
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.suffixes import RECORDS
 from sae_pipeline.datasets.decoder import BadFileError, Decoder, Notes, Piece
-from sae_pipeline.datasets.files.raw_file import RawFile, RawFolder
-from sae_pipeline.datasets.files.scan import Scanner
 from sae_pipeline.datasets.modalities import MODALITIES
-from sae_pipeline.pretrained import Pretrained
-from sae_pipeline.runtime import available_cores
+from sae_pipeline.engine.files.raw_file import RawFile, RawFolder
+from sae_pipeline.engine.files.scan import Scanner
+from sae_pipeline.engine.hub.pretrained import Pretrained
+from sae_pipeline.engine.runtime import available_cores
 
 _PICKS, _BYTES_READ, _BYTES_MADE = 32, 1 << 20, 2 << 20
 _WRITING = 1.25
@@ -34,7 +34,7 @@ def sample_corpus(config: Dataset, scanner: Scanner, tokenizer: Pretrained | Non
         file.confirm = lambda: None  # type: ignore[method-assign]  # nothing is stored under its hash
         own, read = _start_of(file, decoder, _BYTES_READ * count)
         pieces += [(piece, ends[-1] * count / _PICKS / read) for piece in own]
-    step = max(sum(piece.size for piece, _ in pieces) // (_BYTES_MADE * (1 if modality.has_tokens else 8)), 1)
+    step = max(sum(piece.size for piece, _ in pieces) // (_BYTES_MADE * modality.sampled_bytes_multiple), 1)
     decoder.make([piece.content for piece, _ in pieces[:1]])  # loads what it needs
     start, chosen = time.perf_counter(), pieces[::step]
     made = [each if isinstance(each, list) else [] for each in decoder.make([piece.content for piece, _ in chosen])]

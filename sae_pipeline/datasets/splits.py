@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from sae_pipeline.config.datasets import DEFAULT_VAL_FRACTION, Dataset
 from sae_pipeline.config.suffixes import RECORDS, split_suffix
 from sae_pipeline.datasets.published_splits import PublishedSplits
+from sae_pipeline.engine.store import units
+from sae_pipeline.engine.store.listing import ListedFile
+from sae_pipeline.engine.store.origins import Place, label_of
 from sae_pipeline.errors import DataError
-from sae_pipeline.store import units
-from sae_pipeline.store.listing import ListedFile
-from sae_pipeline.store.origins import Place, label_of
 
 
 class Splits:

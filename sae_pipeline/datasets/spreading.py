@@ -17,9 +17,9 @@ from pyarrow import parquet
 
 from sae_pipeline.config import suffixes
 from sae_pipeline.datasets.decoder import BadFileError, Decoder, Notes, Piece
-from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.records.encodings import BLOCK
 from sae_pipeline.datasets.records.streams import MAX_RECORD_BYTES, opened
+from sae_pipeline.engine.files.raw_file import RawFile
 
 _MOST_PARTS = 64
 _FEWEST_REMOTE_PARTS, _REMOTE_PART = 3, 1 << 23

@@ -3,11 +3,11 @@
 import json
 
 from sae_pipeline.config.datasets import Dataset
-from sae_pipeline.datasets.files.raw_file import RawFolder
 from sae_pipeline.datasets.readings import Reading
+from sae_pipeline.engine.files.raw_file import RawFolder
+from sae_pipeline.engine.store.listing import ListedFile
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.errors import DataError
-from sae_pipeline.store.listing import ListedFile
-from sae_pipeline.store.manifest import Manifest
 
 MAX_BAD_SHARE = 0.1
 _MAX_WARNINGS = 200

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from sae_pipeline.hardware import has_native_bfloat16
+from sae_pipeline.engine.hardware import has_native_bfloat16
 from sae_pipeline.kernels.choice import backend_for, screened
 from sae_pipeline.kernels.pattern import AdamState, AdamStep, Gradient, Outer
 

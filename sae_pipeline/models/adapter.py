@@ -15,9 +15,9 @@ from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.datasets.modalities import MODALITIES
 from sae_pipeline.datasets.modality import Modality
+from sae_pipeline.engine.hardware import device_memory
+from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline.errors import ConfigError, suggest
-from sae_pipeline.hardware import device_memory
-from sae_pipeline.pretrained import Pretrained
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from sae_pipeline.config.activations import Site
 from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.engine.store.units import starts, whole_id
 from sae_pipeline.errors import DeviceMemoryError
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.hooks import capture
-from sae_pipeline.store.units import starts, whole_id
 
 
 class InputBatcher:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from sae_pipeline import user_code
+from sae_pipeline.config import user_code
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.errors import ConfigError, first_line
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec

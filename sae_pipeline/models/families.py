@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.pretrained import Pretrained
 
 
 def image_settings(pretrained: Pretrained, read: Callable[..., dict[str, Any] | None] | None = None) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from sae_pipeline.config.activations import Site
 from sae_pipeline.datasets.modality import Modality
+from sae_pipeline.engine.hardware import is_out_of_memory
 from sae_pipeline.errors import ConfigError, DeviceMemoryError, PipelineError, first_line
-from sae_pipeline.hardware import is_out_of_memory
 from sae_pipeline.models.adapter import Items, ModelAdapter
 from sae_pipeline.models.positions import pool
 from sae_pipeline.models.widening import InFloat32

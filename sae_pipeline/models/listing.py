@@ -102,7 +102,7 @@ def site_layouts(spec: ModelSpec) -> tuple[dict[str, Layout], int]:
     config = spec.config
     moments = len(config.steps or ()) or config.inference_steps or 20
     short = config.model_copy(update={"inference_steps": 1, "steps": None})
-    text = {"context": 8, "pad_id": 0} if spec.modality.has_tokens else {}
+    text = spec.modality.made_up_text_facts(context=8)
     spec = with_model_needs(dataclasses.replace(spec, config=short, text=text, weightless=True))
     adapter, count = load_adapter(spec, "cpu"), 1 if spec.config.is_pretrained else spec.modality.probe_items
     items = Items.of(spec, [spec.modality.made_up_item(spec)] * count, list(range(count)))

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from sae_pipeline.config.activations import PIXELS
+from sae_pipeline.engine.hardware import device_memory, is_out_of_memory
+from sae_pipeline.engine.torch_state import torch_defaults
 from sae_pipeline.errors import ConfigError, DeviceMemoryError
-from sae_pipeline.hardware import device_memory, is_out_of_memory
 from sae_pipeline.models.adapter import ModelAdapter, ModelSpec
 from sae_pipeline.models.custom import Pixels, UserModel
 from sae_pipeline.models.families import check_not_audio, image_settings
 from sae_pipeline.models.pixels import pixel_map
 from sae_pipeline.models.widening import HALF_TYPES
-from sae_pipeline.torch_state import torch_defaults
 
 _SHARE_FOR_WEIGHTS = 0.8
 """Of a device's memory. The rest is for a batch."""

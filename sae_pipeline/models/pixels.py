@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline.errors import ConfigError, first_line
 from sae_pipeline.models.families import image_settings
-from sae_pipeline.pretrained import Pretrained
 
 _COLOURS = np.array([[0, 0, 0], [255, 0, 0], [0, 255, 0], [0, 0, 255], [40, 120, 200]], np.uint8)
 """Black and the primaries give the map, and the last colour tests it."""

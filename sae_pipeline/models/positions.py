@@ -11,8 +11,8 @@ from torch import Tensor
 
 from sae_pipeline.config.activations import ROLES
 from sae_pipeline.datasets.chat.modality import ANY_ROLE
+from sae_pipeline.engine.hardware import to_device
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.hardware import to_device
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 
 POOLED = -1

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sae_pipeline.config.activations import Site
+from sae_pipeline.engine.hardware import has_native_bfloat16
 from sae_pipeline.errors import ConfigError, DeviceMemoryError
-from sae_pipeline.hardware import has_native_bfloat16
 from sae_pipeline.models.adapter import Items, ModelAdapter
 from sae_pipeline.models.hooks import capture
 from sae_pipeline.models.positions import KeptRows, Layout

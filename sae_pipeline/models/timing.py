@@ -32,7 +32,7 @@ def seconds_each(work: Callable[[], object], device: str, most_seconds: float = 
 def time_model(spec: ModelSpec, device: str, length: int, log: Logger) -> dict[str, Any]:
     """On made-up items, of that many tokens where they have any."""
     modality, config = spec.modality, spec.config
-    text = {"context": length, "pad_id": 0, "special_ids": []} if modality.has_tokens else {}
+    text = modality.made_up_text_facts(length)
     spec = with_model_needs(dataclasses.replace(spec, text=text, leased=(device,)))
 
     def batch(count: int) -> Items:

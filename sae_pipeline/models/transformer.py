@@ -8,15 +8,15 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from sae_pipeline.engine.hardware import to_device
+from sae_pipeline.engine.hub.id_tokenizer import id_count, knows_only_ids
+from sae_pipeline.engine.hub.pretrained import vocabulary_digest
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.hardware import to_device
-from sae_pipeline.id_tokenizer import id_count, knows_only_ids
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.families import image_settings, language_model_class, transformers_config
 from sae_pipeline.models.gelu import use_quick_gelu
 from sae_pipeline.models.hooks import first_tensor
 from sae_pipeline.models.weightless import from_config, with_zeros
-from sae_pipeline.pretrained import vocabulary_digest
 
 
 class _Transformer(ModelAdapter):

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline.models.families import language_model_class, transformers_config
 from sae_pipeline.models.weightless import from_config
-from sae_pipeline.pretrained import Pretrained
 
 _FINAL_NORMS = (
     "ln_f",

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from sae_pipeline.pretrained import quiet_transformers
+from sae_pipeline.engine.hub.pretrained import quiet_transformers
 
 
 def skeleton(make: Callable[[], nn.Module]) -> Any:

@@ -11,19 +11,19 @@ from typing import Any
 import dagster as dg
 from filelock import FileLock
 
-from sae_pipeline import demo
+from sae_pipeline.config import demo
 from sae_pipeline.config.project import Project
+from sae_pipeline.engine.pipeline.devices import check_device_name
+from sae_pipeline.engine.pipeline.disk import check_room
+from sae_pipeline.engine.pipeline.graph import Pipeline
+from sae_pipeline.engine.pipeline.runner import SomeFailed
+from sae_pipeline.engine.runtime import available_cores
 from sae_pipeline.errors import ConfigError, PipelineError, first_line, suggest
 from sae_pipeline.orchestration.assets import Assets
 from sae_pipeline.orchestration.automation import schedule_and_sensor
 from sae_pipeline.orchestration.console import hide_beta_notices, plain_logger
 from sae_pipeline.orchestration.execution import StepFailure
 from sae_pipeline.orchestration.resources import GPU, OPTIONS, BuildOptions, GpuResource
-from sae_pipeline.pipeline.devices import check_device_name
-from sae_pipeline.pipeline.disk import check_room
-from sae_pipeline.pipeline.graph import Pipeline
-from sae_pipeline.pipeline.runner import SomeFailed
-from sae_pipeline.runtime import available_cores
 
 JOB = "sae_pipeline"
 _SOCKET_ROOM = 64

@@ -6,10 +6,10 @@ from typing import Any
 
 import dagster as dg
 
+from sae_pipeline.engine.pipeline.graph import Pipeline
+from sae_pipeline.engine.pipeline.stage import Node
 from sae_pipeline.orchestration.execution import StepRun
 from sae_pipeline.orchestration.resources import GPU, OPTIONS
-from sae_pipeline.pipeline.graph import Pipeline
-from sae_pipeline.pipeline.stage import Node
 
 
 @dataclass(frozen=True)

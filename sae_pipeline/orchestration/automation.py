@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import dagster as dg
 
-from sae_pipeline import demo
+from sae_pipeline.config import demo
+from sae_pipeline.engine.pipeline.freshness import RETRY
+from sae_pipeline.engine.pipeline.graph import Pipeline
+from sae_pipeline.engine.pipeline.plan import LOST_LINK, Plan, make_plan
+from sae_pipeline.engine.store.store import Store, published_ns
 from sae_pipeline.errors import DataError
 from sae_pipeline.orchestration.assets import Assets
 from sae_pipeline.orchestration.metadata import THRESHOLDS, plain, thresholds_of
-from sae_pipeline.pipeline.freshness import RETRY
-from sae_pipeline.pipeline.graph import Pipeline
-from sae_pipeline.pipeline.plan import LOST_LINK, Plan, make_plan
-from sae_pipeline.store.store import Store, published_ns
 
 AUTOMATIC, REASON = "sae_pipeline/automatic", "sae_pipeline/reason"
 _HISTORY = 200

@@ -6,19 +6,19 @@ from typing import Any
 
 import dagster as dg
 
-from sae_pipeline import demo
+from sae_pipeline.config import demo
+from sae_pipeline.engine.pipeline.checks import blockage
+from sae_pipeline.engine.pipeline.graph import Pipeline
+from sae_pipeline.engine.pipeline.runner import Outcome, SomeFailed, run_step
+from sae_pipeline.engine.pipeline.stage import Node
+from sae_pipeline.engine.runtime import Runtime, available_cores, format_duration
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.errors import CheckError, ConfigError, PipelineError
 from sae_pipeline.orchestration.console import hide_beta_notices
 from sae_pipeline.orchestration.metadata import asset_metadata, plain
 from sae_pipeline.orchestration.observations import Observer
 from sae_pipeline.orchestration.resources import GPU, OPTIONS
 from sae_pipeline.orchestration.stopping import ending_with_run
-from sae_pipeline.pipeline.checks import blockage
-from sae_pipeline.pipeline.graph import Pipeline
-from sae_pipeline.pipeline.runner import Outcome, SomeFailed, run_step
-from sae_pipeline.pipeline.stage import Node
-from sae_pipeline.runtime import Runtime, available_cores, format_duration
-from sae_pipeline.store.manifest import Manifest
 
 
 class StepFailure(dg.Failure):

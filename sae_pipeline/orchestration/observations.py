@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import dagster as dg
 
-from sae_pipeline.pipeline.stage import Node
+from sae_pipeline.engine.pipeline.stage import Node
 
 _TIME_LEFT = re.compile(r"about ([\w. ]+) left$")
 _SHORTEST_GAP_SECONDS, _LONGEST_GAP_SECONDS = 2, 600

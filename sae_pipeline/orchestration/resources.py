@@ -7,7 +7,7 @@ from pathlib import Path
 import dagster as dg
 from pydantic import Field
 
-from sae_pipeline.pipeline import devices
+from sae_pipeline.engine.pipeline import devices
 
 GPU, OPTIONS = "sae_gpu", "sae_options"
 

@@ -1,9 +1,11 @@
 """One module for each kind of asset, and the table of them all."""
 
 from sae_pipeline.config.project import Project
-from sae_pipeline.pipeline.graph import Pipeline
-from sae_pipeline.pipeline.stage import Stage
-from sae_pipeline.stages import datasets, evals, features, files, labels, memmaps, reports, saes, shards
+from sae_pipeline.engine.pipeline.graph import Pipeline
+from sae_pipeline.engine.pipeline.stage import Stage
+from sae_pipeline.stages import datasets, evals, features, files, labels, memmaps, reports, shards
+from sae_pipeline.stages.known_faults.verdicts import known_fault
+from sae_pipeline.stages.saes import stage as saes
 
 STAGES: list[Stage] = [
     files.STAGE,
@@ -19,4 +21,4 @@ STAGES: list[Stage] = [
 
 
 def pipeline_of(project: Project) -> Pipeline:
-    return Pipeline(project, STAGES)
+    return Pipeline(project, STAGES, known_fault)

@@ -4,12 +4,13 @@ import json
 from typing import Any
 
 from sae_pipeline.config.project import Project
-from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check
-from sae_pipeline.pipeline.stage import Build, Node, Stage
+from sae_pipeline.engine.pipeline.checks import FINITE, NOT_EMPTY, Check
+from sae_pipeline.engine.pipeline.stage import Build, Node, Stage
+from sae_pipeline.engine.store import durable
+from sae_pipeline.engine.store.details import Measured
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.stages.sae_reader import SaeReader
-from sae_pipeline.stages.saes import open_checkpoint, version_of
-from sae_pipeline.store import durable
-from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.stages.saes.as_parent import open_checkpoint, version_of
 
 FORMAT = 1
 
@@ -49,7 +50,7 @@ class AllLayersNode(Node):
         return [NOT_EMPTY, FINITE]
 
     def build(self, build: Build) -> None:
-        from sae_pipeline.evaluation.build import METRICS
+        from sae_pipeline.analysis.evaluation.build import METRICS
 
         draft, found = build.draft(self.key), [self._judge(stack, build) for stack in self._stacks]
         durable.write_json(draft.folder / METRICS, {"format": FORMAT, "ablation": "mean", "all_layers": found})
@@ -57,11 +58,11 @@ class AllLayersNode(Node):
             f"Nothing was measured, since {each['absent']}." for each in found if "absent" in each
         ]
         numbers = {key: value for key, value in found[0].items() if isinstance(value, int | float)}
-        draft.manifest.details["metrics"] = numbers if len(found) == 1 else {}
+        Measured(metrics=numbers if len(found) == 1 else {}).add_to(draft.manifest)
         draft.manifest.work = {"computed": sum(each.get("items", 0) for each in found), "reused": 0}
 
     def _judge(self, stack: list[SaeReader], build: Build) -> dict[str, Any]:
-        from sae_pipeline.evaluation.paired_splice import Layer, OutOfOrderError, all_layers_effects
+        from sae_pipeline.analysis.evaluation.paired_splice import Layer, OutOfOrderError, all_layers_effects
 
         pairs = []
         for reader in stack:

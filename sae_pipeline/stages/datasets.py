@@ -7,13 +7,15 @@ from itertools import chain
 from sae_pipeline.config.datasets import NEEDED_INPUT, RULES, RULES_INPUT, ChatDataset, TokenDataset
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.config.project import Project
-from sae_pipeline.datasets.files.scan import Scanner
-from sae_pipeline.identities import Identities, loadable
-from sae_pipeline.pipeline.checks import NOT_EMPTY, Check, Verdict
-from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
-from sae_pipeline.pretrained import Pretrained
+from sae_pipeline.datasets.details import DatasetDetails, TokenCount
+from sae_pipeline.engine.files.details import FilesDetails
+from sae_pipeline.engine.files.scan import Scanner
+from sae_pipeline.engine.hub.pretrained import Pretrained
+from sae_pipeline.engine.identities import Identities, loadable
+from sae_pipeline.engine.pipeline.checks import NOT_EMPTY, Check, Verdict
+from sae_pipeline.engine.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.stages.lost_data import check_data_not_lost
-from sae_pipeline.store.manifest import Manifest
 
 
 class Datasets(Stage):
@@ -49,7 +51,8 @@ class DatasetNode(Node):
         """Among several models' it keeps its first choice, so that adding a model rebuilds nothing."""
         if len(self._tokenizers) == 1:
             return self._tokenizers[0]
-        used = current.details.get("tokenizer") if (current := identities.store.current(self.key)) else None
+        current = identities.store.current(self.key)
+        used = TokenCount.of(current).tokenizer if current else None
         fitting: Iterator[tuple[str, str | None]] = (named for named in self._tokenizers if named[0] == used)
         if isinstance(self._config, ChatDataset) and not identities.read_only:
             templated = (named for named in self._tokenizers if self._pretrained(identities, named).has_chat_template())
@@ -64,7 +67,7 @@ class DatasetNode(Node):
         inputs = {RULES_INPUT: RULES}
         if self._most_needed:
             files = identities.store.current(self.parents[0])
-            if files and files.details["raw_bytes"] > self._most_needed:  # or else all of it costs no more
+            if files and FilesDetails.of(files).raw_bytes > self._most_needed:  # or else all of it costs no more
                 inputs[NEEDED_INPUT] = str(self._most_needed)
         if self._tokenizers:
             named, where = self._tokenizer(identities), f"{self.where}.tokenizer"
@@ -113,9 +116,9 @@ class DatasetNode(Node):
 def _all_read(manifest: Manifest) -> Verdict:
     names = "; ".join(f"{file['path']}: {file['reason']}" for file in manifest.skipped[:20])
     found = [f"{len(manifest.skipped):,} skipped: {names}"] if names else []
-    if bad := manifest.details.get("bad_records"):
-        found.append(f"Bad records: {bad:,}. The warnings name their files")
-    empty = manifest.details.get("empty_records", 0)
-    if empty and 2 * empty > manifest.details["records"]:
-        found.append(f"{empty:,} of {manifest.details['records']:,} records have no text. Check `text_field`")
+    details = DatasetDetails.of(manifest)
+    if details.bad_records:
+        found.append(f"Bad records: {details.bad_records:,}. The warnings name their files")
+    if 2 * details.empty_records > details.records:
+        found.append(f"{details.empty_records:,} of {details.records:,} records have no text. Check `text_field`")
     return not found, ". ".join(found) or "No file was skipped"

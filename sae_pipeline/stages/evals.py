@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sae_pipeline.analysis.details import FvuDiagnostics
 from sae_pipeline.config.project import Project
-from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
-from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.engine.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
+from sae_pipeline.engine.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.engine.store.details import Measured
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.stages.all_layers import AllLayersNode, stacks_of
-from sae_pipeline.stages.estimates.saes import estimate_evaluation
 from sae_pipeline.stages.sae_reader import SaeReader
-from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.stages.saes.estimates import estimate_evaluation
 
 _THRESHOLDS = ("max_fvu", "max_dead_fraction", "min_ce_recovered")
 
@@ -50,7 +52,7 @@ class EvalNode(SaeReader):
         return estimate_evaluation(self.sae, asked)
 
     def build(self, build: Build) -> None:
-        from sae_pipeline.evaluation.build import evaluate
+        from sae_pipeline.analysis.evaluation.build import evaluate
 
         with self.opened(build) as (sae, sources, traces):
             further = {name: replace(sources[name], share=1.0) for name in self.config.eval_data}
@@ -60,7 +62,7 @@ class EvalNode(SaeReader):
 
 def _unflattered(cause: str, name: str, description: str) -> Check:
     def judge(manifest: Manifest) -> Verdict:
-        warnings = manifest.details.get("flattery", {}).get(cause)
+        warnings = FvuDiagnostics.of(manifest).flattery.get(cause, [])
         return not warnings, " ".join(warnings).removesuffix(".") or description.removesuffix(".")
 
     return Check(name, description, judge, "warn")
@@ -72,7 +74,7 @@ def _threshold(key: str, limit: float | None) -> Check:
     def judge(manifest: Manifest) -> Verdict:
         if limit is None:
             return True, f"The project file sets no `{key}`"
-        if (value := manifest.details["metrics"].get(metric)) is None:
+        if (value := Measured.of(manifest).metrics.get(metric)) is None:
             return False, f"{metric} was not measured (metrics.json says why). Remove `{key}`"
         passed = value <= limit if bound == "max" else value >= limit
         return passed, f"{metric} is {value:.4f}, and `{key}` is {limit:g}"

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+from sae_pipeline.analysis.details import FeatureDetails
 from sae_pipeline.config.project import Project
-from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
-from sae_pipeline.stages.estimates.saes import estimate_features
+from sae_pipeline.engine.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.stages.sae_reader import SaeReader
-from sae_pipeline.stages.saes import check_code_unchanged, open_checkpoint
-from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.stages.saes.as_parent import check_code_unchanged, open_checkpoint
+from sae_pipeline.stages.saes.estimates import Forecast, estimate_features
 
 _MOST_OTHER_SEEDS = 7
 
@@ -43,12 +44,12 @@ class FeatureNode(SaeReader):
         return estimate_features(self.sae, asked)
 
     def describe(self, current: Manifest) -> Estimate:
-        return Estimate(size=current.size, facts={"latents": current.details["alive"]})
+        return Estimate(size=current.size, forecast=Forecast(FeatureDetails.of(current).alive))
 
     def build(self, build: Build) -> None:
-        from sae_pipeline.features.build import build_features
-        from sae_pipeline.features.corpus import Corpus
-        from sae_pipeline.features.lineage import read_latents
+        from sae_pipeline.analysis.features.build import build_features
+        from sae_pipeline.analysis.features.corpus import Corpus
+        from sae_pipeline.analysis.features.lineage import read_latents
 
         check_code_unchanged(build, self.key, self._others)
         latents, others = (

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.raw_files import RawFiles
-from sae_pipeline.datasets.files.build import build_files
-from sae_pipeline.datasets.files.scan import Scanner
+from sae_pipeline.engine.files.build import build_files
+from sae_pipeline.engine.files.details import FilesDetails
+from sae_pipeline.engine.files.scan import Scanner
+from sae_pipeline.engine.identities import Identities
+from sae_pipeline.engine.pipeline.checks import NOT_EMPTY, Check, Verdict
+from sae_pipeline.engine.pipeline.stage import Build, Node, Stage
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.errors import DataError
-from sae_pipeline.identities import Identities
-from sae_pipeline.pipeline.checks import NOT_EMPTY, Check, Verdict
-from sae_pipeline.pipeline.stage import Build, Node, Stage
-from sae_pipeline.store.manifest import Manifest
 
 
 class Files(Stage):
@@ -62,6 +63,7 @@ class FilesNode(Node):
 
 
 def _all_taken(manifest: Manifest) -> Verdict:
-    return not manifest.details.get("passed_over", manifest.warnings), " ".join(
-        manifest.warnings
-    ) or "Nothing was passed over"
+    passed_over = FilesDetails.of(manifest).passed_over
+    if passed_over is None:
+        passed_over = manifest.warnings
+    return not passed_over, " ".join(manifest.warnings) or "Nothing was passed over"

@@ -5,26 +5,28 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sae_pipeline.activations.details import MemmapDetails
+from sae_pipeline.analysis.details import LabelDetails
+from sae_pipeline.analysis.labels import people
 from sae_pipeline.config import labels as label_config
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.typed_text import read_typed_text
+from sae_pipeline.engine.hub.pretrained import Pretrained
+from sae_pipeline.engine.identities import Identities
+from sae_pipeline.engine.pipeline.checks import NOT_EMPTY, Check, Verdict
+from sae_pipeline.engine.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.engine.store import retention
+from sae_pipeline.engine.store.digests import fingerprint
+from sae_pipeline.engine.store.manifest import Manifest
+from sae_pipeline.engine.store.store import Store
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.identities import Identities
-from sae_pipeline.labels import people
-from sae_pipeline.pipeline.checks import NOT_EMPTY, Check, Verdict
-from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
-from sae_pipeline.pretrained import Pretrained
-from sae_pipeline.stages import saes
-from sae_pipeline.stages.estimates.saes import estimate_labels
-from sae_pipeline.stages.saes import version_of
-from sae_pipeline.store import retention
-from sae_pipeline.store.digests import fingerprint
-from sae_pipeline.store.manifest import Manifest
-from sae_pipeline.store.store import Store
+from sae_pipeline.stages.saes import stage as saes
+from sae_pipeline.stages.saes.as_parent import version_of
+from sae_pipeline.stages.saes.estimates import estimate_labels
 
 if TYPE_CHECKING:
-    from sae_pipeline.labels.makers import Pictures
+    from sae_pipeline.analysis.labels.makers import Pictures
 
 
 class Labels(Stage):
@@ -39,7 +41,7 @@ class Labels(Stage):
         trainings = {saes.STAGE.result_of(version.manifest) for version in store.readable_versions(sae)}
         newest: dict[tuple[str, str | None], Path] = {}
         for version in store.readable_versions(key):
-            if (weights := version.details["of"]["weights"]) in trainings:
+            if (weights := LabelDetails.of(version).of_version.weights) in trainings:
                 chat_model = version.manifest.config.get("model") if version.manifest.config["generate"] else None
                 newest.setdefault((weights, chat_model), version.folder)
         return [*newest.values(), *retention.newest_earlier(store, key, count)]
@@ -70,7 +72,7 @@ class LabelNode(Node):
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
         entries = people.read_entries(self._file)
         if not identities.read_only and any(entry.id is None for entry in entries):
-            from sae_pipeline.labels.placing import id_finder
+            from sae_pipeline.analysis.labels.placing import id_finder
 
             people.pin_entries(self._file, id_finder(identities.store, self.name))
             entries = people.read_entries(self._file)
@@ -108,8 +110,8 @@ class LabelNode(Node):
         return estimate_labels(self.name, self.config, asked)
 
     def build(self, build: Build) -> None:
-        from sae_pipeline.labels.build import build_labels
-        from sae_pipeline.labels.makers import Makers
+        from sae_pipeline.analysis.labels.build import build_labels
+        from sae_pipeline.analysis.labels.makers import Makers
 
         draft, features = build.draft(self.key), build.parent(self.parents[0])
         draft.manifest.warnings += self.notices(build.identities)
@@ -125,8 +127,8 @@ class LabelNode(Node):
 
     def _for_pictures(self, build: Build, manifest: Manifest) -> "Pictures":
         from sae_pipeline.activations.storage.reader import Activations
-        from sae_pipeline.labels.makers import Pictures
-        from sae_pipeline.labels.pictures import FAMILIES
+        from sae_pipeline.analysis.labels.makers import Pictures
+        from sae_pipeline.analysis.labels.pictures import FAMILIES
 
         memmap, default = build.parent(str(self._pictures)), label_config.DEFAULT_CLIP
         towers, identity = Pretrained(default, None, f"{self.where}.clip", default), default
@@ -134,13 +136,13 @@ class LabelNode(Node):
         if self.config.clip:
             towers, identity = self._pretrained("clip", manifest), manifest.inputs["clip"]
         elif isinstance(own, HarvestedSet) and own.is_pretrained:
-            known = memmap.details["source"]["identity"]
+            known = MemmapDetails.of(memmap).source["identity"]
             model = Pretrained.of(own.model, known, self._project.path(own.model), f"{self.where}.clip")
             if (model.read_json("config.json") or {}).get("model_type") in FAMILIES:
                 towers, identity = model, known
         mean = Activations(memmap, "train").stats.mean.numpy()
         mean = mean if self._project.saes[self.name].family == "SAE" else mean[:0]  # its decoder is of other rows
-        return Pictures(towers, identity, self._words(), mean, memmap.details["source"]["dataset"])
+        return Pictures(towers, identity, self._words(), mean, MemmapDetails.of(memmap).source["dataset"])
 
 
 def _placed(count: int) -> str:
@@ -148,10 +150,7 @@ def _placed(count: int) -> str:
 
 
 def _all_placed(manifest: Manifest) -> Verdict:
-    count = manifest.details["unplaced"]
-    return (
-        not count,
-        f"{count:,} of people's own labels have no feature. The report lists them"
-        if count
-        else _placed(manifest.details["by_people"]),
-    )
+    details = LabelDetails.of(manifest)
+    if details.unplaced:
+        return False, f"{details.unplaced:,} of people's own labels have no feature. The report lists them"
+    return True, _placed(details.by_people)

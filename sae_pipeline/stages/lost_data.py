@@ -1,9 +1,10 @@
 """Stopping a build whose raw data has mostly gone, as after a failed sync or a copy to the wrong folder."""
 
 from sae_pipeline.config.datasets import NEEDED_INPUT
+from sae_pipeline.datasets.details import TokenCount
+from sae_pipeline.engine.pipeline.stage import Node
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.errors import DataError
-from sae_pipeline.pipeline.stage import Node
-from sae_pipeline.store.manifest import Manifest
 
 _LEAST_SHARE_LEFT = 0.5
 
@@ -12,8 +13,8 @@ def check_data_not_lost(node: Node, current: Manifest, new: Manifest) -> None:
     """A lower need of the sets that read it may shrink it. With no such input, all the data was read."""
     if new.inputs.get(NEEDED_INPUT) not in (None, current.inputs.get(NEEDED_INPUT)):
         return
-    if "tokens" in current.details:
-        noun, before, now = "tokens", current.details["tokens"], new.details["tokens"]
+    if TokenCount.of(current).tokenizer:
+        noun, before, now = "tokens", TokenCount.of(current).tokens, TokenCount.of(new).tokens
     else:
         noun = "items" if node.stage.name == "datasets" else "rows"
         before, now = sum(current.counts.values()), sum(new.counts.values())

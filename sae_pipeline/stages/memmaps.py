@@ -5,12 +5,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from sae_pipeline.activations.details import MemmapDetails, SiteRows
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.sets import source_module
+from sae_pipeline.engine.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
+from sae_pipeline.engine.pipeline.stage import Build, Estimate, Node, Stage
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.errors import StoreError
-from sae_pipeline.pipeline.checks import FINITE, NOT_EMPTY, Check, Verdict
-from sae_pipeline.pipeline.stage import Build, Estimate, Node, Stage
-from sae_pipeline.store.manifest import Manifest
 
 
 class Memmaps(Stage):
@@ -44,7 +45,9 @@ class MemmapNode(Node):
         return [NOT_EMPTY, FINITE, Check("rows_differ", "No single row makes up much of the data.", _differ, "warn")]
 
     def describe(self, current: Manifest) -> Estimate:
-        return super().describe(current)._replace(facts=current.details | {"counts": current.counts})
+        stored = MemmapDetails.of(current)
+        rows = SiteRows(width=stored.width, dtype=stored.dtype, stream=stored.stream, counts=current.counts)
+        return super().describe(current)._replace(forecast=rows)
 
     def imported_folders(self) -> dict[str, Path]:
         """Where the shards' tars lie, if that is outside the store."""
@@ -58,5 +61,5 @@ class MemmapNode(Node):
 
 
 def _differ(manifest: Manifest) -> Verdict:
-    found = manifest.details.get("repeated_row")
+    found = MemmapDetails.of(manifest).repeated_row
     return not found, found or "No repeated row was found"

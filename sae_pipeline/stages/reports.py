@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from sae_pipeline.config.project import Project
-from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.engine.pipeline.stage import Build, Estimate, Estimating, Node, Stage
+from sae_pipeline.engine.store import durable
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.details import Measured
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.stages.all_layers import stacks_of
-from sae_pipeline.stages.estimates.saes import estimate_report
 from sae_pipeline.stages.features import FeatureNode
-from sae_pipeline.stages.saes import check_code_unchanged, open_checkpoint, version_of
-from sae_pipeline.store import durable
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.stages.saes.as_parent import check_code_unchanged, open_checkpoint, version_of
+from sae_pipeline.stages.saes.estimates import estimate_report
 
 _SHOWN_FIRST = {"report": Path("index.html"), "preview": Path("preview.png")}
 _PARENTS = ("evals", "labels", "features", "saes")
@@ -56,8 +57,8 @@ class ReportNode(_Page):
         return estimate_report(self.name, asked)
 
     def build(self, build: Build) -> None:
-        from sae_pipeline.reports.build import build_report
-        from sae_pipeline.training import history
+        from sae_pipeline.dictionary.training import history
+        from sae_pipeline.web.build import build_report
 
         parents = dict(zip(_PARENTS, map(build.parent, self.parents), strict=True))
         is_trained = history.METRICS in parents["saes"].manifest.files
@@ -78,8 +79,8 @@ class ComparisonNode(_Page):
         self.edges, self._all_layers = (*self.brings, *all_layers), all_layers
 
     def build(self, build: Build) -> None:
-        from sae_pipeline.evaluation.build import METRICS
-        from sae_pipeline.reports.sweep import build_comparison
+        from sae_pipeline.analysis.evaluation.build import METRICS
+        from sae_pipeline.web.sweep import build_comparison
 
         check_code_unchanged(build, self.key, [f"saes/{name}" for name in self._variants])
         evaluations = {name: build.parent(f"evals/{name}") for name in self._variants}
@@ -87,7 +88,7 @@ class ComparisonNode(_Page):
             build.draft(self.key),
             self._variants,
             {
-                name: each.details["metrics"] | {"split": durable.read_json(each.checked(METRICS))["split"]}
+                name: Measured.of(each).metrics | {"split": durable.read_json(each.checked(METRICS))["split"]}
                 for name, each in evaluations.items()
             },
             lambda name: open_checkpoint(build, f"saes/{name}").W_dec.data,

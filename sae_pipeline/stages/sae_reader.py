@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.project import Project
-from sae_pipeline.pipeline.stage import Build, Node, Stage
-from sae_pipeline.stages.saes import SaeNode, check_code_unchanged, open_checkpoint, sae_node, version_of
-from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.engine.pipeline.stage import Build, Node, Stage
+from sae_pipeline.engine.store.manifest import Manifest
+from sae_pipeline.stages.saes.as_parent import check_code_unchanged, open_checkpoint, version_of
+from sae_pipeline.stages.saes.stage import SaeNode, sae_node
 
 if TYPE_CHECKING:
-    from sae_pipeline.evaluation.sources import Source
-    from sae_pipeline.evaluation.tracing import TracedRows
-    from sae_pipeline.sae.base import Sae
+    from sae_pipeline.analysis.evaluation.sources import Source
+    from sae_pipeline.analysis.evaluation.tracing import TracedRows
+    from sae_pipeline.dictionary.base import Sae
 
 
 class SaeReader(Node):
@@ -53,8 +54,8 @@ class SaeReader(Node):
 
     def rows(self, build: Build) -> "tuple[dict[str, Source], dict[str, TracedRows | None]]":
         """Each source's rows, further ones too, and for each site the way back to its model and items."""
-        from sae_pipeline.evaluation.sources import open_source, open_sources
-        from sae_pipeline.evaluation.tracing import trace_rows
+        from sae_pipeline.analysis.evaluation.sources import open_source, open_sources
+        from sae_pipeline.analysis.evaluation.tracing import trace_rows
 
         check_code_unchanged(build, self.key, [self.checkpoint])
         memmaps = {site: build.parent(f"memmaps/{site}") for site in self._sets}

@@ -5,7 +5,7 @@ from importlib import import_module
 
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.sets import source_module
-from sae_pipeline.pipeline.stage import Node, Stage
+from sae_pipeline.engine.pipeline.stage import Node, Stage
 
 
 class Shards(Stage):

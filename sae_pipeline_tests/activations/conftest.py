@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from sae_pipeline.activations.harvest import build as harvest
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 
 @pytest.fixture

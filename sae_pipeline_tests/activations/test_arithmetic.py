@@ -10,7 +10,7 @@ from sae_pipeline.activations.storage.moments import Moments
 from sae_pipeline.activations.storage.rows import as_stored, to_float32, to_storage
 from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.datasets.caps import capped_counts
-from sae_pipeline.store import units
+from sae_pipeline.engine.store import units
 
 UNITS = st.lists(st.tuples(st.integers(0, 1), st.integers(0, 40)), min_size=1, max_size=20)
 

@@ -14,7 +14,7 @@ from sae_pipeline.activations.batches.prefetch import prefetched
 from sae_pipeline.activations.batches.row_stream import RowStream
 from sae_pipeline.activations.storage import reader
 from sae_pipeline.errors import ConfigError
-from sae_pipeline_tests.workbench import Workbench
+from testbed.workbench import Workbench
 
 SIZES = {"a": 1000, "b": 90}
 

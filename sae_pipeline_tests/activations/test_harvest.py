@@ -12,8 +12,8 @@ from sae_pipeline import open_dataset
 from sae_pipeline.activations.harvest import build as harvest
 from sae_pipeline.errors import ConfigError, DataError, StoreError
 from sae_pipeline.models import batcher, precision
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.activations.references import assert_rows_equal, origins, signals, stored
+from testbed import tiny
 
 SIGNALS = ("output", "input", "diff")
 

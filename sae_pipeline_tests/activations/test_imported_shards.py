@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sae_pipeline import ShardLoader
+from sae_pipeline.activations.shard_loader import shuffled_batches
 from sae_pipeline.errors import ConfigError, DataError, PipelineError
-from sae_pipeline.loaders.shards import shuffled_batches
 from sae_pipeline_tests.activations.references import origins, stored
 from sae_pipeline_tests.reports.contents import assert_shows_its_sae
 

@@ -5,8 +5,8 @@ import torch
 
 from sae_pipeline import ShardLoader
 from sae_pipeline.errors import StoreError
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.activations.references import origins, stored
+from testbed import tiny
 
 
 def snapshot(bench):

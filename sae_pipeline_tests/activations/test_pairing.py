@@ -13,11 +13,11 @@ from sae_pipeline.activations.batches.mixture import Mixture
 from sae_pipeline.activations.storage.memmaps import RECORD_KEYS
 from sae_pipeline.activations.storage.paired import PairedRows
 from sae_pipeline.activations.storage.reader import Activations, divided
+from sae_pipeline.dictionary.training.step import Trainer
+from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.errors import ConfigError, DataError, StoreError
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.training.step import Trainer
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.activations.test_imported_shards import write_tar
+from testbed import tiny
 
 SAE = {"latents": 16, "k": 2, "rows": 2048, "batch_size": 128, "eval_items": 0}
 

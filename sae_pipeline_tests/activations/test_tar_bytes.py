@@ -7,7 +7,7 @@ import webdataset
 
 from sae_pipeline.activations.storage.formats import TarFormat
 from sae_pipeline.activations.storage.rows import Rows
-from sae_pipeline.store.draft import describe
+from sae_pipeline.engine.store.draft import describe
 
 
 def saved(array):

@@ -9,13 +9,13 @@ from PIL import Image
 
 from sae_pipeline import open_dataset
 from sae_pipeline.datasets.text.windows import TextDecoder
+from sae_pipeline.engine.pipeline.runner import materialize
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import ConfigError, DataError, StoreError
-from sae_pipeline.pipeline.runner import materialize
-from sae_pipeline.runtime import Runtime
 from sae_pipeline.stages import pipeline_of
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.datasets.contents import built, contents, plain
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 
 def raw_files(bench, name):

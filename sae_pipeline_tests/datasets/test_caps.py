@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from sae_pipeline import TextLoader, open_activations
 from sae_pipeline.datasets import rounds
 from sae_pipeline.datasets.text.windows import TextDecoder
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.store import listing
-from sae_pipeline_tests import tiny
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store import listing
 from sae_pipeline_tests.datasets.contents import built, contents, items, paths
+from testbed import tiny
 
 
 @pytest.fixture

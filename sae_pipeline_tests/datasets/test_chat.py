@@ -10,10 +10,10 @@ from sae_pipeline.config.activations import ROLES
 from sae_pipeline.datasets.chat.messages import as_messages
 from sae_pipeline.datasets.chat.template import ChatTemplate
 from sae_pipeline.errors import ConfigError
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.activations.references import assert_rows_equal
 from sae_pipeline_tests.datasets.contents import built, items
 from sae_pipeline_tests.models.zoo import QUICK_SAE
+from testbed import tiny
 
 TALKS = [tiny.conversation(seed) for seed in range(24)]
 

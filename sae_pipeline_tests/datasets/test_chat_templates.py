@@ -8,7 +8,7 @@ import pytest
 from sae_pipeline.config.activations import ROLES
 from sae_pipeline.datasets.chat.messages import as_messages, conversation_of
 from sae_pipeline.datasets.chat.template import ChatTemplate
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 TURN = "{{ bos_token }}{% for turn in messages %}<|turn|>{{ turn.role }}\n@<|done|>\n{% endfor %}"
 THINKING = TURN.replace(

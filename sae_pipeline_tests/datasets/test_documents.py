@@ -13,9 +13,9 @@ import pytest
 from pyarrow import ipc, parquet
 
 from sae_pipeline.datasets.decoder import BadFileError, Notes
-from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.text.documents import documents
-from sae_pipeline.store.listing import ListedFile
+from sae_pipeline.engine.files.raw_file import RawFile
+from sae_pipeline.engine.store.listing import ListedFile
 
 FRENCH = "Où est passé l'été ? Le garçon a mangé une crème brûlée à Noël.\nDéjà fini.\n"
 RUSSIAN = "Все счастливые семьи похожи друг на друга, каждая несчастливая семья несчастлива по-своему.\n" * 4

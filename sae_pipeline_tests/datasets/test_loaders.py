@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
 from sae_pipeline import ImageLoader, MixedLoader, PixelHead, PixelStem, TextLoader, open_dataset
 from sae_pipeline.errors import ConfigError, DataError
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 
 def text_path(bench):

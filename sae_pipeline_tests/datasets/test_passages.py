@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sae_pipeline.datasets.text.passages import cut_passages
-from sae_pipeline.pretrained import Template
-from sae_pipeline_tests import tiny
+from sae_pipeline.engine.hub.pretrained import Template
+from testbed import tiny
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 stretches = st.tuples(st.text("ab é日😀\n\t", max_size=30), st.integers(1, 40))

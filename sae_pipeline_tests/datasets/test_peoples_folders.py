@@ -10,9 +10,9 @@ import webdataset
 from sae_pipeline import load_sae, open_activations, open_dataset, open_features
 from sae_pipeline.datasets.published_splits import PublishedSplits
 from sae_pipeline.errors import ConfigError, DataError
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.datasets.contents import built, items, paths
 from sae_pipeline_tests.models.zoo import QUICK_SAE
+from testbed import tiny
 
 LINES = [tiny.prose(seed, 1).strip() for seed in range(40)]
 

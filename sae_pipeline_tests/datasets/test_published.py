@@ -15,10 +15,10 @@ from pyarrow import parquet
 
 from sae_pipeline import open_activations, open_dataset
 from sae_pipeline.config.globs import glob_enters, glob_matches, matching_filter
+from sae_pipeline.engine.pipeline.plan import make_plan
 from sae_pipeline.errors import ConfigError, DataError
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.datasets.contents import built, items, paths, plain
+from testbed import tiny
 
 
 def lines(seeds, size=200):

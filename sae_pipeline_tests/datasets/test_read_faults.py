@@ -9,13 +9,13 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from sae_pipeline.datasets.files import scan
+from sae_pipeline.engine.files import scan
+from sae_pipeline.engine.pipeline.plan import make_plan
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import DataError
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline.runtime import Runtime
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.datasets.contents import contents
 from sae_pipeline_tests.disk_faults import fail_reads
+from testbed import tiny
 
 
 def failing_for(name, function, number):

@@ -10,10 +10,10 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from sae_pipeline.engine.pipeline.plan import make_plan
 from sae_pipeline.errors import DataError
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.datasets.contents import built, contents, paths
+from testbed import tiny
 
 SECRET = "s3cr3t"
 

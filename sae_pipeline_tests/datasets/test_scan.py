@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from sae_pipeline.datasets.files import scan
+from sae_pipeline.engine.files import scan
 from sae_pipeline.errors import DataError
 
 

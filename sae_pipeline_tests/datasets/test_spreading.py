@@ -11,12 +11,12 @@ from pyarrow import parquet
 from sae_pipeline.config.datasets import TextDataset
 from sae_pipeline.datasets import spreading
 from sae_pipeline.datasets.decoder import Notes
-from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.spreading import Spreading
 from sae_pipeline.datasets.text.windows import TextDecoder
-from sae_pipeline.store.listing import ListedFile
-from sae_pipeline_tests import tiny
+from sae_pipeline.engine.files.raw_file import RawFile
+from sae_pipeline.engine.store.listing import ListedFile
 from sae_pipeline_tests.datasets.contents import built
+from testbed import tiny
 
 TEXT = tiny.prose(0, 1_500_000)
 RECORDS = [TEXT[at : at + size] for at, size in zip(range(0, 400_000, 500), [500, 90, 3000] * 999, strict=False)]

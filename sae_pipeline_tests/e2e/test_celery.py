@@ -9,7 +9,7 @@ from pathlib import Path
 import dagster as dg
 import pytest
 
-from sae_pipeline.store.store import Store
+from sae_pipeline.engine.store.store import Store
 from sae_pipeline_tests.e2e.processes import (
     BIN,
     MATERIALIZE,

@@ -7,7 +7,7 @@ from PIL import Image
 from sae_pipeline import build, cli, load_sae
 from sae_pipeline.config.finding import current_project
 from sae_pipeline.config.loading import load_project
-from sae_pipeline.runtime import Runtime
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline_tests.orchestration.projects import flip_a_byte, with_arrays, with_pixels
 
 

@@ -1,9 +1,9 @@
 import dagster as dg
 import pytest
 
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.e2e.processes import BIN, dagster_home, serving, wait_for
 from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, rebuilt, versions, with_arrays, with_pixels
+from testbed import tiny
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from sae_pipeline import load_sae, open_activations, open_dataset
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.e2e.processes import MATERIALIZE, dagster_home, run
+from testbed import tiny
 
 pytestmark = pytest.mark.slow
 CHECKOUT = Path(__file__).parents[2]

@@ -42,8 +42,8 @@ def test_loading_the_definitions_imports_no_torch_and_touches_no_network(bench):
 CONVERT = """
 import sys
 from sae_pipeline.config.loading import load_project
-from sae_pipeline.pipeline.runner import materialize
-from sae_pipeline.runtime import Runtime
+from sae_pipeline.engine.pipeline.runner import materialize
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.stages import pipeline_of
 
 materialize(pipeline_of(load_project("sae.yaml")), sys.argv[1], Runtime())
@@ -67,7 +67,7 @@ def test_an_unchanged_rerun_imports_no_torch_and_rewrites_nothing(text_bench, tm
     }
     output = run(MATERIALIZE, tmp_path, environment)
     imported = set(re.findall(r"^import time:.*\| +(\S+)$", output, re.MULTILINE))
-    assert "sae_pipeline.pipeline.runner" in imported
+    assert "sae_pipeline.engine.pipeline.runner" in imported
     assert imported.isdisjoint({"torch", "litdata", "transformers", "numba"})
     assert len(re.findall(r" - (\S+) is up to date", output)) == 9
     assert "BetaWarning" not in output

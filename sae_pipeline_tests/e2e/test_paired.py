@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from sae_pipeline import build, load_sae, open_features
 from sae_pipeline.cli import app
-from sae_pipeline.pipeline.plan import make_plan
+from sae_pipeline.engine.pipeline.plan import make_plan
 
 
 def with_pairs(bench):

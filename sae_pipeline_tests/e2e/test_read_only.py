@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import sae_pipeline
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.e2e.processes import BIN, run
 from sae_pipeline_tests.orchestration.projects import with_arrays, with_pixels
+from testbed import tiny
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ import yaml
 from typer.testing import CliRunner
 
 from sae_pipeline.cli import app
+from sae_pipeline.cli.quickstart import writing
+from sae_pipeline.cli.quickstart.request import Request
 from sae_pipeline.config.loading import load_project
 from sae_pipeline.errors import PipelineError
-from sae_pipeline.quickstart import writing
-from sae_pipeline.quickstart.request import Request
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 
 @pytest.fixture

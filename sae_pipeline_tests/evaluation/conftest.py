@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 _SAE = {"latents": 64, "k": 4, "rows": 2048, "batch_size": 64, "eval_items": 1000}
 

@@ -10,10 +10,10 @@ from PIL import Image
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from sae_pipeline import load_sae, open_dataset
+from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.pretrained import Pretrained
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.activations.references import signals, stored
+from testbed import tiny
 
 TEXT = "kalo mine suta rivo pedu"
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}

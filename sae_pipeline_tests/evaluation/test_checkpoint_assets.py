@@ -10,12 +10,13 @@ import torch
 from typer.testing import CliRunner
 
 from sae_pipeline import load_sae, open_activations, open_features
+from sae_pipeline.analysis.exports.checkpoints import export_checkpoint
 from sae_pipeline.cli import app
+from sae_pipeline.dictionary.latent_axes import reorder
+from sae_pipeline.engine.pipeline.plan import make_plan
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.exports.checkpoints import export_checkpoint
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.sae.foreign_files import tensors, write_saelens
+from testbed import tiny
 
 
 def metrics(bench, name):
@@ -113,7 +114,7 @@ def test_compare_matches_a_shuffled_copy_on_the_same_rows(text_bench, monkeypatc
     sae, order = load_sae("artifacts/saes/s"), torch.randperm(64, generator=torch.Generator().manual_seed(0))
     x = open_activations("artifacts/memmaps/lm/resid", "val")[:]
     codes = sae.encode(x).double().numpy()
-    sae.reorder(order)
+    reorder(sae, order)
     sae.W_dec[0] *= -1
     export_checkpoint(sae, text_bench.root / "theirs", "sparsify")
     shutil.copytree("theirs", "twin")

@@ -10,19 +10,19 @@ from scipy import sparse
 from transformers import AutoModelForCausalLM
 
 from sae_pipeline import load_sae, open_activations, open_dataset
+from sae_pipeline.analysis.evaluation.coding import Coded
+from sae_pipeline.analysis.features.diff import diff_columns, relative_norms
 from sae_pipeline.config.loading import load_project
 from sae_pipeline.config.saes import Training
+from sae_pipeline.dictionary.base import new_sae
+from sae_pipeline.dictionary.registry import BUILT_IN
+from sae_pipeline.dictionary.wiring import Wiring
+from sae_pipeline.engine.pipeline.plan import make_plan
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.evaluation.coding import Coded
-from sae_pipeline.features.diff import diff_columns, relative_norms
 from sae_pipeline.kernels.pattern import Pattern
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline.sae.base import new_sae
-from sae_pipeline.sae.registry import BUILT_IN
-from sae_pipeline.sae.wiring import Wiring
 from sae_pipeline.stages import pipeline_of
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.evaluation.test_transcoders import command
+from testbed import tiny
 
 
 def nudge(folder, amount, seed):
@@ -107,7 +107,10 @@ def test_relative_norms():
 
 def test_latent_scaling_refutes_a_feature_that_the_other_source_has_too():
     """Latents 0 to 2 decode only into b. Source a lacks the first, has the second by latent 3, and loses the third."""
-    sae, random = new_sae(BUILT_IN["relu"], Wiring((8, 8)), Training(latents=4, k=1)), torch.Generator().manual_seed(0)
+    sae, random = (
+        new_sae(BUILT_IN["relu"], Wiring.crosscoder((8, 8)), Training(latents=4, k=1)),
+        torch.Generator().manual_seed(0),
+    )
     sae.requires_grad_(False).source_scales[1] = 0.1
     decoder, planted = sae.W_dec.view(4, 2, 8), torch.eye(8)[:3]
     decoder[:3, 1], decoder[3, 0] = 10 * planted, planted[1]

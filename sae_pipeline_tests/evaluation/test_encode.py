@@ -5,11 +5,11 @@ from scipy import sparse
 from typer.testing import CliRunner
 
 from sae_pipeline import load_sae
+from sae_pipeline.analysis.evaluation import coding
 from sae_pipeline.cli import app
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.evaluation import coding
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.activations.references import stored
+from testbed import tiny
 
 
 def encode(*arguments):

@@ -6,23 +6,23 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
 from sae_pipeline import load_sae, open_dataset
+from sae_pipeline.analysis.evaluation.coding import spread
+from sae_pipeline.analysis.evaluation.probe import MOST_CLASSES, sparse_probe
+from sae_pipeline.analysis.evaluation.reconstruction import measure
+from sae_pipeline.analysis.evaluation.sources import open_sources
+from sae_pipeline.analysis.evaluation.splice import splice_metrics
+from sae_pipeline.analysis.evaluation.tracing import trace_rows
 from sae_pipeline.config.saes import SaeConfig, Training
+from sae_pipeline.dictionary.architectures.topk import TopK
+from sae_pipeline.engine.identities import Identities
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.store import Store
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.evaluation.coding import spread
-from sae_pipeline.evaluation.probe import MOST_CLASSES, sparse_probe
-from sae_pipeline.evaluation.reconstruction import measure
-from sae_pipeline.evaluation.sources import open_sources
-from sae_pipeline.evaluation.splice import splice_metrics
-from sae_pipeline.evaluation.tracing import trace_rows
-from sae_pipeline.identities import Identities
 from sae_pipeline.models.loading import load_adapter
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.sae.topk import TopK
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.store import Store
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.activations.references import stored
 from sae_pipeline_tests.models import zoo
+from testbed import tiny
 
 
 def metrics_of(bench, name):

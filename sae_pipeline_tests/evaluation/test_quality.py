@@ -9,14 +9,14 @@ from scipy import sparse
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sae_pipeline import load_sae, open_dataset
-from sae_pipeline.evaluation import alignment
-from sae_pipeline.evaluation.dictionary import duplicate_fraction
-from sae_pipeline.evaluation.uncertainty import Groups, ratio_error
-from sae_pipeline.reports.sweep import is_on_front
-from sae_pipeline_tests import tiny
+from sae_pipeline.analysis.evaluation import alignment
+from sae_pipeline.analysis.evaluation.dictionary import duplicate_fraction
+from sae_pipeline.analysis.evaluation.uncertainty import Groups, ratio_error
+from sae_pipeline.web.sweep import is_on_front
 from sae_pipeline_tests.activations.references import stored
 from sae_pipeline_tests.evaluation.test_metrics import coded, metrics_of
 from sae_pipeline_tests.models import zoo
+from testbed import tiny
 
 
 def dense_cknna(x, z):

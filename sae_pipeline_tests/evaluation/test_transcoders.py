@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from sae_pipeline import load_sae, open_activations, open_dataset, open_features
 from sae_pipeline.cli import app
 from sae_pipeline.errors import ConfigError
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 SAE = {"latents": 64, "k": 4, "rows": 8192, "batch_size": 128, "report_rows": 512}
 MLPS = {"data": "lm/x", "target": "lm/y", "skip": True, "architecture": "batchtopk", **SAE}

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from sae_pipeline import load_sae
-from sae_pipeline.features.matching import STATUSES, match, match_continued
+from sae_pipeline.analysis.features.matching import STATUSES, match, match_continued
 from sae_pipeline.kernels import choice
 from sae_pipeline.orchestration.metadata import asset_metadata
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 AXES = torch.eye(12)
 

@@ -8,12 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sae_pipeline import load_sae, open_activations, open_dataset, open_features
-from sae_pipeline.features import firings
-from sae_pipeline.features.search import MISSED, rank
-from sae_pipeline.features.selection import RANGES
-from sae_pipeline.features.words import excerpt, words_of
+from sae_pipeline.analysis.features import firings
+from sae_pipeline.analysis.features.search import MISSED, rank
+from sae_pipeline.analysis.features.selection import RANGES
+from sae_pipeline.analysis.features.words import excerpt, words_of
 from sae_pipeline.models.tokens import read_passage, read_token
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 
 def table(bench, name, sae="s"):

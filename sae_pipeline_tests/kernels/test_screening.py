@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
+from sae_pipeline.dictionary.training import step
 from sae_pipeline.kernels import choice
 from sae_pipeline.kernels.cpu import blocks, quantized, screening
 from sae_pipeline.kernels.ops import Codes
 from sae_pipeline.kernels.portable import Portable
-from sae_pipeline.training import step
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.training.trainers import make_trainer, run
+from testbed import tiny
+from testbed.trainers import make_trainer, run
 
 USABLE = blocks.usable_instructions()
 pytestmark = pytest.mark.skipif(not USABLE, reason="needs AVX2")

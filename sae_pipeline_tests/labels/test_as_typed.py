@@ -2,8 +2,8 @@
 
 import pytest
 
+from sae_pipeline.analysis.labels.people import pin_entries, read_entries
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.labels.people import pin_entries, read_entries
 
 ID = "0123456789ab"
 

@@ -9,15 +9,15 @@ import pandas as pd
 import pytest
 
 from sae_pipeline import PipelineError
-from sae_pipeline.labels.chat import Chat
-from sae_pipeline.labels.local_chat import LocalChat
-from sae_pipeline.labels.samples import Evidence
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline.pipeline.printout import plan_lines
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline_tests import tiny
+from sae_pipeline.analysis.labels.chat import Chat
+from sae_pipeline.analysis.labels.local_chat import LocalChat
+from sae_pipeline.analysis.labels.samples import Evidence
+from sae_pipeline.engine.pipeline.plan import make_plan
+from sae_pipeline.engine.pipeline.printout import plan_lines
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline_tests.labels import endpoint
+from testbed import tiny
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from scipy.stats import mannwhitneyu
 from transformers import AutoModel, AutoProcessor
 
 from sae_pipeline import load_sae, open_activations, open_features
-from sae_pipeline.labels.cues import CueLabeller
-from sae_pipeline.labels.samples import Evidence, Label, Spots
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline_tests import tiny
+from sae_pipeline.analysis.labels.cues import CueLabeller
+from sae_pipeline.analysis.labels.samples import Evidence, Label, Spots
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store.artifact import Artifact
+from testbed import tiny
 
 
 def labels(bench):
@@ -72,7 +72,9 @@ def test_labels_beat_the_same_labels_shuffled(text_bench):
 
 
 def test_after_continuing_only_changed_features_are_labelled_again(text_bench, monkeypatch):
-    monkeypatch.setattr("sae_pipeline.training.warm_start._FAMILIAR", 0)  # to a random model, no text is news
+    monkeypatch.setattr(
+        "sae_pipeline.dictionary.training.warm_start._FAMILIAR", 0
+    )  # to a random model, no text is news
     text_bench.settings["saes"]["s"] |= {"on_new_data": "continue", "rows": 128 * 320}
     text_bench.build("labels")
     old, before = load_sae(text_bench.store / "saes/s").W_dec, labels(text_bench)
@@ -127,8 +129,8 @@ def test_other_models_features_are_named_by_their_pictures(image_bench, siglip, 
     def colours(self, pictures):  # a tower that knows them
         return np.array([np.asarray(Image.open(io.BytesIO(each))).mean((0, 1))[[0, 2]] for each in pictures])
 
-    monkeypatch.setattr("sae_pipeline.labels.pictures.Towers.words", lambda self, words: np.eye(2))
-    monkeypatch.setattr("sae_pipeline.labels.pictures.Towers.pictures", colours)
+    monkeypatch.setattr("sae_pipeline.analysis.labels.pictures.Towers.words", lambda self, words: np.eye(2))
+    monkeypatch.setattr("sae_pipeline.analysis.labels.pictures.Towers.pictures", colours)
     image_bench.materialize("labels/s", Runtime(force=True))
     pure = [each for each in open_features(image_bench.store / "features/s") if len(each.tokens) == 1 and each.score]
     assert len(pure) > 10

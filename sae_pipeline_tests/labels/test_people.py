@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from sae_pipeline import load_sae, open_features
+from sae_pipeline.analysis.labels.people import Entry
+from sae_pipeline.analysis.labels.placing import place
+from sae_pipeline.engine.pipeline.plan import make_plan
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.labels.people import Entry
-from sae_pipeline.labels.placing import place
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline.runtime import Runtime
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 ROWS, DIRECTIONS = tiny.planted_rows(8192, features=40)
 

@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.models import zoo
+from testbed import tiny
 
 
 @pytest.fixture

@@ -9,13 +9,13 @@ import torch
 import transformers
 
 from sae_pipeline import load_sae
+from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.unembedding import unembedding
-from sae_pipeline.pretrained import Pretrained
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.activations.references import assert_rows_equal, grid_rows, origins, signals, stored
 from sae_pipeline_tests.models import zoo
 from sae_pipeline_tests.models.test_listing import widths
+from testbed import tiny
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral3", "qwen3_5", "llava"])

@@ -5,9 +5,9 @@ import torch
 from transformers import AutoImageProcessor, AutoModel
 
 from sae_pipeline import open_dataset
-from sae_pipeline.pretrained import Pretrained
-from sae_pipeline_tests import tiny
+from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline_tests.activations.references import assert_rows_equal, grid_rows, signals, stored
+from testbed import tiny
 
 pytestmark = pytest.mark.slow
 

@@ -3,12 +3,13 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from sae_pipeline import load_sae, user_code
+from sae_pipeline import load_sae
+from sae_pipeline.config import user_code
 from sae_pipeline.errors import ConfigError, DataError
 from sae_pipeline_tests.activations.references import assert_rows_equal, grid_rows, stored
 from sae_pipeline_tests.models import zoo
 from sae_pipeline_tests.torch_settings import default_dtype
-from sae_pipeline_tests.workbench import after_waiting
+from testbed.workbench import after_waiting
 
 
 def convnet():

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from sae_pipeline import pretrained
+from sae_pipeline.engine.hub import pretrained
+from sae_pipeline.engine.hub.urls import HubAddress, HubUrl
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.hub_urls import HubAddress, HubUrl
 
 
 def test_a_silent_hub_is_asked_once_a_minute_and_never_for_a_folder(monkeypatch, tmp_path):

@@ -15,9 +15,9 @@ from sae_pipeline.config.loading import load_project
 from sae_pipeline.errors import ConfigError, DataError, DeviceMemoryError
 from sae_pipeline.models import loading
 from sae_pipeline.models.transformer import TextModel
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.activations.test_imported_shards import write_tar
 from sae_pipeline_tests.models.zoo import QUICK_SAE
+from testbed import tiny
 
 OWN = """
 from torch import nn

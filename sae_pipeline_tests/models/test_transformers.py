@@ -4,9 +4,9 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from sae_pipeline import load_sae, open_dataset
 from sae_pipeline.errors import ConfigError
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.activations.references import assert_rows_equal, grid_rows, origins, signals, stored
 from sae_pipeline_tests.models import zoo
+from testbed import tiny
 
 
 def test_a_cnn_gives_a_row_of_channels_per_position(bench, study, reported):

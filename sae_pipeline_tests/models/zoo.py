@@ -6,7 +6,7 @@ import torch
 import transformers
 from tokenizers.processors import TemplateProcessing
 
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 _SHAPE = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _VISION = {"image_size": 32, "patch_size": 8, **_SHAPE}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 SAE = {"latents": 32, "k": 4, "rows": 2048, "batch_size": 128, "report_rows": 512}
 PIXEL_KEYS = [

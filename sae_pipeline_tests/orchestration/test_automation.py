@@ -6,13 +6,13 @@ import dagster as dg
 import pytest
 
 from sae_pipeline import load_definitions
+from sae_pipeline.engine.store.store import Store
 from sae_pipeline.errors import DataError
 from sae_pipeline.orchestration import automation
-from sae_pipeline.store.store import Store
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.disk_faults import fail_reads
 from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, SAE, versions, with_arrays, with_pixels
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 Status = dg.DagsterRunStatus
 

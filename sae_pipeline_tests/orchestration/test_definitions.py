@@ -6,7 +6,7 @@ import pytest
 from sae_pipeline import build, load_definitions
 from sae_pipeline.errors import ConfigError
 from sae_pipeline_tests.orchestration.projects import rebuilt, versions, with_arrays, with_pixels
-from sae_pipeline_tests.workbench import Workbench
+from testbed.workbench import Workbench
 
 
 def specs(bench):

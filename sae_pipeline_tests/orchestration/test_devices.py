@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from sae_pipeline import build
+from sae_pipeline.engine.pipeline import devices
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import DeviceError
-from sae_pipeline.pipeline import devices
-from sae_pipeline.runtime import Runtime
 from sae_pipeline_tests.orchestration.projects import with_arrays
 
 

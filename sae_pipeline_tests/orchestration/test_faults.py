@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from sae_pipeline import open_activations
+from sae_pipeline.engine.pipeline.maintenance import verify
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import DataError, StoreError
-from sae_pipeline.pipeline.maintenance import verify
-from sae_pipeline.runtime import Runtime
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, versions, with_pixels
 from sae_pipeline_tests.torch_settings import default_dtype
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 
 @contextmanager

@@ -3,8 +3,8 @@ import pytest
 
 from sae_pipeline import build, load_definitions
 from sae_pipeline.errors import ConfigError, StoreError, TrainingError
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, SAE, rebuilt, versions, with_arrays, with_pixels
+from testbed import tiny
 
 
 def run(bench, **options):

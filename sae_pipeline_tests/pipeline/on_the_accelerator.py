@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from sae_pipeline import load_sae, open_activations
-from sae_pipeline.runtime import Runtime
-from sae_pipeline_tests import pretend_accelerator, tiny
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline_tests import pretend_accelerator
 from sae_pipeline_tests.pretend_accelerator import NAME, counts
+from testbed import tiny
 
 ON_IT = Runtime(lease=lambda count: nullcontext([NAME]))
 SMALL = {"latents": 32, "k": 4, "rows": 1024, "batch_size": 128, "eval_items": 2, "report_rows": 512}

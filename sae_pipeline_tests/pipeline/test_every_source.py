@@ -9,9 +9,9 @@ import pytest
 import webdataset
 
 from sae_pipeline import open_features
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.models import zoo
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 WIDTH = 12
 """That of a patch of 2 x 2 pixels."""

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from sae_pipeline.engine.store import durable
+from sae_pipeline.engine.store.draft import Draft
 from sae_pipeline.errors import StoreError
-from sae_pipeline.store import durable
-from sae_pipeline.store.draft import Draft
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.datasets.contents import contents
+from testbed import tiny
 
 
 def test_rows_are_not_evaluated_in_a_model_that_has_changed_since(text_bench):

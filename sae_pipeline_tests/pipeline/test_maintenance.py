@@ -5,11 +5,10 @@ import shutil
 import pytest
 
 from sae_pipeline import load_sae, open_activations
-from sae_pipeline.pipeline.maintenance import collect_garbage, verify
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.store.store import Store
-from sae_pipeline_tests import tiny
+from sae_pipeline.engine.pipeline.maintenance import collect_garbage, verify
+from sae_pipeline.engine.pipeline.plan import make_plan
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store.store import Store
 from sae_pipeline_tests.orchestration.projects import (
     PIXEL_KEYS,
     flip_a_byte,
@@ -18,7 +17,8 @@ from sae_pipeline_tests.orchestration.projects import (
     with_arrays,
     with_pixels,
 )
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 
 @pytest.fixture(scope="module")

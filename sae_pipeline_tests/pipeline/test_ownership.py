@@ -11,14 +11,14 @@ from typer.testing import CliRunner
 
 from sae_pipeline import build, load_sae
 from sae_pipeline.cli import app
+from sae_pipeline.engine.pipeline.maintenance import collect_garbage, verify
+from sae_pipeline.engine.pipeline.plan import make_plan
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store.draft import Draft
 from sae_pipeline.errors import ConfigError, PipelineError, StoreError
-from sae_pipeline.pipeline.maintenance import collect_garbage, verify
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.store.draft import Draft
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.orchestration.projects import SAE, stamps, versions, with_arrays, with_pixels
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 
 def command(bench, *arguments):

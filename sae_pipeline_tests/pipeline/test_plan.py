@@ -6,13 +6,13 @@ import pytest
 from pyarrow import parquet
 
 from sae_pipeline.datasets import sampling
+from sae_pipeline.engine.identities import Identities
+from sae_pipeline.engine.pipeline import disk, printout
+from sae_pipeline.engine.pipeline.plan import make_plan
 from sae_pipeline.errors import StoreError
-from sae_pipeline.identities import Identities
 from sae_pipeline.models import timing
-from sae_pipeline.pipeline import disk, printout
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.orchestration.projects import PIXEL_KEYS, stamps, with_pixels
+from testbed import tiny
 
 
 def reasons(bench):
@@ -108,7 +108,7 @@ def test_measuring_gives_the_tokens_and_the_disk_and_writes_nothing(text_bench, 
         path.write_bytes("".join(texts).encode() if name == "a.txt" else gzip.compress(lines.encode()))
     monkeypatch.setattr(sampling, "_BYTES_READ", 3000)
     monkeypatch.setattr(timing, "seconds_each", lambda work, *_: (work(), 0.5)[1])
-    monkeypatch.setattr("sae_pipeline.training.timing.seconds_each", timing.seconds_each)
+    monkeypatch.setattr("sae_pipeline.dictionary.training.timing.seconds_each", timing.seconds_each)
     text_bench.settings["datasets"]["text"]["path"] = name
     text_bench.settings["activations"]["lm"] |= {"cache": cache, "max_val_rows": 9000}
     estimates = make_plan(text_bench.pipeline()).estimates(measure=True)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sae_pipeline import runtime
+from sae_pipeline.engine import runtime
 
 SECONDS = {"s": 1, "min": 60, "h": 3600}
 RUNS = {

@@ -3,12 +3,12 @@
 import pytest
 
 from sae_pipeline import build, load_definitions, stages
+from sae_pipeline.engine.pipeline.checks import Check
+from sae_pipeline.engine.pipeline.maintenance import collect_garbage, verify
+from sae_pipeline.engine.pipeline.plan import make_plan
+from sae_pipeline.engine.pipeline.stage import Estimate, Node, Stage
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import PipelineError
-from sae_pipeline.pipeline.checks import Check
-from sae_pipeline.pipeline.maintenance import collect_garbage, verify
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline.pipeline.stage import Estimate, Node, Stage
-from sae_pipeline.runtime import Runtime
 from sae_pipeline_tests.orchestration.projects import flip_a_byte, with_arrays
 
 

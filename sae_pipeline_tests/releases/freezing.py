@@ -22,11 +22,11 @@ from typer.testing import CliRunner
 from sae_pipeline import ShardLoader, TextLoader, load_sae, open_activations, open_dataset, open_features
 from sae_pipeline.cli import app
 from sae_pipeline.config.architectures import ARCHITECTURES
-from sae_pipeline.store import durable
-from sae_pipeline.training.step import Trainer
-from sae_pipeline_tests import tiny
+from sae_pipeline.dictionary.training.step import Trainer
+from sae_pipeline.engine.store import durable
 from sae_pipeline_tests.releases.archives import pack
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 _SAE = {"latents": 32, "k": 3, "rows": 1280, "batch_size": 32, "eval_items": 2, "report_rows": 64}
 

@@ -15,9 +15,9 @@ import yaml
 from tokenizers import AddedToken
 
 import sae_pipeline
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.models import zoo
 from sae_pipeline_tests.releases.archives import pack
+from testbed import tiny
 
 SAE = {"latents": 16, "k": 2, "rows": 256, "batch_size": 32}
 LANGUAGE = {"model": "gpt2", "sites": {"x": "transformer.h.0"}}

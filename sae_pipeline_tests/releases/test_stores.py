@@ -11,15 +11,15 @@ from typer.testing import CliRunner
 
 from sae_pipeline import load_sae, open_features
 from sae_pipeline.cli import app
-from sae_pipeline.pipeline.maintenance import verify
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.training.sparsity import SparsityController
-from sae_pipeline_tests import tiny
+from sae_pipeline.dictionary.training.sparsity import SparsityController
+from sae_pipeline.engine.pipeline.maintenance import verify
+from sae_pipeline.engine.pipeline.plan import make_plan
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline_tests.datasets.contents import built
 from sae_pipeline_tests.releases.archives import thawed
 from sae_pipeline_tests.releases.freezing import readings
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 UP_TO_SAES = ("files/", "datasets/", "shards/", "memmaps/", "saes/")
 

@@ -12,15 +12,15 @@ import typer
 import sae_pipeline
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.activations.storage.stats import Stats
+from sae_pipeline.analysis.features.reader import Example, Feature, Features
+from sae_pipeline.analysis.inference.attach import Attached
 from sae_pipeline.cli import app
 from sae_pipeline.config import activations, datasets, imported_sets, labels, project, saes
 from sae_pipeline.config.fields import Section
+from sae_pipeline.datasets.loaders.images import ImageBatch
+from sae_pipeline.datasets.loaders.mixed import MixedBatch
 from sae_pipeline.datasets.reader import DatasetSplit
-from sae_pipeline.features.reader import Example, Feature, Features
-from sae_pipeline.inference.attach import Attached
-from sae_pipeline.loaders.images import ImageBatch
-from sae_pipeline.loaders.mixed import MixedBatch
-from sae_pipeline.store.origins import Origin
+from sae_pipeline.engine.store.origins import Origin
 
 _RETURNED = (Activations, Attached, DatasetSplit, Example, Feature, Features, ImageBatch, MixedBatch, Origin, Stats)
 """Classes that users never name, and get from what they call."""

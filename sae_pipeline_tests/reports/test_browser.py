@@ -12,11 +12,12 @@ from playwright.sync_api import expect
 from typer.testing import CliRunner
 
 from sae_pipeline import load_sae, open_features
+from sae_pipeline.analysis.exports.checkpoints import export_checkpoint
+from sae_pipeline.analysis.exports.sites import export_site
 from sae_pipeline.cli import app
-from sae_pipeline.exports.checkpoints import export_checkpoint
-from sae_pipeline.exports.sites import export_site
-from sae_pipeline_tests import browser, tiny
-from sae_pipeline_tests.workbench import Workbench
+from sae_pipeline_tests import browser
+from testbed import tiny
+from testbed.workbench import Workbench
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)></script> é日本🙂 "

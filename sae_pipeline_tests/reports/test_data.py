@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from sae_pipeline import load_sae, open_features
 from sae_pipeline.cli import app
-from sae_pipeline.reports.sweep import reappearing_share
+from sae_pipeline.web.sweep import reappearing_share
 from sae_pipeline_tests.reports.contents import data
 
 

@@ -6,10 +6,10 @@ import torch
 from sae_pipeline import load_sae
 from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline.config.saes import Training
+from sae_pipeline.dictionary.formats.checkpoint import save_sae
+from sae_pipeline.dictionary.formats.sparsify import sparsify_form
+from sae_pipeline.dictionary.registry import BUILT_IN
 from sae_pipeline.errors import ConfigError, DataError
-from sae_pipeline.sae.checkpoint import save_sae
-from sae_pipeline.sae.foreign.sparsify import sparsify_form
-from sae_pipeline.sae.registry import BUILT_IN
 from sae_pipeline_tests.torch_settings import default_dtype
 
 

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from sae_pipeline import PipelineError, load_sae
+from sae_pipeline.analysis.exports.checkpoints import export_checkpoint
 from sae_pipeline.errors import ConfigError, DataError
-from sae_pipeline.exports.checkpoints import export_checkpoint
 from sae_pipeline_tests.activations.references import signals
 from sae_pipeline_tests.sae.foreign_files import tensors, write_dictionary_learning, write_gemma_scope, write_saelens
 

@@ -7,16 +7,16 @@ import torch
 
 from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline.config.saes import Training
+from sae_pipeline.dictionary.architectures.jumprelu import jump
+from sae_pipeline.dictionary.auxk import aux_errors
+from sae_pipeline.dictionary.base import new_sae
+from sae_pipeline.dictionary.batch import Batch, Sparsity
+from sae_pipeline.dictionary.registry import BUILT_IN
+from sae_pipeline.dictionary.wiring import Wiring
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.deferred import Deferred
 from sae_pipeline.kernels.portable import Portable
-from sae_pipeline.sae.auxk import aux_errors
-from sae_pipeline.sae.base import new_sae
-from sae_pipeline.sae.batch import Batch, Sparsity
-from sae_pipeline.sae.jumprelu import jump
-from sae_pipeline.sae.registry import BUILT_IN
-from sae_pipeline.sae.wiring import Wiring
 
 ROWS, WIDTH, LATENTS, K, COEFFICIENT, BANDWIDTH = 24, 10, 64, 3, 0.3, 0.7
 
@@ -76,7 +76,7 @@ def batch(x, target, weights):
 
 def random_sae(config, device, wiring=None):
     torch.manual_seed(1)
-    sae = new_sae(BUILT_IN[config.architecture], wiring or Wiring((WIDTH,)), config)
+    sae = new_sae(BUILT_IN[config.architecture], wiring or Wiring.sae(WIDTH), config)
     for name, parameter in sae.named_parameters():
         parameter.data = 1 + torch.rand_like(parameter) if name == "threshold" else 0.4 * torch.randn_like(parameter)
     return sae.to(device), {name: p.detach().to(device).double().requires_grad_() for name, p in sae.named_parameters()}
@@ -135,7 +135,7 @@ def test_a_skip_transcoders_gradients_equal_dense_autograds(architecture, mode):
     extra = {"bandwidth": BANDWIDTH} if architecture == "jumprelu" else {}
     config = Training(architecture=architecture, latents=LATENTS, k=K, skip=True, **extra)
     device = "cuda" if mode == "cuda" else "cpu"
-    sae, p = random_sae(config, device, Wiring((WIDTH, 7), is_transcoder=True))
+    sae, p = random_sae(config, device, Wiring.transcoder(WIDTH, 7))
     names = ("encoder", "W_dec") if mode in ("deferred", "cuda") else ()
     deferred = {name: Deferred(getattr(sae, name), torch.float32) for name in names}
     x, y, weights = (

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sae_pipeline import load_sae, open_activations
-from sae_pipeline.exports.checkpoints import export_checkpoint
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.workbench import Workbench
+from sae_pipeline.analysis.exports.checkpoints import export_checkpoint
+from testbed import tiny
+from testbed.workbench import Workbench
 
 pytestmark = pytest.mark.slow
 FOR_SAELENS = [f"{name}_{skip}" for name in ("relu", "batchtopk", "jumprelu") for skip in (False, True)]

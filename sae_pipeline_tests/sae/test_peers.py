@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 from sae_pipeline import load_sae, open_activations
 from sae_pipeline.cli import app
 from sae_pipeline.config.architectures import ARCHITECTURES
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.workbench import Workbench
+from testbed import tiny
+from testbed.workbench import Workbench
 
 pytestmark = pytest.mark.slow
 OURS = {name: {"architecture": name} for name in ARCHITECTURES}

@@ -16,8 +16,8 @@ from sae_pipeline import load_sae, open_dataset
 from sae_pipeline.cli import app
 from sae_pipeline.models import hook_names
 from sae_pipeline.models.hooks import intercept
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.sae.foreign_files import tensors, write_gemma_scope
+from testbed import tiny
 
 pytestmark = pytest.mark.slow
 _SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}

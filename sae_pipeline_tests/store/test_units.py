@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from sae_pipeline.engine.store import units
 from sae_pipeline.errors import DataError
-from sae_pipeline.store import units
 
 
 def table_of(numbers):

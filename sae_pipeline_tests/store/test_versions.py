@@ -7,12 +7,12 @@ import sys
 import pytest
 from filelock import Timeout
 
+from sae_pipeline.engine.store import retention
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.draft import Draft
+from sae_pipeline.engine.store.manifest import Manifest, NewerFormatError
+from sae_pipeline.engine.store.store import Store
 from sae_pipeline.errors import StoreError
-from sae_pipeline.store import retention
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.draft import Draft
-from sae_pipeline.store.manifest import Manifest, NewerFormatError
-from sae_pipeline.store.store import Store
 
 KEY = "evals/a"
 
@@ -49,7 +49,7 @@ def test_a_killed_builder_leaves_the_last_version_and_frees_its_lock(store):
     publish(store, "good")
     script = f"""
 import logging, os, pathlib
-from sae_pipeline.store.draft import Draft, Manifest, Store
+from sae_pipeline.engine.store.draft import Draft, Manifest, Store
 store = Store(pathlib.Path({str(store.root)!r}))
 with store.lock({KEY!r}, logging.getLogger()), Draft(store, Manifest({KEY!r}, "new", {{}}, {{}})) as draft:
     (draft.folder / "half").write_text("x")

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from sae_pipeline import load_sae, open_activations
 from sae_pipeline.activations.batches.blend import Blend
 from sae_pipeline.activations.harvest.streaming import Rounds
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.sae.ranks import Ranks
-from sae_pipeline.training import build as training_build
-from sae_pipeline.training.preparation import prepare
-from sae_pipeline.training.step import Trainer
-from sae_pipeline_tests import tiny
+from sae_pipeline.dictionary.ranks import Ranks
+from sae_pipeline.dictionary.training import build as training_build
+from sae_pipeline.dictionary.training.preparation import prepare
+from sae_pipeline.dictionary.training.step import Trainer
+from sae_pipeline.engine.runtime import Runtime
+from testbed import tiny
 
 ROWS, DIRECTIONS = tiny.planted_rows(12288, features=48)
 
@@ -78,7 +78,7 @@ def test_an_update_starts_at_the_published_sae_and_keeps_its_numbers(living, mor
         unmoved = job.model_copy(update={"update": job.update.model_copy(update={"new": {"rows/x": 0.0}, "seen": {}})})
         trainer = prepare(unmoved, "cpu", Ranks())[0]
         with monkeypatch.context() as patch:
-            patch.setattr("sae_pipeline.training.step.calibrate", lambda *_: None)
+            patch.setattr("sae_pipeline.dictionary.training.step.calibrate", lambda *_: None)
             starts.append(trainer.export())
         train(job, *rest)
 

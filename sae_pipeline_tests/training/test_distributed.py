@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from sae_pipeline import load_sae
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.training.history import read_history
-from sae_pipeline_tests import tiny
+from sae_pipeline.dictionary.training.history import read_history
+from sae_pipeline.engine.runtime import Runtime
+from testbed import tiny
 
 pytestmark = pytest.mark.slow
 

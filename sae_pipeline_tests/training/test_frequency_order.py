@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
 from sae_pipeline.config.saes import Training
-from sae_pipeline.training.frequency_order import kept_prefixes
-from sae_pipeline.training.recipe import Recipe
-from sae_pipeline_tests.training.trainers import make_trainer, run
+from sae_pipeline.dictionary.training.frequency_order import kept_prefixes
+from sae_pipeline.dictionary.training.recipe import Recipe
+from testbed.trainers import make_trainer, run
 
 
 def hierarchy(rows=32768):

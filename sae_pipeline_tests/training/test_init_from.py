@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from sae_pipeline import load_sae
+from sae_pipeline.analysis.exports.checkpoints import export_checkpoint
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.exports.checkpoints import export_checkpoint
-from sae_pipeline_tests import tiny
+from testbed import tiny
 
 
 @pytest.fixture

@@ -11,14 +11,14 @@ from typer.testing import CliRunner
 
 from sae_pipeline import load_sae, open_features
 from sae_pipeline.cli import app
+from sae_pipeline.dictionary.training.step import Trainer
+from sae_pipeline.engine.pipeline.maintenance import collect_garbage
+from sae_pipeline.engine.pipeline.plan import make_plan
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import DataError, StoreError, TrainingError
-from sae_pipeline.pipeline.maintenance import collect_garbage
-from sae_pipeline.pipeline.plan import make_plan
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.training.step import Trainer
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.labels import endpoint
 from sae_pipeline_tests.orchestration.projects import flip_a_byte
+from testbed import tiny
 
 ROWS = tiny.planted_rows(10240, features=48)[0]
 OTHER_ROWS = tiny.planted_rows(3072, features=24, seed=1)[0]

@@ -10,15 +10,14 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from sae_pipeline import runtime
 from sae_pipeline.config.activations import HarvestedSet
+from sae_pipeline.dictionary.formats import tensor_files
+from sae_pipeline.dictionary.ranks import Ranks
+from sae_pipeline.engine import runtime
+from sae_pipeline.engine.pipeline import devices
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.models.adapter import ModelSpec
-from sae_pipeline.pipeline import devices
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.sae import tensor_files
-from sae_pipeline.sae.ranks import Ranks
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.training import trainers
+from testbed import tiny, trainers
 
 
 def test_tensors_are_written_in_blocks_as_the_library_writes_them(tmp_path, monkeypatch):

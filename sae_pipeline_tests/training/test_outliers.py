@@ -10,9 +10,9 @@ from torch.nn.functional import normalize
 from sae_pipeline.activations.storage.outliers import Spread
 from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.config.architectures import ARCHITECTURES
-from sae_pipeline.training.sample import Sample
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.training.trainers import make_trainer, run
+from sae_pipeline.dictionary.training.sample import Sample
+from testbed import tiny
+from testbed.trainers import make_trainer, run
 
 ROWS, DIRECTIONS = map(torch.from_numpy, tiny.planted_rows(65536, 64, 128, 4))
 

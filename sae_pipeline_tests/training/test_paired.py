@@ -10,21 +10,21 @@ from torch.nn.functional import normalize
 from sae_pipeline import load_sae, open_features
 from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline.config.saes import Training
+from sae_pipeline.dictionary.batch import Sparsity
+from sae_pipeline.dictionary.formats.checkpoint import read_sae, save_sae
+from sae_pipeline.dictionary.training.step import Trainer
+from sae_pipeline.dictionary.training.warm_start import WarmStart
+from sae_pipeline.dictionary.wiring import Wiring
 from sae_pipeline.errors import ConfigError, TrainingError
-from sae_pipeline.sae.batch import Sparsity
-from sae_pipeline.sae.checkpoint import read_sae, save_sae
-from sae_pipeline.sae.wiring import Wiring
-from sae_pipeline.training.step import Trainer
-from sae_pipeline.training.warm_start import WarmStart
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.training.trainers import make_trainer, run
+from testbed import tiny
+from testbed.trainers import make_trainer, run
 
 X, Y = map(torch.from_numpy, tiny.planted_map(20480))
 PAIR = torch.from_numpy(tiny.planted_pair(20480)[0])
 FAMILIES = {
-    "transcoder": (torch.cat([X, Y], 1), Wiring((32, 20), is_transcoder=True), {}),
-    "skip": (torch.cat([X, Y], 1), Wiring((32, 20), is_transcoder=True), {"skip": True}),
-    "crosscoder": (PAIR.flatten(1), Wiring((32, 32)), {}),
+    "transcoder": (torch.cat([X, Y], 1), Wiring.transcoder(32, 20), {}),
+    "skip": (torch.cat([X, Y], 1), Wiring.transcoder(32, 20), {"skip": True}),
+    "crosscoder": (PAIR.flatten(1), Wiring.crosscoder((32, 32)), {}),
 }
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -59,7 +59,7 @@ def test_the_checkpoint_computes_on_raw_rows_what_training_did(family, settings,
     sae = read_sae(tmp_path, tmp_path).requires_grad_(False)
     batch, _ = trainer.batches.make(rows[:128].to(device), Sparsity(torch.zeros(())))
     loss, x = trainer.sae.loss(batch), rows[:128, wiring.inputs]
-    pre = (x if wiring.is_transcoder else x - sae.b_dec).double() @ sae.W_enc.double() + sae.b_enc
+    pre = (x - sae.b_dec if wiring.reconstructs else x).double() @ sae.W_enc.double() + sae.b_enc
     codes = pre.relu() * (pre >= pre.topk(3).values[:, -1:])
     predicted = codes @ sae.W_dec.double() + sae.b_dec + (x @ sae.W_skip.T if own else 0)
     residual = (predicted - rows[:128, wiring.targets]) * trainer.batches.normalizer.scale[wiring.targets].cpu()
@@ -80,7 +80,7 @@ def test_a_warm_start_begins_where_the_checkpoint_ended(family):
     )
     assert fvu(second(x).detach(), first(x)) < 1e-6
     with pytest.raises(ConfigError, match=r"`init_from` is a .*, and this is an SAE of width 32"):
-        WarmStart.from_other(first, Training(**own), Wiring((32,)), rows[:, :32])
+        WarmStart.from_other(first, Training(**own), Wiring.sae(32), rows[:, :32])
 
 
 def test_outliers_in_the_target_cost_a_transcoder_little():

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from sae_pipeline.config.saes import Training, default_batch_size, default_rows
-from sae_pipeline.training.recipe import Recipe
+from sae_pipeline.dictionary.training.recipe import Recipe
 
 
 def rates(steps, **settings):

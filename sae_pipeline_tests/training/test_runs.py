@@ -16,20 +16,20 @@ import pytest
 import torch
 
 from sae_pipeline import load_sae, open_activations
+from sae_pipeline.dictionary.training.history import read_history
+from sae_pipeline.dictionary.training.optimizer import Optimizer
+from sae_pipeline.dictionary.training.step import Trainer
+from sae_pipeline.engine.pipeline.maintenance import collect_garbage
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import ConfigError, DataError, StoreError, TrainingError
-from sae_pipeline.pipeline.maintenance import collect_garbage
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.training.history import read_history
-from sae_pipeline.training.optimizer import Optimizer
-from sae_pipeline.training.step import Trainer
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.training.trainers import fvu
-from sae_pipeline_tests.workbench import after_waiting
+from testbed import tiny
+from testbed.trainers import fvu
+from testbed.workbench import after_waiting
 
 SIGNALLED_AT_STEP_70 = """
 import os, sys
 from sae_pipeline import build
-from sae_pipeline.training.step import Trainer
+from sae_pipeline.dictionary.training.step import Trainer
 step = Trainer.step
 send = lambda: os.kill(os.getpid(), int(sys.argv[2]))
 Trainer.step = lambda self, batches: (self.steps_done == 70 and send(), step(self, batches))
@@ -286,7 +286,7 @@ def test_a_users_architecture_trains_loads_and_is_fingerprinted(array_bench):
     ],
 )
 def test_a_class_that_would_train_as_one_thing_and_run_as_another_is_refused(array_bench, base, body, message):
-    code = f"from sae_pipeline.sae.topk import Sae, TopK\nclass Mine({base}):\n    {body}\n"
+    code = f"from sae_pipeline.dictionary.architectures.topk import Sae, TopK\nclass Mine({base}):\n    {body}\n"
     (array_bench.root / "my_saes.py").write_text(code)
     array_bench.settings["saes"]["s"]["architecture"] = "my_saes:Mine"
     with pytest.raises(ConfigError, match=message):

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from sae_pipeline.config.architectures import ARCHITECTURES
-from sae_pipeline.training.normalizer import geometric_median
-from sae_pipeline.training.optimizer import BETA1
-from sae_pipeline_tests import tiny
-from sae_pipeline_tests.training.trainers import fvu, make_trainer, run
+from sae_pipeline.dictionary.training.normalizer import geometric_median
+from sae_pipeline.dictionary.training.optimizer import BETA1
+from testbed import tiny
+from testbed.trainers import fvu, make_trainer, run
 
 ALL, DIRECTIONS = map(torch.from_numpy, tiny.planted_rows(36864))
 TRAIN, VAL = ALL[:32768], ALL[32768:]

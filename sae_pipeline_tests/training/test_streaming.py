@@ -12,17 +12,18 @@ from transformers import AutoModel
 
 from sae_pipeline import build, load_sae, open_activations, open_dataset
 from sae_pipeline.activations.batches.streamed_rows import StreamedRows
+from sae_pipeline.activations.details import stored_size
 from sae_pipeline.activations.harvest.streaming import Rounds
 from sae_pipeline.activations.storage.stream import Stream, item_order
 from sae_pipeline.config.architectures import ARCHITECTURES
+from sae_pipeline.dictionary.footprint import Footprint, passes, together
+from sae_pipeline.dictionary.training.step import Trainer
+from sae_pipeline.engine.pipeline.runner import run_step
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import DeviceMemoryError, PipelineError
-from sae_pipeline.footprint import Footprint, passes, stored_size, together
 from sae_pipeline.models.transformer import TextModel
-from sae_pipeline.pipeline.runner import run_step
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.training.step import Trainer
-from sae_pipeline_tests import tiny
 from sae_pipeline_tests.models import zoo
+from testbed import tiny
 
 SAE = {"latents": 32, "k": 4, "rows": 4096, "batch_size": 96, "eval_items": 2, "report_rows": 256}
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)

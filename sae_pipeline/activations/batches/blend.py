@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sae_pipeline.store import units
+from sae_pipeline.engine.store import units
 
 _MOST_RAISED = 0.45
 """The share of new rows starts at up to twice its mean."""

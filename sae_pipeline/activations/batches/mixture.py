@@ -11,14 +11,14 @@ from torch import Tensor
 
 from sae_pipeline.activations.batches.blend import Blend, are_new
 from sae_pipeline.activations.batches.prefetch import prefetched
-from sae_pipeline.activations.batches.quotas import Quotas
 from sae_pipeline.activations.batches.row_stream import BlendedStream, RowStream
 from sae_pipeline.activations.batches.streamed_rows import StreamedRows
 from sae_pipeline.activations.storage.paired import widths_of
 from sae_pipeline.activations.storage.reader import Activations, divided
 from sae_pipeline.activations.storage.stats import Stats
+from sae_pipeline.datasets.quotas import Quotas
+from sae_pipeline.engine.hardware import on_device
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.hardware import on_device
 
 _PREFETCH = 2
 _MOST_THREADS = 4

@@ -9,27 +9,27 @@ from pathlib import Path
 
 import numpy as np
 
+from sae_pipeline.activations.details import SetDetails, SiteDetails, SiteSize
 from sae_pipeline.activations.harvest.plan import SitePlan, model_spec, plan_sites, shortfall
 from sae_pipeline.activations.harvest.run import MissingRows, harvest_units
 from sae_pipeline.activations.storage.formats import NpyFormat, TarFormat
 from sae_pipeline.activations.storage.memmaps import finish_memmap
 from sae_pipeline.activations.storage.rows import RangeError, Rows
-from sae_pipeline.activations.storage.set_counts import count_set
+from sae_pipeline.activations.storage.set_counts import describe_set
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.engine.runtime import Progress, Runtime, format_bytes
+from sae_pipeline.engine.store import units
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.digests import fingerprint
+from sae_pipeline.engine.store.draft import Draft
+from sae_pipeline.engine.store.origins import write_origins
+from sae_pipeline.engine.store.segments import Collection, load_table
 from sae_pipeline.errors import StoreError
-from sae_pipeline.footprint import SiteSize
 from sae_pipeline.kernels.first_use import compiling_meanwhile
 from sae_pipeline.models.adapter import ModelAdapter, ModelSpec
 from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.loading import load_adapter
-from sae_pipeline.runtime import Progress, Runtime, format_bytes
-from sae_pipeline.store import units
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.digests import fingerprint
-from sae_pipeline.store.draft import Draft
-from sae_pipeline.store.origins import write_origins
-from sae_pipeline.store.segments import Collection, load_table
 
 
 class _Models:
@@ -135,23 +135,28 @@ def _harvest(
             harvest_units(batcher, own, list(loaders), models.devices[0], progress, runtime.log)
 
         manifest.warnings += shortfall(batcher, plans)
-        sites = manifest.details["sites"] = {}
+        sites = {}
         for name, plan in plans.items():
             table = collections[name].assemble(plan.wanted)
-            sites[name] = {"recipe": plan.producer, "width": plan.provenance.layout.width, "dtype": plan.dtype}
-            sites[name] |= {"counts": units.split_counts(table), "source": plan.provenance.record()}
-            sites[name] |= {"stream": plan.stream.record()} if plan.stream else {}
+            sites[name] = SiteDetails(
+                recipe=plan.producer,
+                width=plan.provenance.layout.width,
+                dtype=plan.dtype,
+                counts=units.split_counts(table),
+                source=plan.provenance.record(),
+                stream=plan.stream.record() if plan.stream else None,
+            )
             if name in memmaps:
                 finish_memmap(memmaps[name], table, sites[name], computed[name])
-    count_set(manifest, computed)
+    describe_set(manifest, SetDetails(sites=sites), computed)
 
 
 def _earlier_tables(draft: Draft) -> dict[str, units.Table | None]:
     """By the producer of each site that the last version had. With `keep_shards: false` that has no tables."""
     tables: dict[str, units.Table | None] = {}
-    for name, facts in draft.previous.details["sites"].items() if draft.previous else ():
+    for name, facts in SetDetails.of(draft.previous).sites.items() if draft.previous else ():
         previous = draft.reusable(f"{name}/units.npy")
-        tables[facts["recipe"]] = load_table(previous, name) if previous else None
+        tables[facts.recipe] = load_table(previous, name) if previous else None
     return tables
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from sae_pipeline.activations.harvest.buffers import RowBuffers
 from sae_pipeline.activations.storage.rows import are_finite, as_stored, check_range, to_tensor
-from sae_pipeline.hardware import HostCopy, to_device
+from sae_pipeline.engine.hardware import HostCopy, to_device
+from sae_pipeline.engine.store import units
 from sae_pipeline.models.positions import KeptRows
-from sae_pipeline.store import units
 
 _WIDEST = torch.complex128
 

@@ -9,14 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from sae_pipeline.activations.details import RowFormat, SiteSize, item_size
 from sae_pipeline.activations.harvest.streaming import Rounds, pool_of
 from sae_pipeline.activations.storage.stream import Stream
 from sae_pipeline.activations.storage.types import choose_storage_type
 from sae_pipeline.config.activations import STREAM_ROWS, HarvestedSet
 from sae_pipeline.datasets.caps import ORDER_FILE, capped_counts
+from sae_pipeline.datasets.details import DatasetDetails, TokenCount, TokenFormat
 from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store import units
+from sae_pipeline.engine.store.digests import fingerprint
+from sae_pipeline.engine.store.store import Store
+from sae_pipeline.engine.store.units import Table
 from sae_pipeline.errors import ConfigError, DataError
-from sae_pipeline.footprint import SiteSize, item_size, stored_size
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.hooks import capture
@@ -24,13 +30,7 @@ from sae_pipeline.models.loading import fits_in_float32, native_resolution, with
 from sae_pipeline.models.positions import Layout, row_counts
 from sae_pipeline.models.precision import SampledRows, choose_precision, sample_rows
 from sae_pipeline.models.provenance import Provenance
-from sae_pipeline.runtime import Runtime
-from sae_pipeline.store import units
-from sae_pipeline.store.digests import fingerprint
-from sae_pipeline.store.store import Store
-from sae_pipeline.store.units import Table
 
-_TEXT_FACTS = ("context", "prefix", "suffix", "special_ids", "pad_id", "vocabulary", "vocabulary_size", "tokenizer")
 _NOT_PER_ROW = {"sites", "max_rows", "max_val_rows", "keep_shards", "precision", "resolution"}
 _NOT_PER_ROW |= {"cache", "sample_rows", "round_rows"}
 _ITEMS_AT_ONCE = 1024
@@ -56,16 +56,14 @@ class SitePlan:
         return self.provenance.layout.width * item_size(self.dtype)
 
     def size(self) -> SiteSize:
-        details = {"width": self.provenance.layout.width, "dtype": self.dtype}
-        return stored_size(details | {"stream": self.stream and self.stream.record()})
+        stream = self.stream.record() if self.stream else None
+        return RowFormat(width=self.provenance.layout.width, dtype=self.dtype, stream=stream).size()
 
 
 def model_spec(
     config: HarvestedSet, root: Path, store: Store, name: str, identity: str, dataset: DatasetUnits
 ) -> ModelSpec:
-    text = {key: dataset.artifact.details[key] for key in _TEXT_FACTS} if dataset.modality.has_tokens else {}
-    if text:
-        text["tokenizer_identity"] = dataset.artifact.manifest.inputs["tokenizer"]
+    text = dataset.modality.text_facts(dataset.artifact)
     spec = with_model_needs(ModelSpec(config, identity, root, f"activations.{name}", dataset.kind, text))
     if not dataset.modality.has_pictures:
         return spec
@@ -230,11 +228,12 @@ def _counts(batcher: InputBatcher, layout: Layout, earlier: Table | None) -> np.
             counts[ahead] = np.add.reduceat(rows, firsts)
         return int(counts[unit])
 
-    config, manifest = spec.config, batcher.dataset.artifact.manifest
-    share, inside = manifest.details["val_share"], pool_of(batcher.dataset, _tokens_needed(batcher))
+    config = spec.config
+    dataset = DatasetDetails.of(batcher.dataset.artifact)
+    share, inside = dataset.val_share, pool_of(batcher.dataset, _tokens_needed(batcher))
     item_rows = 1 if config.positions in ("class", "pooled") else layout.positions or spec.text["context"] - 1
     item_rows = min(item_rows, config.sample_positions or item_rows) * layout.timesteps
-    if len(inside) < len(table) and manifest.details.get("split_by_file"):
+    if len(inside) < len(table) and dataset.split_by_file:
         share = float(table["split"][inside].mean())
     taken, sample = np.zeros(len(table), np.int64), None if config.cache else config.sample_rows or STREAM_ROWS
     taken[inside] = capped_counts(
@@ -253,16 +252,20 @@ def _tokens_needed(batcher: InputBatcher) -> int | None:
     manifest = batcher.dataset.artifact.manifest
     if ORDER_FILE not in manifest.files:
         return None
-    return batcher.spec.config.tokens_needed(manifest.details["context"])
+    return batcher.spec.config.tokens_needed(TokenFormat.of(manifest).context)
 
 
 def shortfall(batcher: InputBatcher, plans: dict[str, SitePlan]) -> list[str]:
     """Warnings for sites that got fewer rows than `max_rows` from a corpus that has more."""
-    config, needed, details = batcher.spec.config, _tokens_needed(batcher), batcher.dataset.artifact.details
-    if not needed or not config.max_rows or (details["tokens"] < needed and not details["is_partial"]):
+    config = batcher.spec.config
+    needed = _tokens_needed(batcher)
+    if not needed or not config.max_rows:
+        return []
+    tokens = TokenCount.of(batcher.dataset.artifact).tokens
+    if tokens < needed and not DatasetDetails.of(batcher.dataset.artifact).is_partial:
         return []
     cause = f"few of the {needed:,} tokens that were read become rows. Set datasets.{config.dataset}.max_tokens"
-    cause = cause if details["tokens"] >= needed else "the dataset was read for a lower cap. Materialize '*'"
+    cause = cause if tokens >= needed else "the dataset was read for a lower cap. Materialize '*'"
     return [
         f"{name} has {rows:,} rows, fewer than `max_rows`: {cause}."
         for name, plan in plans.items()

@@ -13,13 +13,13 @@ from sae_pipeline.activations.harvest.collect import Counts, Loaded, collect, ro
 from sae_pipeline.activations.harvest.collected import ToStore
 from sae_pipeline.activations.harvest.plan import SitePlan
 from sae_pipeline.activations.storage.rows import Rows
-from sae_pipeline.hardware import on_device
+from sae_pipeline.engine.hardware import on_device
+from sae_pipeline.engine.runtime import Progress
+from sae_pipeline.engine.store import units
+from sae_pipeline.engine.store.segments import SegmentSink
 from sae_pipeline.models.adapter import ModelAdapter
 from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.provenance import Provenance
-from sae_pipeline.runtime import Progress
-from sae_pipeline.store import units
-from sae_pipeline.store.segments import SegmentSink
 
 _Computed = dict[tuple[str, int], Rows]
 """By site and unit."""

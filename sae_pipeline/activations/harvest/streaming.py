@@ -17,13 +17,14 @@ from sae_pipeline.activations.storage.rows import is_finite
 from sae_pipeline.activations.storage.stream import Stream, item_order
 from sae_pipeline.config.activations import STREAM_ROWS
 from sae_pipeline.datasets.caps import ORDER_FILE, pool
+from sae_pipeline.datasets.details import DatasetDetails
 from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.engine.store import units
 from sae_pipeline.errors import DataError
 from sae_pipeline.models.adapter import ModelAdapter, ModelSpec
 from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.positions import Layout
 from sae_pipeline.models.provenance import Provenance
-from sae_pipeline.store import units
 
 _ITEMS_COUNTED = 4096
 _FEWEST_ROUND_ITEMS, _MOST_ROUND_ITEMS = 16, 8192
@@ -33,7 +34,7 @@ def pool_of(dataset: DatasetUnits, needed: int | None) -> NDArray[np.int64]:
     """The units that a dataset would hold if only one set read it, so that other sets do not change its rows."""
     if needed is None:
         return np.arange(len(dataset.table))
-    order, share = np.load(dataset.artifact.checked(ORDER_FILE)), dataset.artifact.details["share_of_cap"]
+    order, share = np.load(dataset.artifact.checked(ORDER_FILE)), DatasetDetails.of(dataset.artifact).share_of_cap
     return np.flatnonzero(pool(dataset.table["split"], order, needed, share))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sae_pipeline.activations.details import SiteDetails
 from sae_pipeline.activations.imports.array_files import ArrayFile, find_array
 from sae_pipeline.activations.imports.copies import item_hashes, originals
 from sae_pipeline.activations.storage.formats import NpyFormat
@@ -16,16 +17,16 @@ from sae_pipeline.activations.storage.moments import Moments
 from sae_pipeline.activations.storage.rows import STORED_AS, Rows
 from sae_pipeline.config.imported_sets import ArraySet
 from sae_pipeline.config.paths import resolve_path
+from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.store import durable, units
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.digests import fingerprint, stamp
+from sae_pipeline.engine.store.draft import Draft
+from sae_pipeline.engine.store.listing import read_listing
+from sae_pipeline.engine.store.origins import ORIGIN, write_origins
+from sae_pipeline.engine.store.segments import Collection
 from sae_pipeline.errors import DataError
 from sae_pipeline.models.provenance import IMPORTED
-from sae_pipeline.runtime import Progress, Runtime
-from sae_pipeline.store import durable, units
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.digests import fingerprint, stamp
-from sae_pipeline.store.draft import Draft
-from sae_pipeline.store.listing import read_listing
-from sae_pipeline.store.origins import ORIGIN, write_origins
-from sae_pipeline.store.segments import Collection
 
 
 def block_starts(items: int, positions: int) -> NDArray[np.int64]:
@@ -123,11 +124,11 @@ def import_array(draft: Draft, config: ArraySet, site: str, root: Path, files: A
     origins = np.zeros(len(table), ORIGIN)
     origins["item"] = firsts
     write_origins(draft.folder, origins, [path.name])
-    facts = {"recipe": producer, "width": width, "dtype": file.dtype, "source": {"kind": IMPORTED}}
-    finish_memmap(
-        draft, table, facts, computed, str(path), train, array.reshape(-1, width) if file.maps_in_place else None
+    facts = SiteDetails(
+        recipe=producer, width=width, dtype=file.dtype, counts=units.split_counts(table), source={"kind": IMPORTED}
     )
-    manifest.details["normalized"] = config.normalized
+    mapped = array.reshape(-1, width) if file.maps_in_place else None
+    finish_memmap(draft, table, facts, computed, str(path), train, mapped, normalized=config.normalized)
 
 
 def _block(file: ArrayFile, array: NDArray[Any], first: int, items: int) -> NDArray[Any]:

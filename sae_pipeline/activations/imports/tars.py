@@ -8,23 +8,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from sae_pipeline.activations.details import SetDetails, SiteDetails
 from sae_pipeline.activations.imports.tar_members import Member, holds_site, member_rows, site_members
 from sae_pipeline.activations.storage.rows import RangeError, Rows, to_storage
-from sae_pipeline.activations.storage.set_counts import count_set
+from sae_pipeline.activations.storage.set_counts import describe_set
 from sae_pipeline.activations.storage.types import choose_storage_type
 from sae_pipeline.config.datasets import DEFAULT_VAL_FRACTION
 from sae_pipeline.config.imported_sets import ShardSet, ShardSite
 from sae_pipeline.config.paths import labelled_paths
 from sae_pipeline.datasets.published_splits import PublishedSplits
+from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.store import durable, units
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.digests import digest_bytes, fingerprint
+from sae_pipeline.engine.store.draft import Draft
+from sae_pipeline.engine.store.listing import ChangedFileError, ListedFile, read_lines, read_listing, write_lines
+from sae_pipeline.engine.store.origins import ORIGIN, write_origins
 from sae_pipeline.errors import DataError
 from sae_pipeline.models.provenance import IMPORTED
-from sae_pipeline.runtime import Progress, Runtime
-from sae_pipeline.store import durable, units
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.digests import digest_bytes, fingerprint
-from sae_pipeline.store.draft import Draft
-from sae_pipeline.store.listing import ChangedFileError, ListedFile, read_lines, read_listing, write_lines
-from sae_pipeline.store.origins import ORIGIN, write_origins
 
 RECORDS = "records.jsonl"
 _TARS_SAMPLED, _RECORDS_SAMPLED, _ROWS_SAMPLED = 8, 16, 256
@@ -62,8 +63,7 @@ def read_records(shards: Artifact, site: str) -> list[Record]:
 
 def import_shards(draft: Draft, config: ShardSet, root: Path, files: Artifact, runtime: Runtime) -> None:
     name, manifest, roots = draft.key.split("/")[1], draft.manifest, labelled_paths(root, config.shards)
-    sites = manifest.details["sites"] = {}
-    manifest.details["folders"] = config.shards
+    sites = {}
     computed = dict.fromkeys(config.sites, 0)
     for site_name, site in config.sites.items():
         where = f"activations.{name}.sites.{site_name}"
@@ -84,12 +84,14 @@ def import_shards(draft: Draft, config: ShardSet, root: Path, files: Artifact, r
         _check_widths(records, roots)
         table, placed = _write_index(draft, site_name, records, roots, config.val_fraction, where)
         manifest.parts[site_name] = fingerprint(producer, units.content_digest(table), placed)
-        sites[site_name] = {"recipe": producer, "width": records[0].width, "dtype": dtype}
-        sites[site_name] |= {
-            "counts": units.split_counts(table),
-            "source": {"kind": IMPORTED, "site": site.settings()},
-        }
-    count_set(manifest, computed)
+        sites[site_name] = SiteDetails(
+            recipe=producer,
+            width=records[0].width,
+            dtype=dtype,
+            counts=units.split_counts(table),
+            source={"kind": IMPORTED, "site": site.settings()},
+        )
+    describe_set(manifest, SetDetails(sites=sites, folders=config.shards), computed)
 
 
 def _index(
@@ -126,7 +128,8 @@ def _chosen_type(draft: Draft, name: str, site: ShardSite, tars: list[ListedFile
     sample = [rows for rows in sample if rows.shape[1] == sample[0].shape[1]]  # mixed widths are named later
     if all(rows.dtype == torch.float16 for rows in sample):
         return "float16"
-    earlier = draft.previous.details["sites"].get(name, {}).get("dtype") if draft.previous else None
+    earlier_sites = SetDetails.of(draft.previous).sites if draft.previous else {}
+    earlier = earlier_sites[name].dtype if name in earlier_sites else None
     rows = torch.cat([each.float() for each in sample])
     return choose_storage_type(rows, float(rows.abs().max()), earlier)
 
@@ -135,7 +138,7 @@ def _earlier_records(draft: Draft, site: str, producer: str) -> dict[str, list[R
     """By the digest of their tar."""
     previous = draft.reusable(f"{site}/{RECORDS}")
     by_tar: dict[str, dict[int, Record]] = {}
-    if previous and previous.details["sites"][site]["recipe"] == producer:
+    if previous and SetDetails.of(previous).sites[site].recipe == producer:
         for record in read_records(previous, site):
             by_tar.setdefault(ListedFile(*record.tar).digest, {})[record.first_item] = record
     return {digest: [record for _, record in sorted(records.items())] for digest, records in by_tar.items()}

@@ -8,9 +8,9 @@ import numpy as np
 
 from sae_pipeline.activations.storage.moments import Moments
 from sae_pipeline.activations.storage.rows import Rows, npy_header, read_npy_header
-from sae_pipeline.store import durable
-from sae_pipeline.store.appending import AppendedFile
-from sae_pipeline.store.segments import SegmentFormat, SegmentWriter
+from sae_pipeline.engine.store import durable
+from sae_pipeline.engine.store.appending import AppendedFile
+from sae_pipeline.engine.store.segments import SegmentFormat, SegmentWriter
 
 WHERE, MOMENTS = "where.npy", "moments.npy"
 

@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sae_pipeline.activations.details import MemmapDetails, SiteDetails
 from sae_pipeline.activations.storage.formats import MOMENTS, NpyFormat
 from sae_pipeline.activations.storage.moments import Moments
 from sae_pipeline.activations.storage.repeats import SAMPLE_ROWS, find_repeat
 from sae_pipeline.activations.storage.rows import to_float32
+from sae_pipeline.engine.store import durable, units
+from sae_pipeline.engine.store.digests import fingerprint
+from sae_pipeline.engine.store.draft import Draft
 from sae_pipeline.errors import DataError
-from sae_pipeline.store import durable, units
-from sae_pipeline.store.digests import fingerprint
-from sae_pipeline.store.draft import Draft
 
 STATS = "stats.npy"
 RECORD_KEYS = "record_keys.npy"
@@ -23,11 +24,13 @@ _FLOAT16_FULL_PRECISION = 2.0**-14
 def finish_memmap(
     draft: Draft,
     table: units.Table,
-    facts: dict[str, Any],
+    facts: SiteDetails,
     computed: int,
     files: str = "",
     train: Moments | None = None,
     mapped: NDArray[Any] | None = None,
+    *,
+    normalized: bool = False,
 ) -> None:
     """Adds the training split's statistics, and fills in the manifest.
 
@@ -44,21 +47,30 @@ def finish_memmap(
             f"{draft.key}: the training rows{files and f' from {files}'} are constant, so there is nothing to learn. "
             "Check the site and the data."
         )
-    if facts["dtype"] == "float16" and np.sqrt(train.variance.mean()) < _FLOAT16_FULL_PRECISION:
+    if facts.dtype == "float16" and np.sqrt(train.variance.mean()) < _FLOAT16_FULL_PRECISION:
         manifest.warnings.append("The rows are so small that float16 loses precision. Set `dtype: bfloat16`.")
     durable.write_array(draft.folder / STATS, train.to_array())
     manifest.counts = units.split_counts(table)
     manifest.work = {"computed": computed, "reused": sum(manifest.counts.values()) - computed}
-    manifest.details |= {key: facts[key] for key in ("width", "dtype", "source")}
-    manifest.details["scale"] = float(train.variance.mean() ** -0.5)
-    if repeat := find_repeat(_sample(draft, mapped)):
-        found = manifest.details["repeated_row"] = repeat.describe()
-        manifest.warnings.append(f"{found}. They skew the statistics, the sparsity and every metric. Remove them.")
+    repeat = find_repeat(_sample(draft, mapped))
+    details = MemmapDetails(
+        width=facts.width,
+        dtype=facts.dtype,
+        stream=facts.stream,
+        source=facts.source,
+        scale=float(train.variance.mean() ** -0.5),
+        repeated_row=repeat.describe() if repeat else None,
+        normalized=normalized,
+    )
+    details.add_to(manifest)
+    if repeat:
+        manifest.warnings.append(
+            f"{repeat.describe()}. They skew the statistics, the sparsity and every metric. Remove them."
+        )
     for split, name in enumerate(units.SPLITS):
-        manifest.parts[name] = fingerprint(facts["recipe"], units.content_digest(table[table["split"] == split]))
-    if stream := facts.get("stream"):
-        manifest.details["stream"] = stream
-        decisive = {key: value for key, value in stream.items() if key not in ("model_bytes", "needed")}
+        manifest.parts[name] = fingerprint(facts.recipe, units.content_digest(table[table["split"] == split]))
+    if facts.stream:
+        decisive = {key: value for key, value in facts.stream.items() if key not in ("model_bytes", "needed")}
         manifest.parts["train"] = fingerprint(manifest.parts["train"], decisive)
 
 

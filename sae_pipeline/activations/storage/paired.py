@@ -7,14 +7,15 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from sae_pipeline.activations.details import MemmapDetails
 from sae_pipeline.activations.storage.memmaps import RECORD_KEYS
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.activations.storage.rows import to_tensor
 from sae_pipeline.activations.storage.stats import Stats, side_by_side
+from sae_pipeline.engine.store import units
+from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.errors import DataError
 from sae_pipeline.models.provenance import Provenance
-from sae_pipeline.store import units
-from sae_pipeline.store.artifact import Artifact
 
 _ROWS_CONFIRMED = 512
 _Rows = NDArray[np.int64]
@@ -39,7 +40,7 @@ class PairedRows(Activations):
         self.width = sum(self.widths)
         if len({site._stored_as for site in self._sites}) > 1:
             self._stored_as = np.dtype(np.float32)
-        if Provenance.read(memmaps[0].details["source"]):
+        if Provenance.read(MemmapDetails.of(memmaps[0]).source):
             self._confirm_places()
 
     def _keep(self, chosen: NDArray[np.bool_]) -> None:
@@ -102,7 +103,7 @@ def _refuse(first: Activations, second: Activations, reason: str) -> NoReturn:
 
 def _partners(first: Activations, second: Activations) -> tuple[_Rows, _Rows]:
     """For each of the first's units: where its partner starts in the second, and how many rows that has."""
-    one, other = (Provenance.read(each._artifact.details["source"]) for each in (first, second))
+    one, other = (Provenance.read(each._details.source) for each in (first, second))
     if one and other:
         if reason := _obstacle(one, other):
             _refuse(first, second, reason)
@@ -112,7 +113,7 @@ def _partners(first: Activations, second: Activations) -> tuple[_Rows, _Rows]:
         return second._starts[found], second._table["count"][found] * has_one
     if len({each._artifact.manifest.key.split("/")[1] for each in (first, second)}) > 1 or one or other:
         _refuse(first, second, "imported rows pair only within their set. Import both as sites of one set")
-    if "site" in first._artifact.details["source"]:
+    if "site" in first._details.source:
         return _by_record(first, second)
     if len(first) != len(second):
         _refuse(first, second, f"they have {len(first):,} and {len(second):,} rows. Give arrays with equal row counts")

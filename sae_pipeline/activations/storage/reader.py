@@ -16,18 +16,19 @@ import pyarrow
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sae_pipeline.activations.details import MemmapDetails
 from sae_pipeline.activations.storage.rows import STORED_AS, read_npy_header, to_tensor
 from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.activations.storage.stream import Stream
 from sae_pipeline.config.paths import resolve_path
+from sae_pipeline.engine.store import units
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.digests import digest_file, stamp
+from sae_pipeline.engine.store.origins import Origin, Origins
+from sae_pipeline.engine.store.segments import load_table
+from sae_pipeline.engine.store.store import project_root_of
 from sae_pipeline.errors import StoreError
 from sae_pipeline.models.provenance import IMPORTED
-from sae_pipeline.store import units
-from sae_pipeline.store.artifact import Artifact
-from sae_pipeline.store.digests import digest_file, stamp
-from sae_pipeline.store.origins import Origin, Origins
-from sae_pipeline.store.segments import load_table
-from sae_pipeline.store.store import project_root_of
 
 MAX_MAPPED_FILES = 1024
 _confirmed: set[tuple[Any, ...]] = set()
@@ -38,13 +39,14 @@ class Activations:
 
     def __init__(self, artifact: Artifact, split: str | None) -> None:
         self._artifact, self._split = artifact.expect("memmaps"), split
-        self.width: int = artifact.details["width"]
-        self._stored_as = np.dtype(STORED_AS[artifact.details["dtype"]])
+        self._details = MemmapDetails.of(artifact)
+        self.width = self._details.width
+        self._stored_as = np.dtype(STORED_AS[self._details.dtype])
         table = load_table(artifact)
         self._units = np.flatnonzero(table["split"] == units.split_number(split) if split else table["count"])
         self._index(table[self._units])
         self._origins = Origins(artifact)
-        self.stream = Stream.read(artifact.details.get("stream"), artifact.folder)
+        self.stream = Stream.read(self._details.stream, artifact.folder)
         """Set where the stored training rows are only a sample."""
         self._external = _external_file(artifact) if artifact.manifest.external else None
         self._external_stamp = artifact.manifest.external.get("stamp")
@@ -75,7 +77,7 @@ class Activations:
     def stats(self) -> Stats:
         """Of the training split, whichever split this is."""
         mean, variance, count = np.load(self._artifact.checked("stats.npy"))
-        return Stats(mean, variance, int(count[0]), self._artifact.details.get("normalized", False))
+        return Stats(mean, variance, int(count[0]), self._details.normalized)
 
     def __getitem__(self, index: Any) -> Tensor:
         """Raw rows as float32, for an integer, a slice or a list of indexes."""
@@ -86,7 +88,7 @@ class Activations:
         (unit,), ((item, position, timestep),) = self.places(self._indexes([operator.index(index)]))
         number = int(self._units[unit])
         path, first_item = self._origins.path(number), int(self._origins.table["item"][number])
-        label = self._origins.label(number) if self._artifact.details["source"]["kind"] != IMPORTED else None
+        label = self._origins.label(number) if self._details.source["kind"] != IMPORTED else None
         return Origin(path, first_item + int(item), int(position), None if timestep < 0 else int(timestep), label)
 
     def _indexes(self, index: Any) -> NDArray[np.int64]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sae_pipeline.store.manifest import check_format
+from sae_pipeline.engine.store.manifest import check_format
 
 FORMAT = 1
 _GOLDEN = (math.sqrt(5) - 1) / 2

@@ -12,12 +12,13 @@ from sae_pipeline.datasets.chat.messages import FIELDS_BESIDE, BadConversation, 
 from sae_pipeline.datasets.chat.template import ChatTemplate, Rendered
 from sae_pipeline.datasets.chunks import Item
 from sae_pipeline.datasets.decoder import BadFileError, Notes, Piece
-from sae_pipeline.datasets.files.raw_file import RawFile
+from sae_pipeline.datasets.details import TokenFormat
 from sae_pipeline.datasets.records.formats import records
 from sae_pipeline.datasets.records.record import Fields
 from sae_pipeline.datasets.text.tokenizing import TokenDecoder
-from sae_pipeline.pretrained import Pretrained
-from sae_pipeline.store.units import id_without_whitespace, unit_id
+from sae_pipeline.engine.files.raw_file import RawFile
+from sae_pipeline.engine.hub.pretrained import Pretrained
+from sae_pipeline.engine.store.units import id_without_whitespace, unit_id
 
 _FIELDS = ("messages", "conversations", "conversation", "prompt")
 
@@ -64,5 +65,5 @@ class ChatDecoder(TokenDecoder):
             for each in self._chat.encode(contents, self._context)
         ]
 
-    def details(self) -> dict[str, Any]:
-        return super().details() | {"prefix": [], "suffix": []}
+    def token_format(self) -> TokenFormat:
+        return super().token_format().model_copy(update={"prefix": [], "suffix": []})

@@ -14,10 +14,12 @@ from sae_pipeline.datasets.chat.messages import BadConversation, as_messages
 from sae_pipeline.datasets.chat.template import ChatTemplate
 from sae_pipeline.datasets.chunks import Item
 from sae_pipeline.datasets.decoder import Decoder
+from sae_pipeline.datasets.details import CutConversations
 from sae_pipeline.datasets.modality import InputSpec
 from sae_pipeline.datasets.text.modality import Text
+from sae_pipeline.engine.hub.pretrained import Pretrained
+from sae_pipeline.engine.store.details import Details
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.pretrained import Pretrained
 
 ANY_ROLE = 255
 """Of tokens that a user gives as plain text or ids."""
@@ -73,10 +75,10 @@ class Chat(Text):
         firsts = np.flatnonzero(np.diff(item["roles"], prepend=np.uint8(0)))
         return {"roles": [{"start": int(at), "role": ROLES[item["roles"][at]]} for at in firsts]}
 
-    def summary(self, items_at_limit: Iterable[Item], context: int) -> tuple[dict[str, Any], list[str]]:
+    def summary(self, items_at_limit: Iterable[Item], context: int) -> tuple[Details, list[str]]:
         cut = sum(int(item["length"][0]) > context for item in items_at_limit)
         warning = f"{cut:,} conversations were cut at {context:,} tokens. Raise `context` to keep more of them."
-        return {"cut": cut}, [warning] if cut else []
+        return CutConversations(cut=cut), [warning] if cut else []
 
 
 def _given(tokenizer: Any, conversations: list[Any], asks: bool = False) -> list[Item]:

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from sae_pipeline.config.activations import ROLES
 from sae_pipeline.datasets.chat.messages import THOUGHT_KEYS, BadConversation, Message, with_arguments
+from sae_pipeline.engine.hub.pretrained import Template
 from sae_pipeline.errors import ConfigError, first_line
-from sae_pipeline.pretrained import Template
 
 _PLACEHOLDER = re.compile("\ue000(\\d+)\ue001")
 _DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")

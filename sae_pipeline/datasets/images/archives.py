@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from sae_pipeline.config.datasets import ImageDataset
 from sae_pipeline.config.suffixes import PICTURES, TAR
 from sae_pipeline.datasets.decoder import BadFileError, Notes
-from sae_pipeline.datasets.files.raw_file import RawFile
-from sae_pipeline.datasets.files.selection import is_litter
 from sae_pipeline.datasets.published_splits import split_folder
 from sae_pipeline.datasets.records.record import Fields, label_in
 from sae_pipeline.datasets.records.streams import MAX_RECORD_BYTES, TOO_LONG, opened
 from sae_pipeline.datasets.records.tables import table_records
+from sae_pipeline.engine.files.raw_file import RawFile
+from sae_pipeline.engine.files.selection import is_litter
 from sae_pipeline.errors import DataError
 
 _IMAGE_FIELDS = ("image", "img", "jpg", "png", "webp")

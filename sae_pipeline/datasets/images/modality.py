@@ -17,14 +17,16 @@ from sae_pipeline.datasets.decoder import Decoder
 from sae_pipeline.datasets.images.decoding import decode, to_rgb
 from sae_pipeline.datasets.images.squares import ImageDecoder, square
 from sae_pipeline.datasets.modality import InputSpec, Modality
+from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.pretrained import Pretrained
 
 _SHOWN_SIDE = 224
 
 
 class Images(Modality):
     has_pictures = True
+    noun = "images"
+    most_examined_items = 8192
     input_dimensions = 3
 
     def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:

@@ -12,11 +12,11 @@ from sae_pipeline.config.datasets import ImageDataset
 from sae_pipeline.config.suffixes import RECORDS
 from sae_pipeline.datasets.chunks import Item
 from sae_pipeline.datasets.decoder import BadFileError, Decoder, Notes, Piece, bad_file
-from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.images.archives import Packed, packed_pictures
 from sae_pipeline.datasets.images.decoding import decode, pillow_settings
 from sae_pipeline.datasets.records.streams import opened
-from sae_pipeline.store.units import unit_id
+from sae_pipeline.engine.files.raw_file import RawFile
+from sae_pipeline.engine.store.units import unit_id
 
 _WIDEST = 16
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from sae_pipeline.config import suffixes
 from sae_pipeline.datasets.decoder import BadFileError, Notes
-from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.records.encodings import text_blocks
 from sae_pipeline.datasets.records.json_files import json_records
 from sae_pipeline.datasets.records.record import Fields, Record
 from sae_pipeline.datasets.records.sheets import sheet_records
 from sae_pipeline.datasets.records.streams import opened
 from sae_pipeline.datasets.records.tables import table_records
+from sae_pipeline.engine.files.raw_file import RawFile
 
 
 def plain_text(file: RawFile, encoding: str | None, notes: Notes) -> Iterator[str]:

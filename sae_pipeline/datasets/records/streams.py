@@ -15,8 +15,8 @@ import pyarrow
 
 from sae_pipeline.config.suffixes import AUDIO, split_suffix
 from sae_pipeline.datasets.decoder import BadFileError, bad_file
-from sae_pipeline.datasets.files.raw_file import RawFile
-from sae_pipeline.datasets.files.selection import is_litter
+from sae_pipeline.engine.files.raw_file import RawFile
+from sae_pipeline.engine.files.selection import is_litter
 
 MAX_RECORD_BYTES = 64 << 20
 MAX_EXPANSION = 500

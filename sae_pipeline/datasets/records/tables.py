@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 from pyarrow import ipc, parquet
 
 from sae_pipeline.datasets.decoder import BadFileError, Notes
-from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.records.record import Fields, Record
 from sae_pipeline.datasets.records.streams import MAX_RECORD_BYTES, TOO_LONG, check_expansion, opened
+from sae_pipeline.engine.files.raw_file import RawFile
 
 _ROWS = 256
 

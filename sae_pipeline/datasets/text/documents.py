@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from sae_pipeline.config.suffixes import RECORDS
 from sae_pipeline.datasets.decoder import BadFileError, Notes
-from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.records.encodings import without_marks
 from sae_pipeline.datasets.records.formats import plain_text, records
 from sae_pipeline.datasets.records.record import Fields, Record, label_in
+from sae_pipeline.engine.files.raw_file import RawFile
 
 _ID_FIELDS = ("input_ids", "token_ids", "tokens")
 _ID_LIST = re.compile(r"\[[\d\s,]*\]|\d+[\s,][\d\s,]+")

@@ -10,15 +10,21 @@ from torch import Tensor
 
 from sae_pipeline.datasets.chunks import Item
 from sae_pipeline.datasets.decoder import Decoder
+from sae_pipeline.datasets.details import TokenCount, TokenFormat
 from sae_pipeline.datasets.modality import InputSpec, Modality
 from sae_pipeline.datasets.text.windows import TextDecoder
+from sae_pipeline.engine.hub.id_tokenizer import knows_only_ids
+from sae_pipeline.engine.hub.pretrained import Pretrained, Template
+from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.id_tokenizer import knows_only_ids
-from sae_pipeline.pretrained import Pretrained, Template
+
+_FEWEST_BYTES_PER_TOKEN = 3
 
 
 class Text(Modality):
     has_tokens = is_running_text = True
+    counted = "tokens"
+    sampled_bytes_multiple = 1
     precision_items = batches_per_group = 8
 
     def decoder(self, config: Any, tokenizer: Pretrained | None, workers: int) -> Decoder:
@@ -36,6 +42,18 @@ class Text(Modality):
 
     def sizes(self, stored_bytes: NDArray[np.int64]) -> NDArray[np.int64]:
         return stored_bytes // 4 - 1
+
+    def most_in(self, raw_bytes: int) -> float:
+        return raw_bytes / _FEWEST_BYTES_PER_TOKEN
+
+    def text_facts(self, dataset: Artifact) -> dict[str, Any]:
+        return TokenFormat.of(dataset).stored() | {
+            "tokenizer": TokenCount.of(dataset).tokenizer,
+            "tokenizer_identity": dataset.manifest.inputs["tokenizer"],
+        }
+
+    def made_up_text_facts(self, context: int) -> dict[str, Any]:
+        return {"context": context, "pad_id": 0, "special_ids": []}
 
     def collate(self, spec: InputSpec, items: Sequence[Item]) -> tuple[Tensor, Tensor]:
         lengths = [len(item) for item in items]

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from sae_pipeline.config.datasets import PromptDataset
 from sae_pipeline.datasets.chunks import Item
 from sae_pipeline.datasets.decoder import BadFileError, Decoder, Notes, Piece
-from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.modality import InputSpec, Modality
 from sae_pipeline.datasets.records.encodings import lines
 from sae_pipeline.datasets.records.streams import TOO_LONG
 from sae_pipeline.datasets.text.documents import documents
+from sae_pipeline.engine.files.raw_file import RawFile
+from sae_pipeline.engine.hub.pretrained import Pretrained
+from sae_pipeline.engine.store.units import unit_id
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.pretrained import Pretrained
-from sae_pipeline.store.units import unit_id
 
 
 class Prompts(Modality):

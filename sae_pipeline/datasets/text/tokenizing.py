@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from sae_pipeline.datasets.decoder import Decoder
-from sae_pipeline.pretrained import Pretrained, Template, vocabulary_digest
+from sae_pipeline.datasets.details import TokenFormat
+from sae_pipeline.engine.hub.pretrained import Pretrained, Template, vocabulary_digest
 
 
 class TokenDecoder(Decoder):
@@ -24,13 +25,13 @@ class TokenDecoder(Decoder):
     def _template(self) -> Template:
         return Template.of(self._tokenizer, self._pretrained.start_token(self._tokenizer))
 
-    def details(self) -> dict[str, Any]:
-        return {
-            "context": self._context,
-            "prefix": self._template.prefix,
-            "suffix": self._template.suffix,
-            "special_ids": self._template.special_ids,
-            "pad_id": self._template.pad_id,
-            "vocabulary_size": len(self._tokenizer),
-            "vocabulary": vocabulary_digest(self._tokenizer),
-        }
+    def token_format(self) -> TokenFormat:
+        return TokenFormat(
+            context=self._context,
+            prefix=self._template.prefix,
+            suffix=self._template.suffix,
+            special_ids=self._template.special_ids,
+            pad_id=self._template.pad_id,
+            vocabulary_size=len(self._tokenizer),
+            vocabulary=vocabulary_digest(self._tokenizer),
+        )

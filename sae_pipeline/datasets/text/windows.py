@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from sae_pipeline.config.datasets import TextDataset
 from sae_pipeline.datasets.chunks import Item
 from sae_pipeline.datasets.decoder import BadFileError, Notes, Piece
-from sae_pipeline.datasets.files.raw_file import RawFile
 from sae_pipeline.datasets.text.documents import documents
 from sae_pipeline.datasets.text.passages import cut_passages, shortest_passage
 from sae_pipeline.datasets.text.tokenizing import TokenDecoder
+from sae_pipeline.engine.files.raw_file import RawFile
+from sae_pipeline.engine.hub.id_tokenizer import knows_only_ids
+from sae_pipeline.engine.hub.pretrained import Pretrained, Template
+from sae_pipeline.engine.store.units import text_id, unit_id
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.id_tokenizer import knows_only_ids
-from sae_pipeline.pretrained import Pretrained, Template
-from sae_pipeline.store.units import text_id, unit_id
 
 _WINDOWS_PER_PASSAGE = 32
 """For documents that come as token ids."""

@@ -3,12 +3,12 @@
 from sae_pipeline.config.datasets import RULES, RULES_INPUT
 from sae_pipeline.config.imported_sets import ArraySet
 from sae_pipeline.config.project import Project
-from sae_pipeline.identities import Identities
-from sae_pipeline.pipeline.stage import Build, Node
+from sae_pipeline.engine.identities import Identities
+from sae_pipeline.engine.pipeline.stage import Build, Node
+from sae_pipeline.engine.store.digests import fingerprint
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.stages.lost_data import check_data_not_lost
 from sae_pipeline.stages.memmaps import MemmapNode
-from sae_pipeline.store.digests import fingerprint
-from sae_pipeline.store.manifest import Manifest
 
 
 def shard_nodes(config: ArraySet, name: str, project: Project) -> list[Node]:

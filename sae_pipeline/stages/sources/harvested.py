@@ -1,14 +1,15 @@
 """Sets that are harvested from a model."""
 
+from sae_pipeline.activations.details import SetDetails, SiteSize
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.project import Project
-from sae_pipeline.footprint import Footprint, SiteSize, check_fit
-from sae_pipeline.identities import Identities
-from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node
+from sae_pipeline.dictionary.footprint import Footprint, check_fit
+from sae_pipeline.engine.identities import Identities
+from sae_pipeline.engine.pipeline.stage import Build, Estimate, Estimating, Node
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.stages import shards
-from sae_pipeline.stages.estimates.harvests import estimate_harvest, estimate_site
 from sae_pipeline.stages.memmaps import MemmapNode
-from sae_pipeline.store.manifest import Manifest
+from sae_pipeline.stages.sources.estimates import SetForecast, estimate_harvest, estimate_site
 
 
 def shard_nodes(config: HarvestedSet, name: str, project: Project) -> list[Node]:
@@ -51,7 +52,7 @@ class Harvest(Node):
         )
 
     def _check_fit(self, sizes: dict[str, SiteSize], device: str) -> None:
-        from sae_pipeline.hardware import device_memory
+        from sae_pipeline.engine.hardware import device_memory
 
         own = {f"{self.name}/{site}": size for site, size in sizes.items()}
         room = self.project.device_memory or device_memory(device)
@@ -63,7 +64,7 @@ class Harvest(Node):
         return estimate_harvest(self.name, self.project, asked)
 
     def describe(self, current: Manifest) -> Estimate:
-        return super().describe(current)._replace(facts={"sites": current.details["sites"]})
+        return super().describe(current)._replace(forecast=SetForecast(SetDetails.of(current).sites))
 
 
 class HarvestedRows(MemmapNode):

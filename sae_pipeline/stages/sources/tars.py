@@ -5,11 +5,11 @@ from pathlib import Path
 from sae_pipeline.config.imported_sets import ShardSet
 from sae_pipeline.config.paths import labelled_paths
 from sae_pipeline.config.project import Project
-from sae_pipeline.pipeline.stage import Build, Estimate, Estimating, Node
+from sae_pipeline.engine.pipeline.stage import Build, Estimate, Estimating, Node
+from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.stages import shards
 from sae_pipeline.stages.lost_data import check_data_not_lost
 from sae_pipeline.stages.memmaps import MemmapNode
-from sae_pipeline.store.manifest import Manifest
 
 
 def shard_nodes(config: ShardSet, name: str, project: Project) -> list[Node]:

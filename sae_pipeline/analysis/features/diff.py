@@ -1,0 +1,81 @@
+"""Which of a crosscoder's features belong to one source: relative norms, checked by latent scaling.
+
+Latent scaling is from Minder et al. (2025). A latent's decoder may vanish in a source that does have the feature,
+because other latents stand in for it there, or because it is left in the error. Both show along its own direction.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow
+import torch
+from torch import Tensor
+
+from sae_pipeline.analysis.evaluation.coding import Coded
+from sae_pipeline.dictionary.base import Sae, evened
+from sae_pipeline.kernels.portable import Portable
+
+ONLY, SHARED = 0.9, 0.6
+"""Of the relative norm in a latent's strongest source."""
+MOST_IN_RECONSTRUCTION, MOST_IN_ERROR = 0.5, 0.2
+FEWEST_FIRINGS = 10
+"""With fewer, the ratios are noise."""
+
+
+def relative_norms(norms: Tensor) -> Tensor:
+    """From [latents, sources]: each against the largest of the others. 1 is only there, and 0.5 is as large."""
+    first, second = norms.topk(2).values.T[..., None]
+    other = torch.where(norms == first, second, first)
+    return (norms - other).div(2 * first.clamp(min=1e-30)).add(0.5)
+
+
+@torch.no_grad()
+def diff_columns(sae: Sae, names: list[str], mean: Tensor, batches: Iterable[Coded]) -> dict[str, Any]:
+    """Of `features.parquet`. `mean` is that of the paired rows."""
+    decoder, mean = sae.wiring.shaped(evened(sae, sae.W_dec.data)), mean.to(sae.b_dec.device)
+    latents, relative = torch.arange(sae.latents), relative_norms(decoder.norm(dim=2)).cpu()
+    strongest = relative.argmax(1)
+    direction, sums = decoder[latents, strongest], Portable()
+    # [latents, sources]: Σ code · ⟨direction, t⟩ over the rows, for reconstructions and errors as t.
+    along = torch.zeros((2, sae.latents, len(names)), dtype=torch.float64)
+    squares, firings = torch.zeros((2, sae.latents), dtype=torch.float64)
+    for coded in batches:
+        pattern, rebuilt = coded.pattern, coded.reconstruction(sae)
+        for total, rows in zip(along, (rebuilt - mean, coded.targets - rebuilt), strict=True):
+            for source, own in enumerate(sae.wiring.shaped(evened(sae, rows)).unbind(1)):
+                dots = sums.code_gradients(pattern, own, direction) * coded.values
+                total[:, source] += sums.latent_sums(pattern, dots).cpu()
+        squares += sums.latent_sums(pattern, coded.values.square()).cpu()
+        firings += pattern.latents.bincount(minlength=sae.latents).cpu()
+    along[1] += squares[:, None] * torch.einsum("ld,lsd->ls", direction, decoder).cpu()  # errors without the latent
+    here = along[:, latents, strongest]
+    ratios = (along / here[..., None]).index_put_(
+        (torch.arange(2)[:, None], latents, strongest), along.new_tensor(-torch.inf)
+    )
+    (in_reconstruction, in_error), is_measured = ratios.amax(2), (firings >= FEWEST_FIRINGS) & (here > 0).all(0)
+    is_own = is_measured & (relative.amax(1) > ONLY)
+    is_own &= (in_reconstruction < MOST_IN_RECONSTRUCTION) & (in_error < MOST_IN_ERROR)
+    sources = np.array(names)[strongest.numpy()]
+    return {
+        "relative_norm": relative[:, -1].numpy(),
+        "relative_norms": pyarrow.array(relative.tolist(), pyarrow.list_(pyarrow.float32())),
+        "strongest_source": sources,
+        "reconstruction_ratio": pyarrow.array(in_reconstruction.numpy(), mask=~is_measured.numpy()),
+        "error_ratio": pyarrow.array(in_error.numpy(), mask=~is_measured.numpy()),
+        "owner": pyarrow.array(sources, mask=~is_own.numpy()),
+    }
+
+
+def verdicts(table: pyarrow.Table) -> list[str | None]:
+    """For each feature: `own`, `shared` or None; or `artefact` or `rare` if its norms alone make it one source's."""
+    rows = table.select(["owner", "relative_norms", "error_ratio", "count"]).to_pylist()
+
+    def verdict(owner: str | None, relative_norms: list[float], error_ratio: float | None, count: int) -> str | None:
+        if owner or not count:
+            return owner and "own"
+        if max(relative_norms) > ONLY:
+            return "rare" if error_ratio is None and count < FEWEST_FIRINGS else "artefact"
+        return "shared" if min(relative_norms) >= 1 - SHARED else None
+
+    return [verdict(**row) for row in rows]

@@ -1,0 +1,89 @@
+"""Where each latent fires. One pass over the rows spills codes to disk by latent, so memory holds one bucket."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from sae_pipeline.activations.storage.outliers import FIRING
+from sae_pipeline.analysis.evaluation.coding import Coded, encode_rows
+from sae_pipeline.analysis.evaluation.sources import Source
+from sae_pipeline.analysis.features.corpus import Corpus, Part
+from sae_pipeline.dictionary.base import Sae
+from sae_pipeline.dictionary.latent_axes import only_latents
+from sae_pipeline.dictionary.registry import BUILT_IN
+from sae_pipeline.engine.runtime import Progress, Runtime
+
+BUCKET = 256
+RARE = 32
+"""A latent that fires on fewer of the main rows also searches the further ones."""
+_ENTRY = np.dtype([("latent", "<i4"), ("row", "<i8"), ("value", "<f4")])
+_SPILL_ENTRIES = 1 << 20
+
+
+class Firings:
+    def __init__(self, sae: Sae, corpus: Corpus, scratch: Path, runtime: Runtime) -> None:
+        self._scratch, self._latents, self._runtime = scratch, sae.latents, runtime
+        self.counts = np.zeros(sae.latents, np.int64)
+        self.searched = np.full(sae.latents, corpus.main_rows)
+        """The rows that each count is of."""
+        self.is_active = np.arange(len(corpus.context_of)) < corpus.main_rows
+        """By row: whether it may be an example."""
+        numbers = np.arange(sae.latents)
+        self._spill(sae, numbers, corpus.main, 0, "Finding examples")
+        if corpus.further and len(rare := numbers[self.counts < RARE]):
+            task, self.searched[rare] = f"Finding examples of {len(rare):,} rare features", len(corpus.context_of)
+            if type(sae) in BUILT_IN.values() and sae.firing_margin(sae.b_enc) is not None:
+                # Each latent has a threshold of its own, and so fires whatever the others do.
+                self._spill(only_latents(sae, torch.from_numpy(rare)), rare, corpus.further, corpus.main_rows, task)
+            else:
+                self._spill(sae, np.where(self.counts < RARE, numbers, -1), corpus.further, corpus.main_rows, task)
+
+    def _spill(self, sae: Sae, numbers: np.ndarray, parts: list[Part], first_row: int, task: str) -> None:
+        """`numbers` has what to file each of the SAE's latents under, or -1."""
+        progress, waiting = Progress(self._runtime.log, task, sum(len(part.indexes) for part in parts), "rows"), []
+        for part in parts:
+            for coded in encode_rows(sae, part.rows, part.indexes):
+                columns = (coded.pattern.latents, coded.pattern.rows + first_row + coded.start, coded.values.abs())
+                entries = np.rec.fromarrays([column.cpu().numpy() for column in columns], dtype=_ENTRY)
+                entries["latent"] = numbers[entries["latent"]]
+                waiting.append(
+                    entries[(entries["latent"] >= 0) & ~_is_minor_firing_on_outlier(sae, coded, part.judged_as)]
+                )
+                if sum(map(len, waiting)) >= _SPILL_ENTRIES:
+                    self._append(waiting)
+                progress.advance(len(coded.x))
+            first_row += len(part.indexes)
+        self._append(waiting)
+
+    def _append(self, waiting: list[Any]) -> None:
+        entries = np.concatenate([np.empty(0, _ENTRY), *waiting])
+        waiting.clear()
+        self.counts += np.bincount(entries["latent"], minlength=self._latents)
+        self.is_active[entries["row"]] = True
+        entries = entries[np.argsort(entries["latent"] // BUCKET, kind="stable")]
+        buckets, starts = np.unique(entries["latent"] // BUCKET, return_index=True)
+        for bucket, own in zip(buckets, np.split(entries, starts[1:]), strict=False):
+            with (self._scratch / str(bucket)).open("ab") as file:
+                file.write(own.tobytes())
+
+    def buckets(self) -> Iterator[list[tuple[int, np.ndarray, np.ndarray]]]:
+        """Each latent's number, its rows in order, and its values."""
+        for first in range(0, self._latents, BUCKET):
+            path, numbers = self._scratch / str(first // BUCKET), range(first, min(first + BUCKET, self._latents))
+            entries = np.fromfile(path, _ENTRY) if path.exists() else np.empty(0, _ENTRY)
+            order, cuts = np.argsort(entries["latent"], kind="stable"), self.counts[numbers].cumsum()[:-1]
+            rows, values = (np.split(entries[column][order], cuts) for column in ("row", "value"))
+            yield list(zip(numbers, rows, values, strict=True))
+
+
+def _is_minor_firing_on_outlier(sae: Sae, coded: Coded, source: Source) -> np.ndarray:
+    """The codes on outlier rows that explain little of them. One such row would be most features' strongest example."""
+    targets, usual = source.judged(coded.targets), source.usual
+    floors = FIRING * usual.distances(targets) * usual.outliers(targets)
+    if sae.config.standardize or not floors.any():
+        return np.zeros(len(coded.values), bool)
+    sizes = coded.values.abs() * source.judged(sae.W_dec.data).norm(dim=1)[coded.pattern.latents]
+    return np.asarray((sizes < floors[coded.pattern.rows]).cpu())

@@ -1,0 +1,165 @@
+"""Reading and searching an SAE's features, with their labels."""
+
+import io
+import operator
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import pyarrow
+from PIL import Image
+
+from sae_pipeline.analysis.features import display, schemas, search, tables
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.store import store_of
+
+_FROM_LABELS = ("label", "by", "score", "reliable", "note", "generated")
+
+
+@dataclass(frozen=True)
+class Example:
+    text: str | None
+    """Around the token. For a diffusion model, the prompt."""
+    token: str | None
+    activation: float
+    path: str
+    item: int
+    split: str
+    position: int
+    timestep: int | None
+    tokens: list[str] | None = field(repr=False)
+    """The whole window."""
+    activations: dict[int, float] = field(repr=False)
+    """By position, where the feature fires."""
+    _image: bytes | None = field(repr=False)
+
+    @property
+    def image(self) -> Image.Image | None:
+        return Image.open(io.BytesIO(self._image)) if self._image else None
+
+
+@dataclass(frozen=True)
+class Feature:
+    number: int
+    label: str | None
+    score: float | None
+    """The label's AUROC on unseen examples."""
+    density: float
+    id: str = field(repr=False)
+    """It stays with the feature in later versions, whatever its number."""
+    by: str | None = field(repr=False)
+    reliable: bool | None = field(repr=False)
+    note: str | None = field(repr=False)
+    max: float = field(repr=False)
+    tokens: list[str] = field(repr=False)
+    promotes: dict[str, float] = field(repr=False)
+    suppresses: dict[str, float] = field(repr=False)
+    neighbours: dict[int, float] = field(repr=False)
+    reproduced: float | None = field(repr=False)
+    status: str = field(repr=False)
+    relative_norm: float | None = field(repr=False)
+    """A crosscoder's: 0 if it is only in other sources than the last, and 1 if it is only in that."""
+    owner: str | None = field(repr=False)
+    """The one source of a crosscoder that has it, if latent scaling agrees."""
+    _features: "Features" = field(repr=False, compare=False)
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        """The strongest first, and then some from each quarter of the range."""
+        return self._features._examples_of(self.number)
+
+    def __str__(self) -> str:
+        return display.feature_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.feature_html(self)
+
+
+class FeatureList(list[Feature]):
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return FeatureList(found) if isinstance(index, slice) else found
+
+    def __repr__(self) -> str:
+        return display.list_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.list_html(self)
+
+
+class Features:
+    """It keeps reading the version that it opened."""
+
+    def __init__(self, features: Artifact, labels: Artifact | None) -> None:
+        self._artifact = features
+        self.table = tables.read(features.checked(schemas.FEATURES))
+        """One row per feature, with its label, as a PyArrow table."""
+        labelled = tables.read(labels.checked(schemas.LABELS)) if labels else None
+        for name in _FROM_LABELS:
+            nulls = pyarrow.nulls(len(self.table), schemas.LABEL.field(name).type)
+            self.table = self.table.append_column(name, nulls if labelled is None else labelled[name])
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __iter__(self) -> Iterator[Feature]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} features of {self._artifact.manifest.key.partition('/')[2]}>"
+
+    def _repr_html_(self) -> str:
+        return display.list_html(self)
+
+    def __getitem__(self, number: Any) -> Any:
+        """One feature for a number, and a list of them for a slice or several numbers."""
+        if isinstance(number, slice):
+            number = range(len(self))[number]
+        if isinstance(number, Iterable) and getattr(number, "ndim", None) != 0:
+            return FeatureList(map(self.__getitem__, number))
+        if not -len(self) <= operator.index(number) < len(self):
+            raise IndexError(f"There is no feature {number}. This SAE has {len(self):,}, numbered from 0.")
+        (row,) = self.table.slice(operator.index(number) % len(self), 1).to_pylist()
+        pairs = {key: dict(each.values() for each in row[key]) for key in ("promotes", "suppresses", "neighbours")}
+        values: dict[str, Any] = (
+            {"relative_norm": None, "owner": None} | row | pairs | {"number": row["feature"], "_features": self}
+        )
+        return Feature(**{name: values[name] for name in Feature.__dataclass_fields__})
+
+    def search(self, query: str, limit: int | None = None) -> FeatureList:
+        """By number, label, note, the words that a feature fires on, and its examples' file names. Best first."""
+        ranks = ((search.rank(query.strip(), *entry[:4]), -entry[4], entry[0]) for entry in self._index)
+        found = sorted(each for each in ranks if each[0] < search.MISSED)[:limit]
+        return FeatureList(self[number] for _, _, number in found)
+
+    @cached_property
+    def _index(self) -> list[tuple[int, str, list[str], list[str], float]]:
+        rows = self.table.select(["feature", "label", "note", "words", "tokens", "files", "max"]).to_pylist()
+        return [(row["feature"], *search.entry(row), row["files"], row["max"]) for row in rows]
+
+    @cached_property
+    def _files(self) -> tuple[tables.Keyed, ...]:
+        return tuple(tables.Keyed(self._artifact.checked(name)) for name in (schemas.EXAMPLES, schemas.CONTEXTS))
+
+    def _examples_of(self, number: int) -> list[Example]:
+        (examples, contexts), found = self._files, []
+        for row in examples.rows(number).to_pylist():
+            (context,) = contexts.rows(row["context"]).to_pylist()
+            activations = dict(zip(row["positions"], row["activations"], strict=True))
+            values = context | row | {"activations": activations, "_image": context["image"]}
+            found.append(Example(**{name: values[name] for name in Example.__dataclass_fields__}))
+        return found
+
+
+def open_features(path: str | os.PathLike[str]) -> Features:
+    """Opens `<store>/features/<name>`, with the labels of that very version if they are built."""
+    features = Artifact(path).expect("features")
+    key, store = features.manifest.key, store_of(features.folder)
+    versions = list(store.readable_versions(key.replace("features/", "labels/", 1))) if store else []
+    labels = next((each for each in versions if each.manifest.inputs[key] == features.manifest.fingerprint), None)
+    if versions and labels is None:
+        warnings.warn(f"The labels are of another version of {key}, and are left out. Materialize '*'.", stacklevel=2)
+    return Features(features, labels)

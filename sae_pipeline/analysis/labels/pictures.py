@@ -1,0 +1,113 @@
+"""The embedded labels for pictures: words of a vocabulary, through a SigLIP or CLIP text tower."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.numpy import load_file, save
+from torch.nn.functional import normalize
+
+from sae_pipeline.analysis.labels.samples import Label, Sampled
+from sae_pipeline.engine.hub.pretrained import Pretrained
+from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.store import durable
+from sae_pipeline.engine.store.digests import digest_bytes
+from sae_pipeline.errors import ConfigError
+
+FAMILIES = ("clip", "siglip")
+_BATCH, _TOP_PICTURES, _MOST_WORDS = 16, 8, 3
+_SAME_SPACE = 0.9
+"""The cosine between the rows' mean and the pictures' embeddings', from which the site is the joint embedding."""
+
+
+class Towers:
+    """Embeds words and pictures. The last ones that it was asked for stay in `cache`, for the next SAE or version."""
+
+    def __init__(self, pretrained: Pretrained, cache: Path, device: str, runtime: Runtime) -> None:
+        self._pretrained, self._cache, self._device, self._runtime = pretrained, cache, device, runtime
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        from transformers import AutoModel, AutoProcessor
+
+        source, local = self._pretrained, {"trust_remote_code": False}
+        self._runtime.log.info(f"Loading {source.name}, to name the features of pictures")
+        model = source.load(AutoModel, dtype=torch.float32, use_kernels=False, **local)
+        if not (hasattr(model, "get_text_features") and hasattr(model, "get_image_features")):
+            raise ConfigError(
+                f"{source.where}: {source.name} has no text and image towers. Name a SigLIP or CLIP model."
+            )
+        return model.to(self._device).eval(), source.load(AutoProcessor, **local)
+
+    def words(self, words: Sequence[str]) -> np.ndarray:
+        def embed(batch: list[bytes]) -> Any:
+            model, processor = self._loaded
+            # SigLIP pools the last position, so it needs padding to its full length.
+            padding = "max_length" if model.config.model_type.startswith("siglip") else "longest"
+            texts, longest = (
+                [f"a photo of {word.decode()}." for word in batch],
+                model.config.text_config.max_position_embeddings,
+            )
+            ids = processor.tokenizer(texts, padding=padding, truncation=True, max_length=longest, return_tensors="pt")
+            return model.get_text_features(input_ids=ids["input_ids"].to(self._device))
+
+        return self._embedded("words", [word.encode() for word in words], embed)
+
+    def pictures(self, pictures: Sequence[bytes]) -> np.ndarray:
+        def embed(batch: list[bytes]) -> Any:
+            model, processor = self._loaded
+            inputs = processor(
+                images=[Image.open(io.BytesIO(each)).convert("RGB") for each in batch], return_tensors="pt"
+            )
+            return model.get_image_features(**inputs.to(self._device), interpolate_pos_encoding=True)
+
+        return self._embedded("pictures", pictures, embed)
+
+    @torch.no_grad()
+    def _embedded(self, noun: str, contents: Sequence[bytes], embed: Callable[[list[bytes]], Any]) -> np.ndarray:
+        path, keys = self._cache / f"{noun}.safetensors", list(map(digest_bytes, contents))
+        known = load_file(path) if path.exists() else {}
+        missing = list({key: each for key, each in zip(keys, contents, strict=True) if key not in known}.items())
+        progress = Progress(self._runtime.log, "Embedding", len(missing), noun)
+        for start in range(0, len(missing), _BATCH):
+            names, batch = zip(*missing[start : start + _BATCH], strict=True)
+            known |= zip(names, embed(list(batch)).pooler_output.float().cpu().numpy(), strict=True)
+            progress.advance(len(batch))
+        if missing:
+            durable.write_bytes(path, save({key: known[key] for key in keys}))
+        return np.stack([known[key] for key in keys])
+
+
+class PictureLabeller:
+    def __init__(
+        self, towers: Towers, words: list[str], pictures: Mapping[int, bytes], decoder: np.ndarray, mean: np.ndarray
+    ) -> None:
+        """`mean` is that of the SAE's rows."""
+        self._words, self._places = words, {context: place for place, context in enumerate(pictures)}
+        self._vectors, embedded = _unit(towers.words(words)), towers.pictures(list(pictures.values()))
+        fits = _unit(embedded) @ self._vectors.T
+        self._fits = fits - fits.mean(0)  # some words are near every picture
+        centre = embedded.mean(0)
+        self.names_directions = len(centre) == len(mean) and float(_unit(centre) @ _unit(mean)) > _SAME_SPACE
+        # A direction counts as much as the mean, whatever the scale of the decoder.
+        self._directions, self._mean = decoder, _unit(mean)
+
+    def label(self, sampled: Sampled) -> Label:
+        if self.names_directions:  # as MSAE (Zaigrajew et al., 2025) names concepts
+            scores = self._vectors @ (_unit(self._directions[sampled.feature]) + self._mean)
+        else:
+            top = sampled.seen.only(np.argsort(-sampled.seen.activations)[:_TOP_PICTURES])
+            scores = top.activations**2 @ self._fits[[self._places[each] for each in top.contexts.tolist()]]
+        best = np.argsort(-scores, kind="stable")[:_MOST_WORDS]
+        best = best[scores[best] - np.median(scores) >= 0.8 * (scores[best[0]] - np.median(scores))]
+        fits = self._fits[[self._places[each] for each in sampled.unseen.contexts.tolist()]][:, best].mean(1)
+        return Label.judged(", ".join(self._words[each] for each in best), fits, sampled.unseen)
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return normalize(torch.tensor(vectors, dtype=torch.float32), dim=-1).numpy()

@@ -1,0 +1,121 @@
+"""The keys of the project that a request stands for."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sae_pipeline.cli.quickstart.data import describe_data
+from sae_pipeline.cli.quickstart.request import Request, seen_from, whole
+from sae_pipeline.config.activations import HarvestedSet, Site
+from sae_pipeline.config.layers import parse_layers
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.models.adapter import ModelSpec
+from sae_pipeline.models.hook_names import FAMILIES
+from sae_pipeline.models.listing import Hookable, list_sites
+from sae_pipeline.models.loading import is_diffusion, native_resolution
+
+_MLP_NAMES = ("mlp", "feed_forward", "ffn", "ff")
+
+
+def project_settings(request: Request, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
+    kind, more = describe_data(request.data, folder)
+    spec = _spec(request.model, kind, request.command)
+    kind, listed = spec.kind, list_sites(spec)
+    pattern, blocks = _blocks([site.module for site in listed], request.model)
+    layers = _layers(request.layers or ("all" if request.transcoders else None), blocks, request.model)
+    say(f"{request.data} is {kind}. {request.model} has {len(blocks)} blocks, {pattern}.")
+
+    dataset: dict[str, Any] = {"kind": kind, "path": seen_from(folder, request.data)} | (more if kind == "text" else {})
+    if kind == "images":
+        dataset["resolutions"] = [native_resolution(spec) or 224]
+    asked = {key: whole(value) for key, value in dataclasses.asdict(request).items() if value is not None}
+    dataset |= {key: asked[key] for key in ("context", "max_tokens", "max_items") if key in asked}
+    models = {"base": request.model, "tuned": request.tuned} if request.tuned else {"model": request.model}
+    models = {name: seen_from(folder, model, may_be_a_name=True) for name, model in models.items()}
+    name, sites = "resid", dict[str, Any](resid=pattern)
+    sae: dict[str, Any] = {"data": "model/resid", "architecture": request.architecture or "matryoshka"}
+    if request.tuned:
+        tuned = _spec(request.tuned, kind, request.command)
+        _check_alike(request, listed, list_sites(tuned), [pattern.replace("*", str(layer)) for layer in layers])
+        if spec.modality.has_tokens:  # a base model has no chat template, and a run's checkpoint may have no tokenizer
+            dataset["tokenizer"] = models["tuned" if tuned.pretrained.cached_json("tokenizer_config.json") else "base"]
+        name, sae = "diff", {"crosscode": ["base/resid", "tuned/resid"]}
+    elif request.transcoders:
+        name, sites = "mlp", _mlp_sites(spec, {site.module for site in listed}, pattern, layers)
+        sae = {"data": "model/mlp_in", "target": "model/mlp_out", "skip": True}
+        sae["architecture"] = request.architecture or "batchtopk"
+    sae |= {"on_new_data": "continue"} | {key: asked[key] for key in ("latents", "k") if key in asked}
+    types = {key: str(asked[key]) for key in ("precision", "dtype") if key in asked}
+    sets = {
+        own: {"dataset": "data", "model": model, **_at_layers(sites, layers), **types} for own, model in models.items()
+    }
+    return {"datasets": {"data": dataset}, "activations": sets, "saes": {name: sae}}
+
+
+def _spec(model: str, kind: str, command: str) -> ModelSpec:
+    config = HarvestedSet(dataset="data", model=model, sites={"any": Site(module="any")})
+    if not config.is_pretrained:
+        raise ConfigError(f"`{command}` takes a hub name or a folder. For {model}, start from `sae-pipeline init`.")
+    spec = ModelSpec(config, "" if Path(model).expanduser().is_dir() else f"{model}@", Path.cwd(), command, kind, {})
+    return dataclasses.replace(spec, kind="prompts") if kind == "text" and is_diffusion(spec) else spec
+
+
+def _at_layers(sites: dict[str, Any], layers: list[int]) -> dict[str, Any]:
+    """A set's `sites`, and its `layers` if there are several."""
+
+    def filled(site: Any) -> Any:
+        if isinstance(site, dict):
+            return {key: filled(value) for key, value in site.items()}
+        return site if layers[1:] else site.replace("*", str(layers[0]))
+
+    is_range = layers == list(range(layers[0], layers[-1] + 1))
+    spelled = f"{layers[0]}-{layers[-1]}" if is_range else ",".join(map(str, layers))
+    return ({"layers": spelled} if layers[1:] else {}) | {"sites": filled(sites)}
+
+
+def _mlp_sites(spec: ModelSpec, modules: set[str], pattern: str, layers: list[int]) -> dict[str, Any]:
+    """The target is what the block adds to the residual stream, which in some families is after a further norm."""
+    family = FAMILIES.get((spec.pretrained.read_json("config.json") or {}).get("model_type", ""))
+    for read, predicted in [(family.mlp, family.mlp_out)] if family else zip(_MLP_NAMES, _MLP_NAMES, strict=True):
+        if all(f"{pattern.replace('*', str(layer))}.{read}" in modules for layer in layers):
+            return {"mlp_in": {"module": f"{pattern}.{read}", "signal": "input"}, "mlp_out": f"{pattern}.{predicted}"}
+    raise ConfigError(
+        f"--transcoders: the blocks of {spec.config.model} have no one module that is the MLP. Pick `data` and "
+        "`target` from `sae-pipeline sites`, and use `sae-pipeline init`."
+    )
+
+
+def _check_alike(request: Request, base: list[Hookable], tuned: list[Hookable], modules: list[str]) -> None:
+    widths = [{site.module: site.width for site in own} for own in (base, tuned)]
+    for module in (module for module in modules if widths[0][module] != widths[1].get(module)):
+        raise ConfigError(
+            f"{module} has width {widths[0][module]} in {request.model}, and {widths[1].get(module, 'is not')} in "
+            f"{request.tuned}. Give two models of one shape, or name each site in a project of `sae-pipeline init`."
+        )
+
+
+def _blocks(modules: list[str], model: str) -> tuple[str, list[int]]:
+    """The longest list of modules that is in no other."""
+    lists: dict[str, list[int]] = {}
+    for name in modules:
+        if found := re.fullmatch(r"((?:[^.]*[^.\d][^.]*\.)+)(\d+)", name):
+            lists.setdefault(f"{found[1]}*", []).append(int(found[2]))
+    if not lists:
+        raise ConfigError(
+            f"{model} has no list of blocks. Pick from `sae-pipeline sites`, and use `sae-pipeline init`."
+        )
+    return max(lists.items(), key=lambda pair: len(pair[1]))
+
+
+def _layers(asked: str | None, blocks: list[int], model: str) -> list[int]:
+    if asked in (None, "all"):
+        return blocks if asked else [blocks[(len(blocks) - 1) // 2]]
+    try:
+        layers = parse_layers(asked)
+    except ValueError as error:
+        raise ConfigError(f"--layers: {error}.") from None
+    if absent := [layer for layer in layers if layer not in blocks]:
+        raise ConfigError(f"--layers: {model} has no layer {absent[0]}. Choose from {blocks[0]} to {blocks[-1]}.")
+    return layers

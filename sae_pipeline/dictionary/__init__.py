@@ -1,0 +1,1 @@
+"""SAEs, transcoders and crosscoders: their architectures, their files and their training."""

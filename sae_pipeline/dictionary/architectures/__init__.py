@@ -1,0 +1,1 @@
+"""One file for each architecture. `config/architectures.py` lists them."""

@@ -1,0 +1,318 @@
+"""What every architecture shares."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field, InstanceOf
+from torch import Tensor, nn
+
+from sae_pipeline.config.saes import Training
+from sae_pipeline.dictionary.batch import Batch
+from sae_pipeline.dictionary.wiring import Wiring
+from sae_pipeline.errors import ConfigError
+from sae_pipeline.kernels import ops
+from sae_pipeline.kernels.ops import Codes
+from sae_pipeline.kernels.pattern import Pattern
+
+ROW_EPSILON = 1e-5
+
+
+class WiredTraining(Training):
+    """The settings of one dictionary, with its blocks. They reach `Sae.__init__` through any subclass's own."""
+
+    wiring: InstanceOf[Wiring] = Field(exclude=True)
+
+
+@dataclass(frozen=True)
+class Home:
+    """What a loaded dictionary can reach outside its checkpoint."""
+
+    project_root: Path = field(default_factory=Path.cwd)
+    """What local models and code in its `metadata` are relative to."""
+    named_code: Collection[str] = ()
+    """The user's own classes and models that may be imported for it."""
+    find_features: Callable[[], Any] | None = None
+    """Opens its features, if they are built."""
+    attach: Callable[..., Any] | None = None
+    """Hooks it into a model. `load_sae` provides this, since a dictionary knows nothing of models."""
+
+    def features(self) -> Any:
+        return self.find_features() if self.find_features else None
+
+
+class Loss(NamedTuple):
+    total: Tensor
+    codes: Codes
+    """As at inference."""
+    errors: Tensor
+    """[rows]: squared errors of those codes."""
+    residual: Tensor
+    """[rows, d]: their reconstruction minus the targets."""
+
+
+class Defaults(NamedTuple):
+    """What an architecture trains best with."""
+
+    nested_dropout: float = 0.0
+    k_start: float = 1.0
+    lr: float = 1.0
+    """A multiple of the rate that suits the run."""
+    encoder_rate: float = 1.0
+    bias_rate: float = 1.0
+    """These two are further multiples, for the encoder and for `b_enc`."""
+    decay_fraction: float = 0.35
+    lift: float = 0.0
+    """How fast a dead latent's bias rises, as a multiple of the learning rate."""
+    recorded: Mapping[str, Any] = MappingProxyType({})
+    """Settings that a checkpoint is read with, and so must name."""
+
+
+class Sae(nn.Module):
+    """pre = (x - b_dec) · W_enc + b_enc;  codes = activate(pre);  x̂ = codes · W_dec + b_dec
+
+    An architecture defines `activate`. For speed it also defines `sparse_codes`, the same on sparse operations.
+    Its `wiring` makes it an SAE, a crosscoder, or a transcoder, which does not subtract `b_dec` and may add
+    x · W_skipᵀ. The blocks of `encoder` lie below each other, and those of `W_dec` side by side.
+    """
+
+    W_skip: nn.Parameter
+    """[target width, width], with `skip`."""
+    source_scales: Tensor
+    """[sources] of a crosscoder: with these, its sources have equal variance."""
+
+    latent_axes: ClassVar[dict[str, int | None]] = {
+        "encoder": 0,
+        "b_enc": 0,
+        "W_dec": 0,
+        "b_dec": None,
+        "W_skip": None,
+        "source_scales": None,
+    }
+    """The axis along which each tensor has an entry for every latent, or None if it has no such axis."""
+    penalty_start: ClassVar[float | None] = None
+    """Set where sparsity comes from `penalty`: the coefficient, times the width, that training starts from."""
+    default_aux_weight: ClassVar[float] = 1 / 32
+    defaults: ClassVar[Defaults] = Defaults()
+    is_ordered: ClassVar[bool] = False
+    """Its loss needs the latents' `frequency_rank`, and its checkpoints have the commonest first."""
+    opens_saelens: ClassVar[str | None] = None
+    """The SAELens architecture whose checkpoints open as this class."""
+    signal_scaled: ClassVar[tuple[str, ...]] = ("b_enc", "b_dec")
+    """Parameters in the units of the rows, whose learning rate follows the rows' scale."""
+
+    rates: ClassVar[dict[str, float]] = {"encoder": 0.5}
+    """Multiples of the learning rate. What sets a threshold is as large as a code, and needs larger steps."""
+
+    def __init__(self, width: int, config: Training) -> None:
+        super().__init__()
+        self.config = config
+        self.width = width
+        self.latents = config.latents or 8 * width
+        self.k = config.k
+        if self.k > self.latents:
+            raise ConfigError(f"`k` is {self.k}, and there are {self.latents} latents. Lower it, or set `latents`.")
+        self.wiring = config.wiring if isinstance(config, WiredTraining) else Wiring.sae(width)
+        self.metadata: dict[str, Any] = {}
+        """Where the checkpoint's rows came from."""
+        self.home = Home()
+
+        target_width = self.wiring.target_width
+        self.encoder = nn.Parameter(torch.zeros(self.latents, self.wiring.encoder_width))
+        self.b_enc = nn.Parameter(torch.zeros(self.latents))
+        self.W_dec = nn.Parameter(torch.zeros(self.latents, target_width))
+        self.b_dec = nn.Parameter(torch.zeros(target_width))
+        if config.skip:
+            self.W_skip = nn.Parameter(torch.zeros(target_width, width))
+        if len(self.wiring.decoders) > 1:
+            self.register_buffer("source_scales", torch.ones(len(self.wiring.decoders)))
+
+    @property
+    def W_enc(self) -> Tensor:
+        """[d, latents]"""
+        return self.encoder.T
+
+    def activate(self, pre: Tensor) -> Tensor:
+        """Dense codes from pre-activations [rows, latents]. Each row must depend on that row alone."""
+        raise NotImplementedError(f"{type(self).__name__} must define activate(pre).")
+
+    def encode(self, x: Tensor) -> Tensor:
+        read_sites = len(self.wiring.read_sites)
+        if read_sites > 1:
+            x = self._given(x, (read_sites, self.width // read_sites), "rows").flatten(-2)
+        x = self._given(x, self.width, "rows")
+        if self.config.standardize:
+            x = standardize(x)
+        if self.wiring.reconstructs:
+            x = x - self.b_dec
+        pre = self._pre_activations(x)
+        return self.capped(self._activated(pre.reshape(-1, self.latents))).reshape(pre.shape)
+
+    def _pre_activations(self, x: Tensor) -> Tensor:
+        parts = []
+        for number, block in enumerate(self.wiring.encoders):
+            latents = self.wiring.latents_of(range(number, number + 1), self.latents)
+            read = x[..., self.wiring.input_columns(block)]
+            parts.append(nn.functional.linear(read, self.encoder[latents], self.b_enc[latents]))
+        return _side_by_side(parts)
+
+    def _given(self, values: Tensor, width: int | tuple[int, int], what: str) -> Tensor:
+        if not isinstance(values, Tensor | np.ndarray):
+            raise ConfigError(
+                f"Give {what} as a tensor or an array, not {type(values).__name__}; index a reader first."
+            )
+        if isinstance(width, tuple) and tuple(values.shape[-2:]) != width:
+            raise ConfigError(
+                f"This crosscoder takes [..., {width[0]}, {width[1]}], not the shape {list(values.shape)}. "
+                "Stack its sources' rows, as in torch.stack([a, b], -2)."
+            )
+        if isinstance(width, int) and tuple(values.shape[-1:]) != (width,):
+            raise ConfigError(f"This SAE takes {what} of width {width}, not the shape {list(values.shape)}.")
+        return (values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))).to(self.b_dec)
+
+    def _activated(self, pre: Tensor) -> Tensor:
+        codes = self.activate(pre)
+        if not isinstance(codes, Tensor) or codes.shape != pre.shape or not codes.is_floating_point():
+            found = f"{codes.dtype} {list(codes.shape)}" if isinstance(codes, Tensor) else type(codes).__name__
+            raise ConfigError(
+                f"{type(self).__name__}.activate returned {found} for {list(pre.shape)}. "
+                "Return floats of that shape, with zeros for the latents that do not fire."
+            )
+        return codes
+
+    def decode(self, codes: Tensor, like: Tensor | None = None) -> Tensor:
+        """`like` is the input, which a skip needs, and per-row standardization in order to be undone."""
+        codes = self._given(codes, self.latents, "codes")
+        parts = []
+        for block in self.wiring.decoders:
+            latents = self.wiring.latents_of(block.encoders, self.latents)
+            parts.append(codes[..., latents] @ self.W_dec[latents, self.wiring.target_columns(block)])
+        decoded = _side_by_side(parts) + self.b_dec
+        return self.wiring.shaped(self.restore(decoded, like))
+
+    def restore(self, decoded: Tensor, like: Tensor | None) -> Tensor:
+        if self.config.skip:
+            if like is None:
+                raise ConfigError("This transcoder has a skip from its input, so call decode(codes, like=x).")
+            return decoded + nn.functional.linear(self._given(like, self.width, "rows"), self.W_skip).to(decoded.dtype)
+        if not self.config.standardize:
+            if like is not None and self.metadata.get("foreign", {}).get("center_writing_weights"):
+                return decoded + self._given(like, self.width, "rows").to(decoded.dtype).mean(-1, keepdim=True)
+            return decoded
+        if like is None:
+            raise ConfigError("This SAE standardizes each row, so call decode(codes, like=x).")
+        deviation, mean = torch.std_mean(self._given(like, self.width, "rows").to(decoded.dtype), -1, keepdim=True)
+        return decoded * (deviation + ROW_EPSILON) + mean
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.decode(self.encode(x), like=x)
+
+    def attach(
+        self,
+        model: nn.Module | None = None,
+        source: str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        module: str | None = None,
+        signal: Literal["output", "input", "diff"] = "output",
+        target: str | None = None,
+    ) -> Any:
+        """Hooks its site in `model`, or else in a newly loaded one, until `detach()` or the end of a `with` block.
+
+        That is loaded in `dtype`, or else in float32 if it fits. `module` names another site.
+        For a transcoder it is the module to stand in for, or else the input's, with `target` as the one to predict.
+        It returns a `sae_pipeline.Attached`.
+        """
+        if self.home.attach is None:
+            raise ConfigError("Only an SAE that `load_sae` has opened can be attached. Save it, and load it.")
+        return self.home.attach(self, model, source, dtype, module=module, signal=signal, target=target)
+
+    def capped(self, values: Tensor) -> Tensor:
+        cap = self.config.soft_cap
+        return values if cap is None else cap * torch.tanh(values / cap)
+
+    def sparse_codes(self, batch: Batch) -> Codes:
+        """By default `activate` on a dense product, with a dense backward pass."""
+        weight = self.encoder.to(batch.inputs.dtype)
+        dense = self._activated(nn.functional.linear(batch.inputs, weight).float() + self.b_enc)
+        rows, latents = dense.nonzero(as_tuple=True)
+        return Codes(Pattern.of_entries(rows, latents, len(dense), self.latents), dense[rows, latents])
+
+    def penalty(self, codes: Codes, batch: Batch) -> Tensor:
+        """Summed over the batch: L1 by default."""
+        sizes = codes.values.abs()
+        return (sizes.sum() if batch.scales is None else sizes @ batch.scales[codes.pattern.rows]) / batch.deviation
+
+    def loss(self, batch: Batch) -> Loss:
+        codes = self.sparse_codes(batch)
+        loss = self.reconstruction_loss(codes, batch)
+        return loss if self.penalty_start is None else self.penalized(loss, self.penalty(codes, batch), batch)
+
+    def reconstruction_loss(self, codes: Codes, batch: Batch) -> Loss:
+        kept = codes = codes.with_values(self.capped(codes.values))
+        if batch.frequency_rank is not None and batch.prefixes is not None:
+            pattern = codes.pattern
+            kept = codes.with_values(
+                codes.values * (batch.frequency_rank[pattern.latents] < batch.prefixes[pattern.rows])
+            )
+        errors, residual = ops.squared_errors(kept, self.W_dec, self.b_dec, batch.targets)
+        return Loss(errors @ batch.weights, codes, errors, residual)
+
+    def nested_errors(self, codes: Codes, group: Tensor, groups: int, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+        """[groups, rows] squared errors, and the residuals, of reconstructing from the first 1, 2, ... groups."""
+        grouped = codes.with_values(self.capped(codes.values)).in_groups(group, groups)
+        residuals = [self.b_dec - batch.targets]
+        for part in ops.decode(grouped, self.W_dec).view(groups, *batch.targets.shape).unbind():
+            residuals.append(residuals[-1] + part)
+        errors = torch.stack([torch.linalg.vecdot(each, each) for each in residuals[1:]])
+        return errors, [each.detach() for each in residuals[1:]]
+
+    @staticmethod
+    def penalized(loss: Loss, penalty: Tensor, batch: Batch) -> Loss:
+        return loss._replace(total=loss.total + batch.sparsity.coefficient * penalty / len(batch.targets))
+
+    def firing_margin(self, pre: Tensor) -> Tensor | None:
+        """How far above its threshold each latent is, for architectures whose L0 a threshold sets."""
+        return None
+
+    def raise_threshold(self, amount: Tensor) -> None:
+        """Lowers every firing margin by `amount`."""
+        self.b_enc.data -= amount
+
+    def saelens_form(self) -> tuple[str, dict[str, Tensor]] | None:
+        """SAELens's name for it, and its tensors beside W_enc, W_dec and b_dec; None if SAELens has no such SAE."""
+        return None
+
+    def load_saelens_form(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            getattr(self, name).data.copy_(tensor)
+
+
+def standardize(x: Tensor) -> Tensor:
+    if not x.numel():  # torch would warn
+        return x
+    deviation, mean = torch.std_mean(x, -1, keepdim=True)
+    return (x - mean) / (deviation + ROW_EPSILON)
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    """One part is not copied."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def new_sae(architecture: type[Sae], wiring: Wiring, config: Training) -> Sae:
+    """A dictionary of zeros with those blocks."""
+    settings = {key: value for key, value in config if key in Training.model_fields}
+    return architecture(wiring.input_width, WiredTraining.model_construct(wiring=wiring, **settings))
+
+
+def evened(sae: Sae, targets: Tensor) -> Tensor:
+    """Flat targets or decoder rows, with all the sites that the dictionary writes at one scale."""
+    blocks = len(sae.wiring.decoders)
+    if blocks == 1:
+        return targets
+    return targets * sae.source_scales.to(targets.device).repeat_interleave(sae.wiring.target_width // blocks)

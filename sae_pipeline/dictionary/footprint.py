@@ -1,0 +1,119 @@
+"""About how much memory training takes, and which SAEs fit on the devices together."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from sae_pipeline.activations.details import SiteSize
+from sae_pipeline.config import user_code
+from sae_pipeline.config.saes import SaeConfig
+from sae_pipeline.engine.runtime import format_bytes
+from sae_pipeline.errors import DeviceMemoryError
+
+_LIBRARIES = 850_000_000
+"""torch and the compiled kernels on a CPU; the context and workspaces on a GPU."""
+_LEAST_MODEL_WORKSPACE = 250_000_000
+_GPU_BATCH_POSITIONS, _WIDTHS_IN_A_BLOCK = 16384, 20
+"""A batch on a GPU has about so many positions. A block holds about so many times its width for each of them."""
+_SHARE_TO_FILL = 0.85
+"""Of a device's memory, when SAEs are packed into a pass. The rest is for fragmentation and a low estimate."""
+_DOUBT = 1.2
+"""An estimate may be this much too high, and must not refuse what would fit."""
+
+
+def model_memory(model_bytes: int) -> int:
+    """Of a harvest."""
+    return _LIBRARIES + _LEAST_MODEL_WORKSPACE + model_bytes
+
+
+def paired_widths(config: SaeConfig, sizes: Mapping[str, SiteSize]) -> tuple[int, ...]:
+    """The widest stands in for a site that is not known."""
+    widest = SiteSize(max(size.width for size in sizes.values()))
+    return tuple(sizes.get(site, widest).width for site in config.paired(config.sources[0]))
+
+
+def weight_bytes(config: SaeConfig, widths: tuple[int, ...]) -> int:
+    skip = widths[0] * widths[-1] if config.skip else 0
+    return 4 * ((config.latents or 8 * widths[0]) * sum(widths) * (1 if config.target else 2) + skip)
+
+
+class Footprint(NamedTuple):
+    kept: int
+    """For as long as the SAE trains."""
+    passing: int
+    """During a step, or while it starts or writes a checkpoint. SAEs on one device take turns."""
+    sources: Mapping[str, SiteSize]
+    on_gpu: bool = False
+
+    @classmethod
+    def of(cls, config: SaeConfig, sources: Mapping[str, SiteSize], on_gpu: bool) -> "Footprint":
+        widths = paired_widths(config, sources)
+        width = max(widths) if config.target else sum(widths)
+        rows, weights = config.stated_batch_size or 1024, weight_bytes(config, widths)
+        latents = config.latents or 8 * widths[0]
+        rows //= 1 if any(size.round_bytes for size in sources.values()) else config.devices * config.cluster.nodes
+        kept = 3 * weights + 4 * width * (8192 + width)  # with Adam's moments, the calibration rows and the whitening
+        step = 48 * rows * width + (16 if user_code.is_reference(config.architecture) else 4 * on_gpu) * rows * latents
+        # Only the kernels of a CPU can take a step without forming the whole gradient.
+        step += weights if on_gpu or config.clip or config.devices > 1 else 0
+        if on_gpu:  # it also has weights in bfloat16, and its CUDA graph holds on to the step's memory
+            return cls(kept + weights // 2 + step, weights, sources, on_gpu)
+        return cls(kept, max(step, weights * 3 // 2, 12 * width * 32768), sources)
+
+
+def spread(footprints: Mapping[str, Footprint], devices: int) -> list[list[str]]:
+    """Each device's SAEs. The largest go first, each to the emptiest device."""
+    shares: list[list[str]] = [[] for _ in range(devices)]
+    loads = [0] * devices
+    for key in sorted(footprints, key=lambda key: -footprints[key].kept):
+        emptiest = loads.index(min(loads))
+        shares[emptiest].append(key)
+        loads[emptiest] += footprints[key].kept
+    return shares
+
+
+def _model_workspace(sites: list[SiteSize], on_gpu: bool) -> int:
+    """A batch's values within one block, and its copy of every site until the last is reached. Both in float32."""
+    widths = [site.width for site in sites]
+    on_the_gpu = 4 * _GPU_BATCH_POSITIONS * (_WIDTHS_IN_A_BLOCK * min(widths) + sum(widths))
+    return _LEAST_MODEL_WORKSPACE + (on_the_gpu if on_gpu else 0)
+
+
+def together(footprints: Mapping[str, Footprint], devices: int = 1) -> int:
+    """On the fullest device. Each has a copy of the models, and the current round of every site."""
+    sizes = {name: size for each in footprints.values() for name, size in each.sources.items()}
+    on_gpu = any(each.on_gpu for each in footprints.values())
+    by_set: dict[str, list[SiteSize]] = {}
+    for name, size in sizes.items():
+        if size.round_bytes:
+            by_set.setdefault(name.partition("/")[0], []).append(size)
+    models = {name: own[0].model_bytes + _model_workspace(own, on_gpu) for name, own in by_set.items()}
+    kept = max(sum(footprints[key].kept for key in share) for share in spread(footprints, devices))
+    shared = _LIBRARIES + sum(models.values()) + sum(size.round_bytes for size in sizes.values())
+    return shared + kept + max(each.passing for each in footprints.values())
+
+
+def passes(footprints: Mapping[str, Footprint], devices: int, room: int) -> list[list[str]]:
+    """First fit, largest first, with the SAEs of one site side by side."""
+    found: list[list[str]] = []
+    usable = _SHARE_TO_FILL * room
+    for key in sorted(footprints, key=lambda key: (-footprints[key].kept, sorted(footprints[key].sources))):
+        with_room = (keys for keys in found if together({at: footprints[at] for at in (*keys, key)}, devices) <= usable)
+        if (keys := next(with_room, None)) is None:
+            found.append(keys := [])
+        keys.append(key)
+    return found
+
+
+def check_fit(where: str, footprint: Footprint, device: str, room: int) -> None:
+    if (needed := together({where: footprint})) <= _DOUBT * room:
+        return
+    sizes = footprint.sources.values()
+    fixes = {
+        "Lower `latents`, or `batch_size` with `accumulate` to make up for it": footprint.kept + footprint.passing,
+        "Lower the set's `round_rows`": sum(size.round_bytes for size in sizes),
+        "Give the set `precision: bfloat16` or `device_map: auto`": max(size.model_bytes for size in sizes),
+    }
+    raise DeviceMemoryError(
+        f"{where} needs about {format_bytes(needed)} of memory, and {device} has {format_bytes(room)}. "
+        f"{max(fixes, key=fixes.__getitem__)}. `compute.device_memory_gb` overrides what the device reports."
+    )

@@ -1,0 +1,1 @@
+"""Our checkpoints, and one reader for each other library's. Those give `Weights` in SAELens's layout."""

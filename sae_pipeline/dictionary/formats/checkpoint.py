@@ -1,0 +1,166 @@
+"""Checkpoints: `cfg.json` and `sae_weights.safetensors`, in SAELens's layout."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import cast
+from zipfile import BadZipFile
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from sae_pipeline.config import user_code
+from sae_pipeline.config.saes import Conventions, Training
+from sae_pipeline.dictionary.base import Home, Sae, new_sae
+from sae_pipeline.dictionary.formats import dictionary_learning, gemma_scope, saelens, sparsify
+from sae_pipeline.dictionary.formats.saelens_metadata import saelens_metadata
+from sae_pipeline.dictionary.formats.tensor_files import write_tensors
+from sae_pipeline.dictionary.formats.weights import Weights, load_saelens_tensors
+from sae_pipeline.dictionary.registry import BUILT_IN, architecture_class
+from sae_pipeline.dictionary.wiring import Wiring
+from sae_pipeline.engine.hub.urls import LAYOUTS, LAYOUTS_IN_WORDS
+from sae_pipeline.errors import ConfigError, DataError, PipelineError, first_line
+
+FORMAT = 2
+"""An SAE on one site is still written as format 1, which every release opens."""
+CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
+_SHARED = ("encoder", "W_dec", "b_dec")
+_AS_STATED = Conventions()
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def opens_in_saelens(sae: Sae) -> bool:
+    config = sae.config
+    is_plain = config.architecture in BUILT_IN and not config.standardize and config.soft_cap is None
+    if not is_plain or len(sae.wiring.decoders) > 1:
+        return False
+    form = sae.saelens_form()
+    if form is None:
+        return False
+    return sae.wiring.reconstructs or (form[0], bool(config.skip)) in saelens.TRANSCODERS
+
+
+def save_sae(sae: Sae, folder: Path) -> None:
+    """Whatever SAELens would compute differently gets an architecture name that it refuses."""
+    config = sae.config
+    own = {name: tensor for name, tensor in sae.state_dict().items() if name not in _SHARED}
+    name, tensors = (sae.saelens_form() if opens_in_saelens(sae) else None) or (
+        f"sae_pipeline:{config.architecture}",
+        own,
+    )
+    record = {"format": 1, "config": config.model_dump(mode="json", exclude_none=True), **sae.metadata}
+    wiring = sae.wiring
+    if wiring.is_paired:
+        record |= {"format": FORMAT, "widths": wiring.widths}
+    if not wiring.reconstructs and opens_in_saelens(sae):
+        name = saelens.TRANSCODERS[name, bool(config.skip)]
+        tensors |= {"W_skip": sae.W_skip} if config.skip else {}
+    description = {
+        "architecture": name,
+        "d_in": sae.width,
+        **({} if wiring.reconstructs else {"d_out": wiring.target_width}),
+        "d_sae": sae.latents,
+        **({"k": sae.k, "rescale_acts_by_decoder_norm": False} if name == "topk" else {}),
+        "dtype": "float32",
+        "device": "cpu",
+        "apply_b_dec_to_input": wiring.reconstructs,
+        "normalize_activations": "none",
+        # SAELens drops metadata that names no version of its own.
+        "metadata": {"sae_lens_version": "6.0.0", **saelens_metadata(sae.metadata), "sae_pipeline": record},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    write_tensors(folder / WEIGHTS, {"W_enc": sae.W_enc, "W_dec": sae.W_dec, "b_dec": sae.b_dec, **tensors})
+    (folder / CONFIG).write_text(json.dumps(description, indent=1, sort_keys=True) + "\n")
+
+
+def read_sae(
+    folder: Path,
+    project_root: Path,
+    given: Conventions = _AS_STATED,
+    location: str | None = None,
+    *,
+    named_code: Collection[str] = (),
+) -> Sae:
+    """Opens ours, and other libraries'. `location` is its URL, if the folder is a download.
+
+    A user's own architecture is imported only if it is in `named_code`.
+    """
+    location = location or str(folder.absolute())
+    sae = _read_as_sae(folder, project_root, given, location, named_code)
+    for name, tensor in sae.state_dict().items():
+        if _is_broken(name, tensor):
+            raise DataError(f"{location}: {name} holds NaN or inf, as after a training that diverged. Use another.")
+    sae.home = Home(project_root, named_code)
+    return sae
+
+
+def _is_broken(name: str, tensor: Tensor) -> bool:
+    """A threshold may be infinite, for a latent that never fires."""
+    if not tensor.is_floating_point() or tensor.sum().isfinite():
+        return False
+    return bool(tensor.isnan().any() if name == "threshold" else not tensor.isfinite().all())
+
+
+def _read_as_sae(
+    folder: Path, project_root: Path, given: Conventions, location: str, named_code: Collection[str]
+) -> Sae:
+    try:
+        found = _read(folder, project_root, location, named_code)
+        if isinstance(found, Weights):
+            return found.as_sae(given, location)
+    except PipelineError:
+        raise
+    except (
+        SafetensorError,
+        KeyError,
+        RuntimeError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        EOFError,
+        BadZipFile,
+    ) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise DataError(f"{location} is damaged or incomplete ({cause}). Copy or train it again.") from error
+    for key in given.model_dump(include=set(Conventions.model_fields), exclude_none=True):
+        raise ConfigError(f"{location} was saved by sae-pipeline, and takes raw rows as it is. Remove `{key}`.")
+    return found
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise DataError(
+                f"{path} is a Git LFS pointer, and not the file itself. Run `git lfs pull` in its repository, "
+                "or give the checkpoint's hf:// URL."
+            )
+
+
+def _read(folder: Path, project_root: Path, location: str, named_code: Collection[str]) -> Sae | Weights:
+    files = next((names for names in LAYOUTS if all((folder / name).is_file() for name in names)), None)
+    if files is None:
+        raise DataError(f"{location} is no checkpoint. Give a folder with {LAYOUTS_IN_WORDS}.")
+    for name in files:
+        _refuse_lfs_pointer(folder / name)
+    if reader := {dictionary_learning.WEIGHTS: dictionary_learning, gemma_scope.WEIGHTS: gemma_scope}.get(files[0]):
+        return cast(Weights, reader.read(folder, location))
+    description, tensors = json.loads((folder / CONFIG).read_bytes()), load_file(folder / files[0])
+    if not (record := dict((description.get("metadata") or {}).get("sae_pipeline") or {})):
+        tensors = {name: tensor.float() for name, tensor in tensors.items()}
+        if files[0] == WEIGHTS:
+            return saelens.read(description, tensors, location)
+        return sparsify.read(description, tensors, folder.absolute(), location)
+    if record.pop("format") > FORMAT:
+        raise DataError(f"{location} was written by a later release. Upgrade sae-pipeline.")
+    config = Training.model_validate(record.pop("config"))
+    user_code.check_named(config.architecture, named_code, location)
+    widths = tuple(record.pop("widths", [description["d_in"]]))
+    wiring = Wiring.transcoder(*widths) if "d_out" in description else Wiring.crosscoder(widths)
+    sae = new_sae(architecture_class(config.architecture, project_root), wiring, config)
+    sae.metadata = record
+    if description["architecture"].startswith("sae_pipeline:"):
+        sae.load_state_dict({"encoder": tensors.pop("W_enc").T, **tensors})
+    else:
+        load_saelens_tensors(sae, tensors)
+    return sae

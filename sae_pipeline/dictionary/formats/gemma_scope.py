@@ -1,0 +1,38 @@
+"""Gemma Scope's `params.npz`. Only its repository's and folders' names say what it was trained on."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sae_pipeline.dictionary.formats.weights import Weights
+from sae_pipeline.errors import DataError
+from sae_pipeline.models.foreign import Foreign
+
+WEIGHTS = "params.npz"
+_HOOKS = {"res": "hook_resid_post", "mlp": "hook_mlp_out", "att": "attn.hook_z"}
+
+
+def read(folder: Path, location: str) -> Weights:
+    with np.load(folder / WEIGHTS, allow_pickle=False) as arrays:
+        tensors = {re.sub("^w_", "W_", name): torch.from_numpy(array).float() for name, array in arrays.items()}
+    if "scaling_factor" in tensors:
+        tensors["W_dec"] *= tensors.pop("scaling_factor")[:, None]
+    release = re.search(r"gemma-scope-(\d+b)-(pt|it)-(res|mlp|att|transcoders)(.*)", location)
+    if release is None:
+        return Weights("jumprelu", tensors, Foreign("Gemma Scope"), subtracts_bias=False)
+    size, tuning, kind, rest = release.groups()
+    if kind == "transcoders":
+        raise DataError(
+            f"{location} is a transcoder that reads its MLP's input before the norm's gain, "
+            "which no module gives. Give an SAE."
+        )
+    layer, l0 = re.search(r"layer_(\d+)", rest), re.search(r"average_l0_(\d+)", rest)
+    hook = f"blocks.{layer[1]}.{_HOOKS[kind]}" if layer else None
+    if "/embedding/" in rest:  # it saw the embeddings before Gemma multiplies them by the root of the width
+        hook, root = "hook_embed", len(tensors["b_dec"]) ** 0.5
+        tensors |= {"W_enc": tensors["W_enc"] / root} | {name: tensors[name] * root for name in ("W_dec", "b_dec")}
+    model = f"google/gemma-2-{size}{'-it' * (tuning == 'it')}"
+    foreign = Foreign("Gemma Scope", model, hook, context=1024, prepend_bos=True, l0=int(l0[1]) if l0 else None)
+    return Weights("jumprelu", tensors, foreign, subtracts_bias=False)

@@ -1,0 +1,191 @@
+"""One SAE's training, on one rank."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from itertools import islice
+
+from sae_pipeline.activations.batches.mixture import Mixture
+from sae_pipeline.config.saes import (
+    BALANCING,
+    CHECKPOINT_SECONDS,
+    OUTWEIGHED,
+)
+from sae_pipeline.dictionary.base import Sae
+from sae_pipeline.dictionary.ranks import Ranks
+from sae_pipeline.dictionary.training import checkpoints
+from sae_pipeline.dictionary.training.history import Point, history_writer
+from sae_pipeline.dictionary.training.interrupts import HeldInterrupts
+from sae_pipeline.dictionary.training.job import Job
+from sae_pipeline.dictionary.training.preparation import prepare
+from sae_pipeline.dictionary.training.step import Trainer
+from sae_pipeline.engine.hardware import is_out_of_memory, on_device
+from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.store import durable
+from sae_pipeline.errors import DeviceMemoryError, TrainingError
+
+SUMMARY, REBORN = "summary.json", "reborn.json"
+STOPPED = "Training was stopped, on every device. Run again to resume."
+_OBSERVE_SECONDS = 2
+
+
+def train(job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks()) -> None:  # noqa: B008
+    """On stored rows. Leaves the checkpoint in `final/` and the run's facts in `summary.json`, in the job's folder."""
+    with on_device(device), closing(Run(job, device, runtime, ranks)) as run, HeldInterrupts() as interrupts:
+        progress = Progress(runtime.log, "Training", run.rows, "rows", run.rows_done)
+        try:
+            while run.step():
+                progress.advance(run.rows_per_step)
+                if ranks.agree_to_stop(interrupts.pending, run.steps_done, device):
+                    run.save_on_the_way_out()
+                    interrupts.release()
+                    if ranks.count > 1:
+                        raise TrainingError(STOPPED)
+        except BaseException as error:  # an interrupt may also be raised with no signal, as a notebook's can be
+            if not isinstance(error, Exception):
+                run.save_on_the_way_out()
+            raise
+
+
+class Run:
+    """One SAE from its last checkpoint on, with its logging and checkpoints. Only the first rank writes."""
+
+    def __init__(self, job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks(), name: str = "") -> None:  # noqa: B008
+        self.job, self._runtime, self._label = job, runtime, name and f"{name}: "
+        with _naming_what_to_lower():
+            self._trainer, self.mixture = trainer, mixture = prepare(job, device, ranks)
+        trainer.positions = {f"position.{source}": rows.position for source, rows in mixture.streamed.items()}
+        job.folder.mkdir(parents=True, exist_ok=True)
+        checkpoints.resume(trainer, job.folder, runtime.log, self._label)
+        config, recipe, first = job.config, trainer.recipe, trainer.steps_done
+        self.rows_per_step, precision = recipe.batch_size * config.accumulate, str(trainer.dtype).removeprefix("torch.")
+        self.rows = recipe.steps * self.rows_per_step
+        self._summary = {"steps": recipe.steps, "rows": self.rows, "resumed_from_step": first}
+        self._summary |= {"batch_size": recipe.batch_size, "latents": trainer.sae.latents}
+        self._setup = {"lr": recipe.lr, "device": device, "precision": precision}
+        kind = config.architecture if config.family == "SAE" else f"a {config.architecture} {config.family}"
+        runtime.log.info(
+            f"{self._label}Training {kind} with {trainer.sae.latents:,} latents for {recipe.steps:,} "
+            f"steps of {self.rows_per_step:,} rows on {device}, in {precision} with {trainer.kernels}"
+        )
+        if not (config.balance or config.standardize) and (outweighed := _outweighed(mixture)):
+            runtime.log.warning(f"{self._label}{outweighed}, so training will all but ignore it. {BALANCING}")
+        self._stack = ExitStack()
+        self._write = self._stack.enter_context(history_writer(job, first)) if ranks.number == 0 else None
+        span = (first * config.accumulate, recipe.steps * config.accumulate)
+        self._batches = self._stack.enter_context(closing(mixture.iterate(*span, device)))
+        self._log_every = min(max(recipe.steps // 10, 1), max(recipe.steps // 500, 10), 100)
+        self._saved_at = self._logged_at = time.monotonic()
+        self._saved_step = self._logged_step = self._stopped_step = first
+        self._observed_at = -math.inf
+
+    def close(self) -> None:
+        self._stack.close()
+
+    @property
+    def steps_done(self) -> int:
+        return self._trainer.steps_done
+
+    @property
+    def rows_done(self) -> int:
+        return self.steps_done * self.rows_per_step
+
+    def lacking(self) -> list[str]:
+        """The streamed sources that the next step waits for."""
+        return self.mixture.lacking(self.job.config.accumulate)
+
+    def step(self) -> bool:
+        """False after the last, when the finished checkpoint is written."""
+        with _naming_what_to_lower():
+            self._trainer.step(islice(self._batches, self.job.config.accumulate))
+        step, every = self.steps_done, self.job.config.checkpoint_every
+        if step == self._trainer.recipe.steps:
+            point = self.measure()
+            if self._write:
+                durable.write_json(self.job.folder / SUMMARY, self._summary | self._setup)
+                durable.write_json(self.job.folder / REBORN, self._trainer.reborn.numbers.tolist())
+                checkpoints.save_final(_finished(self._trainer, self.job), self.job.folder)
+            self._runtime.observe(point)
+            return False
+        if step % self._log_every == 0:
+            point = self.measure()
+            if self._logged_at - self._observed_at >= _OBSERVE_SECONDS:
+                self._observed_at = self._logged_at
+                self._runtime.observe(point)
+        if step % every == 0 if every else time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
+            self._save()
+        return True
+
+    def measure(self) -> Point:
+        step, metrics, now = self._trainer.steps_done, self._trainer.metrics(), time.monotonic()
+        if not math.isfinite(metrics["loss"]):
+            raise _diverged(self._trainer, "The loss")
+        rate = (step - self._logged_step) * self.rows_per_step / (now - self._logged_at)
+        point = {"step": step, "rows": step * self.rows_per_step, **metrics, "rows_per_second": rate}
+        self._logged_at, self._logged_step = now, step
+        if self._write:
+            self._write(point)
+        return point
+
+    def save_on_the_way_out(self) -> None:
+        step, steps = self._trainer.steps_done, self._trainer.recipe.steps
+        if self._stopped_step < step < steps and self._trainer.between_steps:
+            self._stopped_step = step
+            self._save()
+            said = f"Stopping: wrote a checkpoint at step {step:,} of {steps:,}. Run again to resume."
+            self._runtime.log.info(self._label + said)
+
+    def _save(self) -> None:
+        job, trainer = self.job, self._trainer
+        if self._write and self._saved_step < trainer.steps_done:
+            checkpoints.save_step(trainer, _finished(trainer, job), job.folder, job.config.keep_checkpoints)
+        self._saved_at, self._saved_step = time.monotonic(), trainer.steps_done
+
+
+def _outweighed(mixture: Mixture) -> str | None:
+    variances = mixture.variances
+    small, large = min(variances, key=variances.__getitem__), max(variances, key=variances.__getitem__)
+    is_outweighed = OUTWEIGHED * variances[small] < variances[large]
+    return (
+        f"{small} has {(variances[small] / variances[large]) ** 0.5:.2g} times the scale of {large}"
+        if is_outweighed
+        else None
+    )
+
+
+@contextmanager
+def _naming_what_to_lower() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DeviceMemoryError(
+            "out of device memory. Lower `latents`, or `batch_size` with `accumulate` to make up for it. For SAEs that "
+            "share a pass, lower `compute.device_memory_gb`."
+        ) from error
+
+
+def _finished(trainer: Trainer, job: Job) -> Sae:
+    sae = trainer.export()
+    if not all(tensor.isfinite().all() for tensor in sae.state_dict().values()):
+        raise _diverged(trainer, "A weight")
+    sae.metadata = job.metadata | {"step": trainer.steps_done}
+    return sae
+
+
+def _diverged(trainer: Trainer, what: str) -> TrainingError:
+    config = trainer.sae.config
+    causes = [
+        f"`{key}: {value:g}` is too high"
+        for key in ("lr", "coefficient", "target_norm")
+        if (value := getattr(config, key))
+    ]
+    if ":" in config.architecture:
+        causes.append(f"{config.architecture} computes a NaN or inf")
+    cause = " or ".join(causes) or "the rows hold extreme outliers"
+    return TrainingError(
+        f"{what} became non-finite by step {trainer.steps_done:,}, so nothing is published. Most likely {cause}. "
+        "Lower `lr`, or set `clip: 1`."
+    )

@@ -1,0 +1,87 @@
+"""From a job to its trainer and its batches."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sae_pipeline.activations.batches.blend import Blend
+from sae_pipeline.activations.batches.mixture import Mixture, training_rows
+from sae_pipeline.activations.storage.paired import open_rows
+from sae_pipeline.config.saes import Training, default_batch_size, default_rows
+from sae_pipeline.dictionary.base import Sae
+from sae_pipeline.dictionary.formats.checkpoint import read_sae
+from sae_pipeline.dictionary.ranks import Ranks
+from sae_pipeline.dictionary.registry import architecture_class
+from sae_pipeline.dictionary.training.job import Job, Update
+from sae_pipeline.dictionary.training.recipe import Recipe
+from sae_pipeline.dictionary.training.sample import SAMPLE_ROWS, Sample
+from sae_pipeline.dictionary.training.step import Trainer
+from sae_pipeline.dictionary.training.warm_start import Usage, WarmStart
+from sae_pipeline.dictionary.wiring import Wiring
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.errors import ConfigError
+
+_NEW_ROWS = 16384
+_LEAST_CHANGE = 0.05
+_CROSSCODER_K_START = 2
+"""A feature of one source has the smaller codes, and with room for only k it is often never learned."""
+
+
+def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
+    config = job.config
+    memmaps = {site: Artifact(path) for site, path in job.memmaps.items()}
+    sources = {name: open_rows([memmaps[site] for site in config.paired(name)], "train") for name in config.sources}
+    size = config.batch_size or default_batch_size(default_rows(config, training_rows(sources[config.sources[0]])))
+    quotas = config.quotas(size)
+    mixture = Mixture(sources, quotas, config.seed, config.shuffle_rows, config.buffer_rows)
+    if mixture.batch_size % ranks.count:
+        raise ConfigError(
+            f"A batch of {mixture.batch_size} does not divide among {ranks.count} devices. Set `batch_size`."
+        )
+    rows = default_rows(config, round(mixture.batches_per_epoch * mixture.batch_size))
+    if mixture.streamed and not config.rows:  # a last step that is not full would cost a round of the next epoch
+        rows = max(rows - rows % (mixture.batch_size * config.accumulate), 1)
+    training = Training(**config.model_dump(include=set(Training.model_fields)))
+    previous = None
+    if job.start:
+        previous = read_sae(job.start, job.project_root, named_code=job.named_code).requires_grad_(False).to(device)
+    wiring = Wiring.of(config, mixture.widths)
+    if not training.latents and (previous or len(wiring.read_sites) > 1):
+        training = training.model_copy(update={"latents": previous.latents if previous else 8 * wiring.widths[0]})
+    recipe = Recipe.of(training, wiring.input_width, rows, mixture.batch_size)
+    architecture = architecture_class(config.architecture, job.project_root)
+    drawn, numbers = mixture.sample(SAMPLE_ROWS)
+    sample = Sample(drawn, mixture.stats, numbers, mixture.quotas, wiring)
+    start = None
+    if previous and job.update:
+        recipe, start = _for_update(job, job.update, previous, recipe, mixture, drawn)
+    elif previous:
+        start = WarmStart.from_other(previous, training, wiring, drawn)
+    if start:
+        recipe = replace(recipe, k_start=1)
+    elif len(wiring.decoders) > 1 and config.architecture == "batchtopk":
+        recipe = replace(recipe, k_start=_CROSSCODER_K_START)
+    return Trainer(architecture, training, recipe, sample, device, ranks, start), mixture
+
+
+def _for_update(
+    job: Job, update: Update, previous: Sae, whole: Recipe, mixture: Mixture, sample: Tensor
+) -> tuple[Recipe, WarmStart]:
+    """Also turns the mixture towards the new rows."""
+    config, fraction = job.config, update.new_fraction(job.config)
+    usage = Usage.of(previous, sample)
+    # Every row of a model that has moved is new, however little it has changed. The rise in error tells how much.
+    old_error = None if update.fvu_before is None else update.fvu_before * usage.variance
+    change = fraction if old_error is None else min(max(2 * (1 - old_error / usage.error), _LEAST_CHANGE), 1)
+    recipe, new_rows, random = whole.for_update(change), [], np.random.default_rng(config.seed)
+    for source, quota in config.quotas(whole.batch_size).items():
+        length = recipe.steps * config.accumulate * quota
+        blend = Blend.of(update.new[source], recipe.steps / whole.steps, length, update.number)
+        new = mixture.blend_in(source, blend, update.seen[source].path if source in update.seen else None)
+        count = round(_NEW_ROWS * quota / whole.batch_size * update.new[source] / (fraction or 1))
+        new_rows.append(new[np.sort(random.choice(len(new), min(count, len(new)), replace=False))])
+    drawn, dead_rows = torch.cat(new_rows), whole.dead_steps * whole.batch_size * config.accumulate
+    drawn = drawn[random.permutation(len(drawn))]
+    return recipe, WarmStart.from_own(previous, usage, drawn, fraction, old_error, dead_rows, update)

@@ -1,1 +1,0 @@
-"""One file per architecture, and the checkpoint format."""

@@ -1,1 +1,0 @@
-"""Other libraries' checkpoints. Each reader gives `Weights` in SAELens's layout."""

@@ -1,1 +1,0 @@
-"""What harvests and trainings will take, for `sae-pipeline plan`."""

@@ -1,0 +1,1 @@
+"""`saes/<name>`: a checkpoint that is trained here, or was trained elsewhere."""

@@ -1,0 +1,25 @@
+"""What the training step and the estimates know of an SAE's asset."""
+
+from collections.abc import Sequence
+
+from sae_pipeline.config.project import Project
+from sae_pipeline.engine.pipeline.stage import Node, Stage
+
+
+class SaeAsset(Node):
+    def __init__(self, stage: Stage, name: str, project: Project) -> None:
+        config = project.saes[name]
+        self.streamed = project.streamed_sets(name)
+        """The sets whose model runs while it trains."""
+        memmaps = tuple(f"memmaps/{site}" for site in config.sites)
+        datasets = dict.fromkeys(f"datasets/{each.dataset}" for each in self.streamed.values())
+        start = [f"saes/{config.init_from}"] if config.init_from in project.saes else []
+        super().__init__(stage, name, config.settings(), [*memmaps, *start, *datasets])
+        # A streamed site's fingerprint covers the items that it will read.
+        self.fingerprinted = self.edges = (*memmaps, *start)
+        self.config = config
+        self.project = project
+        self.where = f"saes.{name}"
+        self.trained_together: Sequence[SaeAsset] = [self]
+        """The SAEs of its step."""
+        self.devices = max([config.devices, *(each.leased_devices for each in self.streamed.values())])

@@ -1,0 +1,185 @@
+"""A training's rows, disk, memory and time, and those of its evaluation and report."""
+
+from typing import NamedTuple
+
+from sae_pipeline.activations.details import SiteRows
+from sae_pipeline.analysis.details import ChatRequests
+from sae_pipeline.config.labels import Labels
+from sae_pipeline.config.saes import CHECKPOINT_SECONDS, SaeConfig, default_batch_size, default_rows
+from sae_pipeline.dictionary.footprint import Footprint, check_fit, paired_widths, passes, together, weight_bytes
+from sae_pipeline.engine.pipeline.stage import Estimate, Estimating
+from sae_pipeline.stages.saes.asset import SaeAsset
+from sae_pipeline.stages.sources.estimates import model_timing
+
+_ROWS_JUDGED = 32768
+"""After training: the held-out rows, and the check for repeated ones."""
+_VOCABULARY = 50_000
+"""Finding the promoted tokens costs as much as encoding this many rows."""
+_FEATURE_BYTES, _LABEL_BYTES, _BYTES_PER_ROW, _SECONDS_PER_FEATURE = 1800, 330, 8, 0.001
+
+
+class Forecast(NamedTuple):
+    """Of an SAE, or of its features."""
+
+    latents: int
+    timing: dict[str, float] | None = None
+    """Seconds to `start`, and to `train` on and `encode` one row, if `plan` was asked to measure them."""
+
+
+def _rows_of(site: str, asked: Estimating) -> SiteRows:
+    rows: SiteRows = asked.earlier[f"memmaps/{site}"].forecast
+    return rows
+
+
+def _latents_of(key: str, asked: Estimating) -> int:
+    forecast: Forecast | None = asked.earlier[key].forecast
+    return forecast.latents if forecast else 0
+
+
+def _footprint(node: SaeAsset, asked: Estimating) -> Footprint | None:
+    if not all(asked.earlier[f"memmaps/{site}"].forecast for site in node.config.sites):
+        return None
+    sizes = {site: _rows_of(site, asked).size() for site in node.config.sites}
+    return Footprint.of(node.config, sizes, asked.device().startswith("cuda"))
+
+
+def _length(config: SaeConfig, asked: Estimating) -> tuple[int, dict[str, int]]:
+    """The rows to train on, and a batch's quotas."""
+    sizes = {}
+    for source in config.sources:
+        rows = _rows_of(source, asked)
+        sizes[source] = rows.stream["rows"] if rows.stream else rows.counts["train"]
+    batch_size = config.batch_size or default_batch_size(default_rows(config, sizes[config.sources[0]]))
+    quotas = config.quotas(batch_size)
+    batches_per_epoch = max(sizes[name] / quota for name, quota in quotas.items())
+    return default_rows(config, batches_per_epoch * sum(quotas.values())), quotas
+
+
+def _passes(node: SaeAsset, asked: Estimating, room: int) -> dict[str, tuple[str, int]]:
+    """For each SAE of the node's step: the first SAE of its pass, and the memory of that pass."""
+    footprints = {}
+    for each in node.trained_together:
+        footprint = _footprint(each, asked) if each.key in asked.stale else None
+        if footprint:
+            footprints[each.key] = footprint
+    devices = max(each.devices for each in node.trained_together) if node.streamed else 1
+    found: dict[str, tuple[str, int]] = {}
+    for keys in passes(footprints, devices, room):
+        memory = together({key: footprints[key] for key in keys}, devices)
+        found |= dict.fromkeys(keys, (keys[0], memory))
+    return found
+
+
+def estimate_sae(node: SaeAsset, asked: Estimating) -> Estimate:
+    from sae_pipeline.engine.hardware import device_memory
+
+    if (footprint := _footprint(node, asked)) is None:
+        return Estimate(node.config.rows)
+    config, device = node.config, asked.device()
+    room, (rows, quotas) = node.project.device_memory or device_memory(device), _length(config, asked)
+    check_fit(node.where, footprint, device, room)
+    widths = paired_widths(config, footprint.sources)
+    if (node.step, "passes") not in asked.timings:
+        asked.timings[node.step, "passes"] = _passes(node, asked, room)
+    first_of_pass, memory = asked.timings[node.step, "passes"][node.key]
+    latents, seconds, saved = config.latents or 8 * widths[0], None, 0
+    timing = None
+    if asked.measures:
+        timing = _timing(node, asked, widths, rows, sum(quotas.values()))
+        held_out = sum(_rows_of(source, asked).counts["val"] for source in quotas)
+        seconds = (
+            2 * timing["start"] + timing["train"] * rows / node.devices + timing["encode"] * min(held_out, _ROWS_JUDGED)
+        )
+        model = _model_seconds(node, asked, rows, quotas)
+        saved = int((seconds * len(node.trained_together) + model) // CHECKPOINT_SECONDS)
+        seconds += model if node.key == first_of_pass else 0
+    if config.checkpoint_every:
+        saved = (rows - 1) // (sum(quotas.values()) * config.accumulate * config.checkpoint_every)
+    size = weight_bytes(config, widths) * (1 + min(saved, config.keep_checkpoints))
+    return Estimate(rows, size, widths[0], memory=memory, seconds=seconds, forecast=Forecast(latents, timing))
+
+
+def _timing(node: SaeAsset, asked: Estimating, widths: tuple[int, ...], rows: int, batch_size: int) -> dict[str, float]:
+    from sae_pipeline.dictionary.training.timing import time_training
+
+    config = node.config
+    alike = (
+        config.architecture,
+        config.latents,
+        config.k,
+        config.precision,
+        config.family,
+        config.skip,
+        widths,
+        batch_size,
+    )
+    if alike not in asked.timings:
+        asked.timings[alike] = time_training(config, widths, rows, batch_size, node.project.root, asked.device())
+    return dict(asked.timings[alike])
+
+
+def _set_timing(node: SaeAsset, asked: Estimating, name: str) -> dict[str, float]:
+    data = asked.earlier[f"datasets/{node.project.activations[name].dataset_name()}"]
+    return model_timing(name, node.project, asked, (data.tokens or 0) / (data.rows or 1))
+
+
+def _model_seconds(node: SaeAsset, asked: Estimating, rows: int, quotas: dict[str, int]) -> float:
+    seconds = {}
+    for source, quota in quotas.items():
+        if stream := _rows_of(source, asked).stream:
+            items = rows * quota / sum(quotas.values()) * stream["items"] / stream["rows"]
+            for name in {site.partition("/")[0] for site in node.config.paired(source)}:
+                timing = _set_timing(node, asked, name)
+                seconds[name] = timing["load"] + timing["item"] * items / node.devices
+    return float(sum(seconds.values()))
+
+
+def estimate_evaluation(node: SaeAsset, asked: Estimating) -> Estimate:
+    forecast: Forecast | None = asked.earlier[node.key].forecast
+    if not forecast or not forecast.timing:
+        return Estimate()
+    seconds = forecast.timing["start"]
+    for source in node.config.sources:
+        held_out = _rows_of(source, asked).counts["val"]
+        seconds += forecast.timing["encode"] * min(held_out or node.config.eval_rows, node.config.eval_rows)
+    # Clean, spliced and ablated, and for paired rows a pass that reads each input.
+    runs = 3.5 + (len(node.config.crosscode or ()) or bool(node.config.target))
+    for site in node.config.crosscode or node.config.sources:
+        if node.project.activations[name := site.partition("/")[0]].dataset_name():
+            timing = _set_timing(node, asked, name)
+            seconds += timing["load"] + runs * timing["whole"] * node.config.eval_items
+    return Estimate(seconds=seconds)
+
+
+def estimate_features(node: SaeAsset, asked: Estimating) -> Estimate:
+    forecast: Forecast | None = asked.earlier[node.key].forecast
+    if not forecast:
+        return Estimate()
+    config, latents = node.config, forecast.latents
+    stored = sum(asked.earlier[f"memmaps/{each}"].rows or 0 for each in config.sources)
+    rows = min(stored, config.report_rows)
+    size, seconds = round(_FEATURE_BYTES * latents + _BYTES_PER_ROW * rows), None
+    if forecast.timing:
+        further = min(stored - rows, config.rare_rows) * ("topk" in config.architecture.split("_"))
+        seconds = forecast.timing["encode"] * (rows + further + _VOCABULARY) + _SECONDS_PER_FEATURE * latents
+    return Estimate(size=size, seconds=seconds, forecast=Forecast(latents))
+
+
+def estimate_labels(name: str, config: Labels, asked: Estimating) -> Estimate:
+    """A chat model gets one request to write each label, and one to score it."""
+    latents = _latents_of(f"features/{name}", asked)
+    count = min(latents, config.max_features or latents) if config.url and config.generate else 0
+    current = asked.identities.store.current(f"labels/{name}")
+    if current and f"features/{name}" not in asked.stale and count:
+        is_alike = all(current.manifest.config.get(key) == getattr(config, key) for key in ("model", "max_features"))
+        unanswered = ChatRequests.of(current).unanswered
+        if is_alike and unanswered is not None:
+            count = unanswered
+    seconds = _SECONDS_PER_FEATURE * latents if asked.measures else None
+    return Estimate(size=_LABEL_BYTES * latents, seconds=seconds, requests=2 * count)
+
+
+def estimate_report(name: str, asked: Estimating) -> Estimate:
+    features = asked.earlier[f"features/{name}"]
+    seconds = _SECONDS_PER_FEATURE / 2 * _latents_of(f"features/{name}", asked) if asked.measures else None
+    return Estimate(size=features.size, seconds=seconds)

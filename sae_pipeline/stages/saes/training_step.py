@@ -1,0 +1,196 @@
+"""The step that trains one SAE, or all that share a pass of a model."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain
+from logging import Logger
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sae_pipeline.activations.details import MemmapDetails
+from sae_pipeline.config.project import Project
+from sae_pipeline.config.saes import SaeConfig
+from sae_pipeline.dictionary.details import SaeDoubts, SaeHistory
+from sae_pipeline.engine.pipeline.stage import Build
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.engine.store.details import Measured
+from sae_pipeline.engine.store.draft import Draft
+from sae_pipeline.errors import ConfigError, DataError, StoreError
+from sae_pipeline.stages.saes.asset import SaeAsset
+from sae_pipeline.stages.saes.worse_updates import QUICK_ROWS, check_not_far_worse
+
+if TYPE_CHECKING:
+    from sae_pipeline.analysis.evaluation.sources import Source
+    from sae_pipeline.dictionary.base import Sae
+    from sae_pipeline.dictionary.training.build import SaeBuild
+    from sae_pipeline.dictionary.training.job import StreamedSet
+
+_QUICK_METRICS = ("fvu", "fvu_typical", "pca_fvu", "l0", "l0_typical", "outlier_fraction", "dead_fraction", "rows")
+
+
+def train_step(build: Build, nodes: Mapping[str, SaeAsset], project: Project) -> None:
+    from sae_pipeline.dictionary.training.build import train_in_passes
+    from sae_pipeline.engine.hardware import device_memory
+
+    builds = {key: _start(node, build) for key, node in nodes.items()}
+    needed = {key: each for key, each in builds.items() if each.is_needed}
+    sets = {name: each for key in needed for name, each in _streamed_sets(nodes[key], build).items()}
+    takes_all = any(not each.leased_devices for key in needed for each in nodes[key].streamed.values())
+    # One lease for training and measuring, or a finished training would wait behind the next to be published.
+    with build.runtime.lease(0 if takes_all else max([1, *(nodes[key].devices for key in needed)])) as devices:
+        room = project.device_memory or device_memory(devices[0]) // devices.count(devices[0])
+        if needed and not sets:
+            needed.popitem()[1].run_alone(devices, room, build.runtime)
+        ended = [key for key in builds if key not in needed]
+        for key in chain(ended, train_in_passes(needed, sets, devices, room, build.runtime) if needed else ()):
+            with build.alone(key):
+                _finish(builds[key], devices[0])
+                build.publish(key)
+
+
+def _start(node: SaeAsset, build: Build) -> "SaeBuild":
+    from sae_pipeline.analysis.labels.placing import labelled_latents
+    from sae_pipeline.dictionary.formats.checkpoint import WEIGHTS
+    from sae_pipeline.dictionary.training.build import SaeBuild
+    from sae_pipeline.dictionary.training.stored import StoredTrainings
+    from sae_pipeline.dictionary.training.updates import units_of
+
+    config, tables = node.config, {}
+    memmaps = {site: build.parent(f"memmaps/{site}") for site in config.sites}
+    for site, memmap in memmaps.items():
+        if (site.partition("/")[0] in node.streamed) != bool(MemmapDetails.of(memmap).stream):
+            raise StoreError(f"memmaps/{site} was built with another `cache`. Materialize '*'.")
+    if config.family != "SAE":
+        check_pairs(config, memmaps, node.where)
+    for site in config.sites:
+        streamed = node.streamed.get(site.partition("/")[0])
+        own = [memmaps[each] for each in (config.paired(site) if site in config.sources else [site])]
+        tables[site] = units_of(own, build.parent(f"datasets/{streamed.dataset}") if streamed else None)
+
+    def initial() -> Path:
+        if config.init_from in node.project.saes:
+            return build.parent(f"saes/{config.init_from}").checked(WEIGHTS).parent
+        return build.identities.checkpoint_folder(str(config.init_from), f"{node.where}.init_from")
+
+    root, log = build.identities.root, build.runtime.log
+    draft = build.draft(node.key)
+    stored = StoredTrainings(
+        draft, memmaps, build.former_keys(node.stage) + ([] if draft.previous else _reused_keys(node))
+    )
+    labelled = partial(labelled_latents, node.project, node.name)
+    started = SaeBuild(draft, config, node.project, memmaps, tables, stored, initial, labelled, log)
+    if started.is_needed:
+        started.job.metadata |= named_site(started.job.metadata, root, log)
+    return started
+
+
+def _reused_keys(node: SaeAsset) -> list[str]:
+    """A new SAE may have been any of these, whose name now stands for other settings. A sweep's names never do."""
+    project = node.project
+    swept = {name for names in project.sweeps.values() for name in names}
+    others = (name for name in project.saes if name not in swept)
+    return [f"saes/{name}" for name in others if project.saes[name].settings() != node.settings]
+
+
+def check_pairs(config: SaeConfig, memmaps: dict[str, Artifact], where: str) -> None:
+    from sae_pipeline.analysis.evaluation.sources import open_sources
+
+    try:
+        open_sources(memmaps, config)
+    except (ConfigError, DataError) as error:
+        raise type(error)(f"{where}: {error}") from error
+
+
+def _unpaired(config: SaeConfig, memmaps: dict[str, Artifact], sources: "dict[str, Source]") -> Iterator[str]:
+    for name, source in sources.items():
+        paired = len(source.train) + len(source.held_out) * (source.held_out is not source.train)
+        for site in config.paired(name) if not source.train.stream else ():
+            if (stored := sum(memmaps[site].manifest.counts.values())) > paired:
+                yield (
+                    f"Only {paired:,} of the {stored:,} rows of {site} have a partner, and the others are left out. "
+                    "Give the paired sets the same `max_rows` and `max_val_rows`."
+                )
+
+
+def _streamed_sets(node: SaeAsset, build: Build) -> "dict[str, StreamedSet]":
+    from sae_pipeline.analysis.evaluation.tracing import trace_rows
+    from sae_pipeline.dictionary.training.job import StreamedSet
+
+    found = {}
+    for source in node.config.sites:
+        if config := node.streamed.get(name := source.partition("/")[0]):
+            dataset = build.parent(f"datasets/{config.dataset}")
+            datasets = {config.dataset: (node.project.datasets[config.dataset], dataset)}
+            trace = trace_rows(build.parent(f"memmaps/{source}"), config, datasets, build.identities)
+            assert trace is not None
+            found[name] = StreamedSet(spec=trace.batcher.spec, dataset=dataset.folder)
+    return found
+
+
+def named_site(metadata: dict[str, Any], root: Path, log: Logger) -> dict[str, Any]:
+    """Stored rows need no model, so a training goes on without its config."""
+    from sae_pipeline.dictionary.formats.saelens_metadata import site_names
+
+    try:
+        return {"site_names": names} if (names := site_names(metadata, root)) else {}
+    except ConfigError as error:
+        log.warning(f"{error} SAELens will not find this SAE's site until you run `export --format saelens`.")
+        return {}
+
+
+def _finish(trained: "SaeBuild", device: str) -> None:
+    from sae_pipeline.dictionary.formats.checkpoint import read_sae
+    from sae_pipeline.dictionary.training.history import read_history
+    from sae_pipeline.dictionary.training.updates import advice
+    from sae_pipeline.web.pictures import draw_curves
+
+    trained.fill_draft()
+    draft, manifest, job = trained.draft, trained.draft.manifest, trained.job
+    sae = read_sae(draft.folder, job.project_root, named_code=job.named_code).to(device)
+    earlier = chain(filter(None, [trained.previous]), draft.store.readable_versions(draft.key))
+    judge_draft(draft, sae, trained.memmaps, job.config, trained.reborn, earlier)
+    if trained.is_new_training and draft.previous:
+        check_not_far_worse(draft, draft.previous, trained.memmaps, job, device)
+    draw_curves(read_history(draft.folder), draft.folder / "curves.png")
+    trained.release()
+    if said := advice(sae.metadata.get("lineage", {}), SaeHistory.of(manifest).changes, draft.key):
+        SaeDoubts(retraining_is_better=said).add_to(manifest)
+        manifest.warnings.append(f"{said}.")
+
+
+def judge_draft(
+    draft: Draft,
+    sae: "Sae",
+    memmaps: dict[str, Artifact],
+    config: SaeConfig,
+    reborn: list[int],
+    earlier: Iterable[Artifact],
+) -> None:
+    """Adds quick metrics, and matches it against the first of the `earlier` versions that is sound."""
+    from sae_pipeline.activations.batches.mixture import training_rows
+    from sae_pipeline.analysis.evaluation.reconstruction import densities, judge, summarize
+    from sae_pipeline.analysis.evaluation.repeats import l0_without_repeats
+    from sae_pipeline.analysis.evaluation.sources import open_sources
+    from sae_pipeline.analysis.features.lineage import record_version
+
+    manifest, sources = draft.manifest, open_sources(memmaps, config)
+
+    def judged(each: Any) -> dict[str, Any]:
+        return {name: judge(each, source, QUICK_ROWS) for name, source in sources.items()}
+
+    metrics, repeats = summarize(sae, sources, own := judged(sae)), l0_without_repeats(sae, sources)
+    quick = {key: metrics[key] for key in (*_QUICK_METRICS, "linear_fvu") if key in metrics}
+    Measured(metrics=quick).add_to(manifest)
+    manifest.warnings += _unpaired(config, memmaps, sources)
+    if repeats:
+        SaeDoubts(l0_without_repeats=repeats.l0).add_to(manifest)
+        manifest.warnings.append(repeats.warning)
+    manifest.counts["train"] = sum(training_rows(source.train) for source in sources.values())
+    manifest.counts["val"] = sum(len(each.held_out) for each in sources.values() if each.held_out is not each.train)
+    if metrics["split"] == "train" and not config.checkpoint:
+        manifest.warnings.append("There is no holdout, so the FVU is that of training rows.")
+
+    def densities_of(each: Any) -> Any:
+        return densities(sources, own if each is sae else judged(each))
+
+    record_version(draft, sae, reborn, densities_of, metrics["rows"], earlier)

@@ -1,0 +1,89 @@
+"""The features' tables as the site's scripts of data."""
+
+import base64
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow
+
+from sae_pipeline.analysis.features import schemas, search, tables
+from sae_pipeline.analysis.features.matching import STATUSES
+from sae_pipeline.analysis.features.selection import RANGES
+from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.store.artifact import Artifact
+from sae_pipeline.web.pages import Site
+
+_FEATURES_PER_FILE, _CONTEXTS_PER_FILE = 64, 16
+
+
+def write_features(site: Site, table: pyarrow.Table, features: Artifact, runtime: Runtime) -> dict[str, Any]:
+    """`table` has the labels too. Returns what the first page needs of every feature, by column."""
+    examples, used = tables.Keyed(features.checked(schemas.EXAMPLES)), set[int]()
+    index, files = [], dict[str, int]()
+    progress = Progress(runtime.log, "Writing the report", len(table), "features")
+    for file, first in enumerate(range(0, len(table), _FEATURES_PER_FILE)):
+        rows = table.slice(first, _FEATURES_PER_FILE).to_pylist()
+        for row in rows:
+            index.append([*search.entry(row), [files.setdefault(path, len(files)) for path in row.pop("files")]])
+            row["groups"] = _groups(examples.rows(row.pop("feature")), row["max"])
+            used.update(example[0] for group in row["groups"] for example in group)
+            for key in ("neighbours", "promotes", "suppresses"):
+                row[key] = [(name, round(value, 3)) for name, value in map(dict.values, row[key])]
+        shown = [{key: _short(value) for key, value in row.items() if key != "words"} for row in rows]
+        site.write_data(f"features-{file}", shown)
+        progress.advance(len(rows))
+    site.write_data("search", {"features": index, "files": list(files)})
+    contexts = (
+        row for group in tables.opened(features.checked(schemas.CONTEXTS)).iter_batches(64) for row in group.to_pylist()
+    )
+    for file, own in groupby(
+        (row for row in contexts if row["context"] in used), lambda row: row["context"] // _CONTEXTS_PER_FILE
+    ):
+        site.write_data(f"contexts-{file}", {row["context"]: _context(row) for row in own})
+
+    keys = ("density", "max", "score", "reproduced", "relative_norm", "by", "reliable", "status")
+    columns = {key: table[key].to_pylist() for key in keys if key in table.column_names}
+    states = [_state(*pair) for pair in zip(columns.pop("by"), columns.pop("reliable"), strict=True)]
+    statuses = [STATUSES.index(status) for status in columns.pop("status")]
+    return {
+        "perFile": {"features": _FEATURES_PER_FILE, "contexts": _CONTEXTS_PER_FILE},
+        "ranges": RANGES,
+        "statuses": STATUSES,
+        "columns": {
+            key: list(map(_short, values))
+            for key, values in columns.items()
+            if any(values) or key in ("density", "max")
+        }
+        | {"labelled": states, "status": statuses},
+    }
+
+
+def _state(by: str | None, reliable: bool | None) -> int:
+    """As `LABELLED` in `dom.js` lists them."""
+    return 0 if by is None else 3 if reliable is None else 1 + reliable
+
+
+def _groups(examples: pyarrow.Table, largest: float) -> list[list[Any]]:
+    """An example is its context, activation and position, and the positions that fire with their percentages."""
+    groups: list[list[Any]] = [[] for _ in range(1 + len(RANGES))]
+    if len(examples):
+        where, strengths = (examples[key].combine_chunks() for key in ("positions", "activations"))
+        positions, ends = where.flatten().to_numpy().tolist(), where.value_lengths().to_numpy().cumsum().tolist()
+        shades = np.ceil(strengths.flatten().to_numpy() / largest * 100).astype(int).clip(1, 100).tolist()
+        columns = (examples[key].to_numpy().tolist() for key in ("group", "context", "activation", "position"))
+        for group, context, value, position, start, end in zip(*columns, [0, *ends[:-1]], ends, strict=True):
+            groups[group].append([context, _short(value), position, positions[start:end], shades[start:end]])
+    return groups
+
+
+def _context(row: dict[str, Any]) -> dict[str, Any]:
+    if image := row["image"]:
+        row["image"] = (
+            f"data:image/{'png' if image[1:4] == b'PNG' else 'jpeg'};base64,{base64.b64encode(image).decode()}"
+        )
+    return {key: value for key, value in row.items() if value is not None}
+
+
+def _short(value: Any) -> Any:
+    return float(f"{value:.5g}") if isinstance(value, float) else value

@@ -1,0 +1,31 @@
+"""Trainers on rows in memory, with no store."""
+
+import torch
+
+from sae_pipeline.activations.storage.stats import Stats
+from sae_pipeline.config.saes import Training
+from sae_pipeline.dictionary.registry import BUILT_IN
+from sae_pipeline.dictionary.training.recipe import Recipe
+from sae_pipeline.dictionary.training.sample import Sample
+from sae_pipeline.dictionary.training.step import Trainer
+
+
+def make_trainer(rows, steps=100, batch_size=128, device="cpu", wiring=None, start=None, **settings):
+    config = Training(**{"latents": 64, "k": 3} | settings)
+    stats = Stats(rows.double().mean(0).numpy(), rows.double().var(0, correction=0).numpy(), len(rows))
+    recipe = Recipe.of(config, rows.shape[1], steps * batch_size * config.accumulate, batch_size)
+    sample = Sample.of_one_source(rows[:8192], stats, batch_size, wiring)
+    return Trainer(BUILT_IN[config.architecture], config, recipe, sample, device, start=start)
+
+
+def run(trainer, rows, steps=None):
+    size, accumulate = trainer.recipe.batch_size, trainer.sae.config.accumulate
+    groups = rows[: len(rows) // (size * accumulate) * size * accumulate].view(-1, accumulate, size, rows.shape[1])
+    for _ in range(steps or trainer.recipe.steps):
+        trainer.step(groups[trainer.steps_done % len(groups)].to(trainer.sae.b_dec.device))
+    return trainer
+
+
+@torch.no_grad()
+def fvu(sae, rows):
+    return float((sae(rows) - rows).square().sum() / (rows - rows.mean(0)).square().sum())
