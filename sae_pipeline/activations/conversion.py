@@ -7,7 +7,8 @@ import numpy as np
 from sae_pipeline.activations.site_shards import SiteShards
 from sae_pipeline.activations.storage.formats import NpyFormat
 from sae_pipeline.activations.storage.memmaps import RECORD_KEYS, finish_memmap
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.draft import Draft
@@ -19,7 +20,7 @@ def convert_shards(draft: Draft, shards: Artifact, site: str, roots: dict[str, P
     """`roots` are the run folders of an imported set."""
     stored = SiteShards(shards, site, roots)
     table = stored.table
-    collection = Collection(draft, "", stored.facts.recipe, NpyFormat())
+    collection = Collection(draft, "", stored.facts.producer, NpyFormat())
     lacking = np.flatnonzero(collection.lacks(table))
     computed = int(table["count"][lacking].sum())
     progress = Progress(runtime.log, f"Converting {draft.key}", computed, "rows")

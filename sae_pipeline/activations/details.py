@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from pydantic import Field
+
 from sae_pipeline.engine.store.details import Details
 
 
@@ -40,8 +42,7 @@ class SiteRows(RowFormat):
 
 
 class SiteDetails(SiteRows):
-    recipe: str
-    """Its producer."""
+    producer: str = Field(validation_alias="recipe", serialization_alias="recipe")
     source: dict[str, Any]
     """The record of its `Provenance`."""
 

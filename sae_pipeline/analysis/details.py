@@ -33,7 +33,7 @@ class LabelledVersion(Details):
 
 
 class LabelDetails(Details):
-    of_version: LabelledVersion = Field(alias="of")
+    of_version: LabelledVersion = Field(validation_alias="of", serialization_alias="of")
     labelled: int
     unreliable: int
     mean_score: float | None = None

@@ -14,6 +14,7 @@ from sae_pipeline.config.finding import current_project, demo_project, existing_
 from sae_pipeline.config.project import Project
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.store import Store
+from sae_pipeline.engine.tables import table_lines
 from sae_pipeline.errors import ConfigError, PipelineError, suggest
 from sae_pipeline.stages import pipeline_of
 
@@ -113,12 +114,12 @@ def sites(
     identity = "" if Path(model).expanduser().is_dir() else f"{model}@{revision or ''}"
     found = list_sites(ModelSpec(config, identity, Path.cwd(), "sites", kind or "", {}, resolution))
     found = found if unfolded else fold(found)
-    column = max(len(site.module) for site in found)
-    print(f"{'module':<{column}}  {'width':>6}  {'output':<16}  type")
+    rows = [("module", "width", "output", "type")]
     for module, width, shape, name, layers in found:
         is_range = layers and list(layers) == list(range(layers[0], layers[-1] + 1))
         numbers = f"{layers[0]}-{layers[-1]}" if is_range else ", ".join(map(str, layers))
-        print(f"{module:<{column}}  {width:>6}  {shape!s:<16}  {name}{numbers and f'  (* = {numbers})'}")
+        rows.append((module, str(width), str(shape), f"{name}  (* = {numbers})" if numbers else name))
+    print(*table_lines(rows, right=[1]), sep="\n")
 
 
 def join(

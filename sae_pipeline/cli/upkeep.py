@@ -6,7 +6,8 @@ import typer
 
 from sae_pipeline.cli.options import ProjectFile
 from sae_pipeline.config.finding import existing_project
-from sae_pipeline.engine.runtime import Runtime, format_bytes
+from sae_pipeline.engine.progress import format_bytes
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import StoreError
 from sae_pipeline.stages import pipeline_of
 

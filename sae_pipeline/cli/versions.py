@@ -1,6 +1,5 @@
 """The commands that list, protect and restore an SAE's versions."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -11,9 +10,11 @@ from sae_pipeline.dictionary.training.records import has_rows_made_alike
 from sae_pipeline.engine.pipeline.graph import Pipeline
 from sae_pipeline.engine.pipeline.maintenance import disk_use, stored_keys
 from sae_pipeline.engine.pipeline.plan import make_plan
-from sae_pipeline.engine.runtime import Runtime, format_bytes
+from sae_pipeline.engine.progress import format_bytes
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.retention import is_kept, set_kept
+from sae_pipeline.engine.tables import table_lines
 from sae_pipeline.errors import ConfigError, suggest
 from sae_pipeline.stages import pipeline_of
 from sae_pipeline.stages.saes.versions import Version, restore_version, rows_of, versions_of
@@ -37,7 +38,7 @@ def status(project: ProjectFile = None) -> None:
     print(f"{total}: {shares}." if shares else f"{total}.")
 
 
-def _version_lines(versions: list[Version]) -> Iterator[str]:
+def _version_lines(versions: list[Version]) -> list[str]:
     """With the main settings, and any in which the versions differ."""
     keys = dict.fromkeys([*_ALWAYS_SHOWN, *(key for version in versions for key in version.settings)])
     first = versions[0].settings
@@ -46,13 +47,15 @@ def _version_lines(versions: list[Version]) -> Iterator[str]:
         for key in keys
         if key in _ALWAYS_SHOWN or any(each.settings.get(key) != first.get(key) for each in versions)
     ]
+    rows = []
     for version in versions:
         settings = ", ".join(f"{key} {version.settings[key]}" for key in shown if key in version.settings)
         marks = [mark for mark, holds in (("current", version.is_current), ("kept", version.is_kept)) if holds]
-        yield (
-            f"  {version.name}  {version.trained:%Y-%m-%d %H:%M}  {version.how:<9}  FVU {version.fvu:.3f}  "
-            f"{format_bytes(version.size):>8}  {settings}" + (f"  ({', '.join(marks)})" if marks else "")
-        )
+        if marks:
+            settings += f"  ({', '.join(marks)})"
+        date = f"{version.trained:%Y-%m-%d %H:%M}"
+        rows.append((version.name, date, version.how, f"FVU {version.fvu:.3f}", format_bytes(version.size), settings))
+    return [f"  {line}" for line in table_lines(rows, right=[4])]
 
 
 def restore(

@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Sequence
 from functools import cache
+from itertools import takewhile
 
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -18,20 +19,24 @@ def split_glob(text: str) -> tuple[str, str]:
 
 def glob_matches(pattern: str, path: str) -> bool:
     """As in a shell, `*` stays within a folder and `**` crosses any number. A folder stands for all that it holds."""
-    return _follow(pattern.split("/"), path.split("/"), partly=False)
+    names = path.split("/")
+    return any(_glob(pattern).match("/".join(names[:depth])) for depth in range(1, len(names) + 1))
 
 
 def glob_enters(pattern: str, folder: str) -> bool:
     """Whether anything under the folder could match."""
-    return _follow(pattern.split("/"), folder.strip("/").split("/"), partly=True)
+    names = folder.strip("/").split("/")
+    fixed_steps = list(takewhile(lambda step: step != "**", pattern.split("/")))[: len(names)]
+    return not fixed_steps or glob_matches("/".join(fixed_steps), "/".join(names))
 
 
-def _follow(steps: list[str], names: list[str], partly: bool) -> bool:
-    if not steps or not names:
-        return not steps or partly
-    if steps[0] == "**":
-        return _follow(steps[1:], names, partly) or _follow(steps, names[1:], partly)
-    return fnmatch.fnmatchcase(names[0], steps[0]) and _follow(steps[1:], names[1:], partly)
+@cache
+def _glob(pattern: str) -> re.Pattern[str]:
+    """In the dialect of fsspec and the hub."""
+    from fsspec.utils import glob_translate
+
+    steps = [step if step == "**" else re.sub(r"\*+", "*", step) for step in pattern.split("/")]
+    return re.compile(glob_translate("/".join(steps)))
 
 
 def matching_filter(filters: Sequence[str], path: str) -> str | None:
@@ -41,6 +46,7 @@ def matching_filter(filters: Sequence[str], path: str) -> str | None:
 
 @cache
 def _filter(text: str) -> re.Pattern[str]:
+    """In the dialect of `fnmatch`, in which `*` also crosses folders."""
     text = text.replace("\\", "/").removeprefix("./").rstrip("/")
     anchored = "/" in text and not text.startswith("**/")
     pattern = text.removeprefix("**/").lstrip("/").replace("/**/", "/*")

@@ -18,7 +18,8 @@ from sae_pipeline.engine.files.details import FilesDetails
 from sae_pipeline.engine.files.raw_file import RawFolder
 from sae_pipeline.engine.files.scan import Scanner
 from sae_pipeline.engine.hub.pretrained import Pretrained
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable, units
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.digests import fingerprint
@@ -57,7 +58,7 @@ def build_dataset(
     )
     collection = Collection(draft, "", producer, ChunkFormat(partial(modality.parse, sizes=sizes)), MAX_CHUNK_BYTES)
     stored_before, previous = collection.available()["id"], draft.reusable(OCCURRENCES, READINGS)
-    if previous and DatasetDetails.of(previous).reading_recipe != reading_producer:
+    if previous and DatasetDetails.of(previous).reading_producer != reading_producer:
         previous = None
 
     listing, folder = list(read_listing(files)), RawFolder(scanner)
@@ -111,7 +112,7 @@ def build_dataset(
     tokens = int(found.order["size"].sum())
     is_partial = bool(needed and tokens >= needed)
     DatasetDetails(
-        reading_recipe=reading_producer,
+        reading_producer=reading_producer,
         files=sum(reading.is_opened for reading in readings) - len(manifest.skipped),
         units=len(table),
         duplicates=len(found.occurrences) - len(table),

@@ -1,10 +1,12 @@
 """What the manifest of `datasets/<name>` says. It imports no torch."""
 
+from pydantic import Field
+
 from sae_pipeline.engine.store.details import Details
 
 
 class DatasetDetails(Details):
-    reading_recipe: str
+    reading_producer: str = Field(validation_alias="reading_recipe", serialization_alias="reading_recipe")
     """The hash of all that turns a file into units."""
     files: int
     units: int

@@ -14,7 +14,7 @@ from sae_pipeline.datasets.readings import Reading
 from sae_pipeline.datasets.splits import Splits
 from sae_pipeline.datasets.spreading import Spreading
 from sae_pipeline.engine.files.raw_file import RawFile, RawFolder
-from sae_pipeline.engine.runtime import Progress
+from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.store import units
 from sae_pipeline.engine.store.listing import ListedFile
 from sae_pipeline.engine.store.segments import Collection

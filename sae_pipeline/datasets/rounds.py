@@ -18,7 +18,7 @@ from sae_pipeline.datasets.ingest import Ingest
 from sae_pipeline.datasets.readings import Reading
 from sae_pipeline.datasets.spreading import first_turn
 from sae_pipeline.engine.files.raw_file import RawFolder
-from sae_pipeline.engine.runtime import Progress
+from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.store import units
 from sae_pipeline.engine.store.listing import ListedFile
 from sae_pipeline.engine.store.units import TRAIN, VAL

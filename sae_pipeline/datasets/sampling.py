@@ -2,7 +2,7 @@
 
 import time
 from contextlib import closing, suppress
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
@@ -13,11 +13,48 @@ from sae_pipeline.datasets.modalities import MODALITIES
 from sae_pipeline.engine.files.raw_file import RawFile, RawFolder
 from sae_pipeline.engine.files.scan import Scanner
 from sae_pipeline.engine.hub.pretrained import Pretrained
-from sae_pipeline.engine.runtime import available_cores
+from sae_pipeline.engine.limits import available_cores
 
 _PICKS, _BYTES_READ, _BYTES_MADE = 32, 1 << 20, 2 << 20
 _WRITING = 1.25
 """Reading and writing chunks, beside tokenizing or decoding."""
+
+
+class _SampledFile(RawFile):
+    """A file that tells how far it has been read."""
+
+    def __init__(self, file: RawFile) -> None:
+        super().__init__(file.listed)
+        self.is_remote = file.is_remote
+        self._file = file
+        self._stream: BinaryIO | None = None
+
+    def __str__(self) -> str:
+        return str(self._file)
+
+    def open(self) -> BinaryIO:
+        self._stream = self._file.open()
+        return self._stream
+
+    def confirm(self) -> None:
+        """Nothing is stored under its hash, so it may change meanwhile."""
+
+    def content_hash(self) -> bytes | None:
+        return self._file.content_hash()
+
+    def can_seek(self) -> bool:
+        return self._file.can_seek()
+
+    def bytes_read(self) -> int:
+        if self._stream is None or self._stream.closed:
+            return 0
+        return self._stream.tell()
+
+    def parquet_rows(self) -> int:
+        from pyarrow import parquet
+
+        with self._file.open() as stream:
+            return int(parquet.ParquetFile(stream).metadata.num_rows)
 
 
 def sample_corpus(config: Dataset, scanner: Scanner, tokenizer: Pretrained | None) -> tuple[float, float, float]:
@@ -30,8 +67,7 @@ def sample_corpus(config: Dataset, scanner: Scanner, tokenizer: Pretrained | Non
     picks = np.unique(np.searchsorted(ends, (np.arange(_PICKS) + 0.5) / _PICKS * ends[-1]), return_counts=True)
     pieces: list[tuple[Piece, float]] = []  # each with the number of pieces that it stands for
     for number, count in zip(*picks, strict=True):
-        file = folder.file(listing[number])
-        file.confirm = lambda: None  # type: ignore[method-assign]  # nothing is stored under its hash
+        file = _SampledFile(folder.file(listing[number]))
         own, read = _start_of(file, decoder, _BYTES_READ * count)
         pieces += [(piece, ends[-1] * count / _PICKS / read) for piece in own]
     step = max(sum(piece.size for piece, _ in pieces) // (_BYTES_MADE * modality.sampled_bytes_multiple), 1)
@@ -47,28 +83,21 @@ def sample_corpus(config: Dataset, scanner: Scanner, tokenizer: Pretrained | Non
     return len(listing) if are_loose else float(items), float(tokens), float(seconds)
 
 
-def _start_of(file: RawFile, decoder: Decoder, most: int) -> tuple[list[Piece], float]:
+def _start_of(file: _SampledFile, decoder: Decoder, most: int) -> tuple[list[Piece], float]:
     """Its first pieces, and the stored bytes that they stand for."""
-    streams, plain_open, notes, pieces = list[Any](), file.open, Notes(), list[Piece]()
+    notes = Notes()
+    pieces: list[Piece] = []
     read = size = 0
-    file.open = lambda: streams.append(plain_open()) or streams[-1]  # type: ignore[method-assign,func-returns-value]
     with suppress(BadFileError), closing(cast(Any, decoder.pieces(file, notes))) as found:
         for piece in found:
             if file.form == ".parquet" and size > 4 * most:
-                return pieces, file.listed.size * (notes.records - 1) / _rows_in(plain_open)
+                return pieces, file.listed.size * (notes.records - 1) / file.parquet_rows()
             if file.form not in RECORDS and not file.compression:
                 place = size + piece.size
             else:
-                place = streams[-1].tell() if streams and not streams[-1].closed else 0
+                place = file.bytes_read()
             if file.form != ".parquet" and place > read >= most:  # all that was read before has become pieces
                 return pieces, read
             read, size = place, size + piece.size
             pieces.append(piece)
     return pieces, file.listed.size
-
-
-def _rows_in(open_file: Any) -> int:
-    from pyarrow import parquet
-
-    with open_file() as stream:
-        return int(parquet.ParquetFile(stream).metadata.num_rows)

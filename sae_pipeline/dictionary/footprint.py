@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sae_pipeline.activations.details import SiteSize
 from sae_pipeline.config import user_code
 from sae_pipeline.config.saes import SaeConfig
-from sae_pipeline.engine.runtime import format_bytes
+from sae_pipeline.engine.progress import format_bytes
 from sae_pipeline.errors import DeviceMemoryError
 
 _LIBRARIES = 850_000_000

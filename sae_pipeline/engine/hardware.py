@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from sae_pipeline.engine.runtime import host_memory
+from sae_pipeline.engine.limits import host_memory
 
 
 @cache

@@ -13,11 +13,11 @@ from filelock import FileLock
 
 from sae_pipeline.config import demo
 from sae_pipeline.config.project import Project
+from sae_pipeline.engine.limits import available_cores
 from sae_pipeline.engine.pipeline.devices import check_device_name
 from sae_pipeline.engine.pipeline.disk import check_room
 from sae_pipeline.engine.pipeline.graph import Pipeline
 from sae_pipeline.engine.pipeline.runner import SomeFailed
-from sae_pipeline.engine.runtime import available_cores
 from sae_pipeline.errors import ConfigError, PipelineError, first_line, suggest
 from sae_pipeline.orchestration.assets import Assets
 from sae_pipeline.orchestration.automation import schedule_and_sensor

@@ -7,11 +7,13 @@ from typing import Any
 import dagster as dg
 
 from sae_pipeline.config import demo
+from sae_pipeline.engine.limits import available_cores
 from sae_pipeline.engine.pipeline.checks import blockage
 from sae_pipeline.engine.pipeline.graph import Pipeline
 from sae_pipeline.engine.pipeline.runner import Outcome, SomeFailed, run_step
 from sae_pipeline.engine.pipeline.stage import Node
-from sae_pipeline.engine.runtime import Runtime, available_cores, format_duration
+from sae_pipeline.engine.progress import format_duration
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.manifest import Manifest
 from sae_pipeline.errors import CheckError, ConfigError, PipelineError
 from sae_pipeline.orchestration.console import hide_beta_notices

@@ -8,7 +8,7 @@ import dagster as dg
 
 from sae_pipeline.engine.pipeline.runner import Outcome
 from sae_pipeline.engine.pipeline.stage import Node
-from sae_pipeline.engine.runtime import format_bytes
+from sae_pipeline.engine.progress import format_bytes
 
 FVU = "FVU"
 """Dagster orders plots by name, with capitals first."""

@@ -10,7 +10,8 @@ import pyarrow
 from sae_pipeline.analysis.features import schemas, search, tables
 from sae_pipeline.analysis.features.matching import STATUSES
 from sae_pipeline.analysis.features.selection import RANGES
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.web.pages import Site
 

@@ -209,3 +209,15 @@ def test_imported_shards_build_through_to_a_report(bench, runs):
     bench.settings["saes"] = {"s": {"data": "sdxl/diff", "latents": 32, "k": 4, "rows": 256, "batch_size": 64}}
     bench.build()
     assert_shows_its_sae(bench, "s")
+
+
+def test_a_member_that_a_record_holds_twice_is_named(bench):
+    write_tar(bench.root / "run/rows.tar", {"a.acts.npy": np.ones((4, 8), np.float32)})
+    with tarfile.open(bench.root / "run/rows.tar") as tar:
+        member = tar.getmember("a.acts.npy")
+        content = tar.extractfile(member).read()
+    with tarfile.open(bench.root / "run/rows.tar", "a") as tar:
+        tar.addfile(member, io.BytesIO(content))
+    bench.settings = {"activations": {"set": {"shards": "run", "sites": {"x": {"member": "acts.npy"}}}}}
+    with pytest.raises(PipelineError, match=r"rows.tar holds a.acts.npy twice"):
+        bench.build("memmaps")

@@ -65,7 +65,7 @@ def test_a_folder_that_is_mostly_ignored_names_the_suffixes(text_bench, folder):
     folder({"a.txt": "Little.", "b.pdf": "x" * 9000, "c.py": "import this"})
     built(text_bench)
     (warning,) = text_bench.manifest("files/text")["warnings"]
-    assert "100% of its bytes are ignored: .pdf (9.0 kB), .py (11 B)" in warning
+    assert "100% of its bytes are ignored: .pdf (9.0 kB), .py (11 bytes)" in warning
     assert paths(built(text_bench, include="*.py")) == {"c.py"}
 
 

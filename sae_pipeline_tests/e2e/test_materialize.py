@@ -103,7 +103,7 @@ def test_a_stopped_command_leaves_no_process_and_the_last_checkpoint(bench, tmp_
         finally:
             for survivor in (member for member in family if not has_ended(member)):
                 survivor.kill()
-    assert re.search(r"Training: 0% of [\d,]+ rows", log.read_text())
+    assert re.search(r"Training: 0% of [\d.]+[kMG]? rows", log.read_text())
     assert "Traceback" not in log.read_text()
     assert bool(list(bench.store.glob(".work/saes/s/*/checkpoints/step-*"))) == (how == signal.SIGINT)
     assert versions(bench) == before

@@ -45,6 +45,18 @@ def test_codes_of_new_text_are_those_of_the_site(built, model, signal):
     assert not codes[len(x) :].any()
 
 
+def test_nothing_is_left_on_the_users_model(sae, model):
+    def attributes():
+        return [sorted(vars(each)) for each in (*model.modules(), *model.parameters())]
+
+    before = attributes()
+    with sae.attach(model) as attached:
+        attached.steer(1, 2.0)
+        attached.top(TEXT)
+        assert attributes() == before
+    assert attributes() == before
+
+
 def test_codes_of_a_picture_are_those_of_its_stored_rows(built):
     sae, dataset = load_sae(built.store / "saes/vision"), open_dataset(built.store / "datasets/images")
     path = built.root / "images" / dataset.origin(0).path

@@ -4,9 +4,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sae_pipeline.engine import runtime
+from sae_pipeline.engine import progress as module
 
-SECONDS = {"s": 1, "min": 60, "h": 3600}
 RUNS = {
     "steady": [0.05] * 4000,
     "loading and compiling first": [40, 12, 3, *[0.05] * 1200],
@@ -20,14 +19,14 @@ RUNS = {
 @pytest.mark.parametrize("durations", RUNS.values(), ids=RUNS)
 def test_every_estimate_is_within_a_factor_of_two(durations, monkeypatch):
     clock, said = SimpleNamespace(now=0.0), []
-    monkeypatch.setattr(runtime, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     log = SimpleNamespace(info=lambda line: said.append((sum(durations) - clock.now, line)))
-    progress = runtime.Progress(log, "Work", len(durations), "steps")
+    progress = module.Progress(log, "Work", len(durations), "steps")
     for duration in durations:
         clock.now += duration
         progress.advance()
     assert re.fullmatch(r"Work: \d+% of [\d,]+ steps", said[0][1])
-    estimates = [(left, found) for left, line in said if (found := re.search(r"about ([\d.]+) (\w+) left", line))]
+    estimates = [(left, found) for left, line in said if (found := re.search(r"about (\d+):(\d\d) left", line))]
     assert len(estimates) >= len(said) / 3
     for left, found in estimates:
-        assert left < 20 or 0.5 <= float(found[1]) * SECONDS[found[2]] / left <= 2
+        assert left < 20 or 0.5 <= (60 * int(found[1]) + int(found[2])) / left <= 2

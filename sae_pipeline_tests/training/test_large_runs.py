@@ -1,11 +1,11 @@
 """What only large runs and other machines meet."""
 
-import os
 import tracemalloc
 from dataclasses import replace
 from logging import getLogger
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import save
@@ -13,7 +13,7 @@ from safetensors.torch import save
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.dictionary.formats import tensor_files
 from sae_pipeline.dictionary.ranks import Ranks
-from sae_pipeline.engine import runtime
+from sae_pipeline.engine import limits
 from sae_pipeline.engine.pipeline import devices
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.models.adapter import ModelSpec
@@ -45,21 +45,19 @@ def test_ranks_take_their_start_from_the_first(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("files", "cores"),
+    ("name", "text", "limit"),
     [
-        ({"cpu.max": "150000 100000"}, 2),
-        ({"cpu.max": "max 100000"}, 64),
-        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ("memory.max", "1000\n", 1000),
+        ("memory.max", "max\n", None),
+        ("memory/memory.limit_in_bytes", "2000\n", 2000),
+        ("memory/memory.limit_in_bytes", "9223372036854771712\n", None),
     ],
 )
-def test_a_containers_limits(tmp_path, monkeypatch, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, text in (files | {"memory.max": "1000"}).items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(runtime, "_CGROUP", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64))
-    assert (runtime.available_cores(), runtime.host_memory()) == (cores, 1000)
+def test_a_containers_memory_limit(tmp_path, monkeypatch, name, text, limit):
+    (tmp_path / "memory").mkdir()
+    (tmp_path / name).write_text(text)
+    monkeypatch.setattr(limits, "_CGROUP", tmp_path)
+    assert limits.host_memory() == (limit or psutil.virtual_memory().total)
 
 
 def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, monkeypatch, caplog):

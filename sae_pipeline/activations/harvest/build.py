@@ -18,7 +18,8 @@ from sae_pipeline.activations.storage.rows import RangeError, Rows
 from sae_pipeline.activations.storage.set_counts import describe_set
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.datasets.reader import DatasetUnits
-from sae_pipeline.engine.runtime import Progress, Runtime, format_bytes
+from sae_pipeline.engine.progress import Progress, format_bytes
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import units
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.digests import fingerprint
@@ -139,7 +140,7 @@ def _harvest(
         for name, plan in plans.items():
             table = collections[name].assemble(plan.wanted)
             sites[name] = SiteDetails(
-                recipe=plan.producer,
+                producer=plan.producer,
                 width=plan.provenance.layout.width,
                 dtype=plan.dtype,
                 counts=units.split_counts(table),
@@ -156,7 +157,7 @@ def _earlier_tables(draft: Draft) -> dict[str, units.Table | None]:
     tables: dict[str, units.Table | None] = {}
     for name, facts in SetDetails.of(draft.previous).sites.items() if draft.previous else ():
         previous = draft.reusable(f"{name}/units.npy")
-        tables[facts.recipe] = load_table(previous, name) if previous else None
+        tables[facts.producer] = load_table(previous, name) if previous else None
     return tables
 
 

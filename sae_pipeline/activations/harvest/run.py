@@ -14,7 +14,7 @@ from sae_pipeline.activations.harvest.collected import ToStore
 from sae_pipeline.activations.harvest.plan import SitePlan
 from sae_pipeline.activations.storage.rows import Rows
 from sae_pipeline.engine.hardware import on_device
-from sae_pipeline.engine.runtime import Progress
+from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.store import units
 from sae_pipeline.engine.store.segments import SegmentSink
 from sae_pipeline.models.adapter import ModelAdapter

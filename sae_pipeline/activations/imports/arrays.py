@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sae_pipeline.activations.details import SiteDetails
-from sae_pipeline.activations.imports.array_files import ArrayFile, find_array
+from sae_pipeline.activations.imports.array_files import find_array
 from sae_pipeline.activations.imports.copies import item_hashes, originals
 from sae_pipeline.activations.storage.formats import NpyFormat
 from sae_pipeline.activations.storage.memmaps import finish_memmap
@@ -17,7 +17,8 @@ from sae_pipeline.activations.storage.moments import Moments
 from sae_pipeline.activations.storage.rows import STORED_AS, Rows
 from sae_pipeline.config.imported_sets import ArraySet
 from sae_pipeline.config.paths import resolve_path
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable, units
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.digests import fingerprint, stamp
@@ -54,16 +55,17 @@ def _split_by_place(ids: list[bytes]) -> list[bytes]:
 
 
 def _units(
-    file: ArrayFile, array: NDArray[Any], val_fraction: float, progress: Progress
+    array: NDArray[Any], dtype: str, path: Path, val_fraction: float, progress: Progress
 ) -> tuple[NDArray[np.int64], list[bytes]]:
     """Each unit's first item, followed by the number of items; and the units' ids.
 
     A unit is a block, unless it has copies of rows from the other side of the split. Then it is cut around those.
     """
-    items, positions = file.shape[0], math.prod(file.shape[1:-1])
+    items, positions = array.shape[0], math.prod(array.shape[1:-1])
     starts, ids, hashes = block_starts(items, positions), [], np.empty(items, np.uint64)
     for start, end in itertools.pairwise(starts.tolist()):
-        block = _finite(_block(file, array, start, end - start), file, start * positions)
+        block = _block(array, dtype, start, end - start)
+        _refuse_non_finite(block, dtype, path, start * positions)
         ids.append(units.unit_id(block.data))
         hashes[start:end] = np.fromiter(item_hashes(block.reshape(end - start, -1)), np.uint64)
         progress.advance(end - start)
@@ -85,32 +87,52 @@ def _units(
 
 
 def import_array(draft: Draft, config: ArraySet, site: str, root: Path, files: Artifact, runtime: Runtime) -> None:
-    manifest, path = draft.manifest, resolve_path(root, config.arrays[site].path)
+    path = resolve_path(root, config.arrays[site].path)
     listed = next(file for file in read_listing(files) if file.root == site)
     file = find_array(path, config.arrays[site].tensor)
-    seen = stamp(path.stat())
-    items, positions, width = file.shape[0], math.prod(file.shape[1:-1]), file.shape[-1]
-    array = file.map()
+    external: dict[str, Any] | None = None
+    if file.maps_in_place:
+        external = {"path": config.arrays[site].path, "digest": listed.digest, "stamp": stamp(path.stat())}
+        external["offset"] = file.offset
+    import_rows(draft, file.map(), file.dtype, path, config.val_fraction, runtime, config.normalized, external)
+    listed.confirm(path)
+
+
+def import_rows(
+    draft: Draft,
+    array: NDArray[Any],
+    dtype: str,
+    path: Path,
+    val_fraction: float,
+    runtime: Runtime,
+    normalized: bool = False,
+    external: dict[str, Any] | None = None,
+) -> None:
+    """Fills a memmap's draft from an array [items, ..., width] that was read from `path`.
+
+    The rows are copied into the store as `dtype`, unless `external` says where they lie in that file.
+    """
+    manifest = draft.manifest
+    items, positions, width = array.shape[0], math.prod(array.shape[1:-1]), array.shape[-1]
     progress = Progress(runtime.log, f"Importing {path.name}", 2 * items, "items")
-    starts, ids = _units(file, array, config.val_fraction, progress)
+    starts, ids = _units(array, dtype, path, val_fraction, progress)
     firsts, lengths = starts[:-1], np.diff(starts)
 
     def block_of(unit: int) -> NDArray[Any]:
         progress.advance(int(lengths[unit]))
-        return _block(file, array, firsts[unit], lengths[unit])
+        return _block(array, dtype, firsts[unit], lengths[unit])
 
     table = units.new_table(units.number_repeats(np.array(ids, units.ID)))
     table["count"], table["offset"] = lengths * positions, firsts * positions
-    manifest.warnings += units.assign_splits(table, config.val_fraction, str(path))
-    producer = fingerprint(manifest.inputs["stage"], file.dtype, file.shape[1:], config.normalized)
+    manifest.warnings += units.assign_splits(table, val_fraction, str(path))
+    producer = fingerprint(manifest.inputs["stage"], dtype, array.shape[1:], normalized)
 
     train, computed = None, items * positions
-    if file.maps_in_place:
+    if external:
         training = np.flatnonzero(table["split"] == units.TRAIN).tolist()
         train = Moments.merge(Moments.of(block_of(unit)) for unit in training)
         durable.write_array(draft.folder / "units.npy", table)
-        manifest.external = {"path": config.arrays[site].path, "digest": listed.digest, "stamp": seen}
-        manifest.external |= {"offset": file.offset, "rows": computed, "positions": positions}
+        manifest.external = external | {"rows": computed, "positions": positions}
     else:
         collection = Collection(draft, "", producer, NpyFormat())
         lacking = np.flatnonzero(collection.lacks(table))
@@ -120,29 +142,27 @@ def import_array(draft: Draft, config: ArraySet, site: str, root: Path, files: A
             where = np.stack([item, position, np.full_like(item, -1)], 1).astype(np.int32)
             collection.sink.add(table["id"][unit], int(table["split"][unit]), Rows(block, where))
         computed, table = int(table["count"][lacking].sum()), collection.assemble(table)
-    listed.confirm(path)
     origins = np.zeros(len(table), ORIGIN)
     origins["item"] = firsts
     write_origins(draft.folder, origins, [path.name])
     facts = SiteDetails(
-        recipe=producer, width=width, dtype=file.dtype, counts=units.split_counts(table), source={"kind": IMPORTED}
+        producer=producer, width=width, dtype=dtype, counts=units.split_counts(table), source={"kind": IMPORTED}
     )
-    mapped = array.reshape(-1, width) if file.maps_in_place else None
-    finish_memmap(draft, table, facts, computed, str(path), train, mapped, normalized=config.normalized)
+    mapped = array.reshape(-1, width) if external else None
+    finish_memmap(draft, table, facts, computed, str(path), train, mapped, normalized=normalized)
 
 
-def _block(file: ArrayFile, array: NDArray[Any], first: int, items: int) -> NDArray[Any]:
-    block = np.require(array[first : first + items], STORED_AS[file.dtype], ["C", "ALIGNED"])
-    return np.asarray(block).reshape(-1, file.shape[-1])
+def _block(array: NDArray[Any], dtype: str, first: int, items: int) -> NDArray[Any]:
+    block = np.require(array[first : first + items], STORED_AS[dtype], ["C", "ALIGNED"])
+    return np.asarray(block).reshape(-1, array.shape[-1])
 
 
-def _finite(block: NDArray[Any], file: ArrayFile, first_row: int) -> NDArray[Any]:
+def _refuse_non_finite(block: NDArray[Any], dtype: str, path: Path, first_row: int) -> None:
     if block.itemsize == 2:  # by the exponent's bits: NumPy has no bfloat16, and is slow on float16
-        exponent = 0x7F80 if file.dtype == "bfloat16" else 0x7C00
+        exponent = 0x7F80 if dtype == "bfloat16" else 0x7C00
         finite = block.view(np.uint16) & exponent != exponent
     else:
         finite = np.abs(block) <= np.finfo(np.float32).max
     if not finite.all():
         row = first_row + int(np.argmin(finite.all(1)))
-        raise DataError(f"{file.path}: row {row:,} holds non-finite values (NaN or inf). Remove or recompute it.")
-    return block
+        raise DataError(f"{path}: row {row:,} holds non-finite values (NaN or inf). Remove or recompute it.")

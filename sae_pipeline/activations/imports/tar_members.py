@@ -3,13 +3,13 @@
 import io
 import tarfile
 from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from webdataset.tariterators import group_by_keys
 
 from sae_pipeline.config.imported_sets import ShardSite
 from sae_pipeline.errors import DataError, first_line
@@ -34,17 +34,15 @@ def site_members(tar: Path, site: ShardSite) -> Iterator[Member]:
     """The member of each record that holds the site."""
     endings = [site.member.removeprefix(".")] if site.member else [site.signal]
     endings += [f"{endings[0]}.pth", f"{endings[0]}.npy"]
-    records = groupby(_members(tar), lambda member: member.name.removesuffix(_ending(member)))
     count = 0
-    for key, members in records:
-        by_ending = {_ending(member): member for member in members}
+    for key, by_ending in _records(tar):
         tensors = [ending for ending in by_ending if f".{ending}".endswith((".npy", ".pth", ".pt"))]
         found = [ending for ending in endings if ending in tensors]
         if not found and not site.member and site.signal == "output" and len(tensors) == 1:
             found = [ending for ending in tensors if not ending.startswith("diff.")]
         if not found:
             raise DataError(
-                f"{tar}: the record {key.rstrip('.')} has no {endings[0]} tensor, only {', '.join(by_ending)}. "
+                f"{tar}: the record {key} has no {endings[0]} tensor, only {', '.join(by_ending)}. "
                 "Set the site's `member` or `signal` to one of these."
             )
         count += 1
@@ -53,8 +51,17 @@ def site_members(tar: Path, site: ShardSite) -> Iterator[Member]:
         raise DataError(f"{tar} holds no records. Remove it, or write it again.")
 
 
-def _ending(member: Member) -> str:
-    return member.name.rpartition("/")[2].partition(".")[2]
+def _records(tar: Path) -> Iterator[tuple[str, dict[str, Member]]]:
+    """Each record's key, and its members by their endings. Only the headers are read."""
+    files = ({"fname": member.name, "data": member, "__url__": str(tar)} for member in _members(tar))
+    try:
+        for record in group_by_keys(files, lcase=False):
+            yield record["__key__"], {ending: each for ending, each in record.items() if isinstance(each, Member)}
+    except DataError:
+        raise
+    except ValueError as error:
+        name = error.args[0].partition(": duplicate")[0]
+        raise DataError(f"{tar} holds {name} twice in one record. Write it again, with one of them.") from None
 
 
 def _members(tar: Path) -> list[Member]:

@@ -17,7 +17,8 @@ from sae_pipeline.config.datasets import DEFAULT_VAL_FRACTION
 from sae_pipeline.config.imported_sets import ShardSet, ShardSite
 from sae_pipeline.config.paths import labelled_paths
 from sae_pipeline.datasets.published_splits import PublishedSplits
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable, units
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.digests import digest_bytes, fingerprint
@@ -85,7 +86,7 @@ def import_shards(draft: Draft, config: ShardSet, root: Path, files: Artifact, r
         table, placed = _write_index(draft, site_name, records, roots, config.val_fraction, where)
         manifest.parts[site_name] = fingerprint(producer, units.content_digest(table), placed)
         sites[site_name] = SiteDetails(
-            recipe=producer,
+            producer=producer,
             width=records[0].width,
             dtype=dtype,
             counts=units.split_counts(table),
@@ -138,7 +139,7 @@ def _earlier_records(draft: Draft, site: str, producer: str) -> dict[str, list[R
     """By the digest of their tar."""
     previous = draft.reusable(f"{site}/{RECORDS}")
     by_tar: dict[str, dict[int, Record]] = {}
-    if previous and SetDetails.of(previous).sites[site].recipe == producer:
+    if previous and SetDetails.of(previous).sites[site].producer == producer:
         for record in read_records(previous, site):
             by_tar.setdefault(ListedFile(*record.tar).digest, {})[record.first_item] = record
     return {digest: [record for _, record in sorted(records.items())] for digest, records in by_tar.items()}

@@ -68,7 +68,7 @@ def finish_memmap(
             f"{repeat.describe()}. They skew the statistics, the sparsity and every metric. Remove them."
         )
     for split, name in enumerate(units.SPLITS):
-        manifest.parts[name] = fingerprint(facts.recipe, units.content_digest(table[table["split"] == split]))
+        manifest.parts[name] = fingerprint(facts.producer, units.content_digest(table[table["split"] == split]))
     if facts.stream:
         decisive = {key: value for key, value in facts.stream.items() if key not in ("model_bytes", "needed")}
         manifest.parts["train"] = fingerprint(manifest.parts["train"], decisive)

@@ -13,7 +13,8 @@ from sae_pipeline.analysis.evaluation.coding import spread
 from sae_pipeline.analysis.evaluation.tracing import TracedRows
 from sae_pipeline.analysis.evaluation.uncertainty import Groups, ratio_error
 from sae_pipeline.config.activations import Site
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.models.adapter import Items, ModelAdapter
 from sae_pipeline.models.hooks import Edit, edit_signal, intercept, run_checked
 from sae_pipeline.models.positions import Layout, eligible

@@ -11,7 +11,8 @@ from scipy import sparse
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.analysis.evaluation.coding import Coded, encode_rows
 from sae_pipeline.dictionary.base import Sae
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
 from sae_pipeline.errors import ConfigError
 

@@ -21,7 +21,8 @@ from sae_pipeline.analysis.features.relations import relations
 from sae_pipeline.analysis.features.selection import STRONGEST, Samples, Selector
 from sae_pipeline.analysis.features.words import excerpt, whole_tokens, words_of
 from sae_pipeline.dictionary.base import Sae
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.draft import Draft
 
 BINS = 24

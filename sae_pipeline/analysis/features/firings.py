@@ -14,7 +14,8 @@ from sae_pipeline.analysis.features.corpus import Corpus, Part
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.latent_axes import only_latents
 from sae_pipeline.dictionary.registry import BUILT_IN
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 
 BUCKET = 256
 RARE = 32

@@ -68,7 +68,7 @@ def build_labels(makers: Makers, sae: Artifact, entries: list[Entry], file_name:
     manifest.warnings += [f"{file_name}: {each}" for each in unplaced]
     scores = [row["score"] for row in generated.rows.values() if row["score"] is not None]
     LabelDetails(
-        of=state,
+        of_version=state,
         labelled=sum(bool(row.get("label")) for row in rows),
         unreliable=sum(row.get("reliable") is False for row in rows),
         mean_score=float(np.mean(scores)) if scores else None,

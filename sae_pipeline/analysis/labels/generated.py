@@ -9,7 +9,8 @@ import pyarrow
 
 from sae_pipeline.analysis.features import tables
 from sae_pipeline.analysis.labels.samples import Label, Sampled
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.artifact import Artifact
 
 GENERATED = "generated.parquet"

@@ -16,7 +16,8 @@ from sae_pipeline.analysis.labels.pictures import PictureLabeller, Towers
 from sae_pipeline.analysis.labels.samples import Evidence
 from sae_pipeline.config.labels import Labels
 from sae_pipeline.engine.hub.pretrained import Pretrained
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.digests import fingerprint
 from sae_pipeline.engine.store.draft import Draft

@@ -14,7 +14,8 @@ from torch.nn.functional import normalize
 
 from sae_pipeline.analysis.labels.samples import Label, Sampled
 from sae_pipeline.engine.hub.pretrained import Pretrained
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.digests import digest_bytes
 from sae_pipeline.errors import ConfigError

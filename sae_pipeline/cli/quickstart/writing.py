@@ -12,7 +12,7 @@ from sae_pipeline.config.loading import parse_project
 from sae_pipeline.config.paths import without_secrets
 from sae_pipeline.engine.pipeline.disk import free_disk
 from sae_pipeline.engine.pipeline.plan import make_plan
-from sae_pipeline.engine.runtime import format_bytes
+from sae_pipeline.engine.progress import format_bytes
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.stages import pipeline_of
 

@@ -27,7 +27,7 @@ activations:
 saes:
   docs_topk:
     data: gpt2/resid
-    architecture: matryoshka
+    architecture: topk
     latents: 2048
     k: 16
     epochs: 2
@@ -35,7 +35,7 @@ saes:
     report_rows: 40000
   photos_topk:
     data: dino/middle
-    architecture: matryoshka
+    architecture: topk
     latents: 1024
     k: 16
     epochs: 4

@@ -86,6 +86,7 @@ def _members(file: RawFile, notes: Notes) -> Iterator[tuple[str, str, bytes]]:
 
 def _from_tar(file: RawFile, labels: tuple[str, ...], notes: Notes, minds_splits: bool) -> Iterator[Packed]:
     splits: set[str | None] = set()
+    # webdataset would hold a whole sample in memory, and pictures such as `2024.01.jpg` may all share one key.
     for key, members in itertools.groupby(_members(file, notes), lambda member: member[0]):
         splits.add(next(filter(None, map(split_folder, key.split("/")[:-1])), None))
         if minds_splits and {"train", "val"} <= splits:

@@ -23,7 +23,8 @@ from sae_pipeline.dictionary.training.shared_pass import run_pass
 from sae_pipeline.dictionary.training.stored import StoredTrainings
 from sae_pipeline.dictionary.training.superseded_runs import set_other_runs_aside
 from sae_pipeline.dictionary.training.updates import obstacle, plan_update, training_data, units_file
-from sae_pipeline.engine.runtime import Runtime, format_bytes
+from sae_pipeline.engine.progress import format_bytes
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.digests import fingerprint

@@ -13,7 +13,8 @@ from sae_pipeline.dictionary.training.history import read_history
 from sae_pipeline.dictionary.training.interrupts import HeldInterrupts
 from sae_pipeline.dictionary.training.job import ERROR, Job, Pass
 from sae_pipeline.dictionary.training.worker import DEVICES_VARIABLE, OWNER_VARIABLE
-from sae_pipeline.engine.runtime import Runtime, available_cores
+from sae_pipeline.engine.limits import available_cores
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
 from sae_pipeline.errors import TrainingError
 

@@ -21,7 +21,8 @@ from sae_pipeline.dictionary.training.job import Job
 from sae_pipeline.dictionary.training.preparation import prepare
 from sae_pipeline.dictionary.training.step import Trainer
 from sae_pipeline.engine.hardware import is_out_of_memory, on_device
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
 from sae_pipeline.errors import DeviceMemoryError, TrainingError
 

@@ -21,7 +21,8 @@ from sae_pipeline.dictionary.training.interrupts import HeldInterrupts
 from sae_pipeline.dictionary.training.job import ERROR, Pass
 from sae_pipeline.dictionary.training.loop import STOPPED, Run
 from sae_pipeline.engine.hardware import on_device
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.errors import PipelineError, StoreError, TrainingError, first_line

@@ -7,6 +7,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import torch
 from pydantic import TypeAdapter
 from torch import distributed
@@ -32,10 +33,8 @@ def _leave_with(processes: list[int]) -> None:
 
 def _is_alive(process: int) -> bool:
     try:
-        os.kill(process, 0)
-        status = Path(f"/proc/{process}/stat")
-        return not status.exists() or status.read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
+        return bool(psutil.Process(process).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
         return False
 
 

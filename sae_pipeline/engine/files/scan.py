@@ -18,7 +18,7 @@ from sae_pipeline.config.raw_files import RawFiles
 from sae_pipeline.engine.files.remote import Remote
 from sae_pipeline.engine.files.selection import Selection
 from sae_pipeline.engine.files.walk import Found, Walk
-from sae_pipeline.engine.runtime import Progress
+from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.digests import digest_file, stamp
 from sae_pipeline.engine.store.listing import ListedFile, write_lines

@@ -7,7 +7,7 @@ from sae_pipeline.config import suffixes
 from sae_pipeline.config.globs import glob_enters, glob_matches, matching_filter
 from sae_pipeline.config.raw_files import RawFiles
 from sae_pipeline.engine.files.cards import has_name_of_card, real_cards
-from sae_pipeline.engine.runtime import format_bytes
+from sae_pipeline.engine.progress import format_bytes
 
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 _LITTER.add("system volume information")

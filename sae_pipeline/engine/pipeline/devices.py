@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from sae_pipeline.engine.runtime import available_cores
+from sae_pipeline.engine.limits import available_cores
 from sae_pipeline.errors import DeviceError
 
 _NVIDIA_DEVICES = Path("/dev")

@@ -8,7 +8,7 @@ from pathlib import Path
 from sae_pipeline.engine.pipeline.graph import Pipeline
 from sae_pipeline.engine.pipeline.plan import LOST_LINK, Plan, make_plan
 from sae_pipeline.engine.pipeline.stage import Estimate
-from sae_pipeline.engine.runtime import format_bytes
+from sae_pipeline.engine.progress import format_bytes
 from sae_pipeline.errors import StoreError
 
 

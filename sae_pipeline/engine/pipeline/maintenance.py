@@ -11,7 +11,8 @@ from sae_pipeline.engine.pipeline.graph import Pipeline
 from sae_pipeline.engine.pipeline.ownership import OtherProjects, occupied_paths
 from sae_pipeline.engine.pipeline.plan import LOST_LINK, Plan, make_plan
 from sae_pipeline.engine.pipeline.pruning import left_alone
-from sae_pipeline.engine.runtime import Progress, Runtime
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import retention
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.digests import digest_file

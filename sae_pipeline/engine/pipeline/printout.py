@@ -5,21 +5,24 @@ from collections.abc import Iterator
 from sae_pipeline.engine.pipeline.disk import free_disk
 from sae_pipeline.engine.pipeline.plan import LOST_LINK, Plan
 from sae_pipeline.engine.pipeline.stage import Estimate
-from sae_pipeline.engine.runtime import format_bytes, format_duration
+from sae_pipeline.engine.progress import format_bytes, format_duration
+from sae_pipeline.engine.tables import table_lines
 
 _MOST_LINES_PER_STAGE = 12
 
 
 def plan_lines(plan: Plan, estimates: dict[str, Estimate], *, shorten: bool = False) -> Iterator[str]:
     stale = {key: estimates[key] for key, reason in plan.reasons.items() if reason != LOST_LINK}
+    rows = []
     for stage in plan.pipeline.stages:
         keys = [key for key in plan.reasons if key.startswith(f"{stage}/")]
         shown = keys[:3] if shorten and len(keys) > _MOST_LINES_PER_STAGE else keys
         for key in shown:
             amounts = _amounts(stale.get(key, Estimate()))
-            yield f"{key:<{max(map(len, plan.reasons))}}  {plan.reasons[key]}{amounts and f' (about {amounts})'}"
+            rows.append((key, f"{plan.reasons[key]} (about {amounts})" if amounts else plan.reasons[key]))
         if len(shown) < len(keys):
-            yield f"  and {len(keys) - len(shown)} more in {stage}/"
+            rows.append(("…", f"and {len(keys) - len(shown)} more in {stage}/"))
+    yield from table_lines(rows)
     yield from plan.notices
     for key, failure in plan.failing.items():
         yield f"{key} fails a check, so nothing after it is built: {failure}"

@@ -11,7 +11,7 @@ from sae_pipeline.engine.store.manifest import Manifest
 class Details(BaseModel):
     """A manifest may hold several records, which share no field. A default is for what it need not hold."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, populate_by_name=True, defer_build=True)
 
     @classmethod
     def of(cls, version: Artifact | Manifest) -> Self:
