@@ -38,7 +38,8 @@ def main() -> None:
         return time.perf_counter() - start
 
     for length in (1, 128):
-        ids, ratios = torch.arange(length, device=flags.device)[None], []
+        ids = torch.arange(length, device=flags.device)[None]
+        ratios = []
         for _ in range(41):  # in turns, so that both meet the same load
             bare = seconds(ids)
             with probe:

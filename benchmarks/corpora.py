@@ -57,7 +57,8 @@ def write_pictures(path: Path, size: float) -> None:
 def build(job: Job) -> Job:
     """The seconds of each step, after a first build that loads the libraries."""
     with tempfile.TemporaryDirectory(dir=Path(job["dataset"]["path"]).parent) as root:
-        bench, found = Workbench(Path(root)), {}
+        bench = Workbench(Path(root))
+        found = {}
         (bench.root / "warm.txt").write_text("Warm.")
         bench.settings = {
             "datasets": {"warm": {"kind": "text", "path": "warm.txt", "tokenizer": _TOKENIZER, "val_fraction": 0}}
@@ -79,7 +80,8 @@ def tokenize(job: Job) -> Job:
 
     tokenizer = AutoTokenizer.from_pretrained(_TOKENIZER)
     texts = [json.loads(line)["text"] for line in Path(job["path"]).read_bytes().splitlines()]
-    start, options = time.perf_counter(), {"return_attention_mask": False, "verbose": False}
+    start = time.perf_counter()
+    options = {"return_attention_mask": False, "verbose": False}
     batches = (tokenizer(texts[at : at + 1000], **options)["input_ids"] for at in range(0, len(texts), 1000))
     return {"rate": sum(len(ids) for batch in batches for ids in batch) / (time.perf_counter() - start)}
 
@@ -93,7 +95,8 @@ def text_build(path: Path, **more: object) -> Job:
 
 
 def caps(work: Path, text: Path) -> None:
-    source, seconds = documents(text), []
+    source = documents(text)
+    seconds = []
     for size, files in ((1e8, 10), (1e10, 100)):
         for number in range(files):
             write_text(work / f"{files}/{number}.jsonl", source, size / files)
@@ -120,8 +123,10 @@ def memory(work: Path, text: Path) -> None:
 
 
 def rate(work: Path, text: Path) -> None:
-    write_text(path := work / "rate.jsonl", documents(text), 1e8)
-    found, own = text_build(path), run("tokenize", path=path)["rate"]
+    path = work / "rate.jsonl"
+    write_text(path, documents(text), 1e8)
+    found = text_build(path)
+    own = run("tokenize", path=path)["rate"]
     ours = found["tokens"] * 127 / 128 / found["datasets"]  # without each window's BOS
     print(f"Tokenizing 100 MB: {ours:,.0f} tokens/s, the tokenizer alone {own:,.0f}, ratio {ours / own:.2f}")
 

@@ -43,7 +43,8 @@ def seconds(work: Callable[[], Any]) -> float:
 def builder(settings: dict[str, Any], root: Path, device: str = "cpu") -> Callable[..., None]:
     from sae_pipeline.engine.pipeline.devices import lease
 
-    project, log = parse_project(settings, root / "sae.yaml"), logging.getLogger(__name__)
+    project = parse_project(settings, root / "sae.yaml")
+    log = logging.getLogger(__name__)
 
     def build(*keys: str, force: bool = False) -> None:
         runtime = Runtime(force=force, lease=lambda count: lease(device, count, root, log))
@@ -60,14 +61,16 @@ def harvest_rates(root: Path, flags: argparse.Namespace) -> None:
     dataset = {"kind": "text", "path": str(flags.text.absolute()), "tokenizer": flags.model}
     site = {"dataset": "text", "model": flags.model, "max_rows": flags.harvest_rows, "sites": {"x": "transformer.h.5"}}
     build = builder({"datasets": {"text": dataset}, "activations": {"lm": site}}, root, flags.device)
-    load, loaded = harvest.load_adapter, {}
+    load = harvest.load_adapter
+    loaded = {}
     harvest.load_adapter = lambda spec, *how: loaded.get(how) or loaded.setdefault(how, load(spec, *how))
     build("files/text", "datasets/text", "shards/lm")
     ours = flags.harvest_rows / seconds(lambda: build("shards/lm", force=True))
     harvest.load_adapter = load
 
     model = AutoModel.from_pretrained(flags.model, dtype=torch.float32).to(flags.device)
-    model.h, model.ln_f = model.h[:6], torch.nn.Identity()
+    model.h = model.h[:6]
+    model.ln_f = torch.nn.Identity()
     windows = (window for window in open_dataset(root / "artifacts/datasets/text") if len(window) == 128)
     batches = torch.stack(list(islice(windows, flags.harvest_rows // 127))).split(128 if flags.device == "cuda" else 16)
     for autocast in (True, False):
@@ -78,9 +81,11 @@ def harvest_rates(root: Path, flags: argparse.Namespace) -> None:
                 model(batch.to(flags.device), use_cache=False).last_hidden_state[:, 1:].half().cpu()
 
             plain(batches[0][:1])
-            rows, spent = 0, 0.0
+            rows = 0
+            spent = 0.0
             for batch in batches[0].split(1) if emulated else batches:
-                rows, spent = rows + len(batch) * 127, spent + seconds(lambda: plain(batch))  # noqa: B023
+                rows += len(batch) * 127
+                spent += seconds(lambda: plain(batch))  # noqa: B023
                 if spent > 10:
                     break
         precision = ("bf16-autocast" if autocast else "float32") + " (emulated)" * emulated
@@ -91,7 +96,8 @@ def harvest_rates(root: Path, flags: argparse.Namespace) -> None:
 @torch.no_grad()
 def _product_rate(model: torch.nn.Module, batch: torch.Tensor, device: str) -> float:
     """Each of a block's four weights by the fastest routine, in the precision that a harvest would take."""
-    dtype, total = torch.bfloat16 if has_native_bfloat16(device) else torch.float32, 0.0
+    dtype = torch.bfloat16 if has_native_bfloat16(device) else torch.float32
+    total = 0.0
     for weight in (each.to(dtype) for each in model.h[0].parameters() if each.ndim == 2):
         x, out = (torch.randn((batch.numel(), size), device=device, dtype=dtype) for size in weight.shape)
         routines = (

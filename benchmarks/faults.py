@@ -52,7 +52,8 @@ def require(condition: Any, problem: str) -> None:
 
 
 def write_project(root: Path) -> Project:
-    bench, model = Workbench(root), tiny.save_gpt2(root / "model")
+    bench = Workbench(root)
+    model = tiny.save_gpt2(root / "model")
     tiny.write_texts(root / "text", range(10), size=600)
     harvest = {"dataset": "text", "model": model, "precision": "float32", "sites": {"resid": "transformer.h.1"}}
     sae = {"data": "lm/resid", "latents": 32, "k": 4, "rows": 4096, "batch_size": 128, "checkpoint_every": 4}
@@ -90,7 +91,8 @@ def forked_build(project: Project, kill_in: str | None = None, delay: float = 0)
     """When each step's build started, and under "" when the last ended. A kill comes `delay` after one's start."""
     require(threading.active_count() == 1, f"forking is not safe beside {threading.enumerate()}")
     reading, writing = os.pipe()
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         try:
             build(project, lambda key: os.write(writing, f"{key}\n".encode()))
             os.write(writing, b"\n")
@@ -112,7 +114,8 @@ def forked_build(project: Project, kill_in: str | None = None, delay: float = 0)
 
 def fingerprints(project: Project) -> dict[str, str | None]:
     """Of every published artifact, each of which must be whole."""
-    store, found = Store(project.store_path), dict[str, str | None]()
+    store = Store(project.store_path)
+    found = dict[str, str | None]()
     for key in pipeline_of(project).graph:
         found[key] = None
         if os.path.lexists(store.path(key)):
@@ -153,14 +156,16 @@ def reset(store: Path, saved: Path | None) -> None:
 def run(root: Path, kills: int, seed: int) -> dict[str, Any]:
     tqdm.monitor_interval = 0  # its monitor is a thread that never ends
     project = write_project(root)
-    store, saved = project.store_path, root / "before"
+    store = project.store_path
+    saved = root / "before"
     build(project)  # here, so that the forks inherit every import and compiled kernel
     old = fingerprints(project)
     shutil.copytree(store, saved, symlinks=True)
     change_data(root)
     gc.freeze()  # or each fork's first collection would copy the whole heap
 
-    seconds, new = {}, {}
+    seconds = {}
+    new = {}
     for start in (saved, None):
         reset(store, start)
         times = forked_build(project)
@@ -168,9 +173,13 @@ def run(root: Path, kills: int, seed: int) -> dict[str, Any]:
         new[start] = fingerprints(project)  # features record the version before, so they differ by the start
     clean = contents(project)
 
-    chance, keys, hits, tally = random.Random(seed), list(pipeline_of(project).steps), Counter[str](), Counter[str]()
+    chance = random.Random(seed)
+    keys = list(pipeline_of(project).steps)
+    hits = Counter[str]()
+    tally = Counter[str]()
     while hits.total() < kills:
-        key, start = min(keys, key=lambda key: hits[key]), chance.choice([saved, None])
+        key = min(keys, key=lambda key: hits[key])
+        start = chance.choice([saved, None])
         reset(store, start)
         delay = chance.uniform(0, seconds[start][key])
         reached = list(forked_build(project, key, delay))[-1]
@@ -210,7 +219,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=105)
     parser.add_argument("--seed", type=int, default=0)
-    arguments, began = parser.parse_args(), time.monotonic()
+    arguments = parser.parse_args()
+    began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         figures = run(Path(folder), arguments.kills, arguments.seed)
     print(json.dumps(figures | {"seconds": round(time.monotonic() - began)}, indent=1))

@@ -29,7 +29,8 @@ SIZES = (16_384, 131_072)
 def label_scores(store: Store, name: str) -> str:
     rows = tables.read(store.require(f"labels/{name}").checked(schemas.LABELS)).to_pylist()
     scored = [row for row in rows if row["by"] == "embedded" and row["score"] is not None]
-    evidence, shuffled = Evidence(store.require(f"features/{name}")), []
+    evidence = Evidence(store.require(f"features/{name}"))
+    shuffled = []
     labeller = CueLabeller(evidence.texts)
     for row, label in zip(scored, np.random.default_rng(0).permutation([row["label"] for row in scored]), strict=True):
         trials = evidence.of(row["feature"]).unseen
@@ -70,7 +71,8 @@ def main() -> None:
     name, config = next(iter(project.saes.items()))
     print(measuring.hardware("cpu"), label_scores(Store(project.store_path), name), sep="\n", flush=True)
     if flags.rows:
-        if not (copy := (flags.work / "large").absolute()).exists():
+        copy = (flags.work / "large").absolute()
+        if not copy.exists():
             shutil.copytree(project.root, copy, symlinks=True)
         build_times(copy / project.file.name, config.sources[0], flags.rows)
 

@@ -31,9 +31,14 @@ _CHECKOUT = Path(__file__).parents[1]
 
 class Checks:
     def __init__(self, flags: argparse.Namespace) -> None:
-        self._flags, self._device, self._work = flags, flags.device, flags.work.absolute()
-        (self._width, tokens), self._model, self._text = _SIZES[flags.device], self._work / "model", self._work / "text"
-        self._bench, self._sae = Workbench(self._work / "checks"), {"epochs": 1, "k": self._width // 32 + 8}
+        self._flags = flags
+        self._device = flags.device
+        self._work = flags.work.absolute()
+        (self._width, tokens) = _SIZES[flags.device]
+        self._model = self._work / "model"
+        self._text = self._work / "text"
+        self._bench = Workbench(self._work / "checks")
+        self._sae = {"epochs": 1, "k": self._width // 32 + 8}
         self._sae |= {"batch_size": min(4 * self._width, 1024), "eval_items": 8, "eval_rows": 4096}
         self._job = {"text": self._text, "work": self._work, "model": str(self._model), "device": flags.device}
         sites = {"resid": "transformer.h.1", "mlp_in": {"module": "transformer.h.1.mlp", "signal": "input"}}
@@ -45,7 +50,8 @@ class Checks:
     def _write_inputs(self) -> int:
         self._text.mkdir(exist_ok=True)
         for number in range(40 if self._device == "cuda" else 1):
-            if not (path := self._text / f"{number}.txt").exists():
+            path = self._text / f"{number}.txt"
+            if not path.exists():
                 path.write_text(tiny.prose(number, 250_000))
         return len(tiny.save_tokenizer(self._model))
 
@@ -81,7 +87,8 @@ class Checks:
         self._build("memmaps")
         rows = open_activations(self._bench.store / "memmaps/lm/resid")
         windows = open_dataset(self._bench.store / "datasets/text")
-        model, worst = transformers.GPT2Model.from_pretrained(self._model), 0.0
+        model = transformers.GPT2Model.from_pretrained(self._model)
+        worst = 0.0
         for number in range(0, len(rows), len(rows) // 16):
             origin = rows.origin(number)
             plain = model(windows[origin.item][None], output_hidden_states=True).hidden_states[2][0, origin.position]
@@ -116,7 +123,9 @@ class Checks:
             step(trainer, batches)
 
         for name in ("lm", "streamed"):
-            sae, whole, resumed = {"data": f"{name}/resid"}, f"{name}_whole", f"{name}_resumed"
+            sae = {"data": f"{name}/resid"}
+            whole = f"{name}_whole"
+            resumed = f"{name}_resumed"
             self._build("saes", **{whole: sae})
             with suppress(KeyboardInterrupt), mock.patch.object(Trainer, "step", interrupted):
                 self._build("saes", **{whole: sae, resumed: sae})
@@ -151,7 +160,8 @@ def _utilization() -> Iterator[list[int]]:
 
 
 def main() -> None:
-    checks, on_a_gpu = ["harvest", "dictionaries", "streaming", "resume"], ["tests", "steps", "job"]
+    checks = ["harvest", "dictionaries", "streaming", "resume"]
+    on_a_gpu = ["tests", "steps", "job"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the Python of the peers' environment")
     parser.add_argument("--work", type=Path, default=Path("bench-work/gpu"))
@@ -160,7 +170,9 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=checks + on_a_gpu)
     parser.add_argument("--minutes", type=float, default=8, help="after which no further part is started")
     flags = parser.parse_args()
-    run, deadline, failed = Checks(flags), time.monotonic() + 60 * flags.minutes, []
+    run = Checks(flags)
+    deadline = time.monotonic() + 60 * flags.minutes
+    failed = []
     if flags.prepare:
         return run.prepare()
     if flags.device == "cuda" and not torch.cuda.is_available():

@@ -27,7 +27,10 @@ from sae_pipeline.models.loading import load_adapter
 from sae_pipeline.models.provenance import Provenance
 from testbed import tiny
 
-WIDTH, CONTEXT, WINDOWS, BATCH = 768, 128, 128, 4096
+WIDTH = 768
+CONTEXT = 128
+BATCH = 4096
+WINDOWS = 128
 """A GPU's default batch has that many windows."""
 _MODEL = f"""
 import torch
@@ -80,14 +83,15 @@ def stream(root: Path, rows: int) -> None:
     """The calls of a shared pass, from the dataset to one SAE's batches."""
     settings = _project(root, rows, cache=False)
     builder(settings, root)("files/text", "datasets/text", "shards/lm", "memmaps/lm/x")
-    project, log = parse_project(settings, root / "sae.yaml"), logging.getLogger(__name__)
-    dataset, memmap = (
-        DatasetUnits(Artifact(root / "artifacts/datasets/text")),
-        Artifact(root / "artifacts/memmaps/lm/x"),
-    )
-    plan, sites = Stream.read(memmap.details["stream"], root), {"x": Provenance.read(memmap.details["source"])}
+    project = parse_project(settings, root / "sae.yaml")
+    log = logging.getLogger(__name__)
+    dataset = DatasetUnits(Artifact(root / "artifacts/datasets/text"))
+    memmap = Artifact(root / "artifacts/memmaps/lm/x")
+    plan = Stream.read(memmap.details["stream"], root)
+    sites = {"x": Provenance.read(memmap.details["source"])}
     spec = replace(sites["x"].spec(root), config=project.activations["lm"])
-    rounds, model = Rounds(InputBatcher(spec, dataset), plan.needed), load_adapter(spec, "cpu", "float32")
+    rounds = Rounds(InputBatcher(spec, dataset), plan.needed)
+    model = load_adapter(spec, "cpu", "float32")
     batches = plan.rows // BATCH - 1
 
     def ours() -> None:
@@ -96,7 +100,8 @@ def stream(root: Path, rows: int) -> None:
             if own.held < BATCH:
                 own.let_go()
                 loaded = rounds.load(plan.span(own.next_visit), own.blend, None)
-                own.receive(found := rounds.compute(model, sites, loaded, lambda batch: True, log)["x"])
+                found = rounds.compute(model, sites, loaded, lambda batch: True, log)["x"]
+                own.receive(found)
                 check_finite(found, "x")
                 del found
             own.take(BATCH)

@@ -66,7 +66,8 @@ def sensor_ticks(root: Path, files: int, repeats: int) -> list[float]:
 
 
 def unchanged_runs(root: Path, repeats: int) -> tuple[int, dict[str, list[float]]]:
-    bench, model = Workbench(root), tiny.save_gpt2(root / "model")
+    bench = Workbench(root)
+    model = tiny.save_gpt2(root / "model")
     tiny.write_texts(root / "text", range(12))
     sites = {"early": "transformer.h.0", "late": "transformer.h.1"}
     bench.settings = {

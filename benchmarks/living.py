@@ -20,7 +20,9 @@ from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.stages import pipeline_of
 
-MODEL, FIRST_ROWS, UPDATES = "openai-community/gpt2", 425_984, 20
+MODEL = "openai-community/gpt2"
+FIRST_ROWS = 425_984
+UPDATES = 20
 CASES = ("once", "twenty", "code")
 
 
@@ -39,7 +41,8 @@ def trained(folder: Path, parts: list[np.ndarray], flags: argparse.Namespace, st
 
 def show(case: str, first: Artifact, continued: Artifact, retrained: Artifact, held_out: dict[str, Path]) -> None:
     old, new, fresh = (load_sae(each.folder) for each in (first, continued, retrained))
-    before, after = read_latents(first), read_latents(continued)
+    before = read_latents(first)
+    after = read_latents(continued)
     is_kept = (torch.cosine_similarity(old.W_dec, new.W_dec) > 0.9).numpy()
     is_kept &= before["id"].to_numpy() == after["id"].to_numpy()
     steps = [each.details["training"]["steps"] for each in (continued, retrained)]
@@ -62,7 +65,8 @@ def main() -> None:
         measuring.hardware(flags.device), "\n\n| Case | Kept | Steps | FVU, continued / retrained |\n|---|---|---|---|"
     )
     books = rows.cached(flags.work / "gpt2", lambda: rows.gpt2_rows(flags.text, MODEL, flags.device, 1 << 19))
-    novels, work = np.load(books / "train.npy", "r"), flags.work / "living" / flags.architecture
+    novels = np.load(books / "train.npy", "r")
+    work = flags.work / "living" / flags.architecture
     grown = [[novels[: round(FIRST_ROWS * 1.01**count)]] for count in range(UPDATES + 1)]
     first = trained(work / "first", grown[0], flags)
     for case, count in (("once", 1), ("twenty", UPDATES)):
@@ -78,10 +82,8 @@ def main() -> None:
             flags.work / "code", lambda: rows.text_rows(files, MODEL, "h.5", flags.device, FIRST_ROWS // 5)
         )
         parts = [*grown[0], np.load(code / "train.npy", "r")]
-        continued, retrained = (
-            trained(work / "code", parts, flags, work / "first"),
-            trained(work / "code-retrained", parts, flags),
-        )
+        continued = trained(work / "code", parts, flags, work / "first")
+        retrained = trained(work / "code-retrained", parts, flags)
         show("code", first, continued, retrained, {"novels": books, "code": code})
 
 

@@ -38,7 +38,8 @@ def median_ms(step: Callable[[], Any], device: str, repeats: int, seconds: float
 
     A GPU is timed in blocks of steps, so that the host may run ahead as it does in training.
     """
-    block, times = 25 if device == "cuda" else 1, []
+    block = 25 if device == "cuda" else 1
+    times = []
     while len(times) <= repeats or sum(times[1:]) * block < 1000 * seconds:
         wait(device)
         start = time.perf_counter()

@@ -32,7 +32,8 @@ _SITES = {
 
 def training_job(job: measuring.Job, folder: Path) -> Job:
     """Imports `train.npy` as a project would, and leaves every setting that the job does not name at its default."""
-    folder_of_rows, family = Path(job["rows"]).absolute(), job.get("family")
+    folder_of_rows = Path(job["rows"]).absolute()
+    family = job.get("family")
     arrays = {"x": "x.npy", "y": "y.npy"} if family else {"x": "train.npy"}
     if family and not (folder_of_rows / "y.npy").exists():
         for name, half in zip("xy", np.split(np.load(folder_of_rows / "train.npy", "r"), 2, 1), strict=True):
@@ -63,7 +64,8 @@ def speed(job: measuring.Job) -> measuring.Job:
     device = job["device"]
     trainer, mixture = prepare(training_job(job, Path()), device, Ranks())
     dead = round(job["dead"] * job["latents"])
-    trainer.sae.b_enc.data[:dead], trainer.dead.idle_steps[:dead] = -1000, 1 << 40
+    trainer.sae.b_enc.data[:dead] = -1000
+    trainer.dead.idle_steps[:dead] = 1 << 40
     batches = mixture.iterate(0, trainer.recipe.steps, device)
     for _ in range(2):
         trainer.step([next(batches)])
@@ -75,11 +77,10 @@ def speed(job: measuring.Job) -> measuring.Job:
 def product(job: measuring.Job) -> measuring.Job:
     """The encoder's product alone, by the fastest routine, into memory that is already there where it can be."""
     trainer, mixture = prepare(training_job(job, Path()), job["device"], Ranks())
-    x, weight = (
-        mixture.batch(0)[:, : trainer.sae.width].to(job["device"], trainer.dtype).contiguous(),
-        working_copy(trainer.sae.encoder),
-    )
-    out, backend = x.new_empty((len(x), len(weight))), backend_for(x.device)
+    x = mixture.batch(0)[:, : trainer.sae.width].to(job["device"], trainer.dtype).contiguous()
+    weight = working_copy(trainer.sae.encoder)
+    out = x.new_empty((len(x), len(weight)))
+    backend = backend_for(x.device)
     routines = (lambda: torch.mm(x, weight.T, out=out), lambda: backend.product(x, weight))
     return {
         "ms": min(measuring.median_ms(routine, job["device"], job["repeats"], job["seconds"]) for routine in routines)

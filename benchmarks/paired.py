@@ -16,7 +16,10 @@ from sae_pipeline.dictionary.least_squares import LeastSquares
 TRAIN_ROWS = 1 << 19
 RATES = {"signum": (2e-3, 8e-3, 3.2e-2), "adam": (5e-4, 4e-3, 1.6e-2)}
 """Of sparsify's optimizers. The first is its default."""
-WIDTH, SHARED, OWN, ACTIVE = 128, 896, 64, 12
+WIDTH = 128
+SHARED = 896
+OWN = 64
+ACTIVE = 12
 
 
 @torch.no_grad()
@@ -57,7 +60,8 @@ def planted_pair(count: int, seed: int) -> tuple[torch.Tensor, torch.Tensor, tor
     As after a fine-tune, shared features turn a little and change their strength. The commonest fires 30 times as
     often as the rarest, whoever has it.
     """
-    random, features = torch.Generator().manual_seed(seed), SHARED + 2 * OWN
+    random = torch.Generator().manual_seed(seed)
+    features = SHARED + 2 * OWN
     owners = torch.tensor([-1, 0, 1]).repeat_interleave(torch.tensor([SHARED, OWN, OWN]))
     first, turn = normalize(torch.randn((2, features, WIDTH), generator=random), dim=2)
     strengths = (0.2 * torch.randn((features, 1), generator=random)).exp()
@@ -84,11 +88,11 @@ def crosscoders(flags: argparse.Namespace) -> None:
             sae = f"saes: {{s: {{crosscode: [rows/s0, rows/s1], latents: {flags.latents}, k: {ACTIVE}}}}}"
             Path(scratch, "sae.yaml").write_text(f"{sets}\n{sae}\n")
             built = build(scratch, "*features/s", device=flags.device)
-            decoder, called = (
-                load_sae(built["saes/s"]).W_dec.view(-1, 2, WIDTH),
-                open_features(built["features/s"]).table["owner"],
-            )
-        right, shared, wrong = set(), set(), 0
+            decoder = load_sae(built["saes/s"]).W_dec.view(-1, 2, WIDTH)
+            called = open_features(built["features/s"]).table["owner"]
+        right = set()
+        shared = set()
+        wrong = 0
         for latent, source in ((at, int(owner[-1])) for at, owner in enumerate(called.to_pylist()) if owner):
             cosine, planted = (normalize(directions[source]) @ normalize(decoder[latent, source], dim=0)).max(0)
             wrong += int(owners[planted] != source)

@@ -20,7 +20,8 @@ def _inputs(job: Job) -> tuple[Any, Any, torch.Tensor]:
     """The model, its tokenizer, and the run's windows with a few to spare."""
     from transformers import AutoTokenizer
 
-    wanted, tokenizer = (job["steps"] + 2) * job["batch_size"], AutoTokenizer.from_pretrained(job["model"])
+    wanted = (job["steps"] + 2) * job["batch_size"]
+    tokenizer = AutoTokenizer.from_pretrained(job["model"])
     text = "".join(path.read_text("utf-8-sig", "replace") for path in sorted(Path(job["text"]).rglob("*.txt")))
     pieces = [text[at : at + 4000] for at in range(0, min(5 * wanted, len(text)), 4000)]
     ids = [token for piece in tokenizer(pieces, verbose=False)["input_ids"] for token in piece]
@@ -39,7 +40,8 @@ def sparsify(job: Job) -> Job:
     from sparsify import SparseCoderConfig, TrainConfig, Trainer
 
     _fuse_adam()
-    (model, _, windows), size = _inputs(job), job["batch_size"] // _CONTEXT
+    model, _, windows = _inputs(job)
+    size = job["batch_size"] // _CONTEXT
     with tempfile.TemporaryDirectory() as scratch:
         options = {"batch_size": size, "optimizer": "adam", "init_seeds": job["seeds"], "log_to_wandb": False}
         options |= {"hookpoints": [f"h.{layer}" for layer in job["layers"]], "save_dir": scratch}
@@ -55,7 +57,8 @@ def saelens(job: Job) -> Job:
     from sae_lens.load_model import HookedProxyLM
 
     _fuse_adam()
-    (model, tokenizer, windows), device = _inputs(job), job["device"]
+    model, tokenizer, windows = _inputs(job)
+    device = job["device"]
     hooks = {f"{layer}-{seed}": f"h.{layer}" for layer in job["layers"] for seed in job["seeds"]}
     shape = {"k": job["k"], "device": device, "use_sparse_activations": device == "cpu"}
     saes = {name: TopKTrainingSAEConfig(model.config.hidden_size, job["latents"], **shape) for name in hooks}

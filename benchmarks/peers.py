@@ -39,7 +39,8 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
     from sae_lens.training.sae_trainer import SAETrainer
 
     torch.manual_seed(job.get("seed", 0))
-    latents, steps = job["latents"], job["train_rows"] // job["batch_size"]
+    latents = job["latents"]
+    steps = job["train_rows"] // job["batch_size"]
     name, options = {
         "topk": ("TopK", {"k": job["k"], "use_sparse_activations": job["device"] == "cpu"}),
         "batchtopk": ("BatchTopK", {"k": job["k"]}),
@@ -56,7 +57,8 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
     }[job["architecture"]]
     options |= {"aux_loss_coefficient": job["aux"]} if "aux" in job else {}
     config = getattr(sae_lens, f"{name}TrainingSAEConfig")(width, latents, device=job["device"], **options)
-    sae, lr = getattr(sae_lens, f"{name}TrainingSAE")(config), job.get("lr", 3e-4)
+    sae = getattr(sae_lens, f"{name}TrainingSAE")(config)
+    lr = job.get("lr", 3e-4)
     schedule = {
         "lr": lr,
         "lr_end": lr / 10,
@@ -72,14 +74,19 @@ def _saelens_trainer(job: Job, batches: Iterator[torch.Tensor], width: int, auto
 
 def _hold_l0(trainer: Any, k: int, start: float) -> None:
     """Adjusts a penalty's coefficient until L0 is k, as SynthSAEBench's authors do, and hardly while L0 nears k."""
-    step, names, integral, excess, earlier = trainer.step, list(trainer.get_coefficients()), math.log(start), 0.0, 4.0
+    step = trainer.step
+    names = list(trainer.get_coefficients())
+    integral = math.log(start)
+    excess = 0.0
+    earlier = 4.0
 
     def controlled(batch: torch.Tensor) -> Any:
         nonlocal integral, excess, earlier
         output = step(batch)
         l0 = float(output.feature_acts.count_nonzero()) / len(batch)
         gap = math.log(max(l0, 0.01) / k)
-        excess, earlier = min(max(gap, -1), 1), 0.98 * earlier + 0.02 * gap
+        excess = min(max(gap, -1), 1)
+        earlier = 0.98 * earlier + 0.02 * gap
         integral += (0.0005 if abs(gap) < abs(earlier) - 0.02 else 0.005) * excess
         return output
 
@@ -122,13 +129,15 @@ def _sparsify_step(job: Job, batches: Iterator[torch.Tensor], width: int, autoca
     from sparsify import SparseCoder, SparseCoderConfig
 
     torch.set_float32_matmul_precision("high")
-    device, dead = job["device"], round(job["dead"] * job["latents"])
+    device = job["device"]
+    dead = round(job["dead"] * job["latents"])
     transcode = job.get("family") == "transcoder"
     config = SparseCoderConfig(num_latents=job["latents"], k=job["k"], transcode=transcode, skip_connection=transcode)
     sae = SparseCoder(width // 2 if transcode else width, config, device)
     optimizer = torch.optim.Adam(sae.parameters(), 2e-4, fused=True)
     idle = torch.zeros(job["latents"], dtype=torch.int64, device=device)
-    sae.encoder.bias.data[:dead], idle[:dead] = -1000, 1 << 40
+    sae.encoder.bias.data[:dead] = -1000
+    idle[:dead] = 1 << 40
 
     def step() -> None:
         x, *y = (half.contiguous() for half in next(batches).chunk(1 + transcode, 1))
@@ -148,13 +157,15 @@ def _sparsify_step(job: Job, batches: Iterator[torch.Tensor], width: int, autoca
 
 def _plain_crosscoder_step(job: Job, batches: Iterator[torch.Tensor], width: int, autocast: bool) -> Callable[[], Any]:
     """BatchTopK as research code has it: dense products under autograd, here with fused Adam and without AuxK."""
-    device, latents = job["device"], job["latents"]
+    device = job["device"]
+    latents = job["latents"]
     decoder = torch.nn.functional.normalize(torch.randn(latents, width, device=device))
     weights = [
         each.requires_grad_()
         for each in (decoder.clone(), decoder.new_zeros(latents), decoder, decoder.new_zeros(width))
     ]
-    optimizer, (encoder, b_enc, _, b_dec) = torch.optim.Adam(weights, 2e-4, fused=True), weights
+    optimizer = torch.optim.Adam(weights, 2e-4, fused=True)
+    encoder, b_enc, _, b_dec = weights
 
     def step() -> None:
         x = next(batches)
@@ -176,7 +187,9 @@ class _StoredMlp(torch.nn.Module):
 
     def __init__(self, rows: torch.Tensor) -> None:
         super().__init__()
-        self._rows, self.device, self.mlp = rows, rows.device, torch.nn.Identity()
+        self._rows = rows
+        self.device = rows.device
+        self.mlp = torch.nn.Identity()
         self.mlp.forward = lambda x: self._output
         self.dummy_inputs = {"input_ids": torch.zeros((1, 1), dtype=torch.int64)}
 
@@ -205,7 +218,8 @@ def sparsify_transcoder(job: Job) -> Job:
 
 
 def speed(job: Job) -> Job:
-    rows, autocast = _normalized(job, 4 * job["batch_size"])[0], measuring.bfloat16_is_faster(job["device"])
+    rows = _normalized(job, 4 * job["batch_size"])[0]
+    autocast = measuring.bfloat16_is_faster(job["device"])
     make = _sparsify_step if job["architecture"] == "topk" else _saelens_step
     make = _plain_crosscoder_step if job.get("family") == "crosscoder" else make
     step = make(job, itertools.cycle(rows.split(job["batch_size"])), rows.shape[1], autocast)

@@ -22,7 +22,8 @@ from sae_pipeline import Sae
 TASKS = (5, 6, 7, 21, 22, 23, 92, 96, 105, 114, 118, 123, 126, 139, 149, 154)
 """Binary tasks with short texts."""
 SIZES = (1, 16)
-_PER_CLASS, _TOKENS = 384, 48
+_PER_CLASS = 384
+_TOKENS = 48
 
 
 @torch.no_grad()
@@ -31,13 +32,17 @@ def task_rows(wheel: Path, saved: Path) -> dict[int, torch.Tensor]:
     if not saved.exists():
         from transformers import AutoTokenizer
 
-        name, found, outputs = "openai-community/gpt2", {}, []
-        tokenizer, model = AutoTokenizer.from_pretrained(name), model_up_to(name, "h.5")
+        name = "openai-community/gpt2"
+        found = {}
+        outputs = []
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        model = model_up_to(name, "h.5")
         model.h[5].register_forward_hook(lambda _, __, out: outputs.append(out[:, -1].clone()))
         is_quick = bfloat16_is_faster("cpu")
         for task in TASKS:
             ids = [[tokenizer.bos_token_id, *each[-_TOKENS:]] for each in tokenizer(_texts(wheel, task))["input_ids"]]
-            found[str(task)], lengths = np.empty((len(ids), 768), np.float32), np.array(list(map(len, ids)))
+            found[str(task)] = np.empty((len(ids), 768), np.float32)
+            lengths = np.array(list(map(len, ids)))
             for length in np.unique(lengths):
                 (own,) = np.nonzero(lengths == length)
                 with torch.autocast("cpu", torch.bfloat16, is_quick):
@@ -52,7 +57,8 @@ def _texts(wheel: Path, task: int) -> list[str]:
         (name,) = (name for name in archive.namelist() if f"cleaned_data/{task}_" in name)
         content = pyarrow.input_stream(io.BytesIO(archive.read(name)), compression="zstd")
     table = csv.read_csv(content, parse_options=csv.ParseOptions(newlines_in_values=True))
-    texts, targets = np.array(table["prompt"].to_pylist(), object), np.array(table["target"])
+    texts = np.array(table["prompt"].to_pylist(), object)
+    targets = np.array(table["target"])
     first, second = (np.random.default_rng(0).permutation(texts[targets == each]) for each in np.unique(targets))
     return [text for pair in zip(first[:_PER_CLASS], second, strict=False) for text in pair]
 
@@ -64,7 +70,8 @@ def mean_auc(sae: Sae, tasks: dict[int, torch.Tensor], size: int) -> float:
 
 def _auc(codes: np.ndarray, size: int) -> float:
     """Fitted on the first two thirds, and scored on the rest."""
-    labels, cut = np.arange(len(codes)) % 2, len(codes) // 3 * 2
+    labels = np.arange(len(codes)) % 2
+    cut = len(codes) // 3 * 2
     codes = codes / (codes[:cut].sum(0) / ((codes[:cut] != 0).sum(0) + 1e-6) + 1e-6)
     gaps = np.abs(codes[1:cut:2].mean(0) - codes[:cut:2].mean(0))
     x = np.c_[codes[:, np.argsort(-gaps)[:size]], np.ones(len(codes))]

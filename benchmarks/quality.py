@@ -56,7 +56,8 @@ CASES = {
 
 
 def make_rows(data: str, flags: argparse.Namespace) -> Path:
-    folder, count = (flags.work / data).absolute(), max(case.train_rows for case in CASES.values() if case.data == data)
+    folder = (flags.work / data).absolute()
+    count = max(case.train_rows for case in CASES.values() if case.data == data)
     if data in GENERATORS:
         if not (folder / "val.npy").exists():
             job = {"task": "generate", "rows": folder, "device": "cpu", "train_rows": count} | GENERATORS[data]
@@ -70,12 +71,19 @@ def make_rows(data: str, flags: argparse.Namespace) -> Path:
 
 def trained(side: str, name: str, settings: Job, flags: argparse.Namespace) -> Job:
     """The job, with its checkpoint's folder and scores."""
-    case, label = CASES[name], "-".join([name, *(f"{key}={value}" for key, value in settings.items())])
+    case = CASES[name]
+    label = "-".join([name, *(f"{key}={value}" for key, value in settings.items())])
     out = (flags.work / side / label).absolute()
-    if not (saved := out / "scores.json").exists():
+    saved = out / "scores.json"
+    if not saved.exists():
         job = {"task": "train", "rows": make_rows(case.data, flags), "out": out, "device": flags.device} | settings
         job |= {key: getattr(case, key) for key in ("train_rows", "batch_size", "latents", "k")}
-        python, module = (sys.executable, "benchmarks.ours") if side == "ours" else (flags.peers, "benchmarks.peers")
+        if side == "ours":
+            python = sys.executable
+            module = "benchmarks.ours"
+        else:
+            python = flags.peers
+            module = "benchmarks.peers"
         (result,) = measuring.run_jobs(python, module, [job])
         saved.write_text(json.dumps(result | scores.score(load_sae(out, flags.device), job["rows"])))
     return json.loads(saved.read_text())
@@ -100,7 +108,9 @@ def show(name: str, who: str, runs: list[Job], flags: argparse.Namespace) -> Non
     def spread(key: str, form: str) -> str:
         values = [run[key] for run in runs if key in run]
         deviation = f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else ""
-        return f"{statistics.mean(values):{form}}{deviation}" if values else ""
+        if not values:
+            return ""
+        return f"{statistics.mean(values):{form}}{deviation}"
 
     saes = [load_sae(run["out"]) for run in runs]
     if name == "gpt2" and flags.probes:

@@ -12,7 +12,8 @@ from playwright.sync_api import sync_playwright
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path, help="a report's folder")
-    url, times = (parser.parse_args().report / "index.html").absolute().as_uri(), []
+    url = (parser.parse_args().report / "index.html").absolute().as_uri()
+    times = []
     with sync_playwright() as playwright:
         flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)

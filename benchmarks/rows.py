@@ -60,14 +60,16 @@ def text_rows(files: list[Path], name: str, site: str, device: str, train_rows: 
     """A block's or an MLP's rows on windows of BOS (or CLS) and 127 tokens, in shuffled runs of 16 windows."""
     from transformers import AutoTokenizer
 
-    tokenizer, model = AutoTokenizer.from_pretrained(name), model_up_to(name, site.removesuffix(".mlp")).to(device)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = model_up_to(name, site.removesuffix(".mlp")).to(device)
     texts = [path.read_text("utf-8-sig", "replace") for path in files]
     tokens = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     ids = torch.tensor([token for each in tokens for token in each])
     runs = ids[: len(ids) // 2032 * 2032].view(-1, 16, 127)
     runs = runs[torch.randperm(len(runs), generator=torch.Generator().manual_seed(0))]
     runs = torch.nn.functional.pad(runs, (1, 0), value=tokenizer.bos_token_id or tokenizer.cls_token_id)
-    held_out, wanted = VAL_ROWS // 2032 + 1, train_rows // 2032 + 1
+    held_out = VAL_ROWS // 2032 + 1
+    wanted = train_rows // 2032 + 1
     if len(runs) < held_out + wanted:
         raise SystemExit(f"The text holds {len(ids):,} tokens, and this needs {(held_out + wanted) * 2032:,}.")
     return _harvest(model, site, runs[held_out:][:wanted], train_rows), _harvest(model, site, runs[:held_out], VAL_ROWS)
@@ -76,7 +78,8 @@ def text_rows(files: list[Path], name: str, site: str, device: str, train_rows: 
 def model_up_to(name: str, block: str) -> Any:
     from transformers import AutoModel
 
-    model, (blocks, _, number) = AutoModel.from_pretrained(name, dtype=torch.float32), block.rpartition(".")
+    model = AutoModel.from_pretrained(name, dtype=torch.float32)
+    blocks, _, number = block.rpartition(".")
     del model.get_submodule(blocks)[int(number) + 1 :]
     return model
 

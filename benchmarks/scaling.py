@@ -23,8 +23,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-MAX_TIME_RATIO, MAX_MEMORY_RATIO = 12, 1.5
-VOCABULARY, WORD_BYTES, LINE_WORDS, WIDTH = 4096, 24, 8, 512
+MAX_TIME_RATIO = 12
+MAX_MEMORY_RATIO = 1.5
+VOCABULARY = 4096
+WORD_BYTES = 24
+LINE_WORDS = 8
+WIDTH = 512
 LINE_BYTES = WORD_BYTES * LINE_WORDS
 MODEL = f"""from torch import nn
 
@@ -73,7 +77,8 @@ def words() -> np.ndarray:
 
 
 def text_blocks(lines: int, lines_per_block: int) -> Iterator[bytes]:
-    random, vocabulary = np.random.default_rng(1), words()
+    random = np.random.default_rng(1)
+    vocabulary = words()
     for start in range(0, lines, lines_per_block):
         block = vocabulary[random.integers(VOCABULARY, size=(min(lines_per_block, lines - start), LINE_WORDS))]
         block[:, -1, -1] = ord("\n")
@@ -125,7 +130,8 @@ def build_here(file: str, *keys: str) -> None:
 
     for module in IMPORTS[keys[0].partition("/")[0]]:
         importlib.import_module(module)
-    started, project = time.perf_counter(), load_project(file)
+    started = time.perf_counter()
+    project = load_project(file)
     for key in keys:
         materialize(pipeline_of(project), key, Runtime())
     print(time.perf_counter() - started)
@@ -133,7 +139,8 @@ def build_here(file: str, *keys: str) -> None:
 
 def measure(file: Path, *keys: str) -> Cost:
     command = [sys.executable, "-m", "benchmarks.scaling", "--child", str(file), *keys]
-    started, peak = time.perf_counter(), 0
+    started = time.perf_counter()
+    peak = 0
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1]) as child:
         while child.poll() is None:
             status = Path(f"/proc/{child.pid}/status").read_text()
@@ -149,7 +156,9 @@ def run_case(name: str, size: float, folder: Path | None, warm_up: bool) -> list
         file = write_project(Path(scratch).resolve(), name, size)
         if name == "rows":
             measure(file, *EARLY, *(LATE if warm_up else []))
-        return [] if warm_up else [measure(file, key) for key in CASES[name].keys]
+        if warm_up:
+            return []
+        return [measure(file, key) for key in CASES[name].keys]
 
 
 def main(options: Any) -> int:

@@ -17,7 +17,8 @@ SAME_FEATURE = 0.7
 def score(sae: Sae, rows: Path) -> dict[str, float]:
     """On `val.npy`. Where the true features are known, each latent is judged as a detector of the nearest one."""
     val = torch.from_numpy(np.load(rows / "val.npy")).to(sae.b_dec)
-    error, fired = 0.0, []
+    error = 0.0
+    fired = []
     for x in val.split(2048):
         codes = sae.encode(x)
         error += float((sae.decode(codes) - x).double().square().sum())
@@ -52,10 +53,13 @@ def reproduced(sae: Sae, other: Sae) -> float:
 
 def supervised_f1(rows: Path, latents: int) -> float:
     """For comparison: least-squares detectors of the commonest true features, each at its best threshold."""
-    x, fired = torch.from_numpy(np.load(rows / "val.npy")).float(), torch.from_numpy(np.load(rows / "fired.npy"))
-    truth, cut = torch.zeros(len(x), int(fired[:, 1].max()) + 1, dtype=torch.bool), len(x) * 7 // 10
+    x = torch.from_numpy(np.load(rows / "val.npy")).float()
+    fired = torch.from_numpy(np.load(rows / "fired.npy"))
+    truth = torch.zeros(len(x), int(fired[:, 1].max()) + 1, dtype=torch.bool)
+    cut = len(x) * 7 // 10
     truth[*fired.T] = True
-    truth, x = truth[:, fired[:, 1].bincount().topk(latents).indices].float(), x - x[:cut].mean(0)
+    truth = truth[:, fired[:, 1].bincount().topk(latents).indices].float()
+    x = x - x[:cut].mean(0)
     weights = torch.linalg.solve(x[:cut].T @ x[:cut], x[:cut].T @ truth[:cut])
     hits = truth[cut:].gather(0, (x[cut:] @ weights).argsort(0, descending=True)).cumsum(0)
     return float((2 * hits / (torch.arange(1, len(hits) + 1)[:, None] + hits[-1])).amax(0).mean())

@@ -32,14 +32,16 @@ def timed(job: measuring.Job) -> measuring.Job:
     before = set(sys.modules)
     for name in job["modules"]:
         importlib.import_module(name)
-    step, spent = Trainer.step, []
+    step = Trainer.step
+    spent = []
 
     def noted(*arguments: object) -> None:
         start = time.perf_counter()
         step(*arguments)
         spent.append(time.perf_counter() - start)
 
-    Trainer.step, start = noted, time.perf_counter()
+    Trainer.step = noted
+    start = time.perf_counter()
     _project(Path(job["root"])).materialize("saes/s", Runtime(force=True))
     own = time.perf_counter() - start - statistics.median(spent) * len(spent)
     modules = [name for name, module in sys.modules.items() if name not in before and getattr(module, "__file__", None)]

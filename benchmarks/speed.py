@@ -41,7 +41,12 @@ def main() -> None:
     flags.text = flags.text or rows.python_docs(flags.work)
 
     def rows_for(case: str) -> Path:
-        name, site = ("gpt2-mlp-speed", "h.5.mlp") if "family" in CASES[case] else ("gpt2-speed", "h.5")
+        if "family" in CASES[case]:
+            name = "gpt2-mlp-speed"
+            site = "h.5.mlp"
+        else:
+            name = "gpt2-speed"
+            site = "h.5"
         return rows.cached(
             flags.work / name, lambda: rows.gpt2_rows(flags.text, flags.model, flags.device, 32768, site)
         ).absolute()
@@ -64,7 +69,8 @@ def main() -> None:
         sides = ((sys.executable, "benchmarks.ours"), (flags.peers, "benchmarks.peers"))
         results = [measuring.run_jobs(*side, jobs[start : start + size]) for side in sides]
         for case, ours, peer in zip(flags.cases[start:], *results, strict=False):
-            limit, name = limits[_shape(ours)]["ms"], "sparsify" if ours["architecture"] == "topk" else "SAELens"
+            limit = limits[_shape(ours)]["ms"]
+            name = "sparsify" if ours["architecture"] == "topk" else "SAELens"
             name = "plain autograd" if case == "crosscoder" else name
             print(
                 f"| {case} | {_ms(ours['ms'])} ({ours['precision']}) | {name} "

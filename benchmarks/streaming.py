@@ -66,13 +66,15 @@ def bare(job: Job) -> Job:
     from testbed import trainers
 
     store = _opened(job).store
-    ids, model = torch.cat(list(open_dataset(store / "datasets/text"))), AutoModel.from_pretrained(_MODEL)
+    ids = torch.cat(list(open_dataset(store / "datasets/text")))
+    model = AutoModel.from_pretrained(_MODEL)
     with torch.no_grad():
         for batch in ids[: len(ids) // 128 * 128].view(-1, 128).split(16):
             model(batch, use_cache=False)
     seconds = {"model": time.perf_counter() - start, "training": 0.0}
     for layer in range(6):
-        rows, start = open_activations(store / f"memmaps/lm/resid_{layer}")[:].half(), time.perf_counter()
+        rows = open_activations(store / f"memmaps/lm/resid_{layer}")[:].half()
+        start = time.perf_counter()
         trainers.run(trainers.make_trainer(rows.float(), job["steps"], 4096, latents=12288, k=32), rows)
         seconds["training"] += time.perf_counter() - start
     return seconds
@@ -109,7 +111,9 @@ def overhead(work: Path, text: Path) -> None:
 
 
 def scaling(work: Path, text: Path) -> None:
-    model, prose, found = tiny.save_gpt2(work / "model"), tiny.prose(0, 2_000_000), []
+    model = tiny.save_gpt2(work / "model")
+    prose = tiny.prose(0, 2_000_000)
+    found = []
     with (work / "text.jsonl").open("w") as file:
         file.writelines(json.dumps({"text": f"{at} {prose[at * 61 :][:3000]}"}) + "\n" for at in range(25_000))
     for tokens in (1_500_000, 15_000_000):
@@ -129,7 +133,8 @@ def disk_use(folder: Path) -> int:
 def foresight(work: Path, text: Path) -> None:
     harvest = {"layers": "0-1", "sites": {"resid": "transformer.h.*"}}
     bench = project(work, text, harvest, {"eval_items": 16}, max_tokens=300_000)
-    foreseen, real = in_fresh_process("foresee", bench), in_fresh_process("build", bench, until="reports")
+    foreseen = in_fresh_process("foresee", bench)
+    real = in_fresh_process("build", bench, until="reports")
     real |= {"size": disk_use(bench.store), "memory": real["peak"]}
     for name in ("size", "memory", "seconds"):
         print(f"{name}: planned {foreseen[name]:,.0f}, real {real[name]:,.0f}, {foreseen[name] / real[name] - 1:+.0%}")

@@ -8,7 +8,9 @@ import torch
 from benchmarks import measuring
 from benchmarks.measuring import Job
 
-FEATURES, WIDTH, VAL_ROWS = 4096, 256, 100_000
+FEATURES = 4096
+WIDTH = 256
+VAL_ROWS = 100_000
 
 
 def generate(job: Job) -> Job:
@@ -34,11 +36,13 @@ def generate(job: Job) -> Job:
         bias=0.5,
         seed=job["seed"],
     )
-    model, folder = synthetic.SyntheticModel(config), Path(job["rows"])
+    model = synthetic.SyntheticModel(config)
+    folder = Path(job["rows"])
     torch.manual_seed(job["seed"])
     folder.mkdir(parents=True, exist_ok=True)
     np.save(folder / "train.npy", torch.cat([model.sample(512).half() for _ in range(job["train_rows"] // 512)]))
-    rows, fired = [], []
+    rows = []
+    fired = []
     for start in range(0, VAL_ROWS, 1000):
         part, codes = model.sample_with_features(1000)
         rows.append(part.half())

@@ -64,7 +64,8 @@ def clear(store: Path) -> None:
 
 def _run(side: str, job: Job, steps: int, peers: str) -> tuple[int, float]:
     """Its tokens and seconds."""
-    own, program = job | {"task": side, "steps": steps}, (peers, "benchmarks.peer_jobs")
+    own = job | {"task": side, "steps": steps}
+    program = (peers, "benchmarks.peer_jobs")
     if side == "ours":
         clear(project(own).store)
         program = sys.executable, "benchmarks.whole_job"
@@ -79,7 +80,8 @@ def compare(job: Job, cases: list[str], sides: list[str], peers: str, repeats: i
     # A download or a compilation in the shorter run would raise the rate.
     _run(sides[0], job | SHAPE | CASES[cases[0]], steps[sides[0]][0], peers)
     for case in cases:
-        own, rates = job | SHAPE | CASES[case], {}
+        own = job | SHAPE | CASES[case]
+        rates = {}
         with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
             runs = [[[_run(side, own, n, peers) for n in steps[side]] for side in sides] for _ in range(repeats)]
         for side, found in zip(sides, np.array(runs).swapaxes(0, 1), strict=True):

@@ -19,7 +19,8 @@ def turn(angle: float, first: int, second: int) -> Tensor:
     """The rotation by `angle` in the plane of two axes."""
     matrix = torch.eye(3)
     matrix[first, first] = matrix[second, second] = math.cos(angle)
-    matrix[first, second], matrix[second, first] = -math.sin(angle), math.sin(angle)
+    matrix[first, second] = -math.sin(angle)
+    matrix[second, first] = math.sin(angle)
     return matrix
 
 
@@ -48,7 +49,8 @@ def azimuth_view(category: str) -> Row:
 def with_pose(row: Row) -> Row:
     """Adds the 7-vector, with only the sine and cosine of the azimuth filled in."""
     pose = torch.zeros(7)
-    pose[0], pose[1] = row["azimuth"].sin(), row["azimuth"].cos()
+    pose[0] = row["azimuth"].sin()
+    pose[1] = row["azimuth"].cos()
     return row | {"pose": pose}
 
 

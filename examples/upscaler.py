@@ -45,7 +45,8 @@ def held_out_error(model: Upscaler, dataset: Path) -> float:
 
 def train(dataset: Path, steps: int) -> Upscaler:
     torch.manual_seed(0)
-    model, loader = Upscaler(), ImageLoader(dataset, "train", batch_size=16)
+    model = Upscaler()
+    loader = ImageLoader(dataset, "train", batch_size=16)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     before = held_out_error(model, dataset)
     for _ in range(steps):

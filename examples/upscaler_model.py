@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from sae_pipeline import PixelHead, PixelStem
 
-SMALL, LARGE = 8, 64
+SMALL = 8
+LARGE = 64
 FACTOR = LARGE // SMALL
 
 

@@ -48,7 +48,10 @@ def load_definitions(project: PathLike | None = None, key_prefix: str | Sequence
     from sae_pipeline.orchestration.assembly import project_definitions
     from sae_pipeline.stages import pipeline_of
 
-    prefix = key_prefix.split("/") if key_prefix and isinstance(key_prefix, str) else list(key_prefix)
+    if key_prefix and isinstance(key_prefix, str):
+        prefix = key_prefix.split("/")
+    else:
+        prefix = list(key_prefix)
     return project_definitions(pipeline_of(current_project(project)), prefix)
 
 
@@ -76,8 +79,12 @@ def load_sae(
     from sae_pipeline.engine.torch_state import torch_defaults
 
     stated = {"norm_scaling_factor": norm_scaling_factor, "center_writing_weights": center_writing_weights}
-    given, url = parse_section(Conventions, stated, "load_sae"), HubUrl.parse(str(path), "load_sae")
-    folder = url.download(url.revision) if url else Path(without_file(str(path))).expanduser()
+    given = parse_section(Conventions, stated, "load_sae")
+    url = HubUrl.parse(str(path), "load_sae")
+    if url:
+        folder = url.download(url.revision)
+    else:
+        folder = Path(without_file(str(path))).expanduser()
     artifact = Artifact(folder).expect("saes") if (folder / MANIFEST).exists() else None
     if artifact:
         folder = artifact.folder
@@ -89,10 +96,12 @@ def load_sae(
         sae = read_sae(folder, root, given, str(path) if url else None, named_code=named_code)
     find_features = partial(_features_of, folder, artifact.manifest) if artifact else None
     sae.home = replace(sae.home, find_features=find_features, attach=attach)
-    if trained_with := sae.metadata.get("code"):
+    trained_with = sae.metadata.get("code")
+    if trained_with:
         from sae_pipeline.engine.identities import Identities
 
-        if Identities.under(root).code(name := sae.config.architecture) != trained_with:
+        name = sae.config.architecture
+        if Identities.under(root).code(name) != trained_with:
             message = f"{name} has been edited since {path} was trained, so it may compute something else."
             warnings.warn(f"{message} Restore that code, or train again.", stacklevel=2)
     return sae.requires_grad_(False).eval().to(device)
@@ -129,7 +138,8 @@ def _features_of(folder: Path, checkpoint: "Manifest") -> "Features | None":
     from sae_pipeline.engine.store.store import store_of
     from sae_pipeline.stages.saes.as_parent import version_of
 
-    store, wanted = store_of(folder), version_of(checkpoint)
+    store = store_of(folder)
+    wanted = version_of(checkpoint)
     versions = store.readable_versions(checkpoint.key.replace("saes/", "features/", 1)) if store else ()
     return next(
         (open_features(each.folder) for each in versions if each.manifest.inputs[checkpoint.key] == wanted), None

@@ -41,7 +41,8 @@ def suggest(name: str, valid: Iterable[str], most: int = 1) -> str:
     choices = list(valid)
     if not choices:
         return "None is defined."
-    if nearest := difflib.get_close_matches(name, choices, n=most, cutoff=0.5):
+    nearest = difflib.get_close_matches(name, choices, n=most, cutoff=0.5)
+    if nearest:
         return f"Did you mean {' or '.join(map(repr, nearest))}?"
     return f"Choose from: {', '.join(choices[:40])}."
 
@@ -50,4 +51,6 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     count = 2 if lines and lines[0].rstrip().endswith(":") else 1
-    return " ".join(lines[:count])[:300].rstrip(".") if lines else type(error).__name__
+    if lines:
+        return " ".join(lines[:count])[:300].rstrip(".")
+    return type(error).__name__

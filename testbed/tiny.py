@@ -127,7 +127,8 @@ def save_siglip(folder):
 
 def planted_pair(rows, width=32, shared=48, own=8, active=3, seed=0):
     """[rows, 2, width] at unlike scales; the directions; and for each its one source, or -1 if both have it."""
-    random, count = np.random.default_rng(seed), shared + 2 * own
+    random = np.random.default_rng(seed)
+    count = shared + 2 * own
     directions = random.normal(size=(count, width))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     owners = np.repeat([-1, 0, 1], [shared, own, own])

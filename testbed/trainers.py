@@ -19,7 +19,8 @@ def make_trainer(rows, steps=100, batch_size=128, device="cpu", wiring=None, sta
 
 
 def run(trainer, rows, steps=None):
-    size, accumulate = trainer.recipe.batch_size, trainer.sae.config.accumulate
+    size = trainer.recipe.batch_size
+    accumulate = trainer.sae.config.accumulate
     groups = rows[: len(rows) // (size * accumulate) * size * accumulate].view(-1, accumulate, size, rows.shape[1])
     for _ in range(steps or trainer.recipe.steps):
         trainer.step(groups[trainer.steps_done % len(groups)].to(trainer.sae.b_dec.device))

@@ -18,7 +18,9 @@ def after_waiting(meanwhile):
 
 class Workbench:
     def __init__(self, root):
-        self.root, self.file, self.store = root, root / "sae.yaml", root / "artifacts"
+        self.root = root
+        self.file = root / "sae.yaml"
+        self.store = root / "artifacts"
         self.settings = {}
         """The project file's content. Change it, and the next `build` writes it."""
         root.mkdir(parents=True, exist_ok=True)
@@ -34,9 +36,11 @@ class Workbench:
 
     def build(self, until="reports", runtime=None):
         """Builds every stage up to `until`, and returns the keys that were not up to date."""
-        pipeline, built = self.pipeline(), []
+        pipeline = self.pipeline()
+        built = []
         for nodes in pipeline.steps.values():
-            if keys := [node.key for node in nodes if node.stage.order <= pipeline.stages[until].order]:
+            keys = [node.key for node in nodes if node.stage.order <= pipeline.stages[until].order]
+            if keys:
                 outcomes = run_step(pipeline, keys, runtime or Runtime())
                 built += [key for key, outcome in outcomes.items() if outcome.reason]
         return built

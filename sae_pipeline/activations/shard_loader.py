@@ -53,7 +53,10 @@ class ShardLoader(IterableDataset[Tensor]):
         self._device = device
         self._seed = seed
         self._epoch = 0
-        paths = [Path(shards)] if isinstance(shards, str | os.PathLike) else [Path(path) for path in shards]
+        if isinstance(shards, str | os.PathLike):
+            paths = [Path(shards)]
+        else:
+            paths = [Path(path) for path in shards]
         self._records: _StoredRecords | _ForeignRecords
         if len(paths) == 1 and (paths[0] / "manifest.json").exists():
             self._records = _StoredRecords(paths[0], site, split)
@@ -147,7 +150,8 @@ def shuffled_batches(
     buffer = None
     for record in records:
         buffer = buffer or ShuffleBuffer(max(capacity, batch_size), record.shape[1], torch.float32, device)
-        if record.shape[1] != (width := buffer.rows.shape[1]):
+        width = buffer.rows.shape[1]
+        if record.shape[1] != width:
             raise DataError(f"Mixed widths: {record.shape[1]} and {width}. Check the site's `channel_axis`.")
         record = record[random.permutation(len(record))].to(device, torch.float32)
         while len(record):

@@ -22,8 +22,11 @@ class SiteShards:
             raise ConfigError(f"{shards.manifest.key} has no site {site!r}. {suggest(site, sites)}")
         if not shards.manifest.config.get("keep_shards", True):
             raise StoreError(f"{shards.manifest.key} was built with `keep_shards: false`. Read its memmaps.")
-        self._shards, self._site, self._roots = shards, site, roots
-        self.facts, self.table = sites[site], load_table(shards, site)
+        self._shards = shards
+        self._site = site
+        self._roots = roots
+        self.facts = sites[site]
+        self.table = load_table(shards, site)
         self._paths: dict[int, dict[str, Path]] = {}
         self._records = []
         if roots:
@@ -41,7 +44,8 @@ class SiteShards:
             axis = self.facts.source["site"].get("channel_axis")
             return self._records[unit].load(self._roots, axis, self.facts.dtype)
         entry = self.table[unit]
-        if (segment := int(entry["segment"])) not in self._paths:
+        segment = int(entry["segment"])
+        if segment not in self._paths:
             self._paths[segment] = segment_paths(self._shards, self._site, segment, deep=True)
         return TarFormat().read(self._paths[segment], int(entry["offset"]), int(entry["count"]))
 

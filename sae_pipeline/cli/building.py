@@ -117,7 +117,10 @@ def sites(
     rows = [("module", "width", "output", "type")]
     for module, width, shape, name, layers in found:
         is_range = layers and list(layers) == list(range(layers[0], layers[-1] + 1))
-        numbers = f"{layers[0]}-{layers[-1]}" if is_range else ", ".join(map(str, layers))
+        if is_range:
+            numbers = f"{layers[0]}-{layers[-1]}"
+        else:
+            numbers = ", ".join(map(str, layers))
         rows.append((module, str(width), str(shape), f"{name}  (* = {numbers})" if numbers else name))
     print(*table_lines(rows, right=[1]), sep="\n")
 
@@ -134,10 +137,12 @@ def join(
     from sae_pipeline.engine.pipeline.devices import lease
     from sae_pipeline.engine.store.durable import read_json
 
-    loaded, runtime = existing_project(project), Runtime()
+    loaded = existing_project(project)
+    runtime = Runtime()
     if name not in loaded.saes:
         raise ConfigError(f"There is no SAE {name!r}. {suggest(name, loaded.saes)}")
-    if node >= (nodes := loaded.saes[name].cluster.nodes):
+    nodes = loaded.saes[name].cluster.nodes
+    if node >= nodes:
         raise ConfigError(f"saes.{name}.cluster.nodes is {nodes}, so --node must be below that.")
     runtime.log.info(f"Waiting for the step saes/{name} to start")
     work = Store(loaded.store_path).work(f"saes/{name}")

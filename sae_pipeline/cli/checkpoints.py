@@ -51,7 +51,8 @@ def export(
     else:
         from sae_pipeline.analysis.exports.checkpoints import export_checkpoint
 
-        if limit := export_checkpoint(api.load_sae(named(checkpoint, "saes", project)), output, form):
+        limit = export_checkpoint(api.load_sae(named(checkpoint, "saes", project)), output, form)
+        if limit:
             Runtime().log.warning(limit)
         print(output)
 
@@ -103,7 +104,8 @@ def compare(
     out = out or Path(f"compare-{Path(a).name}-{Path(b).name}")
     if out.exists() and not (out / RECORD).exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{out} exists, and is no comparison. Choose another folder with --out.")
-    locations, sides = [named(each, "saes", project) for each in (a, b)], []
+    locations = [named(each, "saes", project) for each in (a, b)]
+    sides = []
     for name, location in zip((a, b), locations, strict=True):
         sae = api.load_sae(location, next(iter(candidates(device))))
         features = sae.home.features()
@@ -116,14 +118,16 @@ def compare(
     first, *partners = sites = [memmap.manifest.key.removeprefix("memmaps/") for memmap in memmaps]
     pairing: dict[str, str | list[str]] = {}
     if partners:
-        pairing = {"crosscode": sites} if wiring.reconstructs else {"target": partners[0]}
+        if wiring.reconstructs:
+            pairing = {"crosscode": sites}
+        else:
+            pairing = {"target": partners[0]}
     config = parse_section(SaeConfig, {"data": first, **pairing}, "--data")
     source = Source.of(memmaps, config)
-    traced = (
-        [each and each.of_pairs(source.train, source.held_out) for each in traces]
-        if all(traces)
-        else [None] * len(sites)
-    )
+    if all(traces):
+        traced = [each and each.of_pairs(source.train, source.held_out) for each in traces]
+    else:
+        traced = [None] * len(sites)
     record = build_pair_page(sides, config, source, dict(zip(sites, traced, strict=True)), out, Runtime())
     for name, metrics in ((record[key]["name"], record[key]["metrics"]) for key in "ab"):
         print(f"{name}: FVU {metrics['fvu']:.3f} at L0 {metrics['l0']:.0f}, with {metrics['latents']:,} latents")
@@ -156,15 +160,18 @@ def _upload(location: str, project: Project | None, examples: bool) -> "Upload":
     from sae_pipeline.analysis.exports.hub import Upload
     from sae_pipeline.models.provenance import provenances
 
-    sae, folder = api.load_sae(location), Path(location).expanduser()
+    sae = api.load_sae(location)
+    folder = Path(location).expanduser()
     features = sae.home.features() if examples else None
     if examples and not features:
         raise ConfigError(f"The features of {location} are not built. Build the project, or leave out --examples.")
     if not (folder / MANIFEST).exists():
         return Upload(folder.resolve().name, sae, {}, 0, {}, None)
-    manifest, store = Artifact(folder).manifest, store_of(folder)
+    manifest = Artifact(folder).manifest
+    store = store_of(folder)
     name = manifest.key.removeprefix("saes/")
-    metrics, data = Measured.of(manifest).metrics | {"split": "val" if manifest.counts["val"] else "train"}, {}
+    metrics = Measured.of(manifest).metrics | {"split": "val" if manifest.counts["val"] else "train"}
+    data = {}
     for each in store.readable_versions(f"evals/{name}") if store else ():
         if each.manifest.inputs[manifest.key] == version_of(manifest):
             metrics = read_json(each.checked(METRICS))

@@ -27,20 +27,24 @@ def named(given: str, stage: str, project: Path | None) -> str:
     """The folder or URL that is given, or else the asset of that name."""
     if len(Path(given).parts) != 1 or is_checkpoint(given):
         return given
-    loaded, name = existing_project(project), Path(given).name
-    if name not in (names := [*loaded.saes, *(loaded.sweeps if stage == "reports" else ())]):
+    loaded = existing_project(project)
+    name = Path(given).name
+    names = [*loaded.saes, *(loaded.sweeps if stage == "reports" else ())]
+    if name not in names:
         raise ConfigError(f"{name!r} is no checkpoint's folder, and no SAE of {loaded.file}. {suggest(name, names)}")
     return str(Store(loaded.store_path).require(f"{stage}/{name}").folder)
 
 
 def several(given: str, project: Path | None) -> dict[str, str]:
     """The folders by name: of a sweep's or the layers' SAEs, of those that a pattern matches, or within a folder."""
-    if inside := [each for each in sorted(Path(given).glob("*")) if is_checkpoint(str(each))]:
+    inside = [each for each in sorted(Path(given).glob("*")) if is_checkpoint(str(each))]
+    if inside:
         return {each.name: str(each) for each in inside}
     if len(Path(given).parts) != 1 or is_checkpoint(given):
         return {given: given}
     loaded = existing_project(project)
-    if not (names := loaded.sweeps.get(given) or fnmatch.filter(loaded.saes, given)):
+    names = loaded.sweeps.get(given) or fnmatch.filter(loaded.saes, given)
+    if not names:
         raise ConfigError(f"{given!r} names no SAE of {loaded.file}. {suggest(given, [*loaded.sweeps, *loaded.saes])}")
     return {name: str(Store(loaded.store_path).require(f"saes/{name}").folder) for name in names}
 
@@ -69,16 +73,16 @@ def memmap_of(data: str, project: Path | None) -> "tuple[Artifact, TracedRows | 
         project = project or project_root_of(memmap.folder)
     else:
         loaded = existing_project(project)
-        if data not in (
-            sites := [f"{name}/{site}" for name, each in loaded.activations.items() for site in each.sites]
-        ):
+        sites = [f"{name}/{site}" for name, each in loaded.activations.items() for site in each.sites]
+        if data not in sites:
             raise ConfigError(f"--data: {loaded.file} has no site {data!r}. {suggest(data, sites)}")
         memmap = Store(loaded.store_path).require(f"memmaps/{data}")
     if MemmapDetails.of(memmap).source["kind"] == "imported":
         return memmap, None
     try:
         loaded = existing_project(project)
-        store, name = Store(loaded.store_path), MemmapDetails.of(memmap).source["dataset"]
+        store = Store(loaded.store_path)
+        name = MemmapDetails.of(memmap).source["dataset"]
         datasets = {name: (loaded.datasets[name], store.require(f"datasets/{name}"))}
         identities = Identities(loaded.root, store, read_only=True, most_read=None)
         return memmap, trace_rows(memmap, loaded.activations[memmap.manifest.key.split("/")[1]], datasets, identities)

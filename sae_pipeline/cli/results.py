@@ -14,27 +14,33 @@ def print_results(project: Project, built: dict[str, Path]) -> None:
     for name in (name for name in project.saes if f"saes/{name}" in built):
         sae = store.require(f"saes/{name}")
         metrics = Measured.of(store.require(f"evals/{name}") if f"evals/{name}" in built else sae).metrics
-        baseline = (
-            f"linear map {metrics['linear_fvu']:.3f}" if "linear_fvu" in metrics else f"PCA {metrics['pca_fvu']:.3f}"
-        )
-        fvu, split = metrics["fvu"], "held-out" if sae.manifest.counts["val"] else "training"
+        if "linear_fvu" in metrics:
+            baseline = f"linear map {metrics['linear_fvu']:.3f}"
+        else:
+            baseline = f"PCA {metrics['pca_fvu']:.3f}"
+        fvu = metrics["fvu"]
+        split = "held-out" if sae.manifest.counts["val"] else "training"
         print(f"\n{name}: {split} FVU {fvu:.3f} ({baseline}) at L0 {metrics['l0']:.0f}")
-        if abs((typical := metrics.get("fvu_typical", fvu)) - fvu) > 0.1 * fvu:
+        typical = metrics.get("fvu_typical", fvu)
+        if abs(typical - fvu) > 0.1 * fvu:
             print(f"  without outlier rows, FVU is {typical:.3f}")
         if project.saes[name].crosscode and f"features/{name}" in built:
             details = CrosscoderDetails.of(store.require(f"features/{name}"))
             own = ", ".join(f"{count:,} only in {site}" for site, count in details.own_features.items())
             print(f"  features: {own}; latent scaling refutes {details.artefacts:,} more")
-        if changes := SaeHistory.of(sae).changes:
+        changes = SaeHistory.of(sae).changes
+        if changes:
             counts = (f"{count:,} {what}" for what, count in changes.items() if count and what != "shifted")
             print(f"  since the version before: {', '.join(counts)}")
         print(f"  checkpoint: {built[f'saes/{name}']}")
-        if report := built.get(f"reports/{name}"):
+        report = built.get(f"reports/{name}")
+        if report:
             print(f"  report:     {report / 'index.html'}")
     for name in project.sweeps:
         metrics = Measured.of(store.require(f"evals/{name}")).metrics if f"evals/{name}" in built else {}
         if "ce_spliced" in metrics:
-            before, after = metrics["ce_clean"], metrics["ce_spliced"]
+            before = metrics["ce_clean"]
+            after = metrics["ce_spliced"]
             print(
                 f"\n{name}: with every layer's transcoder in place, cross-entropy goes from {before:.2f} to {after:.2f}"
             )

@@ -19,7 +19,8 @@ def verify(project: ProjectFile = None) -> None:
     loaded = existing_project(project)
     if not loaded.store_path.is_dir():
         raise StoreError(f"There is no store at {loaded.store_path}. Build the project first, or mount the store.")
-    if faults := list(maintenance.verify(pipeline_of(loaded), Runtime())):
+    faults = list(maintenance.verify(pipeline_of(loaded), Runtime()))
+    if faults:
         print(*faults, "Materialize '*' to repair these.", sep="\n")
         raise typer.Exit(1)
     print("Every artifact is sound.")

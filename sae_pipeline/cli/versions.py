@@ -72,8 +72,10 @@ def restore(
     print(f"Restored {key} to the version {restored.folder.name}. The one that it replaces stays in the store.")
     if key not in pipeline.graph:
         return
-    node, memmaps = pipeline.graph[key], _published_memmaps(pipeline, key)
-    if edits := _edits(restored.manifest.config, node.settings):
+    node = pipeline.graph[key]
+    memmaps = _published_memmaps(pipeline, key)
+    edits = _edits(restored.manifest.config, node.settings)
+    if edits:
         print(f"It has other settings than {pipeline.project.file}, so the next build would replace it.")
         print(f"To keep it, go back to its settings there: {edits}.")
     elif memmaps and not has_rows_made_alike(restored, memmaps):
@@ -109,14 +111,16 @@ def keep(
     for key in _keys(pipeline, name):
         print(f"{'No longer keeping' if undo else 'Keeping'} {set_kept(pipeline.store, key, version, kept=not undo)}")
         for path in pipeline.store.earlier_versions(key):
-            print(f"  earlier{', kept' * is_kept(path)}: {path}")
+            state = "earlier, kept" if is_kept(path) else "earlier"
+            print(f"  {state}: {path}")
 
 
 def _keys(pipeline: Pipeline, name: str) -> list[str]:
     """Those that an asset's key, an SAE's name or a sweep's name stands for."""
     known = [*pipeline.graph, *stored_keys(pipeline)]
     if "/" in name:
-        keys, choices = [name], known
+        keys = [name]
+        choices = known
     else:
         keys = [f"saes/{each}" for each in pipeline.project.sweeps.get(name, [name])]
         choices = [key.removeprefix("saes/") for key in known if key.startswith("saes/")]

@@ -48,7 +48,9 @@ class Site(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_module_name(cls, data: Any) -> Any:
-        return {"module": data} if isinstance(data, str | int | float) else data
+        if not isinstance(data, str | int | float):
+            return data
+        return {"module": data}
 
 
 class HarvestedSet(SetSection):
@@ -143,7 +145,9 @@ class HarvestedSet(SetSection):
     @classmethod
     def _a_stream_stores_little(cls, data: Any) -> Any:
         is_streamed = isinstance(data, dict) and data.get("cache") is False
-        return {"max_val_rows": STREAM_ROWS, "keep_shards": False, **data} if is_streamed else data
+        if not is_streamed:
+            return data
+        return {"max_val_rows": STREAM_ROWS, "keep_shards": False, **data}
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
@@ -177,7 +181,10 @@ class HarvestedSet(SetSection):
         """0 for all, which is what a `device_map` takes that names none."""
         if not self.device_map or self.devices > 1:
             return self.devices
-        named = self.device_map.values() if isinstance(self.device_map, dict) else (self.max_memory or ())
+        if isinstance(self.device_map, dict):
+            named = list(self.device_map.values())
+        else:
+            named = list(self.max_memory or ())
         return len({str(each).removeprefix("cuda:") for each in named} - {"cpu", "disk", "mps"})
 
     @property
@@ -192,7 +199,8 @@ class HarvestedSet(SetSection):
         return {name: {at: f"{name}_{at}" for at in layers} for name, site in self.sites.items() if "*" in site.module}
 
     def expanded(self, where: str) -> Self:
-        families, sites = self.families(), {}
+        families = self.families()
+        sites = {}
         for name, site in self.sites.items():
             for layer, own in families.get(name, {0: name}).items():
                 if own in sites:
@@ -221,7 +229,8 @@ class HarvestedSet(SetSection):
         return self.dataset
 
     def check_references(self, where: str, datasets: Mapping[str, Dataset]) -> None:
-        if (dataset := datasets.get(self.dataset)) is None:
+        dataset = datasets.get(self.dataset)
+        if dataset is None:
             hint = suggest(self.dataset, datasets)
             raise ConfigError(f"{where}.dataset: there is no dataset {self.dataset!r}. {hint}")
         if self.model == PIXELS and not dataset.image_sizes():

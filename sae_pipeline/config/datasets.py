@@ -14,7 +14,8 @@ from sae_pipeline.config.globs import split_glob
 from sae_pipeline.config.paths import is_url, resolve_path
 from sae_pipeline.config.raw_files import RawFiles
 
-RULES_INPUT, RULES = "rules", "3"
+RULES_INPUT = "rules"
+RULES = "3"
 """Among the inputs of datasets and imported arrays: the version of how raw data is read, cut and split."""
 NEEDED_INPUT = "the tokens that max_rows needs"
 _BYTES_PER_TOKEN = 4
@@ -62,7 +63,9 @@ class RawDataset(Section):
     """Skip unreadable files and records, up to a tenth of all, or fail at the first."""
 
     def raw_files(self, root: Path, where: str) -> RawFiles:
-        roots, urls, patterns = {}, {}, dict[str, str]()
+        roots = {}
+        urls = {}
+        patterns = dict[str, str]()
         for label, text in {"path": self.path, "val_path": self.val_path}.items():
             if text is None:
                 continue
@@ -144,7 +147,9 @@ class TokenDataset(RawDataset):
         return self.max_tokens
 
     def tokenizer_name(self) -> tuple[str, str | None] | None:
-        return (self.tokenizer, self.revision) if self.tokenizer else None
+        if not self.tokenizer:
+            return None
+        return (self.tokenizer, self.revision)
 
     def estimate_items(self, files: int, size: int) -> float:
         return min(size / _BYTES_PER_TOKEN, self.max_tokens or math.inf) / self.context
@@ -228,7 +233,9 @@ Dataset = TextDataset | ChatDataset | ImageDataset | PromptDataset
 
 def _name_a_misspelt_kind(data: Any) -> Any:
     known = sorted({key for kind in get_args(Dataset) for key in kind.model_fields})
-    return data if "kind" in data else refuse_unknown_keys(data, known)
+    if "kind" in data:
+        return data
+    return refuse_unknown_keys(data, known)
 
 
 TaggedDataset = Annotated[Dataset, Field(discriminator="kind"), BeforeValidator(_name_a_misspelt_kind)]

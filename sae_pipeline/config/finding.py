@@ -16,7 +16,8 @@ _PACKAGED_DEMO = Path(__file__).parent / "demo" / "sae.yaml"
 
 def find_project() -> Path | None:
     """`$SAE_PROJECT`, else `./sae.yaml`, else None."""
-    if named := os.environ.get("SAE_PROJECT"):
+    named = os.environ.get("SAE_PROJECT")
+    if named:
         path = Path(named).expanduser()
         if not path.exists():
             raise ConfigError(f"SAE_PROJECT names {path}, which does not exist. Correct or unset the variable.")
@@ -26,7 +27,8 @@ def find_project() -> Path | None:
 
 def current_project(path: str | os.PathLike[str] | None = None) -> Project:
     """The given file, else the one that is found, else the demo."""
-    if found := path or find_project():
+    found = path or find_project()
+    if found:
         return load_project(found)
     if multiprocessing.parent_process() is None:  # every step's process loads the project too
         notice = f"There is no ./sae.yaml and no $SAE_PROJECT, so this is the demo, in ./{DEMO_FOLDER}/."
@@ -47,4 +49,6 @@ def existing_project(path: str | os.PathLike[str] | None = None) -> Project:
 def demo_project() -> Project:
     """Writes nothing: its first step does that."""
     file = Path(DEMO_FOLDER, "sae.yaml").absolute()
-    return load_project(file) if file.exists() else parse_project(read_yaml(_PACKAGED_DEMO), file)
+    if file.exists():
+        return load_project(file)
+    return parse_project(read_yaml(_PACKAGED_DEMO), file)

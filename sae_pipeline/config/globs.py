@@ -11,7 +11,8 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 def split_glob(text: str) -> tuple[str, str]:
     """The folder before the first wildcard, and the pattern within it, which is empty if there is no wildcard."""
-    if (found := _WILDCARD.search(text)) is None:
+    found = _WILDCARD.search(text)
+    if found is None:
         return text, ""
     start = text.rfind("/", 0, found.start()) + 1
     return text[:start] or ".", text[start:].rstrip("/")

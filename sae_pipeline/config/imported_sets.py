@@ -31,7 +31,9 @@ class ShardSite(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_module_name(cls, data: Any) -> Any:
-        return {"module": data} if isinstance(data, str | int | float) else data
+        if not isinstance(data, str | int | float):
+            return data
+        return {"module": data}
 
 
 class ShardSet(SetSection):
@@ -50,7 +52,8 @@ class ShardSet(SetSection):
         tars = sorted({f"{site.module}.tar" for site in self.sites.values()})
         named = all(site.module for site in self.sites.values())
         accepts = tars.__contains__ if named else lambda file: file.lower().endswith(".tar")
-        roots, wanted = labelled_paths(root, self.shards), ", ".join(tars) if named else ".tar"
+        roots = labelled_paths(root, self.shards)
+        wanted = ", ".join(tars) if named else ".tar"
         return RawFiles(f"{where}.shards", roots, accepts, wanted, "shards", self.shards)
 
 
@@ -65,7 +68,9 @@ class ArraySource(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, data: Any) -> Any:
-        return {"path": data} if isinstance(data, str | int | float) else data
+        if not isinstance(data, str | int | float):
+            return data
+        return {"path": data}
 
 
 class ArraySet(SetSection):

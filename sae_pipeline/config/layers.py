@@ -35,7 +35,9 @@ def keys_by_layer(keys: dict[str, Any], families: Families, where: str) -> dict[
 def across_layers(keys: dict[str, Any], families: Families) -> dict[str, Any]:
     """A `crosscode` of one site with a `*` stands for all its layers."""
     names = _names(keys.get("crosscode"))
-    return keys | {"crosscode": [*families[names[0]].values()]} if len(names) == 1 and names[0] in families else keys
+    if len(names) == 1 and names[0] in families:
+        return keys | {"crosscode": [*families[names[0]].values()]}
+    return keys
 
 
 def _names(value: Any) -> list[str]:
@@ -48,9 +50,12 @@ def _at_layer(keys: dict[str, Any], layer: int, families: Families) -> dict[str,
             return {filled(name): quota for name, quota in value.items()}
         if isinstance(value, list):
             return list(map(filled, value))
-        return families.get(value, {}).get(layer, value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        return families.get(value, {}).get(layer, value)
 
     own = keys | {key: filled(keys[key]) for key in (*_TRAINED_ON, "eval_data") if key in keys}
-    if isinstance(location := keys.get("checkpoint"), str):
+    location = keys.get("checkpoint")
+    if isinstance(location, str):
         own["checkpoint"] = location.replace("*", str(layer))
     return own

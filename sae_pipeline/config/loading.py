@@ -77,7 +77,8 @@ def _describe(detail: ErrorDetails, where: str, tags: int = 0) -> str:
     if detail["type"] in ("missing", "union_tag_not_found"):
         message = "this key is required; add it"
     elif detail["type"] in ("literal_error", "union_tag_invalid"):
-        given, expected = context.get("tag", detail["input"]), context.get("expected") or context["expected_tags"]
+        given = context.get("tag", detail["input"])
+        expected = context.get("expected") or context["expected_tags"]
         choices = expected.replace(" or ", ", ").replace("'", "").split(", ")
         message = f"{given!r} is not valid. {suggest(str(given), choices)}"
     elif detail["type"] not in ("value_error", "unknown_key"):
@@ -119,7 +120,8 @@ def _variants(name: str, data: Any, families: Families) -> dict[str, tuple[dict[
     """By name: the values that set each apart, and all its keys."""
     if not isinstance(data, dict):
         return {name: ({}, data)}
-    shared, found = {key: value for key, value in data.items() if key != "sweep"}, {}
+    shared = {key: value for key, value in data.items() if key != "sweep"}
+    found = {}
     for variant, values in (expand_sweep(name, data["sweep"]) if "sweep" in data else {name: {}}).items():
         merged = across_layers(shared | values, families)
         layers = keys_by_layer(merged, families, f"saes.{name}")
@@ -131,9 +133,11 @@ def _variants(name: str, data: Any, families: Families) -> dict[str, tuple[dict[
 
 def _paired_starts(saes: dict[str, SaeConfig], sweeps: dict[str, dict[str, Any]]) -> dict[str, SaeConfig]:
     """Where `init_from` names a sweep or several layers, an SAE starts from the variant with its own values."""
-    values, paired = {variant: own for each in sweeps.values() for variant, own in each.items()}, {}
+    values = {variant: own for each in sweeps.values() for variant, own in each.items()}
+    paired = {}
     for name, sae in saes.items():
-        if variants := sweeps.get(sae.init_from or ""):
+        variants = sweeps.get(sae.init_from or "")
+        if variants:
             own = values.get(name, {})
             fitting = [each for each in variants if all(own.get(key) == v for key, v in variants[each].items())]
             if not fitting:
@@ -176,7 +180,8 @@ def _check_references(project: Project) -> None:
             )
     sites = [f"{name}/{site}" for name, config in project.activations.items() for site in config.sites]
     for name, sae in project.saes.items():
-        pairs, pairing = list(map(sae.paired, (*sae.sources, *sae.eval_data))), "target" if sae.target else "crosscode"
+        pairs = list(map(sae.paired, (*sae.sources, *sae.eval_data)))
+        pairing = "target" if sae.target else "crosscode"
         named = {"crosscode": sae.crosscode or [], "data": sae.sources, "eval_data": sae.eval_data}
         for key, sources in (*named.items(), (pairing, [site for own in pairs for site in own])):
             for source in (source for source in sources if source not in sites):
@@ -184,7 +189,8 @@ def _check_references(project: Project) -> None:
         for first, *partners in pairs:
             for partner in partners:
                 check_pair(first, partner, project, f"saes.{name}.{pairing}")
-        if name in (chain := project.ancestors(name)):
+        chain = project.ancestors(name)
+        if name in chain:
             raise ConfigError(f"saes.{name}.init_from: {' → '.join([name, *chain])} is a circle. Remove one of them.")
         if sae.cluster.nodes > 1 and project.streamed_sets(name):
             raise ConfigError(f"saes.{name}.cluster: streamed rows train on one machine. Remove it, or cache the rows.")

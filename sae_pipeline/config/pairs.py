@@ -20,8 +20,13 @@ def _obstacle(names: list[str], project: Project) -> str | None:
     if one.dataset != other.dataset:
         return f"they ran the datasets {one.dataset} and {other.dataset}. Give both sets the same `dataset`"
     is_drawn = one.sample_positions or one.timesteps or project.datasets[one.dataset].kind == "prompts"
-    for key in (*_TOKEN_POLICY, "cache", *["seed"] * bool(is_drawn)):
+    keys = [*_TOKEN_POLICY, "cache"]
+    if is_drawn:
+        keys.append("seed")
+    for key in keys:
         values = [getattr(each, key) for each in (one, other)]
-        if (set(values[0] or ()) != set(values[1] or ())) if key in ("keep", "roles") else values[0] != values[1]:
+        if key in ("keep", "roles"):
+            values = [set(value or ()) for value in values]
+        if values[0] != values[1]:
             return f"activations.{names[0]} and activations.{names[1]} differ in `{key}`. Give both the same"
     return None

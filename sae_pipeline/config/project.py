@@ -134,6 +134,7 @@ class Project:
         """By the name of the dataset or the imported set."""
         found = {name: each.raw_files(self.root, f"datasets.{name}") for name, each in self.datasets.items()}
         for name, config in self.activations.items():
-            if files := config.raw_files(self.root, f"activations.{name}"):
+            files = config.raw_files(self.root, f"activations.{name}")
+            if files:
                 found[name] = files
         return found

@@ -35,5 +35,10 @@ class RawFiles:
 
     def shown(self, label: str) -> str:
         """A root or URL for messages."""
-        place = without_secrets(self.urls[label]) if label in self.urls else str(self.roots[label])
-        return f"{place.rstrip('/')}/{self.patterns[label]}" if label in self.patterns else place
+        if label in self.urls:
+            place = without_secrets(self.urls[label])
+        else:
+            place = str(self.roots[label])
+        if label not in self.patterns:
+            return place
+        return f"{place.rstrip('/')}/{self.patterns[label]}"

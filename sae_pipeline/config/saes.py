@@ -223,11 +223,15 @@ class SaeConfig(Training, Conventions):
     @property
     def sources(self) -> list[str]:
         """Those that a batch mixes. One that is paired stands for its partners too."""
-        return [self.data] if isinstance(self.data, str) else sorted(self.data)
+        if isinstance(self.data, str):
+            return [self.data]
+        return sorted(self.data)
 
     @property
     def family(self) -> str:
-        return "transcoder" if self.target else "crosscoder" if self.crosscode else "SAE"
+        if self.target:
+            return "transcoder"
+        return "crosscoder" if self.crosscode else "SAE"
 
     def paired(self, source: str) -> list[str]:
         """The sites whose rows lie side by side for a source. A site of another set gets that set's target."""
@@ -244,14 +248,21 @@ class SaeConfig(Training, Conventions):
 
     def quotas(self, batch_size: int) -> dict[str, int]:
         """Rows per batch by source. `batch_size` is for a single source that is named without a quota."""
-        return {self.data: batch_size} if isinstance(self.data, str) else dict(sorted(self.data.items()))
+        if isinstance(self.data, str):
+            return {self.data: batch_size}
+        return dict(sorted(self.data.items()))
 
     @property
     def stated_batch_size(self) -> int | None:
-        return sum(self.data.values()) if isinstance(self.data, dict) else self.batch_size
+        if not isinstance(self.data, dict):
+            return self.batch_size
+        return sum(self.data.values())
 
     def settings(self) -> dict[str, Any]:
-        keys = {"checkpoint", *Conventions.model_fields} if self.checkpoint else {"init_from", *Training.model_fields}
+        if self.checkpoint:
+            keys = {"checkpoint", *Conventions.model_fields}
+        else:
+            keys = {"init_from", *Training.model_fields}
         return self.model_dump(mode="json", include={"data", "target", "crosscode", *keys}, exclude_none=True)
 
 

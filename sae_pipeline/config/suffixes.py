@@ -17,7 +17,9 @@ def split_suffix(path: str) -> tuple[str, str]:
     stem, last = _last_suffix(path.rpartition("/")[2].lower())
     if last == ".tgz":
         return TAR, ".gz"
-    return (_last_suffix(stem)[1], last) if last in COMPRESSIONS else (last, "")
+    if last in COMPRESSIONS:
+        return (_last_suffix(stem)[1], last)
+    return (last, "")
 
 
 def _last_suffix(name: str) -> tuple[str, str]:

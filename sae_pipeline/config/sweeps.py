@@ -23,7 +23,8 @@ def expand_sweep(name: str, sweep: Any) -> dict[str, dict[str, Any]]:
             raise ConfigError(f"{where}.{key}: expected a list of values, such as [16, 32].")
         if len({_spell(value) for value in values}) < len(values):
             raise ConfigError(f"{where}.{key}: two values would give the same name. Remove one.")
-    if (count := math.prod(map(len, sweep.values()))) > MAX_VARIANTS:
+    count = math.prod(map(len, sweep.values()))
+    if count > MAX_VARIANTS:
         raise ConfigError(f"{where}: {count:,} variants is over the limit of {MAX_VARIANTS:,}. Sweep fewer values.")
     variants = [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
     return {name + "".join(f"__{key}{_spell(value)}" for key, value in each.items()): each for each in variants}

@@ -42,8 +42,10 @@ def source_files(reference: str, root: Path) -> dict[str, Path]:
     waiting = [module]
     while waiting:
         name = waiting.pop()
+        if name in found:
+            continue
         same_package = name.partition(".")[0] == module.partition(".")[0]
-        path = None if name in found else _locate(name, search if same_package else [str(root)])
+        path = _locate(name, search if same_package else [str(root)])
         if path is None or (name != module and name.partition(".")[0] == "sae_pipeline"):
             continue
         found[name] = path
@@ -78,7 +80,8 @@ def import_object(reference: str, root: Path) -> Any:
 def importable(root: Path) -> Iterator[None]:
     """Lets the user's code import the modules in the project's folder."""
     # Bytecode is checked by size and whole seconds, so it can outlive a quick edit.
-    wrote_no_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    wrote_no_bytecode = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
     sys.path.insert(0, str(root))
     try:
         yield
@@ -100,7 +103,9 @@ def _locate(module: str, search: list[str]) -> Path | None:
         origin = spec.origin
         folders = [Path(folder) / part for folder in search]
         search = [str(folder) for folder in folders if folder.is_dir()]
-    return Path(origin) if origin and origin.endswith(".py") else None
+    if origin and origin.endswith(".py"):
+        return Path(origin)
+    return None
 
 
 def _imports(module: str, path: Path) -> list[str]:
@@ -108,7 +113,10 @@ def _imports(module: str, path: Path) -> list[str]:
         tree = ast.parse(path.read_bytes())
     except SyntaxError as error:
         raise ConfigError(f"{path}, line {error.lineno}: {error.msg}. Fix that module.") from None
-    package = module.split(".") if path.name == "__init__.py" else module.split(".")[:-1]
+    if path.name == "__init__.py":
+        package = module.split(".")
+    else:
+        package = module.split(".")[:-1]
     names = [module.rpartition(".")[0]]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -54,7 +54,8 @@ def read_yaml(path: Path, text: str | None = None) -> Any:
     parser = yaml.YAML(typ="safe", pure=True)
     parser.Constructor = _Constructor
     try:
-        if (root := parser.compose(_read_text(path) if text is None else text)) is None:
+        root = parser.compose(_read_text(path) if text is None else text)
+        if root is None:
             return None
         _check_tree(root, path)
         return parser.constructor.construct_document(root)
@@ -96,7 +97,9 @@ def with_plain_spaces(text: str) -> str:
 
 def _check_tree(root: yaml.Node, path: Path) -> None:
     """Walks the document with aliases expanded, so that neither a cycle nor an alias bomb gets built."""
-    waiting, visited, characters = [(root, 0, "")], 0, 0
+    waiting = [(root, 0, "")]
+    visited = 0
+    characters = 0
     while waiting:
         node, depth, where = waiting.pop()
         if depth > MAX_DEPTH:

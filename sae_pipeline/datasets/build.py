@@ -41,7 +41,9 @@ def build_dataset(
     runtime: Runtime,
 ) -> None:
     """`needed` is how many tokens the sets that read it can use."""
-    manifest, name, modality = draft.manifest, draft.key.partition("/")[2], MODALITIES[config.kind]
+    manifest = draft.manifest
+    name = draft.key.partition("/")[2]
+    modality = MODALITIES[config.kind]
     sizes = sorted(set(config.image_sizes()))
     made_by: list[Any] = [manifest.inputs["stage"], manifest.inputs.get("tokenizer")]
     made_by += [config.model_dump(include={"kind", "context", "resize"})]
@@ -57,21 +59,25 @@ def build_dataset(
         reading_keys | config.model_dump(include=_LATER_READING_KEYS, exclude_none=True),
     )
     collection = Collection(draft, "", producer, ChunkFormat(partial(modality.parse, sizes=sizes)), MAX_CHUNK_BYTES)
-    stored_before, previous = collection.available()["id"], draft.reusable(OCCURRENCES, READINGS)
+    stored_before = collection.available()["id"]
+    previous = draft.reusable(OCCURRENCES, READINGS)
     if previous and DatasetDetails.of(previous).reading_producer != reading_producer:
         previous = None
 
-    listing, folder = list(read_listing(files)), RawFolder(scanner)
+    listing = list(read_listing(files))
+    folder = RawFolder(scanner)
     splits = Splits(config, listing)
     if splits.is_published:
         runtime.log.info(f"{name}: holding out {splits.published.describe()}, as the data was published")
-    ingest, cap = Ingest(decoder, modality, collection, splits), config.cap or needed
+    ingest = Ingest(decoder, modality, collection, splits)
+    cap = config.cap or needed
     if cap:
         progress = Progress(runtime.log, f"Reading {name}", cap, modality.counted)
         readings = read_up_to(cap, ingest, folder, listing, progress)
     else:
         known = {reading.content: reading for reading in earlier_readings(previous)} if previous else {}
-        progress, readings = Progress(runtime.log, f"Reading {name}", FilesDetails.of(files).raw_bytes, "bytes"), []
+        progress = Progress(runtime.log, f"Reading {name}", FilesDetails.of(files).raw_bytes, "bytes")
+        readings = []
         for reading in ingest.read_all(folder, listing, known, progress):
             readings.append(reading)
             if config.on_bad_file == "error" and (
@@ -128,5 +134,6 @@ def build_dataset(
         TokenCount(tokenizer=tokenizer.name, tokens=tokens).add_to(manifest)
     if is_partial:
         runtime.log.info(f"Read only {tokens:,} tokens of {name}, which is enough for `max_rows`")
-    if unread := [file.digest for file, reading in pairs if reading.try_again]:
+    unread = [file.digest for file, reading in pairs if reading.try_again]
+    if unread:
         manifest.mark_incomplete(unread)

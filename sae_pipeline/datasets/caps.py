@@ -21,7 +21,8 @@ def holdout_units(val_share: float) -> int:
 
 def pool(splits: NDArray[np.uint8], order: Table, cap: int, val_share: float) -> NDArray[np.bool_]:
     """The whole units that a cap is met from: the first of each split, in the order of reading."""
-    inside, val_cap = np.zeros(len(order), bool), cap * val_share
+    inside = np.zeros(len(order), bool)
+    val_cap = cap * val_share
     for split, fewest in ((TRAIN, 0), (VAL, holdout_units(val_share))):
         own = np.flatnonzero(splits == split)
         own = own[np.argsort(order["rank"][own])]
@@ -48,7 +49,8 @@ def capped_counts(
     """
 
     def take(split: int, cap: float) -> NDArray[np.int64]:
-        counts, own = np.zeros(len(table), np.int64), np.flatnonzero(table["split"] == split)
+        counts = np.zeros(len(table), np.int64)
+        own = np.flatnonzero(table["split"] == split)
         turns = [(own, math.inf)]
         if split == VAL and item_rows:
             turns.insert(0, (own[:_SPREAD], math.ceil(cap / _SPREAD / item_rows) * item_rows))

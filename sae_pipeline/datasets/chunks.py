@@ -64,7 +64,8 @@ def unit_sizes(
 
 class _ChunkWriter(SegmentWriter[list[Item]]):
     def __init__(self, form: ChunkFormat, folder: Path) -> None:
-        self._form, self._folder = form, folder
+        self._form = form
+        self._folder = folder
         self._items: list[Item] = []
 
     def add(self, unit: bytes, payload: list[Item]) -> tuple[int, int]:
@@ -83,7 +84,10 @@ class _ChunkWriter(SegmentWriter[list[Item]]):
             cache = Cache(scratch, chunk_bytes=1 << 31)
             for index, item in enumerate(self._items):
                 tensors = [torch.from_numpy(leaf) for leaf in _leaves(item)]
-                cache[index] = dict(zip(item, tensors, strict=True)) if isinstance(item, dict) else tensors[0]
+                if isinstance(item, dict):
+                    cache[index] = dict(zip(item, tensors, strict=True))
+                else:
+                    cache[index] = tensors[0]
             cache.done()
             litdata.complete_dataset(scratch)
             index_file = json.loads(Path(scratch, "index.json").read_text())
@@ -102,7 +106,8 @@ def _leaves(item: Item) -> list[NDArray[Any]]:
 def write_indexes(folder: Path, segments: list[dict[str, Any]]) -> None:
     """One `index.json` per split over all of its chunks, which makes the split a stock litdata dataset."""
     for split, name in enumerate(SPLITS):
-        if own := [segment for segment in segments if segment["split"] == split]:
+        own = [segment for segment in segments if segment["split"] == split]
+        if own:
             chunks = [segment["info"]["chunk"] | {"filename": Path(segment["files"]["bin"]).name} for segment in own]
             index = {"chunks": chunks, "config": own[0]["info"]["config"], "updated_at": "0"}
             (folder / name / "index.json").write_text(json.dumps(index))

@@ -18,13 +18,16 @@ class FoundUnits:
     """Each unit once, in hash order, from its first file."""
 
     def __init__(self, listing: list[ListedFile], readings: list[Reading], ingest: Ingest) -> None:
-        self._listing, self._readings, self._ingest = listing, readings, ingest
+        self._listing = listing
+        self._readings = readings
+        self._ingest = ingest
         counts = list(map(len, readings))
         self.occurrences = np.frombuffer(bytearray().join(reading.occurrences for reading in readings), OCCURRENCE)
         self._files = np.repeat(np.arange(len(listing)), counts)
         self._indexes = np.arange(len(self._files)) - units.starts(np.array(counts))[self._files]
         ids, self._first, self._unit_of = np.unique(self.occurrences["id"], return_index=True, return_inverse=True)
-        self.wanted, self.order = units.new_table(ids), np.zeros(len(ids), ORDER)
+        self.wanted = units.new_table(ids)
+        self.order = np.zeros(len(ids), ORDER)
         held_out = np.array(list(map(ingest.splits.is_held_out, listing)))
         # An id's second half is the same for copies that differ only in whitespace.
         is_published_holdout = np.isin(units.sides(ids), units.sides(self.occurrences["id"][held_out[self._files]]))
@@ -36,17 +39,20 @@ class FoundUnits:
     def keep(self, kept: NDArray[np.bool_]) -> None:
         stays = kept[self._unit_of]
         self.occurrences["starts_document"][1:] |= ~stays[:-1]
-        self.occurrences, self._files, self._indexes = self.occurrences[stays], self._files[stays], self._indexes[stays]
-        self._first, self._unit_of = (
-            (np.cumsum(stays) - 1)[self._first[kept]],
-            (np.cumsum(kept) - 1)[self._unit_of[stays]],
-        )
-        self.wanted, self.order = self.wanted[kept], self.order[kept]
+        self.occurrences = self.occurrences[stays]
+        self._files = self._files[stays]
+        self._indexes = self._indexes[stays]
+        self._first = (np.cumsum(stays) - 1)[self._first[kept]]
+        self._unit_of = (np.cumsum(kept) - 1)[self._unit_of[stays]]
+        self.wanted = self.wanted[kept]
+        self.order = self.order[kept]
 
     def cut_to(self, cap: int, item_size: int) -> None:
         """In whole items. What is left of a unit that is cut is a unit of its own, on the same side of the split."""
-        ingest, in_order = self._ingest, np.argsort(self.order["rank"])
-        share, sizes = ingest.splits.share_of_cap, self.order["size"][in_order]
+        ingest = self._ingest
+        in_order = np.argsort(self.order["rank"])
+        share = ingest.splits.share_of_cap
+        sizes = self.order["size"][in_order]
         share = share and max(share, item_size / cap)
         allowed = capped_counts(self.wanted[in_order], sizes.__getitem__, cap, cap, share, item_size)[
             np.argsort(in_order)
@@ -60,15 +66,19 @@ class FoundUnits:
             self.wanted["id"][unit] = part = units.unit_id(whole + b"%d" % len(items))[:8] + whole[8:]
             if items and part not in ingest.sizes:
                 ingest.add(part, int(self.wanted["split"][unit]), items)
-        self.order["size"], self.occurrences["id"] = allowed, self.wanted["id"][self._unit_of]
+        self.order["size"] = allowed
+        self.occurrences["id"] = self.wanted["id"][self._unit_of]
         self.keep(allowed > 0)
         by_id = np.argsort(self.wanted["id"])
-        self.wanted, self.order, self._first = self.wanted[by_id], self.order[by_id], self._first[by_id]
+        self.wanted = self.wanted[by_id]
+        self.order = self.order[by_id]
+        self._first = self._first[by_id]
 
     def write(self, draft: Draft, table: Table) -> None:
         keys = []
         for file, index in zip(self._files[self._first].tolist(), self._indexes[self._first].tolist(), strict=True):
-            listed, labels = self._listing[file], self._readings[file].labels
+            listed = self._listing[file]
+            labels = self._readings[file].labels
             keys.append((listed.root, listed.path, (labels[index] or "") if labels else "", file))
         numbers = {key: number for number, key in enumerate(sorted(set(keys)))}
         origins = np.zeros(len(table), ORIGIN)

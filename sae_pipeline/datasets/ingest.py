@@ -24,7 +24,10 @@ class Ingest:
     def __init__(
         self, decoder: Decoder, modality: Modality, collection: Collection[list[Item]], splits: Splits
     ) -> None:
-        self._decoder, self.modality, self.collection, self.splits = decoder, modality, collection, splits
+        self._decoder = decoder
+        self.modality = modality
+        self.collection = collection
+        self.splits = splits
         self.sizes: dict[bytes, int] = {}
         """Of each stored unit, what it counts towards a cap."""
         for segment in collection.segments():
@@ -41,10 +44,13 @@ class Ingest:
         def reusable(file: RawFile) -> Reading | None:
             earlier = known.get(content_of(file))
             is_sound = earlier is not None and not earlier.error and not file.listed.error
-            return earlier if is_sound and earlier is not None and all(map(self.sizes.get, earlier.ids())) else None
+            if is_sound and earlier is not None and all(map(self.sizes.get, earlier.ids())):
+                return earlier
+            return None
 
         for file in folder.fetched(listing, lambda file: reusable(file) is None):
-            left, reading = file.listed.size, reusable(file)
+            left = file.listed.size
+            reading = reusable(file)
             if reading is None:
                 reading = Reading(content_of(file), error=file.listed.error)
                 for piece in self.pieces(file, reading) if not reading.error else ():
@@ -60,7 +66,8 @@ class Ingest:
     def pieces(self, file: RawFile, reading: Reading) -> Iterator[Piece]:
         """All of them, in the file's order. Fills in the reading as it goes."""
         with _noting_faults(file, reading):
-            spreading, parts = Spreading.of(file), array("q")
+            spreading = Spreading.of(file)
+            parts = array("q")
             for piece in self._decoder.pieces(file, reading.notes):
                 parts.append(spreading.part_at(reading.notes))
                 reading.add(piece)
@@ -84,7 +91,9 @@ class Ingest:
             self.flush()
 
     def flush(self) -> None:
-        waiting, self._waiting, self._waiting_bytes = list(self._waiting.values()), {}, 0
+        waiting = list(self._waiting.values())
+        self._waiting = {}
+        self._waiting_bytes = 0
         if not waiting:
             return
         draws = units.draws(np.array([piece.unit for piece, _ in waiting], units.ID))
@@ -101,13 +110,16 @@ class Ingest:
 
     def settle(self, reading: Reading) -> None:
         """Takes out units that turned out to give nothing. Call it after `flush`."""
-        notes, ids = reading.notes, reading.ids() if self.failures else []
+        notes = reading.notes
+        ids = reading.ids() if self.failures else []
         if not self.failures.keys().isdisjoint(ids):
             for error in filter(None, map(self.failures.get, ids)):
                 if notes.records:
                     size = notes.size // notes.records
-                    notes.records, notes.size = notes.records - 1, notes.size - size
-                    notes.bad_records, notes.bad_size = notes.bad_records + 1, notes.bad_size + size
+                    notes.records = notes.records - 1
+                    notes.size = notes.size - size
+                    notes.bad_records = notes.bad_records + 1
+                    notes.bad_size = notes.bad_size + size
                     notes.reason = notes.reason or str(error)
                 else:
                     reading.fail(error)

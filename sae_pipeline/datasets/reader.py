@@ -38,7 +38,8 @@ class DatasetUnits:
 
     def items_at(self, numbers: NDArray[np.int64], places: NDArray[np.int64]) -> list[Item]:
         """One item of each of these units, with one opening of each chunk."""
-        entries, found = self.table[numbers], dict[int, Item]()
+        entries = self.table[numbers]
+        found = dict[int, Item]()
         for segment in np.unique(entries["segment"]).tolist():
             own = np.flatnonzero(entries["segment"] == segment)
             read = self._form.read_each(self.paths(segment), entries["offset"][own] + places[own])
@@ -59,7 +60,8 @@ class DatasetSplit(torch.utils.data.Dataset[Any]):
         self._all = DatasetUnits(artifact)
         self._units = np.flatnonzero(self._all.table["split"] == units.split_number(split))
         self._starts = units.starts(self._all.table["count"][self._units])
-        self.kind, self.resolutions = self._all.kind, self._all.resolutions
+        self.kind = self._all.kind
+        self.resolutions = self._all.resolutions
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -70,7 +72,8 @@ class DatasetSplit(torch.utils.data.Dataset[Any]):
         return self._all.modality.present(item)
 
     def origin(self, index: int) -> Origin:
-        origins, unit = self._all.origins, self._locate(index)[0]
+        origins = self._all.origins
+        unit = self._locate(index)[0]
         return Origin(origins.path(unit), int(index) % len(self), label=origins.label(unit))
 
     @cached_property

@@ -15,7 +15,8 @@ from sae_pipeline.engine.store.listing import read_lines, write_lines
 
 OCCURRENCE = np.dtype([("id", units.ID), ("starts_document", "?"), ("turn", "<i8")])
 """`turn` is its place in the order in which a cap takes its file's units."""
-OCCURRENCES, READINGS = "occurrences.npy", "readings.jsonl"
+OCCURRENCES = "occurrences.npy"
+READINGS = "readings.jsonl"
 
 
 @dataclass(slots=True)
@@ -50,9 +51,11 @@ class Reading:
     def put_in_file_order(self) -> None:
         """After a cap's reading. A piece whose neighbour before it was not read starts a document."""
         order = sorted(range(len(self)), key=self.places.__getitem__)
-        table, read = np.frombuffer(self.occurrences, OCCURRENCE)[order], set(self.places)
+        table = np.frombuffer(self.occurrences, OCCURRENCE)[order]
+        read = set(self.places)
         table["starts_document"] |= np.array([(part, at - 1) not in read for part, at in sorted(read)], bool)
-        self.occurrences, self.places = bytearray(table.tobytes()), []
+        self.occurrences = bytearray(table.tobytes())
+        self.places = []
         self.labels = self.labels and [self.labels[at] for at in order]
 
     def ids(self) -> list[bytes]:
@@ -64,14 +67,18 @@ class Reading:
         self.labels = self.labels and [label for label, stays in zip(self.labels, kept, strict=True) if stays]
 
     def fail(self, error: BadFileError) -> None:
-        self.error, self.try_again = str(error), isinstance(error, ReadFault)
+        self.error = str(error)
+        self.try_again = isinstance(error, ReadFault)
 
 
 def earlier_readings(previous: Artifact) -> Iterator[Reading]:
-    packed, start = bytearray(np.load(previous.folder / OCCURRENCES).tobytes()), 0
+    packed = bytearray(np.load(previous.folder / OCCURRENCES).tobytes())
+    start = 0
     for content, count, warning, error, *more in read_lines(previous.folder / READINGS):
         notes, labels = (Notes(*more[0]), more[1]) if more else (Notes(warning), None)
-        own = packed[start : (start := start + count * OCCURRENCE.itemsize)]
+        end = start + count * OCCURRENCE.itemsize
+        own = packed[start:end]
+        start = end
         if content:
             yield Reading(content, own, notes, error, labels=labels)
 

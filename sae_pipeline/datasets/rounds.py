@@ -44,8 +44,11 @@ def read_up_to(
 ) -> list[Reading]:
     """One reading for each file, as far as it was read. Units past what a split needs are not computed."""
     readings = [Reading("", error=file.error, is_opened=bool(file.error)) for file in listing]
-    splits, order = ingest.splits, _by_hash(listing)
-    sizes, counts, seen = [0, 0], [0, 0], set[bytes]()
+    splits = ingest.splits
+    order = _by_hash(listing)
+    sizes = [0, 0]
+    counts = [0, 0]
+    seen = set[bytes]()
 
     def lacking(split: int) -> float:
         if split == TRAIN:
@@ -93,7 +96,8 @@ def _in_rounds(
     with ExitStack() as stack:
         stack.callback(_close_all, paused)
         for doubling in itertools.count():
-            unfinished, resumed = [], {listing[number] for number in paused}
+            unfinished = []
+            resumed = {listing[number] for number in paused}
             files = folder.fetched((listing[at] for at in numbers), lambda file: file.listed not in resumed)  # noqa: B023
             for number, file in zip(numbers, stack.enter_context(closing(files)), strict=False):
                 start = first_turn(file.listed.size) * (2**doubling - 1)
@@ -107,7 +111,8 @@ def _in_rounds(
                 unfinished += [] if is_finished else [number]
                 if is_finished or len(paused) > _OPEN_FILES:
                     paused.pop(number).close()
-            if not (numbers := unfinished):
+            numbers = unfinished
+            if not numbers:
                 return
 
 

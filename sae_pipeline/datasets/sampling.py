@@ -15,7 +15,9 @@ from sae_pipeline.engine.files.scan import Scanner
 from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline.engine.limits import available_cores
 
-_PICKS, _BYTES_READ, _BYTES_MADE = 32, 1 << 20, 2 << 20
+_PICKS = 32
+_BYTES_READ = 1 << 20
+_BYTES_MADE = 2 << 20
 _WRITING = 1.25
 """Reading and writing chunks, beside tokenizing or decoding."""
 
@@ -59,10 +61,12 @@ class _SampledFile(RawFile):
 
 def sample_corpus(config: Dataset, scanner: Scanner, tokenizer: Pretrained | None) -> tuple[float, float, float]:
     """The items, tokens and seconds of all of it. Files are picked in proportion to their size."""
-    modality, listing = MODALITIES[config.kind], [file for file in scanner.found() if file.size]
+    modality = MODALITIES[config.kind]
+    listing = [file for file in scanner.found() if file.size]
     if not listing:
         return 0, 0, 0
-    decoder, folder = modality.decoder(config, tokenizer, available_cores()), RawFolder(scanner)
+    decoder = modality.decoder(config, tokenizer, available_cores())
+    folder = RawFolder(scanner)
     ends = np.cumsum([file.size for file in listing])
     picks = np.unique(np.searchsorted(ends, (np.arange(_PICKS) + 0.5) / _PICKS * ends[-1]), return_counts=True)
     pieces: list[tuple[Piece, float]] = []  # each with the number of pieces that it stands for
@@ -72,7 +76,8 @@ def sample_corpus(config: Dataset, scanner: Scanner, tokenizer: Pretrained | Non
         pieces += [(piece, ends[-1] * count / _PICKS / read) for piece in own]
     step = max(sum(piece.size for piece, _ in pieces) // (_BYTES_MADE * modality.sampled_bytes_multiple), 1)
     decoder.make([piece.content for piece, _ in pieces[:1]])  # loads what it needs
-    start, chosen = time.perf_counter(), pieces[::step]
+    start = time.perf_counter()
+    chosen = pieces[::step]
     made = [each if isinstance(each, list) else [] for each in decoder.make([piece.content for piece, _ in chosen])]
     size = sum(piece.size * weight for piece, weight in pieces)
     seconds = _WRITING * (time.perf_counter() - start) * size / max(sum(piece.size for piece, _ in chosen), 1)
@@ -98,6 +103,7 @@ def _start_of(file: _SampledFile, decoder: Decoder, most: int) -> tuple[list[Pie
                 place = file.bytes_read()
             if file.form != ".parquet" and place > read >= most:  # all that was read before has become pieces
                 return pieces, read
-            read, size = place, size + piece.size
+            read = place
+            size = size + piece.size
             pieces.append(piece)
     return pieces, file.listed.size

@@ -13,7 +13,8 @@ from sae_pipeline.errors import DataError
 
 class Splits:
     def __init__(self, config: Dataset, listing: Iterable[ListedFile]) -> None:
-        self._config, self._has_pictures = config, bool(config.image_sizes())
+        self._config = config
+        self._has_pictures = bool(config.image_sizes())
         self.published = PublishedSplits([file.path for file in listing if file.root == "path"])
         self.is_published = bool(self.published.held_out) and config.takes_published_splits
         """The holdout is that of the files' names."""
@@ -29,7 +30,8 @@ class Splits:
         """`label` is the record's own."""
         if label or (self._has_pictures and split_suffix(file.path)[0] in RECORDS):
             return [file.path, label]
-        if (own := self.published.label_of(file.path)) != label_of(file.path) and file.root == "path":
+        own = self.published.label_of(file.path)
+        if own != label_of(file.path) and file.root == "path":
             return [file.path, own]
         return file.path
 

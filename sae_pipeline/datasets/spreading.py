@@ -22,8 +22,10 @@ from sae_pipeline.datasets.records.streams import MAX_RECORD_BYTES, opened
 from sae_pipeline.engine.files.raw_file import RawFile
 
 _MOST_PARTS = 64
-_FEWEST_REMOTE_PARTS, _REMOTE_PART = 3, 1 << 23
-_SMALL_TEXT, _SMALL_RECORDS = 1 << 20, BLOCK
+_FEWEST_REMOTE_PARTS = 3
+_REMOTE_PART = 1 << 23
+_SMALL_TEXT = 1 << 20
+_SMALL_RECORDS = BLOCK
 _GOLDEN = (math.sqrt(5) - 1) / 2
 Place = tuple[int, int]
 """A piece's part, and its number within that."""
@@ -55,7 +57,8 @@ class Spreading:
 
     @classmethod
     def of(cls, file: RawFile) -> "Spreading":
-        size, is_plain = file.listed.size, file.form not in (*suffixes.RECORDS, *suffixes.PICTURES)
+        size = file.listed.size
+        is_plain = file.form not in (*suffixes.RECORDS, *suffixes.PICTURES)
         if file.compression or file.form in suffixes.PICTURES:
             return cls(file)
         if size <= (_SMALL_TEXT if is_plain else _SMALL_RECORDS):
@@ -109,7 +112,8 @@ class Spreading:
             start = self.first_take * (2**doubling - 1)
             end = 2 * start + self.first_take
             for part in list(unfinished):
-                by_part[part], last = Notes(), -1
+                by_part[part] = Notes()
+                last = -1
                 with closing(self._part(decoder, part, by_part[part])) as pieces:
                     for last, piece in itertools.islice(enumerate(pieces), start, end):
                         yield (part, last), piece
@@ -158,7 +162,8 @@ def _line_start(stream: BinaryIO, place: int, reach: int) -> int:
     """Where the line begins that holds that byte, or else, if that is beyond reach, a character near it."""
     for end in range(place, max(place - reach, 0), -BLOCK):
         start = stream.seek(max(end - BLOCK, 0))
-        if (newline := stream.read(end - start).rfind(b"\n")) >= 0 or start == 0:
+        newline = stream.read(end - start).rfind(b"\n")
+        if newline >= 0 or start == 0:
             return start + newline + 1
     stream.seek(place)
     return place + next((at for at, byte in enumerate(stream.read(4)) if byte & 0xC0 != 0x80), 0)

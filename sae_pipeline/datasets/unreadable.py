@@ -18,7 +18,8 @@ def report_losses(
 ) -> int:
     """Returns the number of bad records. Under a cap, the shares are of the files that were opened."""
     opened = [(file, reading) for file, reading in zip(listing, readings, strict=False) if reading.is_opened]
-    warnings, losses = [], []
+    warnings = []
+    losses = []
     records = bad_records = 0
     for file, reading in opened:
         notes = reading.notes
@@ -31,9 +32,11 @@ def report_losses(
             manifest.skipped.append({"path": file.path, "reason": reading.error})
             losses.append((float(file.size), f"\n  {folder.file(file)}: {reading.error}"))
             continue
-        records, bad_records = records + notes.records + notes.bad_records, bad_records + notes.bad_records
+        records += notes.records + notes.bad_records
+        bad_records += notes.bad_records
         if notes.bad_records:
-            said = f"skipped {notes.bad_records:,} bad record{'s' * (notes.bad_records > 1)}: {notes.reason}"
+            noun = "record" if notes.bad_records == 1 else "records"
+            said = f"skipped {notes.bad_records:,} bad {noun}: {notes.reason}"
             warnings.append(f"{file.path}: {said}")
             share = notes.bad_size / max(notes.size + notes.bad_size, 1)
             losses.append((share * file.size, f"\n  {folder.file(file)}: {said.removeprefix('skipped ')}"))

@@ -12,7 +12,8 @@ def aux_errors(sae: Sae, latents: Tensor, is_dead: Tensor, inputs: Tensor, resid
     """[rows]. So many of the dead latents are active that dense products over just those beat sparse ones."""
     pre = functional.linear(inputs, ops.take_rows(sae.encoder, latents), sae.b_enc.gather(0, latents).to(inputs.dtype))
     pre = pre * is_dead  # the rest only pad the list to a fixed length
-    if len(latents) > (most := max(sae.width // 2, 1)):
+    most = max(sae.width // 2, 1)
+    if len(latents) > most:
         pre = pre * (pre >= backend_for(pre.device).kth_largest(pre.detach(), most))
     left = (pre.relu() @ ops.take_rows(sae.W_dec, latents)).float() + residual
     return left.square().sum(1)

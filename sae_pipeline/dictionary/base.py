@@ -177,7 +177,10 @@ class Sae(nn.Module):
     def _activated(self, pre: Tensor) -> Tensor:
         codes = self.activate(pre)
         if not isinstance(codes, Tensor) or codes.shape != pre.shape or not codes.is_floating_point():
-            found = f"{codes.dtype} {list(codes.shape)}" if isinstance(codes, Tensor) else type(codes).__name__
+            if isinstance(codes, Tensor):
+                found = f"{codes.dtype} {list(codes.shape)}"
+            else:
+                found = type(codes).__name__
             raise ConfigError(
                 f"{type(self).__name__}.activate returned {found} for {list(pre.shape)}. "
                 "Return floats of that shape, with zeros for the latents that do not fire."
@@ -250,7 +253,9 @@ class Sae(nn.Module):
     def loss(self, batch: Batch) -> Loss:
         codes = self.sparse_codes(batch)
         loss = self.reconstruction_loss(codes, batch)
-        return loss if self.penalty_start is None else self.penalized(loss, self.penalty(codes, batch), batch)
+        if self.penalty_start is None:
+            return loss
+        return self.penalized(loss, self.penalty(codes, batch), batch)
 
     def reconstruction_loss(self, codes: Codes, batch: Batch) -> Loss:
         kept = codes = codes.with_values(self.capped(codes.values))

@@ -12,8 +12,10 @@ from sae_pipeline.errors import DeviceMemoryError
 _LIBRARIES = 850_000_000
 """torch and the compiled kernels on a CPU; the context and workspaces on a GPU."""
 _LEAST_MODEL_WORKSPACE = 250_000_000
-_GPU_BATCH_POSITIONS, _WIDTHS_IN_A_BLOCK = 16384, 20
-"""A batch on a GPU has about so many positions. A block holds about so many times its width for each of them."""
+_GPU_BATCH_POSITIONS = 16384
+"""A model's batch on a GPU has about this many positions."""
+_WIDTHS_IN_A_BLOCK = 20
+"""For each position, a transformer block holds about this many times its width."""
 _SHARE_TO_FILL = 0.85
 """Of a device's memory, when SAEs are packed into a pass. The rest is for fragmentation and a low estimate."""
 _DOUBT = 1.2
@@ -48,7 +50,8 @@ class Footprint(NamedTuple):
     def of(cls, config: SaeConfig, sources: Mapping[str, SiteSize], on_gpu: bool) -> "Footprint":
         widths = paired_widths(config, sources)
         width = max(widths) if config.target else sum(widths)
-        rows, weights = config.stated_batch_size or 1024, weight_bytes(config, widths)
+        rows = config.stated_batch_size or 1024
+        weights = weight_bytes(config, widths)
         latents = config.latents or 8 * widths[0]
         rows //= 1 if any(size.round_bytes for size in sources.values()) else config.devices * config.cluster.nodes
         kept = 3 * weights + 4 * width * (8192 + width)  # with Adam's moments, the calibration rows and the whitening
@@ -98,14 +101,17 @@ def passes(footprints: Mapping[str, Footprint], devices: int, room: int) -> list
     usable = _SHARE_TO_FILL * room
     for key in sorted(footprints, key=lambda key: (-footprints[key].kept, sorted(footprints[key].sources))):
         with_room = (keys for keys in found if together({at: footprints[at] for at in (*keys, key)}, devices) <= usable)
-        if (keys := next(with_room, None)) is None:
-            found.append(keys := [])
+        keys = next(with_room, None)
+        if keys is None:
+            keys = []
+            found.append(keys)
         keys.append(key)
     return found
 
 
 def check_fit(where: str, footprint: Footprint, device: str, room: int) -> None:
-    if (needed := together({where: footprint})) <= _DOUBT * room:
+    needed = together({where: footprint})
+    if needed <= _DOUBT * room:
         return
     sizes = footprint.sources.values()
     fixes = {

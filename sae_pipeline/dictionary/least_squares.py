@@ -20,14 +20,16 @@ class LeastSquares:
 
     def add(self, inputs: Tensor, targets: Tensor, weight: float = 1.0) -> None:
         self._centres = self._centres or (inputs.mean(0), targets.mean(0))
-        x, y = pad(inputs - self._centres[0], (0, 1), value=1), targets - self._centres[1]
+        x = pad(inputs - self._centres[0], (0, 1), value=1)
+        y = targets - self._centres[1]
         self._gram += weight * (x.T @ x).cpu().double()
         self._cross += weight * (x.T @ y).cpu().double()
 
     def solve(self) -> tuple[Tensor, Tensor]:
         """The weight [target width, width] and the bias."""
         assert self._centres is not None
-        gram, (x, y) = self._gram.clone(), self._centres
+        gram = self._gram.clone()
+        x, y = self._centres
         gram.diagonal()[:-1] += _RIDGE * gram.diagonal()[:-1].mean() + 1e-30
         solution = torch.linalg.solve(gram, self._cross).to(x)
         return solution[:-1].T, y + solution[-1] - x @ solution[:-1]

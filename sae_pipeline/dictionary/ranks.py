@@ -30,7 +30,10 @@ class Ranks:
         return tensor
 
     def gather(self, tensor: Tensor) -> Tensor:
-        parts = [torch.empty_like(tensor) for _ in range(self.count)] if self.count > 1 else [tensor]
+        if self.count > 1:
+            parts = [torch.empty_like(tensor) for _ in range(self.count)]
+        else:
+            parts = [tensor]
         if self.count > 1:
             distributed.all_gather(parts, tensor)
         return torch.stack(parts)

@@ -40,7 +40,9 @@ def to_device(tensor: torch.Tensor, device: str | torch.device) -> torch.Tensor:
 
 def on_device(device: str) -> AbstractContextManager[object]:
     """Each thread has its own current GPU. Triton launches there, and pinning memory would open a context on GPU 0."""
-    return torch.cuda.device(device) if device.startswith("cuda") else nullcontext()
+    if device.startswith("cuda"):
+        return torch.cuda.device(device)
+    return nullcontext()
 
 
 class HostCopy:

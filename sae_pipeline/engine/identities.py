@@ -68,27 +68,35 @@ class Identities:
 
     def _remembered(self, name: str, look: Callable[["Identities"], str]) -> str:
         known = (identity for asked, identity, _ in self._answers if asked == name and not self.read_only)
-        if (identity := next(known, None)) is None:
-            self._answers.append((name, identity := look(self), look))
+        identity = next(known, None)
+        if identity is None:
+            identity = look(self)
+            self._answers.append((name, identity, look))
         return identity
 
     def scan(self, name: str, files: RawFiles) -> str:
         if name not in self.scans:
             scanner = Scanner(self.store, name, files, read_only=self.read_only)
             most = sys.maxsize if self.most_read is None else self.most_read
-            self.scans[name] = scanner.survey(most) if self.read_only else scanner.refresh(self.log, force=self.rehash)
+            if self.read_only:
+                self.scans[name] = scanner.survey(most)
+            else:
+                self.scans[name] = scanner.refresh(self.log, force=self.rehash)
         self.changes_ns.append(self.scans[name].newest_ns)
         return self.scans[name].digest or UNKNOWN
 
     def _scan_all(self, name: str, files: RawFiles) -> str:
         """For a model or a tokenizer, which is another one without any of its files."""
         digest = self.scan(name, files)
-        if fault := self.scans[name].fault:
+        fault = self.scans[name].fault
+        if fault:
             raise DataError(f"{files.where}: cannot read {fault}. Check the disk, and run again.")
         return digest
 
     def tokenizer(self, name: str, revision: str | None, where: str) -> str:
-        return name if id_count(name) else self._pretrained(name, revision, where, "tokenizer", _TOKENIZER_FILE)
+        if id_count(name):
+            return name
+        return self._pretrained(name, revision, where, "tokenizer", _TOKENIZER_FILE)
 
     def chat_template(self, name: str, revision: str | None, where: str) -> str:
         """Apart from the tokenizer's identity, so that an edit rebuilds only what applies the template."""
@@ -106,10 +114,16 @@ class Identities:
 
     def checkpoint(self, location: str, where: str) -> str:
         """Of an SAE in a folder or at an `hf://` URL."""
-        if url := HubUrl.parse(location, where):
+        url = HubUrl.parse(location, where)
+        if url:
             question = ["checkpoint", url.repository, url.revision]
-            commit = self.store.pinned(question) if self.read_only else self.store.pin(question, url.commit)
-            return f"{url.repository}/{url.folder}@{commit}" if commit else UNKNOWN
+            if self.read_only:
+                commit = self.store.pinned(question)
+            else:
+                commit = self.store.pin(question, url.commit)
+            if not commit:
+                return UNKNOWN
+            return f"{url.repository}/{url.folder}@{commit}"
         files = RawFiles(
             where, {"": self.checkpoint_folder(location, where)}, CHECKPOINT_FILES.__contains__, "checkpoint"
         )
@@ -118,7 +132,8 @@ class Identities:
 
     def checkpoint_folder(self, location: str, where: str) -> Path:
         """It is downloaded if need be."""
-        if url := HubUrl.parse(location, where):
+        url = HubUrl.parse(location, where)
+        if url:
             return url.download(self.checkpoint(location, where).rpartition("@")[2])
         return resolve_path(self.root, without_file(location))
 
@@ -133,7 +148,9 @@ class Identities:
                 f"{where}.weights", {"": resolve_path(self.root, config.weights)}, lambda file: True, "weights"
             )
             weights = self._scan_all(f"weights/{fingerprint(config.weights)}", files)
-        return UNKNOWN if weights == UNKNOWN else fingerprint(self._code(config.model), weights)
+        if weights == UNKNOWN:
+            return UNKNOWN
+        return fingerprint(self._code(config.model), weights)
 
     def _code(self, reference: str) -> str:
         files = user_code.source_files(reference, self.root)
@@ -178,4 +195,6 @@ def _resolve_commit(name: str, revision: str | None, folder: Path, where: str) -
 
 def loadable(identity: str, name: str, revision: str | None, folder: Path) -> str:
     """For a look at a hub model that no build has pinned yet."""
-    return f"{name}@{revision or ''}" if identity == UNKNOWN and not folder.is_dir() else identity
+    if identity == UNKNOWN and not folder.is_dir():
+        return f"{name}@{revision or ''}"
+    return identity

@@ -25,4 +25,6 @@ class Runtime:
     """The same by asset key, for a step that trains several."""
 
     def about(self, key: str) -> "Runtime":
-        return replace(self, observe=partial(self.observe_asset, key)) if self.observe_asset else self
+        if not self.observe_asset:
+            return self
+        return replace(self, observe=partial(self.observe_asset, key))

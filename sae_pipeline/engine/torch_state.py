@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 @contextmanager
 def torch_defaults() -> Iterator[None]:
     with ExitStack() as stack:
-        if torch := sys.modules.get("torch"):  # or else nobody has changed them
+        torch = sys.modules.get("torch")
+        if torch:  # or else nobody has changed them
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())

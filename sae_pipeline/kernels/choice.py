@@ -31,7 +31,8 @@ def backend_for(device: torch.device) -> Portable:
 
 def use_fastest_selection(encoder: Tensor) -> Portable:
     """Turns on 8-bit screening for an encoder that trains in float32, where that is faster. Returns what selects."""
-    backend, deferred = backend_for(encoder.device), deferred_of(encoder)
+    backend = backend_for(encoder.device)
+    deferred = deferred_of(encoder)
     if backend.name == "numba" and deferred and deferred.low is None and encoder.numel() >= _SMALLEST_TO_SCREEN:
         backend = deferred.selector = screened() or backend
     return backend
@@ -52,7 +53,8 @@ def screened() -> Portable | None:
     from sae_pipeline.kernels.cpu.blocks import usable_instructions
     from sae_pipeline.kernels.cpu.screening import Screened
 
-    return Screened(usable[0]) if (usable := usable_instructions()) else None
+    usable = usable_instructions()
+    return Screened(usable[0]) if usable else None
 
 
 def checked_triton(device: torch.device) -> Portable:

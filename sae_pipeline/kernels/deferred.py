@@ -31,8 +31,12 @@ class Deferred:
         """Everything since the last call, with whatever plain autograd left in `grad`."""
         weight = self._weight()
         assert weight is not None
-        outers, rows, dense = self.outers, self.rows, weight.grad
-        self.outers, self.rows, weight.grad = [], [], None
+        outers = self.outers
+        rows = self.rows
+        dense = weight.grad
+        self.outers = []
+        self.rows = []
+        weight.grad = None
         outer = reduce(_stack, outers) if outers else None
         if dense is None and rows and all(numbers is rows[0][0] for numbers, _ in rows):
             return Gradient(outer, reduce(torch.add, (values for _, values in rows)), rows[0][0])
@@ -49,9 +53,12 @@ def deferred_of(weight: Tensor) -> Deferred | None:
 def working_copy(weight: Tensor) -> Tensor:
     """The weight in the precision that training computes in."""
     deferred = deferred_of(weight)
-    return weight.detach() if deferred is None or deferred.low is None else deferred.low
+    if deferred is None or deferred.low is None:
+        return weight.detach()
+    return deferred.low
 
 
 def _stack(top: Outer, bottom: Outer) -> Outer:
-    values, matrix = torch.cat([top.values, bottom.values]), torch.cat([top.matrix, bottom.matrix])
+    values = torch.cat([top.values, bottom.values])
+    matrix = torch.cat([top.matrix, bottom.matrix])
     return Outer(top.pattern.stacked(bottom.pattern), values, matrix)

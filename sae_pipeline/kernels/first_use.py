@@ -28,7 +28,8 @@ def _are_lacking(device: str) -> bool:
         return False
     from sae_pipeline.kernels.cpu import sums
 
-    cached = Path(folder).glob("sums.adam-*.nbi") if (folder := _cache_folder()) else ()
+    folder = _cache_folder()
+    cached = Path(folder).glob("sums.adam-*.nbi") if folder else ()
     return not any(each.stat().st_mtime >= Path(sums.__file__).stat().st_mtime for each in cached)
 
 
@@ -44,7 +45,8 @@ def compiling_meanwhile(device: str) -> Iterator[None]:
         yield
         return
     quiet = subprocess.DEVNULL
-    command, environment = [sys.executable, "-P", "-m", __name__], os.environ | {"OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-P", "-m", __name__]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=environment, stdin=quiet, stdout=quiet, stderr=quiet) as process:
         try:
             yield
@@ -53,7 +55,9 @@ def compiling_meanwhile(device: str) -> Iterator[None]:
 
 
 def _use_each() -> None:
-    backend, weight, bias = backend_for(torch.device("cpu")), torch.ones(64, 8), torch.zeros(64)
+    backend = backend_for(torch.device("cpu"))
+    weight = torch.ones(64, 8)
+    bias = torch.zeros(64)
     pattern, values = backend.top_k(weight, weight, bias, 1)
     backend.decode(pattern, values, weight)
     low = weight.bfloat16() if has_native_bfloat16("cpu") else None

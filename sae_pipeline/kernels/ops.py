@@ -80,7 +80,9 @@ def subtract_skip(target: Tensor, x: Tensor, weight: Tensor, rows: slice = slice
 
 def take_rows(weight: Tensor, numbers: Tensor) -> Tensor:
     """weight[numbers] for distinct numbers, in the working precision, without a gradient of the weight's size."""
-    return _apply(_TakeRows, weight, numbers) if deferred_of(weight) else weight[numbers]
+    if deferred_of(weight):
+        return _apply(_TakeRows, weight, numbers)
+    return weight[numbers]
 
 
 def _apply(function: type[Function], *arguments: Any) -> Tensor:
@@ -95,7 +97,8 @@ def _select(rule: str, x: Tensor, encoder: Tensor, bias: Tensor, amount: int | N
 
 
 def _weight_gradient(weight: Tensor, outer: Outer) -> Tensor | None:
-    if deferred := deferred_of(weight):
+    deferred = deferred_of(weight)
+    if deferred:
         deferred.outers.append(outer)
         return None
     return backend_for(weight.device).weight_gradients(outer)

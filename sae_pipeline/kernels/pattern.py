@@ -45,7 +45,8 @@ class Pattern:
 
     def stacked(self, below: "Pattern") -> "Pattern":
         offsets = torch.cat([self.offsets[:-1], below.offsets + len(self.rows)])
-        rows, latents = torch.cat([self.rows, below.rows + self.height]), torch.cat([self.latents, below.latents])
+        rows = torch.cat([self.rows, below.rows + self.height])
+        latents = torch.cat([self.latents, below.latents])
         return Pattern(offsets, rows, latents, self.size)
 
 

@@ -96,13 +96,19 @@ class Portable:
         outer, dense, rows = gradient
         if outer is None and dense is not None and rows is None:
             return dense
-        total = torch.zeros_like(like) if outer is None else self.weight_gradients(outer)
+        if outer is None:
+            total = torch.zeros_like(like)
+        else:
+            total = self.weight_gradients(outer)
         if dense is None:
             return total
-        return total.add_(dense) if rows is None else total.index_add_(0, rows, dense)
+        if rows is None:
+            return total.add_(dense)
+        return total.index_add_(0, rows, dense)
 
     def adam(self, state: AdamState, gradient: Gradient, step: Tensor) -> None:
-        weight, grad = state.weight, self.formed(gradient, state.weight)
+        weight = state.weight
+        grad = self.formed(gradient, state.weight)
         if state.unit_rows:
             grad = grad - (grad * weight).sum(1, keepdim=True) * weight
         rate, beta1, beta2, epsilon = step

@@ -51,7 +51,8 @@ class ModelSpec:
 
     def placement(self) -> dict[str, Any]:
         """`device_map` and `max_memory`, with the leased GPUs, in order, in place of those that they name."""
-        device_map, limits = self.config.device_map, self.config.memory_limits
+        device_map = self.config.device_map
+        limits = self.config.memory_limits
         if not self.leased:
             return {"device_map": device_map, "max_memory": limits}
         gpus = [int(name.removeprefix("cuda:")) for name in self.leased if name.startswith("cuda:")]
@@ -124,7 +125,9 @@ class ModelAdapter(ABC):
         self, spec: ModelSpec, device: str, dtype: torch.dtype | None, module: nn.Module | None = None
     ) -> None:
         """`module` is the caller's own copy of the model, to be run as it is in place of loading one."""
-        self.spec, self.device, self.dtype = spec, device, dtype or torch.float32
+        self.spec = spec
+        self.device = device
+        self.dtype = dtype or torch.float32
         self.keeps_own_dtype = dtype is None
 
     @abstractmethod

@@ -19,7 +19,8 @@ from sae_pipeline.models.hooks import capture
 
 class InputBatcher:
     def __init__(self, spec: ModelSpec, dataset: DatasetUnits) -> None:
-        self.spec, self.dataset = spec, dataset
+        self.spec = spec
+        self.dataset = dataset
         self._largest_batch = sys.maxsize
         """That has not run out of memory."""
 
@@ -51,7 +52,10 @@ class InputBatcher:
         size = size or self.batch_size(adapter.device)
         lengths = np.array([self.spec.modality.length(item) for item in items])
         order = np.argsort(-lengths, kind="stable")
-        groups = [order] if adapter.accepts_padding else np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1)
+        if adapter.accepts_padding:
+            groups = [order]
+        else:
+            groups = np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1)
         for group in groups:
             for start in range(0, len(group), size):
                 places = group[start : start + size].tolist()

@@ -29,7 +29,8 @@ class UserModel(ModelAdapter):
         self.accepts_padding = "attention_mask" in inspect.signature(self.module.forward).parameters
 
     def _build(self) -> None:
-        spec, config = self.spec, self.spec.config
+        spec = self.spec
+        config = self.spec.config
         factory = user_code.import_object(config.model, spec.root)
         with torch.random.fork_rng(devices=[]), user_code.importable(spec.root):
             torch.manual_seed(config.seed)  # for weights that no file sets

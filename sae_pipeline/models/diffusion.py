@@ -41,11 +41,15 @@ class _Diffusion(ModelAdapter):
         self.module = nn.ModuleDict({self.name_prefix: self._denoiser}).eval()
 
     def _load(self, diffusers: Any) -> Any:
-        pretrained, config = self.spec.pretrained, self.spec.config
+        pretrained = self.spec.pretrained
+        config = self.spec.config
         bare = pretrained.cached_json("config.json") or {}
         if "_class_name" in bare:  # a U-Net, perhaps with its scheduler
             has_schedule = pretrained.read_json("scheduler_config.json")
-            scheduler = pretrained.load(diffusers.DDPMScheduler) if has_schedule else diffusers.DDPMScheduler()
+            if has_schedule:
+                scheduler = pretrained.load(diffusers.DDPMScheduler)
+            else:
+                scheduler = diffusers.DDPMScheduler()
             if self.spec.weightless:
                 empty = skeleton(lambda: getattr(diffusers, bare["_class_name"]).from_config(bare))
                 return diffusers.DDPMPipeline(with_zeros(empty), scheduler)
@@ -67,7 +71,8 @@ class _Diffusion(ModelAdapter):
         """A pipeline downloads nothing for the parts that it is given."""
         import transformers
 
-        pretrained, parts = self.spec.pretrained, dict[str, Any]()
+        pretrained = self.spec.pretrained
+        parts = dict[str, Any]()
         for name, entry in (pretrained.read_json("model_index.json") or {}).items():
             if not isinstance(entry, list) or not entry[0]:
                 continue
@@ -107,7 +112,8 @@ class NoisedImages(_Diffusion):
 
     def run(self, items: Items) -> Tensor:
         clean = self.pixels(items, [0.5] * 3, [0.5] * 3)
-        if (vae := getattr(self._pipeline, "vae", None)) is not None:
+        vae = getattr(self._pipeline, "vae", None)
+        if vae is not None:
             shift = vae.config.get("shift_factor") or 0
             clean = (vae.encode(clean).latent_dist.mode() - shift) * vae.config.scaling_factor
         pairs = [(seed, timestep) for seed in items.seeds for timestep in self.timesteps]
@@ -147,7 +153,8 @@ class PromptedPipeline(_Diffusion):
 
     def _note_timestep(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         timestep = kwargs["timestep"] if "timestep" in kwargs else args[1]
-        given, schedule = float(torch.as_tensor(timestep).flatten()[0]), self._pipeline.scheduler.timesteps
+        given = float(torch.as_tensor(timestep).flatten()[0])
+        schedule = self._pipeline.scheduler.timesteps
         if "joint_attention_dim" in self._denoiser.config and len(self._seen) < len(schedule):
             given = float(schedule[len(self._seen)])  # Flux is given a thousandth of it, in the model's own type
         self._seen.append(round(given))

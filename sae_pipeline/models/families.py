@@ -11,7 +11,8 @@ from sae_pipeline.errors import ConfigError
 def image_settings(pretrained: Pretrained, read: Callable[..., dict[str, Any] | None] | None = None) -> dict[str, Any]:
     """With the keys of a `preprocessor_config.json`. `read` gives the first of some files that the model has."""
     read = read or pretrained.read_json
-    if timm := (read("config.json") or {}).get("pretrained_cfg"):
+    timm = (read("config.json") or {}).get("pretrained_cfg")
+    if timm:
         return {"image_mean": timm.get("mean"), "image_std": timm.get("std"), "size": timm.get("input_size", [0])[-1]}
     stated = read("preprocessor_config.json", "processor_config.json") or {}
     return dict(stated.get("image_processor", stated))
@@ -50,7 +51,8 @@ def language_model_class(config: Any) -> Any:
     import transformers
     from transformers.models.auto import modeling_auto
 
-    names, family = config.architectures or (), config.model_type
+    names = config.architectures or ()
+    family = config.model_type
     if any(name.endswith(("CausalLM", "LMHeadModel")) for name in names):
         return transformers.AutoModelForCausalLM
     if getattr(config, "is_encoder_decoder", False):

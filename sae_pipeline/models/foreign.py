@@ -27,7 +27,9 @@ class Foreign:
 
     @classmethod
     def of(cls, metadata: dict[str, Any]) -> Self | None:
-        return cls(**metadata["foreign"]) if "foreign" in metadata else None
+        if "foreign" not in metadata:
+            return None
+        return cls(**metadata["foreign"])
 
     def record(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -35,7 +37,9 @@ class Foreign:
     def site(self, model_type: str) -> Site | None:
         if self.hook and (found := hook_names.site_of(self.hook, model_type)):
             return found
-        return Site(module=self.module, signal=self.signal) if self.module else None
+        if not self.module:
+            return None
+        return Site(module=self.module, signal=self.signal)
 
     def target(self, model_type: str) -> Site | None:
         return Foreign(self.library, hook=self.target_hook, module=self.target_module).site(model_type)

@@ -12,7 +12,9 @@ _FEWEST_TO_LOOK_UP = 1 << 20
 class _Gelu(nn.GELU):
     def forward(self, x: Tensor) -> Tensor:
         is_slow = x.is_cpu and x.dtype == torch.bfloat16 and x.numel() >= _FEWEST_TO_LOOK_UP
-        return backend_for(x.device).gelu(x) if is_slow and not x.requires_grad else super().forward(x)
+        if is_slow and not x.requires_grad:
+            return backend_for(x.device).gelu(x)
+        return super().forward(x)
 
 
 def use_quick_gelu(model: nn.Module) -> None:

@@ -70,7 +70,9 @@ def lens_name(name: str) -> str:
 
 def _sites_near(name: str, model_type: str) -> dict[str, Site]:
     layer = re.search(r"\.(\d+)(?:\.|$)", name)
-    return FAMILIES[model_type].sites(int(layer[1])) if layer and model_type in FAMILIES else {}
+    if layer and model_type in FAMILIES:
+        return FAMILIES[model_type].sites(int(layer[1]))
+    return {}
 
 
 def site_of(hook: str, model_type: str) -> Site | None:

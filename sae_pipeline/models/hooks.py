@@ -30,8 +30,14 @@ def first_tensor(value: Any) -> Tensor | None:
     """Blocks return a tensor, attention a tuple, and whole models a mapping."""
     if isinstance(value, Tensor):
         return value
-    children = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
-    return next((found for child in children if (found := first_tensor(child)) is not None), None)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        for child in value:
+            found = first_tensor(child)
+            if found is not None:
+                return found
+    return None
 
 
 def output_tensor(module: nn.Module, site: Site, kwargs: dict[str, Any], output: Any) -> Tensor | None:
@@ -40,7 +46,10 @@ def output_tensor(module: nn.Module, site: Site, kwargs: dict[str, Any], output:
         return first_tensor(output)
     shape = getattr(kwargs.get("hidden_states"), "shape", None)
     fits = [isinstance(each, Tensor) and each.shape == shape for each in output]
-    image = fits.index(True) if sum(fits) == 1 else int("Block" in type(module).__name__)
+    if sum(fits) == 1:
+        image = fits.index(True)
+    else:
+        image = int("Block" in type(module).__name__)
     return first_tensor(output[image if site.stream == "image" else 1 - image])
 
 
@@ -52,7 +61,9 @@ def _replace(value: Any, old: Tensor, new: Tensor) -> Any:
             value[key] = _replace(value[key], old, new)
     elif isinstance(value, tuple | list):
         children = [_replace(child, old, new) for child in value]
-        return type(value)(*children) if hasattr(value, "_fields") else type(value)(children)
+        if hasattr(value, "_fields"):
+            return type(value)(*children)
+        return type(value)(children)
     return value
 
 
@@ -61,7 +72,8 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
     inputs: list[Tensor] = []
 
     def tensor_in(value: Any, what: str) -> Tensor:
-        if (tensor := first_tensor(value)) is None:
+        tensor = first_tensor(value)
+        if tensor is None:
             raise ConfigError(f"The {what} of {site.module} holds no tensor. Choose another module or signal.")
         return tensor
 
@@ -85,7 +97,8 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
                     f"{site.module} takes {list(start.shape[1:])} and gives {list(tensor.shape[1:])}, so it has no "
                     "`diff`. Use `signal: output`, or a module that keeps its shape."
                 )
-            new = None if (update := handler(tensor.float() - start)) is None else start + update
+            update = handler(tensor.float() - start)
+            new = None if update is None else start + update
         return None if new is None else _replace(output, tensor, new)
 
     with ExitStack() as hooks:
@@ -105,14 +118,17 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
 def channel_axis(shape: torch.Size, site: Site) -> int:
     """Images are square, so in four dimensions the two equal sides tell NCHW from NHWC."""
     if site.channel_axis is None:
-        return 1 if len(shape) == 4 and not shape[1] == shape[2] != shape[3] else len(shape) - 1
+        if len(shape) == 4 and not shape[1] == shape[2] != shape[3]:
+            return 1
+        return len(shape) - 1
     if not 0 < abs(site.channel_axis) < len(shape):
         raise ConfigError(f"{site.module} gives the shape {list(shape)}. Correct its `channel_axis`.")
     return site.channel_axis % len(shape)
 
 
 def _outer_axes(shape: torch.Size, site: Site) -> tuple[int, int]:
-    batch, channel = site.batch_axis or 0, channel_axis(shape, site)
+    batch = site.batch_axis or 0
+    channel = channel_axis(shape, site)
     if batch == channel or batch >= len(shape):
         raise ConfigError(f"{site.module} gives the shape {list(shape)}. Correct its `batch_axis`.")
     return batch, channel
@@ -131,13 +147,15 @@ def from_rows(rows: Tensor, like: Tensor, site: Site) -> Tensor:
 
 def masked_rows(signal: Tensor, site: Site, mask: Tensor, pooled: bool) -> Tensor:
     """Those that `edit_signal` gives to its edit."""
-    rows, mask = to_rows(signal, site).float().reshape(*mask.shape, -1), mask.to(signal.device)
+    rows = to_rows(signal, site).float().reshape(*mask.shape, -1)
+    mask = mask.to(signal.device)
     return pool(rows, mask)[:, 0] if pooled else rows[mask]
 
 
 def edit_signal(signal: Tensor, site: Site, mask: Tensor, pooled: bool, edit: Edit) -> Tensor:
     """Edits the positions in `mask` [n, positions]. For a pooled vector, they all move by as much as it does."""
-    rows, mask = to_rows(signal, site).float(), mask.to(signal.device)
+    rows = to_rows(signal, site).float()
+    mask = mask.to(signal.device)
     rows = rows.reshape(*mask.shape, -1)
     if pooled:
         mean = pool(rows, mask)[:, 0]
@@ -199,7 +217,12 @@ def run_checked(adapter: ModelAdapter, items: Items) -> Tensor:
             raise DeviceMemoryError(
                 f"{spec.where}: out of device memory. {fix}, or set `precision: bfloat16` or `device_map: auto`."
             ) from error
-        size, key = (f" at resolution {spec.resolution}", "resolution") if spec.resolution else ("", "dataset")
+        if spec.resolution:
+            size = f" at resolution {spec.resolution}"
+            key = "resolution"
+        else:
+            size = ""
+            key = "dataset"
         raise ConfigError(
             f"{spec.where}: {spec.config.model} cannot run on {spec.kind}{size}: {first_line(error)}. "
             f"Check that `{key}` fits the model."

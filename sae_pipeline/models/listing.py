@@ -71,16 +71,21 @@ def _patterns(module: str) -> list[tuple[str, int]]:
 
 def _likely_kinds(spec: ModelSpec) -> list[str]:
     if not spec.config.is_pretrained:
-        return ["images"] if spec.config.model == PIXELS else ["images", "text"]
+        if spec.config.model == PIXELS:
+            return ["images"]
+        return ["images", "text"]
     if is_diffusion(spec):
         return ["images", "prompts"]  # some schedulers cannot noise an image
     config = spec.pretrained.read_json("config.json") or {}
-    return ["text", "images"] if config.get("vision_config") else ["text" if _TEXT_KEYS & set(config) else "images"]
+    if config.get("vision_config"):
+        return ["text", "images"]
+    return ["text" if _TEXT_KEYS & set(config) else "images"]
 
 
 @torch.no_grad()
 def _trace(spec: ModelSpec) -> dict[str, Hookable]:
-    adapter, found = load_adapter(spec, "cpu"), {}
+    adapter = load_adapter(spec, "cpu")
+    found = {}
 
     def note(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         tensor = output_tensor(module, next(iter(spec.config.sites.values())), kwargs, output)
@@ -104,7 +109,8 @@ def site_layouts(spec: ModelSpec) -> tuple[dict[str, Layout], int]:
     short = config.model_copy(update={"inference_steps": 1, "steps": None})
     text = spec.modality.made_up_text_facts(context=8)
     spec = with_model_needs(dataclasses.replace(spec, config=short, text=text, weightless=True))
-    adapter, count = load_adapter(spec, "cpu"), 1 if spec.config.is_pretrained else spec.modality.probe_items
+    adapter = load_adapter(spec, "cpu")
+    count = 1 if spec.config.is_pretrained else spec.modality.probe_items
     items = Items.of(spec, [spec.modality.made_up_item(spec)] * count, list(range(count)))
     found = {
         name: Layout.of(adapter, name, each, items) for name, each in capture(adapter, spec.config.sites, items).items()

@@ -102,7 +102,9 @@ def _adapter_class(spec: ModelSpec) -> type[ModelAdapter]:
 
         if spec.modality.has_tokens:
             raise ConfigError(f"{spec.where}: a diffusion model needs a dataset of `kind: prompts` or `kind: images`.")
-        return PromptedPipeline if spec.kind == "prompts" else NoisedImages
+        if spec.kind == "prompts":
+            return PromptedPipeline
+        return NoisedImages
     if spec.kind == "prompts" or spec.config.timesteps:
         raise ConfigError(f"{spec.where}: prompts and `timesteps` need a diffusers model, not {spec.config.model}.")
     if not spec.config.is_pretrained:
@@ -118,11 +120,13 @@ def native_resolution(spec: ModelSpec) -> int:
     if not spec.config.is_pretrained:
         return 0
     read = spec.pretrained.cached_json
-    processor, config = image_settings(spec.pretrained, read), read("config.json") or {}
+    processor = image_settings(spec.pretrained, read)
+    config = read("config.json") or {}
     crop = None if processor.get("do_center_crop") is False else processor.get("crop_size")
     sizes = [crop, processor.get("size"), (config.get("vision_config") or config).get("image_size")]
     if is_diffusion(spec):
-        denoiser, vae = read("unet/config.json") or config, read("vae/config.json") or {"block_out_channels": [0]}
+        denoiser = read("unet/config.json") or config
+        vae = read("vae/config.json") or {"block_out_channels": [0]}
         side = denoiser.get("sample_size")
         sizes = [side * 2 ** (len(vae["block_out_channels"]) - 1) if isinstance(side, int) else None]
     sides = (size.get("height", size.get("shortest_edge")) if isinstance(size, dict) else size for size in sizes)

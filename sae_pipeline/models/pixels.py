@@ -12,7 +12,8 @@ from sae_pipeline.models.families import image_settings
 
 _COLOURS = np.array([[0, 0, 0], [255, 0, 0], [0, 255, 0], [0, 0, 255], [40, 120, 200]], np.uint8)
 """Black and the primaries give the map, and the last colour tests it."""
-_SIDE, _TOLERANCE = 32, 1e-4
+_SIDE = 32
+_TOLERANCE = 1e-4
 
 
 def pixel_map(pretrained: Pretrained) -> list[list[float]] | None:

@@ -43,7 +43,10 @@ class Layout:
                 f"{spec.where}.sites.{name} gives no row per token. Set its `channel_axis`, or choose another module."
             )
         side = (spec.resolution or 0) // (adapter.patch_size() or math.inf)
-        grid = int(side) if side and 0 <= positions - side**2 <= 16 else math.isqrt(positions)
+        if side and 0 <= positions - side**2 <= 16:
+            grid = int(side)
+        else:
+            grid = math.isqrt(positions)
         leading = positions - grid**2
         if leading > 16 or (leading > 1 and not side):
             grid = leading = 0
@@ -70,7 +73,9 @@ def eligible(
         return position == (items.lengths[:, None] - 1 if layout.class_is_last and items.lengths is not None else 0)
     if layout.positions:
         allowed = (position >= layout.leading) | ("special" in keep)
-        return torch.where(position == 0, "first" in keep, allowed) if layout.leading else allowed
+        if not layout.leading:
+            return allowed
+        return torch.where(position == 0, "first" in keep, allowed)
     # In NumPy, which is several times quicker than torch at this.
     mask = np.isin(items.inputs.numpy(), [] if "special" in keep else spec.text["special_ids"], invert=True)
     np.copyto(mask, "first" in keep, where=position.numpy() == 0)
@@ -83,7 +88,8 @@ def eligible(
 def chosen(spec: ModelSpec, layout: Layout, items: Items) -> Tensor:
     """[items, positions]: the eligible positions, or a seeded sample of them."""
     allowed = eligible(spec, layout, items)
-    if (count := spec.config.sample_positions) is None or count >= allowed.shape[1]:
+    count = spec.config.sample_positions
+    if count is None or count >= allowed.shape[1]:
         return allowed
     draws = np.stack([np.random.default_rng([spec.config.seed, seed]).random(allowed.shape[1]) for seed in items.seeds])
     sample = torch.from_numpy(draws).masked_fill(~allowed, 2).topk(count, largest=False).indices
@@ -105,15 +111,18 @@ class KeptRows:
     """The rows that a batch gives at any site of one layout."""
 
     def __init__(self, adapter: ModelAdapter, layout: Layout, items: Items) -> None:
-        spec, self._timesteps = adapter.spec, np.array(adapter.timesteps)
-        self._mask, self._pools = chosen(spec, layout, items)[:, None], spec.config.positions == "pooled"
+        spec = adapter.spec
+        self._timesteps = np.array(adapter.timesteps)
+        self._mask = chosen(spec, layout, items)[:, None]
+        self._pools = spec.config.positions == "pooled"
         self._has_no_position = self._pools or (spec.modality.has_tokens and layout.positions == 1)
         kept = (self._mask.any(-1, keepdim=True) if self._pools else self._mask).numpy()
         self._kept = np.repeat(kept, layout.timesteps, 1)
-        self.candidate_count, self.numbers = self._kept.size, np.flatnonzero(self._kept)
-        """Of the kept rows, among the `candidates`."""
+        self.candidate_count = self._kept.size
+        self.numbers = np.flatnonzero(self._kept)
+        """The numbers of the kept rows, among the `candidates`."""
         self.counts: NDArray[np.int64] = self._kept.sum((1, 2))
-        """By item."""
+        """How many rows each item keeps."""
         self.are_most = 2 * len(self.numbers) >= self.candidate_count
 
     def candidates(self, signal: Tensor) -> Tensor:

@@ -75,6 +75,9 @@ def inputs_of(metadata: dict[str, Any]) -> dict[str, Provenance]:
 
 def target_of(metadata: dict[str, Any], source: str) -> Provenance | None:
     """A transcoder's, if it is a site of the model that its input is from."""
-    known, paired = provenances(metadata), metadata.get("paired", {}).get(source)
+    known = provenances(metadata)
+    paired = metadata.get("paired", {}).get(source)
     target = known.get(paired[-1]) if paired else None
-    return target if target and target.identity == known[source].identity else None
+    if target and target.identity == known[source].identity:
+        return target
+    return None

@@ -31,7 +31,8 @@ def seconds_each(work: Callable[[], object], device: str, most_seconds: float = 
 @torch.no_grad()
 def time_model(spec: ModelSpec, device: str, length: int, log: Logger) -> dict[str, Any]:
     """On made-up items, of that many tokens where they have any."""
-    modality, config = spec.modality, spec.config
+    modality = spec.modality
+    config = spec.config
     text = modality.made_up_text_facts(length)
     spec = with_model_needs(dataclasses.replace(spec, text=text, leased=(device,)))
 
@@ -45,7 +46,8 @@ def time_model(spec: ModelSpec, device: str, length: int, log: Logger) -> dict[s
     start = time.perf_counter()
     adapter = load_adapter(spec, device, precision)
     load = time.perf_counter() - start
-    many, one = batch(config.batch_size or modality.batch_size(spec, device.startswith("cuda"))), batch(2)
+    many = batch(config.batch_size or modality.batch_size(spec, device.startswith("cuda")))
+    one = batch(2)
     item = seconds_each(lambda: capture(adapter, spec.config.sites, many), device) / len(many)
     whole = seconds_each(lambda: run_checked(adapter, one), device, 1) / len(one)
     return {"precision": precision, "load": load, "item": item, "whole": whole}

@@ -20,7 +20,9 @@ def read_passage(tokenizer: Any, ids: list[int]) -> list[str]:
             return [stream.step(backend, token) or "" for token in ids]
         except Exception:  # it refuses decoders that rewrite earlier text
             pass
-    pieces, start, done = [], 0, 0
+    pieces = []
+    start = 0
+    done = 0
     for end in range(1, len(ids) + 1):
         text = tokenizer.decode(ids[start:end])
         whole = not text.endswith("\ufffd") or end - done > 8
@@ -34,7 +36,9 @@ def read_token(tokenizer: Any, token: int) -> str:
     text: str = tokenizer.decode([token])
     name = tokenizer.convert_ids_to_tokens(token) or f"<{token}>"
     if "\ufffd" not in text:
-        return f" {text}" if name.startswith("\u2581") and not text.startswith(" ") else text
+        if name.startswith("\u2581") and not text.startswith(" "):
+            return f" {text}"
+        return text
     if all(character in _BYTE_OF for character in name) and not name.startswith("<0x"):
         return bytes(_BYTE_OF[character] for character in name).decode("utf-8", "backslashreplace")
     return str(name)

@@ -55,7 +55,8 @@ class _Transformer(ModelAdapter):
         self.module, report = spec.pretrained.load(loader, **options)
         self.dtype = self.module.dtype if self.keeps_own_dtype else self.dtype
         missing = sorted(report["missing_keys"])
-        if untrained := [key for key in missing if "pooler." not in key and "mask_token" not in key]:
+        untrained = [key for key in missing if "pooler." not in key and "mask_token" not in key]
+        if untrained:
             raise ConfigError(
                 f"{spec.where}.model: {spec.config.model} lacks the weights {untrained[0]}. Restore them."
             )
@@ -79,7 +80,8 @@ class TextModel(_Transformer):
         self, spec: ModelSpec, device: str, dtype: torch.dtype | None, module: nn.Module | None = None
     ) -> None:
         super().__init__(spec, device, dtype, module)
-        config, family = self._config, self._config.model_type
+        config = self._config
+        family = self._config.model_type
         with_head = language_model_class(config)
         self.predicts_tokens = with_head is not None
         self.class_is_last = self.predicts_tokens or family.startswith("clip")
@@ -89,11 +91,14 @@ class TextModel(_Transformer):
         self._use(module, with_head or self._encoder_class())
 
     def _check_fit(self, config: Any) -> None:
-        spec, text = self.spec, self.spec.text
-        model, dataset = spec.config.model, f"datasets.{spec.config.dataset}"
+        spec = self.spec
+        text = self.spec.text
+        model = spec.config.model
+        dataset = f"datasets.{spec.config.dataset}"
         if not getattr(config, "vocab_size", None):
             raise ConfigError(f"{spec.where}: {model} is not a text model, and {dataset} is text. Change one of them.")
-        if text["context"] > (limit := self._longest or text["context"]):
+        limit = self._longest or text["context"]
+        if text["context"] > limit:
             raise ConfigError(f"{dataset}.context is {text['context']}, and {model} takes {limit} tokens. Lower it.")
         if "vocabulary" not in text:
             return
@@ -145,7 +150,8 @@ class VisionModel(_Transformer):
             )
         self._mean, self._std = self._normalization()
         self._use(module, self._encoder_class())
-        if patches := getattr(getattr(self.module, "timm_model", None), "patch_embed", None):
+        patches = getattr(getattr(self.module, "timm_model", None), "patch_embed", None)
+        if patches:
             self._patch_size = getattr(patches, "patch_size", [None])[0]
         if module is None and self._config.model_type == "vit_mae":
             self.module.config.mask_ratio = 0.0
@@ -157,7 +163,8 @@ class VisionModel(_Transformer):
         stated = image_settings(self.spec.pretrained)
         if stated.get("do_normalize") is False:
             return [0.0] * 3, [1.0] * 3
-        mean, std = config.image_mean or stated.get("image_mean"), config.image_std or stated.get("image_std")
+        mean = config.image_mean or stated.get("image_mean")
+        std = config.image_std or stated.get("image_std")
         if mean is None or std is None:
             raise ConfigError(
                 f"{self.spec.where}: {config.model} has no preprocessor_config.json that gives its pixel mean and "

@@ -25,14 +25,17 @@ _FINAL_NORMS = (
 def unembedding(pretrained: Pretrained, width: int, vocabulary: int) -> Tensor | None:
     """[vocabulary, width] with the final norm's gain and centring folded in. None for another width, or no head."""
     config = transformers_config(pretrained)
-    if (loader := language_model_class(config)) is None:
+    loader = language_model_class(config)
+    if loader is None:
         return None
     empty = from_config(loader, config)
-    if (head := empty.get_output_embeddings()) is None or head.weight.shape[1] != width:
+    head = empty.get_output_embeddings()
+    if head is None or head.weight.shape[1] != width:
         return None
     model = pretrained.load(_only_its_ends(type(empty)), config=empty.config, dtype="auto", use_kernels=False)
     matrix: Tensor = model.get_output_embeddings().weight[:vocabulary].to(torch.float32, copy=True)
-    if (norm := _final_norm(model)) is not None:
+    norm = _final_norm(model)
+    if norm is not None:
         gain, centres = _probe(norm.float(), width)
         matrix *= gain
         if centres:

@@ -19,14 +19,17 @@ _ONLY_LOOK = {"size", "dim", "numel", "is_floating_point", "__len__", "__hash__"
 def _widened(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.float() if value.dtype in HALF_TYPES else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in HALF_TYPES else value
+    if isinstance(value, torch.dtype) and value in HALF_TYPES:
+        return torch.float32
+    return value
 
 
 class InFloat32(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         writes = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
         if name in _ONLY_LOOK or writes:  # a write to a widened copy would be lost
             return func(*args, **kwargs)

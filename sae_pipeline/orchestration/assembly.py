@@ -48,7 +48,8 @@ def project_definitions(
     hide_beta_notices()
     if not all(re.fullmatch(r"[A-Za-z0-9_]+", part) for part in prefix):
         raise ConfigError(f"key_prefix: {list(prefix)} may hold only letters, digits and underscores. Rename it.")
-    project, assets = pipeline.project, Assets(pipeline, tuple(prefix), follows_file=True)
+    project = pipeline.project
+    assets = Assets(pipeline, tuple(prefix), follows_file=True)
     # Dagster merges definitions only if a shared resource key holds the very same object.
     shared = _DEFAULT_RESOURCES.setdefault(os.environ.get("SAE_DEVICE"), resources())
     if not pipeline.graph:
@@ -94,7 +95,8 @@ def local_executor_config(project: Project, preload: str = __name__) -> dict[str
 
 def home_instance() -> dg.DagsterInstance | None:
     """Opened by one command at a time: two that set up a new home's databases together can break them for good."""
-    if not (home := os.environ.get("DAGSTER_HOME")):
+    home = os.environ.get("DAGSTER_HOME")
+    if not home:
         return None
     try:
         folder = Path(home).expanduser()
@@ -118,7 +120,8 @@ def run_in_process(
     is_planned: bool = False,
 ) -> dict[str, Path]:
     """With `is_planned`, the caller has already checked that the build fits on the disk."""
-    project, graph = pipeline.project, pipeline.graph
+    project = pipeline.project
+    graph = pipeline.graph
     if not graph:
         raise ConfigError(f"{project.file} defines nothing to build. Add `datasets` or `activations`.")
     hide_beta_notices()
@@ -148,9 +151,11 @@ def _execute(
     try:
         job.execute_in_process({"loggers": {"plain": {}}}, instance, asset_selection=list(keys))
     except StepFailure as failure:
-        if isinstance(error := failure.error, SomeFailed):  # Dagster runs nothing after a failed step
+        error = failure.error
+        if isinstance(error, SomeFailed):  # Dagster runs nothing after a failed step
             later = pipeline.descendants(error.outcomes) - pipeline.descendants(error.failed) - set(error.outcomes)
-            if rest := {key for key in keys if key.to_user_string() in later}:
+            rest = {key for key in keys if key.to_user_string() in later}
+            if rest:
                 _execute(job, pipeline, rest, instance)
         raise error from error.__cause__
 
@@ -160,7 +165,10 @@ def _selected(select: str, definitions: list[dg.AssetsDefinition], known: list[s
     keys: set[dg.AssetKey] = set()
     for part in select.split(","):
         try:
-            matched = dg.AssetSelection.from_string(part.strip()).resolve(definitions) if part.strip() else set()
+            if part.strip():
+                matched = dg.AssetSelection.from_string(part.strip()).resolve(definitions)
+            else:
+                matched = set()
         except Exception:  # both of its parsers raise their own kinds
             matched = set()
         if not matched:

@@ -26,7 +26,8 @@ class Assets:
         return [self._define(nodes) for nodes in self.pipeline.steps.values()]
 
     def _define(self, nodes: list[Node]) -> dg.AssetsDefinition:
-        lead, compute = nodes[0], self.pipeline.project.general.compute
+        lead = nodes[0]
+        compute = self.pipeline.project.general.compute
         runs: dict[str, Any] = {"required_resource_keys": {GPU, OPTIONS} if lead.devices else {OPTIONS}}
         runs["pool"] = compute.gpu_pool if lead.devices else None
         if lead.op and len(nodes) == 1:
@@ -99,4 +100,6 @@ class Assets:
     def _tags(self, devices: int) -> dict[str, Any]:
         compute = self.pipeline.project.general.compute
         limits = {"container_config": {"resources": {"limits": {compute.gpu_resource: str(devices)}}}}
-        return {"dagster-celery/queue": compute.gpu_queue, "dagster-k8s/config": limits} if devices else {}
+        if not devices:
+            return {}
+        return {"dagster-celery/queue": compute.gpu_queue, "dagster-k8s/config": limits}

@@ -15,7 +15,8 @@ from sae_pipeline.errors import DataError
 from sae_pipeline.orchestration.assets import Assets
 from sae_pipeline.orchestration.metadata import THRESHOLDS, plain, thresholds_of
 
-AUTOMATIC, REASON = "sae_pipeline/automatic", "sae_pipeline/reason"
+AUTOMATIC = "sae_pipeline/automatic"
+REASON = "sae_pipeline/reason"
 _HISTORY = 200
 _SILENT_SECONDS = 600
 _LAUNCH_SECONDS = 30
@@ -39,18 +40,22 @@ def decide(
     demo.prepare(assets.pipeline.project)
     pipeline = assets.pipeline.reloaded()  # the definitions may be older than the file
     runs = _recent_runs(assets, job, instance)
-    if active := next((run for run in runs if _in_flight(run, instance, pipeline.store)), None):
+    active = next((run for run in runs if _in_flight(run, instance, pipeline.store)), None)
+    if active:
         return dg.SkipReason(f"Waiting for run {active.record.dagster_run.run_id[:8]} to finish.")
     plan = _plan_with_bounded_retries(pipeline, runs)
     reasons = plan.reasons | dict.fromkeys(_unjudged(plan, assets, instance), "its thresholds changed")
     holds = {key: why for key in reasons if (why := _hold(key, plan, runs, assets))} | plan.errors
     blocked = pipeline.descendants(key for key, node in pipeline.graph.items() if plan.failing.keys() & node.parents)
-    held, problems = pipeline.descendants(holds), plain(" ".join(plan.errors.values()))
-    if wanted := [key for key in pipeline.graph if key in reasons and key not in held and key not in blocked]:
+    held = pipeline.descendants(holds)
+    problems = plain(" ".join(plan.errors.values()))
+    wanted = [key for key in pipeline.graph if key in reasons and key not in held and key not in blocked]
+    if wanted:
         reason = plain(f"{wanted[0]}: {reasons[wanted[0]]}")[:200]
         if plan.errors:
             log_error(problems)
-        if other := _asked_first(pipeline.store, job, asker):
+        other = _asked_first(pipeline.store, job, asker)
+        if other:
             return dg.SkipReason(f"The {other} has just asked for a run.")
         selection = [assets.key(key) for key in pipeline.connected(wanted)]
         return dg.RunRequest(asset_selection=selection, tags={AUTOMATIC: "true", REASON: reason})
@@ -63,18 +68,22 @@ def decide(
 
 def _plan_with_bounded_retries(pipeline: Pipeline, runs: list[_Run]) -> Plan:
     """A run that skips an unreadable file succeeds, so a file that stays unreadable would start one at every tick."""
-    plan, most = make_plan(pipeline), pipeline.project.general.schedule.max_attempts
+    plan = make_plan(pipeline)
+    most = pipeline.project.general.schedule.max_attempts
     given_up = {
         key
         for key, reason in plan.reasons.items()
         if reason == RETRY and sum(key in run.keys and run.began > plan.newest_ns[key] / 1e9 for run in runs) >= most
     }
-    return make_plan(pipeline, no_retry=given_up) if given_up else plan
+    if not given_up:
+        return plan
+    return make_plan(pipeline, no_retry=given_up)
 
 
 def _unjudged(plan: Plan, assets: Assets, instance: dg.DagsterInstance) -> list[str]:
     """Up-to-date assets whose last run judged other thresholds than the project file has now."""
-    graph, defined = plan.pipeline.graph, assets.pipeline.graph
+    graph = plan.pipeline.graph
+    defined = assets.pipeline.graph
     keys = [
         key
         for key, node in graph.items()
@@ -104,7 +113,8 @@ def _asked_first(store: Store, job: str, asker: str) -> str | None:
 
 def _hold(key: str, plan: Plan, runs: list[_Run], assets: Assets) -> str | None:
     """Why an out-of-date asset is left alone for now."""
-    node, settings = plan.pipeline.graph[key], plan.pipeline.project.general.schedule
+    node = plan.pipeline.graph[key]
+    settings = plan.pipeline.project.general.schedule
     changed = plan.newest_ns[key] / 1e9
     if key not in assets.pipeline.graph:
         return "is new in the project file; reload the definitions"
@@ -115,7 +125,8 @@ def _hold(key: str, plan: Plan, runs: list[_Run], assets: Assets) -> str | None:
     failures = 0
     related = {key, *plan.pipeline.ancestors(key)}
     for run in (run for run in runs if not run.keys.isdisjoint(related)):
-        status, record = run.record.dagster_run.status, run.record
+        status = run.record.dagster_run.status
+        record = run.record
         is_by_hand = AUTOMATIC not in record.dagster_run.tags
         if status == _Status.SUCCESS and (key in run.keys or is_by_hand):
             break
@@ -140,7 +151,8 @@ def _built_since(run: _Run, keys: set[str], store: Store) -> bool:
 
 def _recent_runs(assets: Assets, job: str, instance: dg.DagsterInstance) -> list[_Run]:
     """Those that cover any of our assets, newest first."""
-    ours, runs = {assets.key(key): key for key in assets.pipeline.graph}, []
+    ours = {assets.key(key): key for key in assets.pipeline.graph}
+    runs = []
     # Our job's runs are also asked for by name, or another team's many runs would push them out of sight.
     records = {
         record.storage_id: record
@@ -150,7 +162,8 @@ def _recent_runs(assets: Assets, job: str, instance: dg.DagsterInstance) -> list
     for _, record in sorted(records.items(), reverse=True):
         run = record.dagster_run
         whole = ours if run.job_name in (job, "__ASSET_JOB") else ()
-        if keys := {ours[key] for key in run.asset_selection or whole if key in ours}:
+        keys = {ours[key] for key in run.asset_selection or whole if key in ours}
+        if keys:
             runs.append(_Run(record, keys))
     return runs
 

@@ -21,7 +21,8 @@ class _OwnLines(logging.Formatter):
 @dg.logger
 def plain_logger(context: dg.InitLoggerContext) -> logging.Logger:
     """Only the steps' own lines. For runs in this process, whose failures are raised."""
-    handler, logger = logging.StreamHandler(), logging.Logger("sae_pipeline.console", logging.INFO)
+    handler = logging.StreamHandler()
+    logger = logging.Logger("sae_pipeline.console", logging.INFO)
     handler.addFilter(lambda record: vars(record)["dagster_meta"]["dagster_event"] is None)
     handler.setFormatter(_OwnLines())
     logger.addHandler(handler)

@@ -48,23 +48,28 @@ class StepRun:
             only_checked = self._only_checked(pipeline, [key for key in outputs if key not in keys])
             outcomes = self._run(pipeline, keys)
         except SomeFailed as error:
-            partly, outcomes = error, error.outcomes
+            partly = error
+            outcomes = error.outcomes
         except PipelineError as error:
             raise StepFailure(error) from None
         failures = []
         for key, manifest in only_checked.items():
             yield from self._check_results(pipeline.graph[key], manifest, only_selected=True)
-            if failure := blockage(pipeline.graph[key].checks(), manifest):
+            failure = blockage(pipeline.graph[key].checks(), manifest)
+            if failure:
                 failures.append(f"{pipeline.graph[key].where}: {failure}")
         for key in (key for key in keys if key in outcomes):
-            node, outcome, manifest = pipeline.graph[key], outcomes[key], outcomes[key].artifact.manifest
+            node = pipeline.graph[key]
+            outcome = outcomes[key]
+            manifest = outcomes[key].artifact.manifest
             self._log(outcome)
             shown = asset_metadata(node, pipeline.store.path(key), outcome)
             outcome.artifact.close()  # or a failure's traceback would keep it from `gc`
             hide_beta_notices()  # again: libraries reset the filters as they load
             yield dg.Output(None, outputs[key], metadata=shown, data_version=dg.DataVersion(manifest.fingerprint))
             yield from self._check_results(node, manifest, only_selected=len(outputs) > 1)
-            if failure := blockage(node.checks(), manifest):
+            failure = blockage(node.checks(), manifest)
+            if failure:
                 failures.append(f"{node.where}: {failure}")
         if partly:
             raise StepFailure(partly)
@@ -73,14 +78,18 @@ class StepRun:
 
     def _only_checked(self, pipeline: Pipeline, unselected: list[str]) -> dict[str, Manifest]:
         """The stored manifests of the assets whose checks were selected without them."""
-        checked = {check.asset_key for check in self.context.selected_asset_check_keys} if unselected else set()
+        if unselected:
+            checked = {check.asset_key for check in self.context.selected_asset_check_keys}
+        else:
+            checked = set()
         keys = [key for key in unselected if self.asset_key(key) in checked]
         _check_still_defined(pipeline, keys)
         return {key: pipeline.store.require(key).manifest for key in keys}
 
     def _run(self, pipeline: Pipeline, keys: list[str]) -> dict[str, Outcome]:
         _check_still_defined(pipeline, keys)
-        context, options = self.context, getattr(self.context.resources, OPTIONS)
+        context = self.context
+        options = getattr(self.context.resources, OPTIONS)
         observer = Observer(context, self.asset_key)
         runtime = Runtime(
             log=context.log,
@@ -97,7 +106,8 @@ class StepRun:
         return outcomes
 
     def _lease(self, pipeline: Pipeline, count: int) -> Any:
-        if (resource := getattr(self.context.resources, GPU, None)) is None:
+        resource = getattr(self.context.resources, GPU, None)
+        if resource is None:
             raise ConfigError(f"{pipeline.project.file} now gives this step a device. Reload the definitions.")
         return resource.lease(count, pipeline.store.root, self.context.log)
 
@@ -110,13 +120,16 @@ class StepRun:
 
     def _check_results(self, node: Node, manifest: Manifest, *, only_selected: bool) -> Iterator[dg.AssetCheckResult]:
         """Of the checks that Dagster knows, by the limits that the project file now has."""
-        current, key = {check.name: check for check in node.checks()}, self.asset_key(node.key)
+        current = {check.name: check for check in node.checks()}
+        key = self.asset_key(node.key)
         for check in self.defined.graph[node.key].checks():
             if only_selected and dg.AssetCheckKey(key, check.name) not in self.context.selected_asset_check_keys:
                 continue
-            passed, note = (
-                current[check.name].judge(manifest) if check.name in current else (True, "It no longer applies")
-            )
+            if check.name in current:
+                passed, note = current[check.name].judge(manifest)
+            else:
+                passed = True
+                note = "It no longer applies"
             if not passed and check.level != "block":
                 self.context.log.warning(plain(f"{node.key}: the check {check.name} did not pass: {note}"))
             severity = dg.AssetCheckSeverity.WARN if check.level == "warn" else dg.AssetCheckSeverity.ERROR

@@ -27,7 +27,8 @@ def thresholds_of(node: Node) -> str:
 
 def asset_metadata(node: Node, path: Path, outcome: Outcome) -> dict[str, Any]:
     """Users' text goes only into text and JSON values, which are never rendered as Markdown."""
-    artifact, manifest = outcome.artifact, outcome.artifact.manifest
+    artifact = outcome.artifact
+    manifest = outcome.artifact.manifest
     found = node.metadata(artifact)
     for name, value in found.items():
         if isinstance(value, Path) and value.suffix == ".png":
@@ -36,8 +37,11 @@ def asset_metadata(node: Node, path: Path, outcome: Outcome) -> dict[str, Any]:
         elif isinstance(value, Path):
             found[name] = dg.MetadataValue.path(plain(str(path / value)))
     found["status"] = "built" if outcome.reason else "up to date"
-    found |= {"reason": plain(outcome.reason), **manifest.work} if outcome.reason else {}
-    found |= {THRESHOLDS: thresholds} if (thresholds := thresholds_of(node)) else {}
+    if outcome.reason:
+        found |= {"reason": plain(outcome.reason), **manifest.work}
+    thresholds = thresholds_of(node)
+    if thresholds:
+        found[THRESHOLDS] = thresholds
     found |= manifest.counts
     found |= {"size": format_bytes(manifest.size), "bytes": manifest.size, "seconds": round(manifest.seconds, 2)}
     found["path"] = dg.MetadataValue.path(plain(str(path)))

@@ -11,14 +11,16 @@ import dagster as dg
 from sae_pipeline.engine.pipeline.stage import Node
 
 _TIME_LEFT = re.compile(r"about ([\w. ]+) left$")
-_SHORTEST_GAP_SECONDS, _LONGEST_GAP_SECONDS = 2, 600
+_SHORTEST_GAP_SECONDS = 2
+_LONGEST_GAP_SECONDS = 600
 _GAP_SHARE = 0.15
 """Of the time so far. Each observation is a table in the run's log, so they thin out as a training goes on."""
 
 
 class Observer:
     def __init__(self, context: dg.OpExecutionContext, asset_key: Callable[[str], dg.AssetKey]) -> None:
-        self._context, self._asset_key = context, asset_key
+        self._context = context
+        self._asset_key = asset_key
         self._time_left: str | None = None
         self._first_at: dict[str, float] = {}
         self._due_at: dict[str, float] = {}
@@ -38,7 +40,8 @@ class Observer:
 
     def _note_time_left(self, record: logging.LogRecord) -> bool:
         """From the log, since the progress may be that of another process."""
-        if found := _TIME_LEFT.search(record.getMessage()):
+        found = _TIME_LEFT.search(record.getMessage())
+        if found:
             self._time_left = found[1]
         return True
 

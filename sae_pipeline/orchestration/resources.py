@@ -9,7 +9,8 @@ from pydantic import Field
 
 from sae_pipeline.engine.pipeline import devices
 
-GPU, OPTIONS = "sae_gpu", "sae_options"
+GPU = "sae_gpu"
+OPTIONS = "sae_options"
 
 
 class GpuResource(dg.ConfigurableResource):  # type: ignore[type-arg]

@@ -41,7 +41,9 @@ def _exit_with_parent() -> None:
 @contextmanager
 def _interrupted_once_over(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
     """dagster-celery withdraws only the steps that have not started."""
-    step, done, turn = threading.get_ident(), threading.Event(), threading.Lock()
+    step = threading.get_ident()
+    done = threading.Event()
+    turn = threading.Lock()
 
     def watch() -> None:
         while not done.wait(_POLL_SECONDS):  # again and again, since Python drops one that lands in a finalizer

@@ -36,11 +36,13 @@ class AllLayersNode(Node):
     def __init__(self, stage: Stage, name: str, stacks: list[list[SaeReader]], project: Project) -> None:
         """`stacks` has the layers' own evaluations, which know their rows."""
         self._stacks = stacks
-        readers, self._swept = [reader for stack in self._stacks for reader in stack], project.sweeps[name]
+        readers = [reader for stack in self._stacks for reader in stack]
+        self._swept = project.sweeps[name]
         settings = {reader.name: reader.config.eval_items for reader in readers}
         super().__init__(stage, name, settings, dict.fromkeys(key for each in readers for key in each.parents))
         self.fingerprinted = tuple(dict.fromkeys(key for each in readers for key in each.fingerprinted))
-        self.edges, self.where = tuple(each.checkpoint for each in readers), f"saes.{name}"
+        self.edges = tuple(each.checkpoint for each in readers)
+        self.where = f"saes.{name}"
         self.devices = max(each.devices for each in readers)
 
     def parent_input(self, parent: Manifest) -> str:
@@ -52,7 +54,8 @@ class AllLayersNode(Node):
     def build(self, build: Build) -> None:
         from sae_pipeline.analysis.evaluation.build import METRICS
 
-        draft, found = build.draft(self.key), [self._judge(stack, build) for stack in self._stacks]
+        draft = build.draft(self.key)
+        found = [self._judge(stack, build) for stack in self._stacks]
         durable.write_json(draft.folder / METRICS, {"format": FORMAT, "ablation": "mean", "all_layers": found})
         draft.manifest.warnings += [
             f"Nothing was measured, since {each['absent']}." for each in found if "absent" in each
@@ -66,12 +69,15 @@ class AllLayersNode(Node):
 
         pairs = []
         for reader in stack:
-            (sources, traces), sites = reader.rows(build), reader.config.paired(reader.config.sources[0])
-            (read, predicted), source = filter(None, map(traces.get, sites)), sources[sites[0]]
+            sources, traces = reader.rows(build)
+            sites = reader.config.paired(reader.config.sources[0])
+            read, predicted = filter(None, map(traces.get, sites))
+            source = sources[sites[0]]
             pairs.append((read, predicted.provenance, source.targets(source.train.stats.mean)))
         swept = {key: value for key, value in self._swept[stack[0].name].items() if key != "layer"}
         record = {"swept": swept, "layers": [self._swept[reader.name]["layer"] for reader in stack]}
-        with stack[0].leased(build, [trace := pairs[0][0]]) as device:
+        trace = pairs[0][0]
+        with stack[0].leased(build, [trace]) as device:
             layers = [
                 Layer(open_checkpoint(build, reader.checkpoint).to(device), read.provenance, target, mean)
                 for reader, (read, target, mean) in zip(stack, pairs, strict=True)

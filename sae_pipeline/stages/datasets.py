@@ -19,7 +19,9 @@ from sae_pipeline.stages.lost_data import check_data_not_lost
 
 
 class Datasets(Stage):
-    name, order, icon = "datasets", 2, "litdata"
+    name = "datasets"
+    order = 2
+    icon = "litdata"
 
     def nodes(self, project: Project) -> Iterator[Node]:
         return (DatasetNode(name, project) for name in project.datasets)
@@ -33,16 +35,19 @@ class DatasetNode(Node):
     facts = ("files", "tokens", "duplicates", "bad_records", "empty_records", "cut")
 
     def __init__(self, name: str, project: Project) -> None:
-        config, readers = project.datasets[name], project.readers(name)
+        config = project.datasets[name]
+        readers = project.readers(name)
         super().__init__(STAGE, name, config.settings(), [f"files/{name}"])
-        self._config, self.where = config, f"datasets.{name}"
+        self._config = config
+        self.where = f"datasets.{name}"
         self.description = f"{config.HOLDS}, split into train and val."
         self._tokenizers: list[tuple[str, str | None]] = []
         """Those that would do, with their revisions."""
         self._most_needed: int | None = None
         if isinstance(config, TokenDataset):
             models = [(each.model, each.revision) for each in readers if each.is_pretrained]
-            self._tokenizers = [named] if (named := config.tokenizer_name()) else list(dict.fromkeys(models))
+            named = config.tokenizer_name()
+            self._tokenizers = [named] if named else list(dict.fromkeys(models))
             needs = [each.tokens_needed(config.context) or 0 for each in readers]
             self._most_needed = max(needs) if needs and all(needs) and not config.cap else None
         self.input_names = next(iter(self._tokenizers), None)
@@ -60,7 +65,8 @@ class DatasetNode(Node):
         return next(fitting, self._tokenizers[0])
 
     def _pretrained(self, identities: Identities, named: tuple[str, str | None]) -> Pretrained:
-        where, folder = f"{self.where}.tokenizer", resolve_path(identities.root, named[0])
+        where = f"{self.where}.tokenizer"
+        folder = resolve_path(identities.root, named[0])
         return Pretrained.of(named[0], loadable(identities.tokenizer(*named, where), *named, folder), folder, where)
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
@@ -70,7 +76,8 @@ class DatasetNode(Node):
             if files and FilesDetails.of(files).raw_bytes > self._most_needed:  # or else all of it costs no more
                 inputs[NEEDED_INPUT] = str(self._most_needed)
         if self._tokenizers:
-            named, where = self._tokenizer(identities), f"{self.where}.tokenizer"
+            named = self._tokenizer(identities)
+            where = f"{self.where}.tokenizer"
             inputs["tokenizer"] = identities.tokenizer(*named, where)
             if isinstance(self._config, ChatDataset):
                 inputs["chat template"] = identities.chat_template(*named, where)
@@ -83,10 +90,13 @@ class DatasetNode(Node):
         return [NOT_EMPTY, Check("all_files_read", "No file or record was skipped as unreadable.", _all_read, "warn")]
 
     def estimate(self, asked: Estimating) -> Estimate:
-        config, identities = self._config, asked.identities
-        if (scan := identities.scans.get(self.parents[0])) is None:
+        config = self._config
+        identities = asked.identities
+        scan = identities.scans.get(self.parents[0])
+        if scan is None:
             return Estimate()
-        context, seconds = config.positions_per_item() or 0, None
+        context = config.positions_per_item() or 0
+        seconds = None
         items = config.estimate_items(scan.files, scan.size)
         tokens = items * context
         if asked.measures:
@@ -106,7 +116,9 @@ class DatasetNode(Node):
     def build(self, build: Build) -> None:
         from sae_pipeline.datasets.build import build_dataset
 
-        identities, draft, files = build.identities, build.draft(self.key), build.parent(self.parents[0])
+        identities = build.identities
+        draft = build.draft(self.key)
+        files = build.parent(self.parents[0])
         scanner = Scanner(draft.store, self.parents[0], self._config.raw_files(identities.root, self.where))
         tokenizer = self._pretrained(identities, self._tokenizer(identities)) if self._tokenizers else None
         needed = self._most_needed if NEEDED_INPUT in draft.manifest.inputs else None

@@ -17,14 +17,17 @@ _THRESHOLDS = ("max_fvu", "max_dead_fraction", "min_ce_recovered")
 
 
 class Evals(Stage):
-    name, order, icon = "evals", 6, "json"
+    name = "evals"
+    order = 6
+    icon = "json"
     version = 2
 
     def nodes(self, project: Project) -> Iterator[Node]:
         own = {name: EvalNode(name, project) for name in project.saes}
         yield from own.values()
         for name in project.sweeps:
-            if stacks := stacks_of(name, project):
+            stacks = stacks_of(name, project)
+            if stacks:
                 yield AllLayersNode(self, name, [[own[each] for each in stack] for stack in stacks], project)
 
 
@@ -36,7 +39,9 @@ class EvalNode(SaeReader):
 
     def __init__(self, name: str, project: Project) -> None:
         config = project.saes[name]
-        settings = config.model_dump(include={"eval_rows", "eval_items", *["eval_data"] * bool(config.eval_data)})
+        settings = config.model_dump(include={"eval_rows", "eval_items"})
+        if config.eval_data:
+            settings |= config.model_dump(include={"eval_data"})
         super().__init__(STAGE, name, settings, project, further=config.eval_data)
 
     def checks(self) -> list[Check]:
@@ -74,7 +79,8 @@ def _threshold(key: str, limit: float | None) -> Check:
     def judge(manifest: Manifest) -> Verdict:
         if limit is None:
             return True, f"The project file sets no `{key}`"
-        if (value := Measured.of(manifest).metrics.get(metric)) is None:
+        value = Measured.of(manifest).metrics.get(metric)
+        if value is None:
             return False, f"{metric} was not measured (metrics.json says why). Remove `{key}`"
         passed = value <= limit if bound == "max" else value >= limit
         return passed, f"{metric} is {value:.4f}, and `{key}` is {limit:g}"

@@ -14,7 +14,9 @@ _MOST_OTHER_SEEDS = 7
 
 
 class Features(Stage):
-    name, order, icon = "features", 6.1, "parquet"
+    name = "features"
+    order = 6.1
+    icon = "parquet"
 
     def nodes(self, project: Project) -> Iterator[Node]:
         others: dict[str, list[str]] = {}
@@ -52,10 +54,8 @@ class FeatureNode(SaeReader):
         from sae_pipeline.analysis.features.lineage import read_latents
 
         check_code_unchanged(build, self.key, self._others)
-        latents, others = (
-            read_latents(build.parent(self.checkpoint)),
-            (open_checkpoint(build, key).W_dec for key in self._others),
-        )
+        latents = read_latents(build.parent(self.checkpoint))
+        others = (open_checkpoint(build, key).W_dec for key in self._others)
         with self.opened(build) as (sae, sources, traces):
             corpus = Corpus(sources, traces, self.config.report_rows, self.config.rare_rows)
             sites = {site: traces[site] for site in self.config.paired(self.config.sources[0])}

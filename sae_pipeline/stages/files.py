@@ -16,7 +16,9 @@ from sae_pipeline.errors import DataError
 
 
 class Files(Stage):
-    name, order, icon = "files", 1, "file"
+    name = "files"
+    order = 1
+    icon = "file"
 
     def nodes(self, project: Project) -> Iterator[Node]:
         return (FilesNode(name, files) for name, files in project.raw_files().items())
@@ -31,7 +33,9 @@ class FilesNode(Node):
 
     def __init__(self, name: str, files: RawFiles) -> None:
         super().__init__(STAGE, name, {"kind": files.kind})
-        self._files, self.input_names, self.where = files, files.as_written, files.where
+        self._files = files
+        self.input_names = files.as_written
+        self.where = files.where
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
         files = self._files
@@ -52,7 +56,9 @@ class FilesNode(Node):
 
     def checks(self) -> list[Check]:
         passed_over = Check("nothing_passed_over", "No data is left unread without being asked.", _all_taken, "warn")
-        return [NOT_EMPTY, passed_over] if self._files.formats else [NOT_EMPTY]
+        if self._files.formats:
+            return [NOT_EMPTY, passed_over]
+        return [NOT_EMPTY]
 
     def raw_paths(self) -> list[Path]:
         return [root for label, root in self._files.roots.items() if label not in self._files.patterns]

@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 
 
 class Labels(Stage):
-    name, order, icon = "labels", 6.2, "parquet"
+    name = "labels"
+    order = 6.2
+    icon = "parquet"
 
     def nodes(self, project: Project) -> Iterator[Node]:
         return (LabelNode(name, project) for name in project.saes)
@@ -41,7 +43,8 @@ class Labels(Stage):
         trainings = {saes.STAGE.result_of(version.manifest) for version in store.readable_versions(sae)}
         newest: dict[tuple[str, str | None], Path] = {}
         for version in store.readable_versions(key):
-            if (weights := LabelDetails.of(version).of_version.weights) in trainings:
+            weights = LabelDetails.of(version).of_version.weights
+            if weights in trainings:
                 chat_model = version.manifest.config.get("model") if version.manifest.config["generate"] else None
                 newest.setdefault((weights, chat_model), version.folder)
         return [*newest.values(), *retention.newest_earlier(store, key, count)]
@@ -55,13 +58,16 @@ class LabelNode(Node):
     facts = ("labelled", "mean_score", "unreliable", "by_people", "unplaced")
 
     def __init__(self, name: str, project: Project) -> None:
-        self.config, self._project, sources = project.saes[name].labels, project, project.saes[name].sources
+        self.config = project.saes[name].labels
+        self._project = project
+        sources = project.saes[name].sources
         datasets = {each: project.activations[each.partition("/")[0]].dataset_name() for each in sources}
         pictures = [each for each, data in datasets.items() if data and project.datasets[data].kind == "images"]
         self._pictures = f"memmaps/{pictures[0]}" if pictures and self.config.generate else None
         parents = [f"features/{name}", f"saes/{name}", *filter(None, [self._pictures])]
         super().__init__(STAGE, name, self.config.settings(), parents)
-        self.where, self.edges = f"saes.{name}.labels", self.parents[:1]
+        self.where = f"saes.{name}.labels"
+        self.edges = self.parents[:1]
         self._file = project.root / f"{name}{people.SUFFIX}"
         self._runs_chat = bool(self.config.generate and self.config.model and not self.config.url)
         self.devices = int(self._runs_chat or bool(self._pictures))
@@ -88,7 +94,8 @@ class LabelNode(Node):
     def _words(self) -> list[str]:
         words = self.config.vocabulary or str(Path(people.__file__).with_name("vocabulary.txt"))
         lines = read_typed_text(self._project.path(words)).text.splitlines() if isinstance(words, str) else words
-        if len(found := list(dict.fromkeys(filter(None, map(str.strip, lines))))) < 2:
+        found = list(dict.fromkeys(filter(None, map(str.strip, lines))))
+        if len(found) < 2:
             raise ConfigError(f"{self.where}.vocabulary: it needs two or more words, one on each line. Add some.")
         return found
 
@@ -113,7 +120,8 @@ class LabelNode(Node):
         from sae_pipeline.analysis.labels.build import build_labels
         from sae_pipeline.analysis.labels.makers import Makers
 
-        draft, features = build.draft(self.key), build.parent(self.parents[0])
+        draft = build.draft(self.key)
+        features = build.parent(self.parents[0])
         draft.manifest.warnings += self.notices(build.identities)
         chat = self._pretrained("model", draft.manifest) if self._runs_chat else None
         pictures = self._for_pictures(build, draft.manifest) if self._pictures else None
@@ -130,23 +138,29 @@ class LabelNode(Node):
         from sae_pipeline.analysis.labels.makers import Pictures
         from sae_pipeline.analysis.labels.pictures import FAMILIES
 
-        memmap, default = build.parent(str(self._pictures)), label_config.DEFAULT_CLIP
-        towers, identity = Pretrained(default, None, f"{self.where}.clip", default), default
+        memmap = build.parent(str(self._pictures))
+        default = label_config.DEFAULT_CLIP
+        towers = Pretrained(default, None, f"{self.where}.clip", default)
+        identity = default
         own = self._project.activations[memmap.manifest.key.split("/")[1]]
         if self.config.clip:
-            towers, identity = self._pretrained("clip", manifest), manifest.inputs["clip"]
+            towers = self._pretrained("clip", manifest)
+            identity = manifest.inputs["clip"]
         elif isinstance(own, HarvestedSet) and own.is_pretrained:
             known = MemmapDetails.of(memmap).source["identity"]
             model = Pretrained.of(own.model, known, self._project.path(own.model), f"{self.where}.clip")
             if (model.read_json("config.json") or {}).get("model_type") in FAMILIES:
-                towers, identity = model, known
+                towers = model
+                identity = known
         mean = Activations(memmap, "train").stats.mean.numpy()
         mean = mean if self._project.saes[self.name].family == "SAE" else mean[:0]  # its decoder is of other rows
         return Pictures(towers, identity, self._words(), mean, MemmapDetails.of(memmap).source["dataset"])
 
 
 def _placed(count: int) -> str:
-    return f"All {count:,} of your labels are on a feature" if count else "You have written no labels"
+    if not count:
+        return "You have written no labels"
+    return f"All {count:,} of your labels are on a feature"
 
 
 def _all_placed(manifest: Manifest) -> Verdict:

@@ -14,10 +14,13 @@ def check_data_not_lost(node: Node, current: Manifest, new: Manifest) -> None:
     if new.inputs.get(NEEDED_INPUT) not in (None, current.inputs.get(NEEDED_INPUT)):
         return
     if TokenCount.of(current).tokenizer:
-        noun, before, now = "tokens", TokenCount.of(current).tokens, TokenCount.of(new).tokens
+        noun = "tokens"
+        before = TokenCount.of(current).tokens
+        now = TokenCount.of(new).tokens
     else:
         noun = "items" if node.stage.name == "datasets" else "rows"
-        before, now = sum(current.counts.values()), sum(new.counts.values())
+        before = sum(current.counts.values())
+        now = sum(new.counts.values())
     if now < _LEAST_SHARE_LEFT * before:
         raise DataError(
             f"{node.where} has lost most of its data: its files give {now:,} {noun}, and gave {before:,}. What was "

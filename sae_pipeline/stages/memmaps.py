@@ -15,7 +15,9 @@ from sae_pipeline.errors import StoreError
 
 
 class Memmaps(Stage):
-    name, order, icon = "memmaps", 4, "numpy"
+    name = "memmaps"
+    order = 4
+    icon = "numpy"
     key_parts = 3
 
     def nodes(self, project: Project) -> Iterator[Node]:
@@ -34,7 +36,8 @@ class MemmapNode(Node):
 
     def __init__(self, name: str, site: str, parent: str, settings: dict[str, Any] | None = None) -> None:
         super().__init__(STAGE, f"{name}/{site}", settings or {}, [parent])
-        self.site, self.where = site, f"activations.{name}"
+        self.site = site
+        self.where = f"activations.{name}"
 
     def parent_input(self, parent: Manifest) -> str:
         if self.site not in parent.parts:

@@ -20,7 +20,9 @@ _PARENTS = ("evals", "labels", "features", "saes")
 
 
 class Reports(Stage):
-    name, order, icon = "reports", 7, "html"
+    name = "reports"
+    order = 7
+    icon = "html"
     version = 2
 
     def nodes(self, project: Project) -> Iterator[Node]:
@@ -50,8 +52,10 @@ class ReportNode(_Page):
 
     def __init__(self, name: str, sweep: str | None, project: Project) -> None:
         super().__init__(STAGE, name, {"sweep": sweep}, [f"{stage}/{name}" for stage in _PARENTS])
-        self.where, self.edges = f"saes.{name}", self.parents[:2]
-        self.brings, self.devices = (f"features/{name}", f"labels/{name}"), FeatureNode(name, [], project).devices
+        self.where = f"saes.{name}"
+        self.edges = self.parents[:2]
+        self.brings = (f"features/{name}", f"labels/{name}")
+        self.devices = FeatureNode(name, [], project).devices
 
     def estimate(self, asked: Estimating) -> Estimate:
         return estimate_report(self.name, asked)
@@ -74,9 +78,12 @@ class ComparisonNode(_Page):
         """`all_layers` has the key of that evaluation, if there is one."""
         parents = [f"{stage}/{variant}" for variant in variants for stage in ("evals", "saes", "reports")]
         super().__init__(STAGE, name, {"variants": variants}, [*parents, *all_layers])
-        self._variants, self.where, self.devices = variants, f"saes.{name}", devices
+        self._variants = variants
+        self.where = f"saes.{name}"
+        self.devices = devices
         self.brings = tuple(f"reports/{variant}" for variant in variants)
-        self.edges, self._all_layers = (*self.brings, *all_layers), all_layers
+        self.edges = (*self.brings, *all_layers)
+        self._all_layers = all_layers
 
     def build(self, build: Build) -> None:
         from sae_pipeline.analysis.evaluation.build import METRICS

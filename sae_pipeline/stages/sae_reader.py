@@ -29,7 +29,8 @@ class SaeReader(Node):
         further: Sequence[str] = (),
     ) -> None:
         """`also` has more parents, and `further` more sources."""
-        self.config, self.checkpoint = project.saes[name], f"saes/{name}"
+        self.config = project.saes[name]
+        self.checkpoint = f"saes/{name}"
         self._project = project
         self._sources = (*self.config.sources, *further)
         sites = (*self._sources, *(site for source in self._sources for site in self.config.paired(source)))
@@ -40,7 +41,8 @@ class SaeReader(Node):
         fingerprinted = (*also, self.checkpoint, *(f"memmaps/{source}" for source in self._sets))
         super().__init__(stage, name, settings, [*fingerprinted, *(f"datasets/{name}" for name in self._datasets)])
         # The memmaps' fingerprints cover the items that they came from, and no others are read.
-        self.fingerprinted, self.where = fingerprinted, f"saes.{name}"
+        self.fingerprinted = fingerprinted
+        self.where = f"saes.{name}"
         sets = self._sets.values()
         self._spans = [each.leased_devices for each in sets if isinstance(each, HarvestedSet) and each.device_map]
         self.devices = max([1, *self._spans])
@@ -66,7 +68,8 @@ class SaeReader(Node):
         sources = open_sources(memmaps, self.config)
         sources |= {name: open_source(memmaps, self.config, name) for name in self._sources if name not in sources}
         for name, source in sources.items():
-            traces[name] = (trace := traces[name]) and trace.of_pairs(source.train, source.held_out)
+            trace = traces[name]
+            traces[name] = trace and trace.of_pairs(source.train, source.held_out)
         return sources, traces
 
     @contextmanager

@@ -9,7 +9,9 @@ from sae_pipeline.engine.pipeline.stage import Node, Stage
 
 
 class Shards(Stage):
-    name, order, icon = "shards", 3, "webdataset"
+    name = "shards"
+    order = 3
+    icon = "webdataset"
 
     def nodes(self, project: Project) -> Iterator[Node]:
         for name, config in project.activations.items():

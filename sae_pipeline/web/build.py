@@ -40,22 +40,28 @@ _SCRIPTS = [
     "changes.js",
     "router.js",
 ]
-_MOST_LOST, _MOST_VERSIONS = 1000, 50
+_MOST_LOST = 1000
+_MOST_VERSIONS = 50
 
 
 def build_report(
     draft: Draft, parents: dict[str, Artifact], points: list[dict[str, float]], sweep: str | None, runtime: Runtime
 ) -> None:
     """`parents` are by stage, and `points` are the training's history."""
-    sae, features, labels = parents["saes"], parents["features"], parents["labels"]
+    sae = parents["saes"]
+    features = parents["features"]
+    labels = parents["labels"]
     site = Site(
         draft.folder, fingerprint(draft.manifest.fingerprint, labels.manifest.files, features.manifest.files)[:12]
     )
-    metrics, description = durable.read_json(parents["evals"].checked(METRICS)), durable.read_json(sae.checked(CONFIG))
+    metrics = durable.read_json(parents["evals"].checked(METRICS))
+    description = durable.read_json(sae.checked(CONFIG))
     record = description["metadata"]["sae_pipeline"]
-    sources, lineage = record["sources"], read_lineage(sae)
+    sources = record["sources"]
+    lineage = read_lineage(sae)
     is_pixels = all(source.get("model") == PIXELS for source in sources.values()) and "paired" not in record
-    table, paired = Features(features, labels).table, next(iter(record.get("paired", {}).values()), list[str]())
+    table = Features(features, labels).table
+    paired = next(iter(record.get("paired", {}).values()), list[str]())
     summary = write_features(site, table, features, runtime) | {
         "diff": _diff(table, paired) if "owner" in table.column_names else None,
         "rows": FeatureDetails.of(features).rows,
@@ -79,9 +85,14 @@ def build_report(
     shape = {"config": record["config"], "latents": description["d_sae"], "width": description["d_in"]}
     shape["checkpoint"] = record.get("checkpoint")
     if paired:
-        is_transcoder, widths = "d_out" in description, record["widths"]
-        shape["family"] = f"{'skip ' * bool(record['config'].get('skip'))}transcoder" if is_transcoder else "crosscoder"
-        shape["width"] = " → ".join(map(str, widths)) if is_transcoder else widths[0]
+        is_transcoder = "d_out" in description
+        widths = record["widths"]
+        if is_transcoder:
+            shape["family"] = "skip transcoder" if record["config"].get("skip") else "transcoder"
+            shape["width"] = " → ".join(map(str, widths))
+        else:
+            shape["family"] = "crosscoder"
+            shape["width"] = widths[0]
         sources = {name: sources[name] for own in record["paired"].values() for name in own}
     site.write_page("report.html", _SCRIPTS, name=draft.key.split("/")[1], sources=sources, **shape)
     write_links(draft.folder, sweep, is_inside=False)
@@ -106,7 +117,8 @@ def _diff(table: pyarrow.Table, sources: list[str]) -> dict[str, Any]:
 def _draw_atoms(sae: Artifact, path: Path) -> dict[str, Any]:
     """One sheet of all decoder rows as patches, each scaled to its own largest value around grey."""
     decoder = load_file(sae.checked(WEIGHTS))["W_dec"]
-    side, columns = math.isqrt(decoder.shape[1] // 3), math.ceil(math.sqrt(len(decoder)))
+    side = math.isqrt(decoder.shape[1] // 3)
+    columns = math.ceil(math.sqrt(len(decoder)))
     atoms = np.zeros((columns * columns, decoder.shape[1]), np.float32)
     atoms[: len(decoder)] = decoder / np.abs(decoder).max(1, keepdims=True).clip(1e-12)
     sheet = atoms.reshape(columns, columns, 3, side, side).transpose(0, 3, 1, 4, 2).reshape(columns * side, -1, 3)

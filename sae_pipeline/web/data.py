@@ -15,13 +15,16 @@ from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.web.pages import Site
 
-_FEATURES_PER_FILE, _CONTEXTS_PER_FILE = 64, 16
+_FEATURES_PER_FILE = 64
+_CONTEXTS_PER_FILE = 16
 
 
 def write_features(site: Site, table: pyarrow.Table, features: Artifact, runtime: Runtime) -> dict[str, Any]:
     """`table` has the labels too. Returns what the first page needs of every feature, by column."""
-    examples, used = tables.Keyed(features.checked(schemas.EXAMPLES)), set[int]()
-    index, files = [], dict[str, int]()
+    examples = tables.Keyed(features.checked(schemas.EXAMPLES))
+    used = set[int]()
+    index = []
+    files = dict[str, int]()
     progress = Progress(runtime.log, "Writing the report", len(table), "features")
     for file, first in enumerate(range(0, len(table), _FEATURES_PER_FILE)):
         rows = table.slice(first, _FEATURES_PER_FILE).to_pylist()
@@ -62,7 +65,9 @@ def write_features(site: Site, table: pyarrow.Table, features: Artifact, runtime
 
 def _state(by: str | None, reliable: bool | None) -> int:
     """As `LABELLED` in `dom.js` lists them."""
-    return 0 if by is None else 3 if reliable is None else 1 + reliable
+    if by is None:
+        return 0
+    return 3 if reliable is None else 1 + reliable
 
 
 def _groups(examples: pyarrow.Table, largest: float) -> list[list[Any]]:
@@ -70,7 +75,8 @@ def _groups(examples: pyarrow.Table, largest: float) -> list[list[Any]]:
     groups: list[list[Any]] = [[] for _ in range(1 + len(RANGES))]
     if len(examples):
         where, strengths = (examples[key].combine_chunks() for key in ("positions", "activations"))
-        positions, ends = where.flatten().to_numpy().tolist(), where.value_lengths().to_numpy().cumsum().tolist()
+        positions = where.flatten().to_numpy().tolist()
+        ends = where.value_lengths().to_numpy().cumsum().tolist()
         shades = np.ceil(strengths.flatten().to_numpy() / largest * 100).astype(int).clip(1, 100).tolist()
         columns = (examples[key].to_numpy().tolist() for key in ("group", "context", "activation", "position"))
         for group, context, value, position, start, end in zip(*columns, [0, *ends[:-1]], ends, strict=True):
@@ -79,7 +85,8 @@ def _groups(examples: pyarrow.Table, largest: float) -> list[list[Any]]:
 
 
 def _context(row: dict[str, Any]) -> dict[str, Any]:
-    if image := row["image"]:
+    image = row["image"]
+    if image:
         row["image"] = (
             f"data:image/{'png' if image[1:4] == b'PNG' else 'jpeg'};base64,{base64.b64encode(image).decode()}"
         )
@@ -87,4 +94,6 @@ def _context(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _short(value: Any) -> Any:
-    return float(f"{value:.5g}") if isinstance(value, float) else value
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.5g}")

@@ -20,7 +20,8 @@ from sae_pipeline.errors import ConfigError
 from sae_pipeline.web import pages, pictures
 
 RECORD = "comparison.json"
-_PAIRS, _ALONE = 500, 25
+_PAIRS = 500
+_ALONE = 25
 
 
 class Side(NamedTuple):

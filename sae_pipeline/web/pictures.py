@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-BLUE, ORANGE, GREY = "#3b5bdb", "#e8590c", "#868e96"
+BLUE = "#3b5bdb"
+ORANGE = "#e8590c"
+GREY = "#868e96"
 SPLITS = {"val": "Held-out", "train": "Training"}
 CURVES = {
     "loss": "Loss",
@@ -53,7 +55,9 @@ def draw_curves(history: list[dict[str, float]], path: Path) -> None:
 
 def baseline(metrics: dict[str, Any]) -> tuple[str, str]:
     """The key and the name of what an FVU is set beside."""
-    return ("linear_fvu", "Linear map") if "linear_fvu" in metrics else ("pca_fvu", "PCA")
+    if "linear_fvu" in metrics:
+        return ("linear_fvu", "Linear map")
+    return ("pca_fvu", "PCA")
 
 
 def draw_preview(history: list[dict[str, float]], metrics: dict[str, Any], path: Path) -> None:

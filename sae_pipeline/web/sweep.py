@@ -127,10 +127,12 @@ def _draw_layers(rows: list[dict[str, Any]]) -> Any:
 
 def _draw(rows: list[dict[str, Any]]) -> Any:
     """Sparsity against fidelity."""
-    titles, rows = _titles(rows), sorted(rows, key=_place)
+    titles = _titles(rows)
+    rows = sorted(rows, key=_place)
     keys = [key for key in titles if any(key in row for row in rows)]
     figure, axes = pictures.panels(1, len(keys), 5, 3.4)
-    series, front = defaultdict(list), [row for row in rows if row["on_front"]]
+    series = defaultdict(list)
+    front = [row for row in rows if row["on_front"]]
     for row in rows:
         series[_label(row["swept"], "k", "coefficient") or "Dictionary"].append(row)
 

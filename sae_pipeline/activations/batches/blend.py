@@ -37,4 +37,6 @@ class Blend(NamedTuple):
 
 def are_new(ids: units.Ids, seen: Path | None, natural: float) -> NDArray[np.bool_]:
     """`seen` lists the units of the training before. Without it, all are new or none is."""
-    return units.find(np.load(seen), ids) < 0 if seen else np.full(len(ids), natural == 1)
+    if seen:
+        return units.find(np.load(seen), ids) < 0
+    return np.full(len(ids), natural == 1)

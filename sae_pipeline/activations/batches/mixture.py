@@ -51,7 +51,9 @@ class Mixture:
             for number, name in enumerate(names)
             if (stream := sources[name].stream)
         }
-        self._seed, self.batch_size, self.width = seed, self._quotas.batch_size, sources[names[0]].width
+        self._seed = seed
+        self.batch_size = self._quotas.batch_size
+        self.width = sources[names[0]].width
         self.widths = widths_of(sources[names[0]])
         self.stats = Stats.mix([sources[name].stats for name in names], [quotas[name] for name in names])
         self.variances = {name: float(sources[name].stats.variance.sum()) for name in names}
@@ -64,12 +66,16 @@ class Mixture:
         whole = self._streams[name]
         assert isinstance(whole, RowStream)
         new, old = divided(whole.rows, lambda ids: are_new(ids, seen, blend.natural))
-        if streamed := self.streamed.get(name):
+        streamed = self.streamed.get(name)
+        if streamed:
             streamed.blend_in(blend)
             return new
         parts = (new, old) if len(new) and len(old) else (whole.rows,)
         streams = [RowStream(rows, [*whole.seed, blend.update, n], *self._shuffling) for n, rows in enumerate(parts)]
-        self._streams[name] = BlendedStream(whole, streams[0], streams[1], blend) if streams[1:] else streams[0]
+        if streams[1:]:
+            self._streams[name] = BlendedStream(whole, streams[0], streams[1], blend)
+        else:
+            self._streams[name] = streams[0]
         return new
 
     def lacking(self, batches: int) -> list[str]:
@@ -86,7 +92,9 @@ class Mixture:
             return rows.to(device) if device else rows
 
         first, *others = self._quotas.take(part).values()
-        return torch.cat([part.float() for part in (first, *others)]) if others else first
+        if not others:
+            return first
+        return torch.cat([part.float() for part in (first, *others)])
 
     @property
     def quotas(self) -> list[int]:
@@ -98,7 +106,8 @@ class Mixture:
         parts = []
         for name, quota in self._quotas.rows.items():
             stream = self._streams[name]
-            size, rows = math.ceil(min(count, most) * quota / self.batch_size), len(stream.rows)
+            size = math.ceil(min(count, most) * quota / self.batch_size)
+            rows = len(stream.rows)
             picks = np.random.default_rng(stream.seed).choice(rows, size, replace=size > rows)
             parts.append(stream.rows[np.sort(picks)])
         sources = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))

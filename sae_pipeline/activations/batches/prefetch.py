@@ -33,7 +33,8 @@ def prefetched(
             if place + ahead < len(numbers):
                 requests[(place + ahead) % threads].put(numbers[place + ahead])
             if place >= 0:
-                if isinstance(result := results[place % threads].get(), BaseException):
+                result = results[place % threads].get()
+                if isinstance(result, BaseException):
                     raise result
                 yield result
     finally:

@@ -24,14 +24,17 @@ class RowStream:
     """
 
     def __init__(self, rows: Activations, seed: list[int], shuffle_rows: int, buffer_rows: int) -> None:
-        self.rows, self.seed = rows, seed
+        self.rows = rows
+        self.seed = seed
         self.buffered = len(rows) > shuffle_rows
         self._block = max(min(512, buffer_rows // 256), 1) if self.buffered else len(rows)
         self._blocks_per_window = buffer_rows // self._block if self.buffered else 1
         self._epoch = self._window = -1
         self._resident: Tensor | None = None
         like = rows.gather(np.arange(0))
-        self._stored_as, self._dtype, self.row_bytes = like.dtype, to_tensor(like).dtype, rows.width * like.itemsize
+        self._stored_as = like.dtype
+        self._dtype = to_tensor(like).dtype
+        self.row_bytes = rows.width * like.itemsize
         self._lock = threading.Lock()
         capacity = min(self._block * self._blocks_per_window, len(rows)) if self.buffered else 0
         self._buffer = ShuffleBuffer(capacity, rows.width, self._dtype)  # it takes no memory until it is filled
@@ -55,7 +58,8 @@ class RowStream:
                 start = self._seek(position)
                 picks = self._order[start : start + len(rest)]
             self._fill(picks, rest[: len(picks)])
-            position, rest = position + len(picks), rest[len(picks) :]
+            position = position + len(picks)
+            rest = rest[len(picks) :]
         return rows
 
     def _fill(self, picks: Any, out: Tensor) -> None:
@@ -77,7 +81,8 @@ class RowStream:
             self._firsts = blocks * self._block
             sizes = np.minimum(self._block, len(self.rows) - self._firsts)
             self._window_ends = np.cumsum(np.add.reduceat(sizes, np.arange(0, len(sizes), self._blocks_per_window)))
-            self._epoch, self._window = epoch, -1
+            self._epoch = epoch
+            self._window = -1
         window = int(np.searchsorted(self._window_ends, offset, "right"))
         if window != self._window:
             self._load(window)
@@ -92,7 +97,8 @@ class RowStream:
 
     def _load(self, window: int) -> None:
         """The order holds the buffer's slots where that is used, and else the rows' indexes."""
-        indexes, random = self._indexes_of(window), np.random.default_rng([*self.seed, self._epoch, window + 1])
+        indexes = self._indexes_of(window)
+        random = np.random.default_rng([*self.seed, self._epoch, window + 1])
         self._order: Any
         if self._resident is not None:
             self._order = torch.from_numpy(random.permutation(indexes)).to(self._resident.device)
@@ -112,13 +118,19 @@ class BlendedStream:
     """A source's new and old rows, each in a stream of its own."""
 
     def __init__(self, whole: RowStream, new: RowStream, old: RowStream, blend: Blend) -> None:
-        self.rows, self.seed, self.row_bytes, self.buffered = whole.rows, whole.seed, whole.row_bytes, whole.buffered
-        self._new, self._old, self._blend = new, old, blend
+        self.rows = whole.rows
+        self.seed = whole.seed
+        self.row_bytes = whole.row_bytes
+        self.buffered = whole.buffered
+        self._new = new
+        self._old = old
+        self._blend = blend
 
     def keep_on(self, device: str) -> None:
         for stream in (self._new, self._old):
             stream.keep_on(device)
 
     def take(self, position: int, count: int, pinned: bool = False) -> Tensor:
-        first, last = self._blend.new_before(position), self._blend.new_before(position + count)
+        first = self._blend.new_before(position)
+        last = self._blend.new_before(position + count)
         return torch.cat([self._new.take(first, last - first), self._old.take(position - first, count - last + first)])

@@ -19,7 +19,8 @@ class ShuffleBuffer:
 
     def add(self, rows: Tensor) -> Tensor:
         """Fills the free slots, and returns the rows that found none."""
-        slots, self._free = self._free[: len(rows)], self._free[len(rows) :]
+        slots = self._free[: len(rows)]
+        self._free = self._free[len(rows) :]
         self.rows[torch.from_numpy(slots)] = rows[: len(slots)]
         return rows[len(slots) :]
 

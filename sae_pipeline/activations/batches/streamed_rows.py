@@ -25,7 +25,8 @@ class StreamedRows:
     """Rounds are shared with other SAEs and never changed. Each SAE takes a round's rows in an order of its own."""
 
     def __init__(self, stream: Stream, seed: list[int]) -> None:
-        self.stream, self._seed = stream, seed
+        self.stream = stream
+        self._seed = seed
         self.position = torch.zeros(2, dtype=torch.int64)
         """The visit that the next row belongs to, and how many of its rows are taken: all that a checkpoint needs."""
         self._held: deque[_Held] = deque()
@@ -34,7 +35,8 @@ class StreamedRows:
     def blend_in(self, blend: Blend) -> None:
         """The stream is cut to the run's length, with a little to spare, so that no item is computed in vain."""
         items = math.ceil(1.02 * blend.length * self.stream.items / self.stream.rows) + 1
-        self.stream, self.blend = replace(self.stream, items=items), blend._replace(length=items)
+        self.stream = replace(self.stream, items=items)
+        self.blend = blend._replace(length=items)
 
     @property
     def held(self) -> int:
@@ -57,7 +59,8 @@ class StreamedRows:
             sites, order = self._held[0]
             first, *partners = (rows.index_select(0, order[:count]) for rows in sites)
             parts.append(torch.cat([first, *partners], 1) if partners else first)
-            self._held[0], count = _Held(sites, order[count:]), count - len(parts[-1])
+            self._held[0] = _Held(sites, order[count:])
+            count = count - len(parts[-1])
             self.position[1] += len(parts[-1])
             if not len(self._held[0].order):
                 self._held.popleft()

@@ -37,7 +37,9 @@ class _Models:
     """Leases devices and loads the model on first use, and holds one precision at a time."""
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, stack: ExitStack) -> None:
-        self._spec, self._runtime, self._stack = spec, runtime, stack
+        self._spec = spec
+        self._runtime = runtime
+        self._stack = stack
         self._loaded: dict[int, tuple[str, ModelAdapter]] = {}
         stack.callback(self._loaded.clear)
 
@@ -73,7 +75,8 @@ def harvest(
     """
     items = DatasetUnits(dataset)
     spec = model_spec(config, root, draft.store, draft.key.split("/")[1], draft.manifest.inputs["model"], items)
-    batcher, outgrown = InputBatcher(spec, items), set[str]()
+    batcher = InputBatcher(spec, items)
+    outgrown = set[str]()
     with ExitStack() as stack:
         models = _Models(spec, runtime, stack)
         while True:
@@ -96,8 +99,11 @@ def _harvest(
     memmap_draft: Callable[[str], Draft],
     check_fit: Callable[[dict[str, SiteSize], str], None],
 ) -> None:
-    manifest, spec, config = draft.manifest, batcher.spec, batcher.spec.config
-    stage, earlier = manifest.inputs["stage"], _earlier_tables(draft)
+    manifest = draft.manifest
+    spec = batcher.spec
+    config = batcher.spec.config
+    stage = manifest.inputs["stage"]
+    earlier = _earlier_tables(draft)
     with ExitStack() as stack:
         plans = plan_sites(
             batcher, draft.store, stage, models.load, lambda: models.devices[0], runtime, earlier, outgrown
@@ -106,7 +112,10 @@ def _harvest(
         memmaps: dict[str, Draft] = {}
         for name, plan in sorted(plans.items()):
             origins = batcher.dataset.origins
-            folder = draft.folder / name if config.keep_shards else draft.work / "origins" / name
+            if config.keep_shards:
+                folder = draft.folder / name
+            else:
+                folder = draft.work / "origins" / name
             placed = write_origins(folder, origins.table[plan.numbers], origins.places)
             manifest.parts[name] = fingerprint(plan.producer, units.content_digest(plan.wanted), placed, config.dataset)
             if plan.stream:
@@ -170,7 +179,8 @@ def _missing_rows(batcher: InputBatcher, plan: SitePlan, collection: Collection[
 def _check_disk(draft: Draft, spec: ModelSpec, missing: dict[str, MissingRows]) -> None:
     size = sum(int(lack.rows.sum()) * (lack.plan.row_bytes + 12) for lack in missing.values())
     size *= 2 if spec.config.keep_shards else 1
-    if size > (free := shutil.disk_usage(draft.folder).free):
+    free = shutil.disk_usage(draft.folder).free
+    if size > free:
         halve = ", set `keep_shards: false`" if spec.config.keep_shards else ""
         fix = (
             "Set `cache: false`. Or lower `max_rows`" if spec.config.cache else "Lower `sample_rows` or `max_val_rows`"

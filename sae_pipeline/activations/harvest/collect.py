@@ -40,7 +40,8 @@ def collect(
     is_mine: Callable[[int], bool] = lambda batch: True,
 ) -> NDArray[np.bool_]:
     """Returns which items were in batches of mine."""
-    hooks, is_done = {name: each.site for name, each in sites.items()}, np.zeros(len(loaded[1]), bool)
+    hooks = {name: each.site for name, each in sites.items()}
+    is_done = np.zeros(len(loaded[1]), bool)
     for places, batch, signals in batcher.captured(adapter, hooks, *loaded, log, is_mine):
         kept = {layout: KeptRows(adapter, layout, batch) for layout in {each.layout for each in sites.values()}}
         for name, signal in signals.items():

@@ -19,7 +19,9 @@ _WIDEST = torch.complex128
 
 class Collected(ABC):
     def __init__(self, counts: NDArray[np.int64], dtype: str) -> None:
-        self.starts, self._counts, self._dtype = units.starts(counts), counts, dtype
+        self.starts = units.starts(counts)
+        self._counts = counts
+        self._dtype = dtype
 
     def add(self, places: list[int], kept: KeptRows, signal: Tensor) -> None:
         """`places` are those of the batch's items among all."""
@@ -41,12 +43,14 @@ class ToStore(Collected):
 
     def __init__(self, counts: NDArray[np.int64], width: int, dtype: str, buffers: RowBuffers, site: str) -> None:
         super().__init__(counts, dtype)
-        self.values, self._site = buffers.take(site, int(self.starts[-1]), width, dtype), site
+        self.values = buffers.take(site, int(self.starts[-1]), width, dtype)
+        self._site = site
         self.where = np.empty((len(self.values), 3), np.int32)
         self._on_the_way: tuple[list[int], HostCopy] | None = None
 
     def _place(self, places: list[int], targets: NDArray[np.int64], kept: KeptRows, signal: Tensor) -> None:
-        self.where[targets], dtype = kept.where(places), getattr(torch, self._dtype)
+        self.where[targets] = kept.where(places)
+        dtype = getattr(torch, self._dtype)
         if signal.is_cpu and kept.are_most:
             candidates = as_stored(kept.candidates(signal).to(dtype).contiguous())
             if self._copied(places, candidates, kept.numbers):
@@ -68,7 +72,8 @@ class ToStore(Collected):
 
     def settle(self) -> None:
         if self._on_the_way:
-            places, (rows, *extremes) = self._on_the_way[0], self._on_the_way[1].arrived()
+            places = self._on_the_way[0]
+            (rows, *extremes) = self._on_the_way[1].arrived()
             check_range(torch.stack(extremes), self._dtype, self._site)
             self._copied(places, as_stored(rows), np.arange(len(rows)))
             self._on_the_way = None
@@ -91,14 +96,18 @@ class ToTrain(Collected):
     def _place(self, places: list[int], targets: NDArray[np.int64], kept: KeptRows, signal: Tensor) -> None:
         memory = self._memory
         if memory.is_cpu and kept.are_most:  # a spare last row takes the others, which saves a copy
-            rows, everywhere = kept.candidates(signal), np.full(kept.candidate_count, len(self.values))
-            everywhere[kept.numbers], targets = targets, everywhere
+            rows = kept.candidates(signal)
+            everywhere = np.full(kept.candidate_count, len(self.values))
+            everywhere[kept.numbers] = targets
+            targets = everywhere
         else:
             rows = kept.rows(signal)
         rows = rows.to(memory).contiguous()
         offsets = rows[0].nbytes | rows.data_ptr() | rows.storage_offset() * rows.itemsize
         if memory.is_cpu and offsets % _WIDEST.itemsize == 0:
-            memory, rows = memory.view(_WIDEST), rows.view(_WIDEST)  # torch copies element by element
+            # torch copies element by element, so wider elements are faster.
+            memory = memory.view(_WIDEST)
+            rows = rows.view(_WIDEST)
         memory.index_copy_(0, to_device(torch.from_numpy(targets), memory.device), rows)
 
     def zero(self, items: NDArray[np.bool_]) -> None:

@@ -95,7 +95,9 @@ def plan_sites(
 
     `known` has earlier tables by producer, and `outgrown` the sites whose rows have passed the range of float16.
     """
-    spec, config, dataset = batcher.spec, batcher.spec.config, batcher.dataset
+    spec = batcher.spec
+    config = batcher.spec.config
+    dataset = batcher.dataset
     policy = {key: value for key, value in config.settings().items() if key not in _NOT_PER_ROW}
     items_producer = dataset.artifact.manifest.parts[str(spec.resolution or "items")]
     needs: list[Any] = [spec.text["pad_to"]] if "pad_to" in spec.text else []
@@ -112,7 +114,8 @@ def plan_sites(
 
     @functools.cache
     def probe(precision: str) -> dict[str, dict[str, Any]]:
-        adapter, items = load(precision), batcher.first(spec.modality.probe_items)
+        adapter = load(precision)
+        items = batcher.first(spec.modality.probe_items)
         signals = capture(adapter, config.sites, items).items()
         return {name: dataclasses.asdict(Layout.of(adapter, name, signal, items)) for name, signal in signals}
 
@@ -209,7 +212,8 @@ def _precisions(
 
 
 def _counts(batcher: InputBatcher, layout: Layout, earlier: Table | None) -> np.ndarray:
-    spec, table = batcher.spec, batcher.dataset.table
+    spec = batcher.spec
+    table = batcher.dataset.table
     counts = np.full(len(table), -1)
     if layout.positions:
         counts = table["count"] * row_counts(spec, layout, Items(None, [0]))[0]
@@ -223,19 +227,22 @@ def _counts(batcher: InputBatcher, layout: Layout, earlier: Table | None) -> np.
             ahead = inside[np.searchsorted(inside, unit) :][:_ITEMS_AT_ONCE]
             ahead = ahead[(table["split"][ahead] == table["split"][unit]) & (counts[ahead] < 0)]
             firsts = units.starts(table["count"][ahead])[:-1]
-            ahead, firsts = ahead[firsts < _ITEMS_AT_ONCE], firsts[firsts < _ITEMS_AT_ONCE]
+            ahead = ahead[firsts < _ITEMS_AT_ONCE]
+            firsts = firsts[firsts < _ITEMS_AT_ONCE]
             rows = row_counts(spec, layout, Items.of(spec, *batcher.load(ahead.tolist())))
             counts[ahead] = np.add.reduceat(rows, firsts)
         return int(counts[unit])
 
     config = spec.config
     dataset = DatasetDetails.of(batcher.dataset.artifact)
-    share, inside = dataset.val_share, pool_of(batcher.dataset, _tokens_needed(batcher))
+    share = dataset.val_share
+    inside = pool_of(batcher.dataset, _tokens_needed(batcher))
     item_rows = 1 if config.positions in ("class", "pooled") else layout.positions or spec.text["context"] - 1
     item_rows = min(item_rows, config.sample_positions or item_rows) * layout.timesteps
     if len(inside) < len(table) and dataset.split_by_file:
         share = float(table["split"][inside].mean())
-    taken, sample = np.zeros(len(table), np.int64), None if config.cache else config.sample_rows or STREAM_ROWS
+    taken = np.zeros(len(table), np.int64)
+    sample = None if config.cache else config.sample_rows or STREAM_ROWS
     taken[inside] = capped_counts(
         table[inside],
         lambda unit: rows_in(inside[unit]),

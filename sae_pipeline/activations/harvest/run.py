@@ -43,7 +43,8 @@ def harvest_units(
 ) -> None:
     """One thread per loader takes groups of units in turn, and writes segments of its own."""
     groups = _groups(batcher, np.flatnonzero(sum(lack.rows for lack in missing.values())), device)
-    turn, stop = threading.Lock(), threading.Event()
+    turn = threading.Lock()
+    stop = threading.Event()
 
     def write(computed: _Computed, sinks: dict[str, SegmentSink[Rows]]) -> None:
         for (name, unit), rows in computed.items():
@@ -53,7 +54,8 @@ def harvest_units(
                 progress.advance(len(rows.values))
 
     def work(load: Callable[[], ModelAdapter]) -> None:
-        adapter, buffers = load(), RowBuffers()
+        adapter = load()
+        buffers = RowBuffers()
         sinks = {name: lack.sink.another() for name, lack in missing.items()}
         # The model runs on while the last group goes to the disk.
         with on_device(adapter.device), ThreadPoolExecutor(1) as writer:
@@ -89,8 +91,10 @@ def _wanted_items(
     batcher: InputBatcher, missing: dict[str, MissingRows], sites: dict[str, Provenance], group: list[int]
 ) -> tuple[Loaded, Counts, np.ndarray]:
     """With their rows, and where each unit's start. Those past the last row that `max_rows` allows are left out."""
-    (items, seeds), firsts = batcher.load(group), units.starts(batcher.dataset.table["count"][group])
-    counts, wanted = rows_by_layout(batcher.spec, sites, (items, seeds)), np.ones(len(group), np.int64)
+    items, seeds = batcher.load(group)
+    firsts = units.starts(batcher.dataset.table["count"][group])
+    counts = rows_by_layout(batcher.spec, sites, (items, seeds))
+    wanted = np.ones(len(group), np.int64)
     for name, lack in missing.items():
         own = units.starts(counts[sites[name].layout])
         wanted = np.maximum(wanted, np.searchsorted(own, own[firsts[:-1]] + lack.rows[group]) - firsts[:-1])
@@ -109,7 +113,8 @@ def _compute(
 ) -> _Computed:
     missing = {name: lack for name, lack in missing.items() if lack.rows[group].any()}
     sites = {name: lack.plan.provenance for name, lack in missing.items()}
-    (loaded, counts, firsts), computed = _wanted_items(batcher, missing, sites, group), {}
+    loaded, counts, firsts = _wanted_items(batcher, missing, sites, group)
+    computed = {}
     where = batcher.spec.where
     collected = {
         name: ToStore(counts[each.layout], each.layout.width, each.policy["dtype"], buffers, f"{where}.sites.{name}")
@@ -120,6 +125,7 @@ def _compute(
         found.settle()
         found.where[:, 0] -= np.repeat(firsts[:-1], np.diff(found.starts[firsts])).astype(np.int32)
         for unit, start in zip(group, found.starts[firsts], strict=False):
-            if count := missing[name].rows[unit]:
+            count = missing[name].rows[unit]
+            if count:
                 computed[name, unit] = Rows(found.values[start : start + count], found.where[start : start + count])
     return computed

@@ -27,14 +27,16 @@ from sae_pipeline.models.positions import Layout
 from sae_pipeline.models.provenance import Provenance
 
 _ITEMS_COUNTED = 4096
-_FEWEST_ROUND_ITEMS, _MOST_ROUND_ITEMS = 16, 8192
+_FEWEST_ROUND_ITEMS = 16
+_MOST_ROUND_ITEMS = 8192
 
 
 def pool_of(dataset: DatasetUnits, needed: int | None) -> NDArray[np.int64]:
     """The units that a dataset would hold if only one set read it, so that other sets do not change its rows."""
     if needed is None:
         return np.arange(len(dataset.table))
-    order, share = np.load(dataset.artifact.checked(ORDER_FILE)), DatasetDetails.of(dataset.artifact).share_of_cap
+    order = np.load(dataset.artifact.checked(ORDER_FILE))
+    share = DatasetDetails.of(dataset.artifact).share_of_cap
     return np.flatnonzero(pool(dataset.table["split"], order, needed, share))
 
 
@@ -45,7 +47,9 @@ def round_items(spec: ModelSpec) -> int:
     positions = 1 if config.positions in ("class", "pooled") else min(positions, config.sample_positions or positions)
     moments = len(config.timesteps or config.steps or ()) or (config.inference_steps or 20) * (spec.kind == "prompts")
     wanted = (config.round_rows or STREAM_ROWS) // (positions * max(moments, 1))
-    return max(wanted, 1) if config.round_rows else int(np.clip(wanted, _FEWEST_ROUND_ITEMS, _MOST_ROUND_ITEMS))
+    if config.round_rows:
+        return max(wanted, 1)
+    return int(np.clip(wanted, _FEWEST_ROUND_ITEMS, _MOST_ROUND_ITEMS))
 
 
 def training_units(dataset: DatasetUnits, needed: int | None) -> NDArray[np.int64]:
@@ -57,7 +61,9 @@ class Rounds:
     """The training items of one set, in the order of its seed."""
 
     def __init__(self, batcher: InputBatcher, needed: int | None) -> None:
-        self.batcher, self._needed, table = batcher, needed, batcher.dataset.table
+        self.batcher = batcher
+        self._needed = needed
+        table = batcher.dataset.table
         self._units = training_units(batcher.dataset, needed)
         self._buffers = RowBuffers()
         self.digest = units.content_digest(table[self._units])
@@ -86,10 +92,12 @@ class Rounds:
         counts = item_rows(self.batcher.spec, layout, *counted_items)
         if not counts.any():
             raise DataError(f"{self.batcher.spec.where}: the token policy leaves no rows. Add text, or set `keep`.")
-        items, rows = total, round(float(counts.mean()) * total)
+        items = total
+        rows = round(float(counts.mean()) * total)
         if most_rows and most_rows < rows:
             counted = int(np.searchsorted(counts.cumsum(), most_rows)) + 1
-            items, rows = counted if counted <= len(counts) else math.ceil(most_rows / counts.mean()), most_rows
+            items = counted if counted <= len(counts) else math.ceil(most_rows / counts.mean())
+            rows = most_rows
         return Stream(self.digest, self._needed, items, round_items(self.batcher.spec), rows, model_bytes)
 
     def compute(

@@ -52,7 +52,8 @@ def find_array(path: Path, tensor: str | None) -> ArrayFile:
             )
     if len(array.shape) < 2 or 0 in array.shape:
         raise DataError(f"{path} has the shape {list(array.shape)}. Give [rows, width] or [items, positions, width].")
-    size, needed = path.stat().st_size, array.offset + math.prod(array.shape) * np.dtype(array.stored_as).itemsize
+    size = path.stat().st_size
+    needed = array.offset + math.prod(array.shape) * np.dtype(array.stored_as).itemsize
     if size < needed or (size > needed and not array.offset):
         raise DataError(
             f"{path} has {size:,} bytes, and its {'header' if array.offset else 'name'} says {list(array.shape)} of "
@@ -85,6 +86,7 @@ def _safetensors(path: Path, file: Any, tensor: str | None) -> ArrayFile:
             f"{path}: name one of its tensors, as {{path: ..., tensor: ...}}. {suggest(tensor or '', entries)}"
         )
     entry = entries[tensor]
-    if (dtype := _SAFETENSORS_TYPES.get(entry["dtype"])) is None:
+    dtype = _SAFETENSORS_TYPES.get(entry["dtype"])
+    if dtype is None:
         raise DataError(f"{path}: {tensor} holds {entry['dtype']}, not floats. Save it as float16 or float32.")
     return ArrayFile(path, 8 + length + entry["data_offsets"][0], tuple(entry["shape"]), dtype, STORED_AS[dtype])

@@ -61,8 +61,11 @@ def _units(
 
     A unit is a block, unless it has copies of rows from the other side of the split. Then it is cut around those.
     """
-    items, positions = array.shape[0], math.prod(array.shape[1:-1])
-    starts, ids, hashes = block_starts(items, positions), [], np.empty(items, np.uint64)
+    items = array.shape[0]
+    positions = math.prod(array.shape[1:-1])
+    starts = block_starts(items, positions)
+    ids = []
+    hashes = np.empty(items, np.uint64)
     for start, end in itertools.pairwise(starts.tolist()):
         block = _block(array, dtype, start, end - start)
         _refuse_non_finite(block, dtype, path, start * positions)
@@ -113,21 +116,26 @@ def import_rows(
     The rows are copied into the store as `dtype`, unless `external` says where they lie in that file.
     """
     manifest = draft.manifest
-    items, positions, width = array.shape[0], math.prod(array.shape[1:-1]), array.shape[-1]
+    items = array.shape[0]
+    positions = math.prod(array.shape[1:-1])
+    width = array.shape[-1]
     progress = Progress(runtime.log, f"Importing {path.name}", 2 * items, "items")
     starts, ids = _units(array, dtype, path, val_fraction, progress)
-    firsts, lengths = starts[:-1], np.diff(starts)
+    firsts = starts[:-1]
+    lengths = np.diff(starts)
 
     def block_of(unit: int) -> NDArray[Any]:
         progress.advance(int(lengths[unit]))
         return _block(array, dtype, firsts[unit], lengths[unit])
 
     table = units.new_table(units.number_repeats(np.array(ids, units.ID)))
-    table["count"], table["offset"] = lengths * positions, firsts * positions
+    table["count"] = lengths * positions
+    table["offset"] = firsts * positions
     manifest.warnings += units.assign_splits(table, val_fraction, str(path))
     producer = fingerprint(manifest.inputs["stage"], dtype, array.shape[1:], normalized)
 
-    train, computed = None, items * positions
+    train = None
+    computed = items * positions
     if external:
         training = np.flatnonzero(table["split"] == units.TRAIN).tolist()
         train = Moments.merge(Moments.of(block_of(unit)) for unit in training)
@@ -141,7 +149,8 @@ def import_rows(
             item, position = np.divmod(np.arange(len(block)), positions)
             where = np.stack([item, position, np.full_like(item, -1)], 1).astype(np.int32)
             collection.sink.add(table["id"][unit], int(table["split"][unit]), Rows(block, where))
-        computed, table = int(table["count"][lacking].sum()), collection.assemble(table)
+        computed = int(table["count"][lacking].sum())
+        table = collection.assemble(table)
     origins = np.zeros(len(table), ORIGIN)
     origins["item"] = firsts
     write_origins(draft.folder, origins, [path.name])

@@ -7,8 +7,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-_MOST_COPIES, _MOST_COPIED_SHARE = 64, 0.001
-"""An item that is commoner than both, such as padding or a start token's row, belongs on both sides."""
+_MOST_COPIES = 64
+_MOST_COPIED_SHARE = 0.001
+"""An item that is commoner than both of these limits, such as padding or a start token's row, belongs on both sides."""
 
 
 def item_hashes(items: NDArray[Any]) -> Iterator[int]:

@@ -27,7 +27,9 @@ class Member(NamedTuple):
 
 
 def holds_site(file_name: str, site: ShardSite) -> bool:
-    return file_name == f"{site.module}.tar" if site.module else file_name != "images.tar"
+    if site.module:
+        return file_name == f"{site.module}.tar"
+    return file_name != "images.tar"
 
 
 def site_members(tar: Path, site: ShardSite) -> Iterator[Member]:

@@ -29,7 +29,9 @@ from sae_pipeline.errors import DataError
 from sae_pipeline.models.provenance import IMPORTED
 
 RECORDS = "records.jsonl"
-_TARS_SAMPLED, _RECORDS_SAMPLED, _ROWS_SAMPLED = 8, 16, 256
+_TARS_SAMPLED = 8
+_RECORDS_SAMPLED = 16
+_ROWS_SAMPLED = 256
 
 
 class Record(NamedTuple):
@@ -43,7 +45,8 @@ class Record(NamedTuple):
     first_item: int
 
     def load(self, roots: dict[str, Path], channel_axis: int | None, dtype: str) -> Rows:
-        path, member = ListedFile(*self.tar).locate(roots), Member(*self.member)
+        path = ListedFile(*self.tar).locate(roots)
+        member = Member(*self.member)
         data = member.read(path) if path.exists() else b""
         if digest_bytes(data) != self.digest:
             raise ChangedFileError(f"{path} changed or went away after it was imported. Materialize '*' again.")
@@ -52,7 +55,8 @@ class Record(NamedTuple):
 
     def key(self, by_module: bool) -> bytes:
         """The same for each member of a record, and for sites that are named by module, in each tar of a folder."""
-        tar, (folder, _, name) = ListedFile(*self.tar), self.member[0].rpartition("/")
+        tar = ListedFile(*self.tar)
+        folder, _, name = self.member[0].rpartition("/")
         place = [tar.root, tar.path.rpartition("/")[0] if by_module else tar.path, folder, name.partition(".")[0]]
         return units.unit_id(repr(place).encode())
 
@@ -63,7 +67,9 @@ def read_records(shards: Artifact, site: str) -> list[Record]:
 
 
 def import_shards(draft: Draft, config: ShardSet, root: Path, files: Artifact, runtime: Runtime) -> None:
-    name, manifest, roots = draft.key.split("/")[1], draft.manifest, labelled_paths(root, config.shards)
+    name = draft.key.split("/")[1]
+    manifest = draft.manifest
+    roots = labelled_paths(root, config.shards)
     sites = {}
     computed = dict.fromkeys(config.sites, 0)
     for site_name, site in config.sites.items():
@@ -120,7 +126,8 @@ def _index(
 
 def _chosen_type(draft: Draft, name: str, site: ShardSite, tars: list[ListedFile], roots: dict[str, Path]) -> str:
     """From the first records of a few tars."""
-    sample, readable = [], [file for file in tars if not file.error]
+    sample = []
+    readable = [file for file in tars if not file.error]
     for file in readable[:: max(len(readable) // _TARS_SAMPLED, 1)]:
         path = file.locate(roots)
         for member in itertools.islice(site_members(path, site), _RECORDS_SAMPLED):
@@ -146,11 +153,14 @@ def _earlier_records(draft: Draft, site: str, producer: str) -> dict[str, list[R
 
 
 def _scan(file: ListedFile, roots: dict[str, Path], site: ShardSite, dtype: str) -> list[Record]:
-    path, records, items = file.locate(roots), [], 0
+    path = file.locate(roots)
+    records = []
+    items = 0
     if file.error:
         raise DataError(f"{path}: {file.error}. Restore or remove it.")
     for member in site_members(path, site):
-        data, where_from = member.read(path), f"{path}: {member.name}"
+        data = member.read(path)
+        where_from = f"{path}: {member.name}"
         rows, where = member_rows(data, where_from, site.channel_axis)
         to_storage(rows, dtype, where_from)
         records.append(Record(list(file), list(member), digest_bytes(data), len(rows), rows.shape[1], items))
@@ -160,7 +170,8 @@ def _scan(file: ListedFile, roots: dict[str, Path], site: ShardSite, dtype: str)
 
 
 def _check_widths(records: list[Record], roots: dict[str, Path]) -> None:
-    if odd := next((record for record in records if record.width != records[0].width), None):
+    odd = next((record for record in records if record.width != records[0].width), None)
+    if odd:
         first, other = (
             f"{ListedFile(*r.tar).locate(roots)}: {r.member[0]} has width {r.width}" for r in (records[0], odd)
         )
@@ -169,7 +180,9 @@ def _check_widths(records: list[Record], roots: dict[str, Path]) -> None:
 
 def published_holdout(paths: list[str], val_fraction: float) -> set[str]:
     """The tars that are named as a validation or test split, unless the project file asks for a split of its own."""
-    return PublishedSplits(paths).held_out if val_fraction == DEFAULT_VAL_FRACTION else set()
+    if val_fraction == DEFAULT_VAL_FRACTION:
+        return PublishedSplits(paths).held_out
+    return set()
 
 
 def _write_index(
@@ -177,7 +190,8 @@ def _write_index(
 ) -> tuple[units.Table, str]:
     ids = units.number_repeats(np.array([bytes.fromhex(record.digest) for record in records], units.ID))
     order = np.argsort(ids)
-    records, table = [records[at] for at in order], units.new_table(ids[order])
+    records = [records[at] for at in order]
+    table = units.new_table(ids[order])
     table["count"] = [record.rows for record in records]
     tars = [ListedFile(*record.tar) for record in records]
     paths = [tar.root if roots[tar.root].is_file() else f"{tar.root}/{tar.path}" for tar in tars]

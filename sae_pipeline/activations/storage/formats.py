@@ -12,7 +12,8 @@ from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.appending import AppendedFile
 from sae_pipeline.engine.store.segments import SegmentFormat, SegmentWriter
 
-WHERE, MOMENTS = "where.npy", "moments.npy"
+WHERE = "where.npy"
+MOMENTS = "moments.npy"
 
 
 def _in_blocks(size: int) -> int:
@@ -43,13 +44,18 @@ class _TarWriter(SegmentWriter[Rows]):
     """The bytes that webdataset's writer gives, without its three copies of each member."""
 
     def __init__(self, path: Path) -> None:
-        self._name, self._file = path.name, AppendedFile(path)
+        self._name = path.name
+        self._file = AppendedFile(path)
 
     def add(self, unit: bytes, payload: Rows) -> tuple[int, int]:
         offset = self.size
         for name, array in (("rows.npy", payload.values), (WHERE, payload.where)):
-            header, member = npy_header(array.shape, array.dtype), tarfile.TarInfo(f"{unit.hex()}.{name}")
-            member.size, member.mode, member.uname, member.gname = len(header) + array.nbytes, 0o444, "sae", "sae"
+            header = npy_header(array.shape, array.dtype)
+            member = tarfile.TarInfo(f"{unit.hex()}.{name}")
+            member.size = len(header) + array.nbytes
+            member.mode = 0o444
+            member.uname = "sae"
+            member.gname = "sae"
             self._file.write(member.tobuf(tarfile.USTAR_FORMAT) + header)
             self._file.write(np.ascontiguousarray(array).data)
             self._file.write(bytes(-member.size % tarfile.BLOCKSIZE))
@@ -89,7 +95,8 @@ class _NpyWriter(SegmentWriter[Rows]):
             self._write_headers()
         for file, array in zip(self._files, payload, strict=True):
             self.size += file.write(np.ascontiguousarray(array).data)
-        self._moments = Moments.merge([self._moments] * bool(offset) + [Moments.of(payload.values)])
+        earlier = [self._moments] if offset else []
+        self._moments = Moments.merge([*earlier, Moments.of(payload.values)])
         return len(payload.values), offset
 
     def close(self) -> dict[str, Any]:

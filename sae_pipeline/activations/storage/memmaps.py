@@ -78,7 +78,8 @@ def _sample(draft: Draft, mapped: NDArray[Any] | None) -> NDArray[np.float32]:
     """About `SAMPLE_ROWS` rows, from all over the data."""
     segments = draft.manifest.collections[""]["segments"] if mapped is None else []
     stored = (np.load(draft.folder / segment["files"][NpyFormat.data], mmap_mode="r") for segment in segments)
-    random, share = np.random.default_rng(0), min(SAMPLE_ROWS / sum(draft.manifest.counts.values()), 1)
+    random = np.random.default_rng(0)
+    share = min(SAMPLE_ROWS / sum(draft.manifest.counts.values()), 1)
     picks = [
         rows[np.sort(random.choice(len(rows), random.binomial(len(rows), share), replace=False))]
         for rows in (stored if mapped is None else [mapped])

@@ -33,7 +33,8 @@ class Moments:
     def merge(cls, parts: Iterable["Moments"]) -> Self:
         total = cls(0, np.zeros(1), np.zeros(1))
         for part in parts:
-            share, step = part.count / (total.count + part.count), part.mean - total.mean
+            share = part.count / (total.count + part.count)
+            step = part.mean - total.mean
             variance = (1 - share) * total.variance + share * part.variance + share * (1 - share) * step**2
             total = cls(total.count + part.count, total.mean + share * step, variance)
         return total

@@ -26,7 +26,8 @@ class PairedRows(Activations):
 
     def __init__(self, memmaps: Sequence[Artifact], split: str | None) -> None:
         super().__init__(memmaps[0], split)
-        self._memmaps, self._sites = memmaps, [Activations(memmap, None) for memmap in memmaps]
+        self._memmaps = memmaps
+        self._sites = [Activations(memmap, None) for memmap in memmaps]
         self.widths = tuple(site.width for site in self._sites)
         first = self._sites[0]
         own = np.searchsorted(first._units, self._units)
@@ -44,7 +45,8 @@ class PairedRows(Activations):
             self._confirm_places()
 
     def _keep(self, chosen: NDArray[np.bool_]) -> None:
-        self._units, self._firsts = self._units[chosen], self._firsts[:, chosen]
+        self._units = self._units[chosen]
+        self._firsts = self._firsts[:, chosen]
         self._index(self._table[chosen])
 
     def _only(self, chosen: NDArray[np.bool_]) -> "PairedRows":
@@ -69,7 +71,8 @@ class PairedRows(Activations):
         return list(zip(self._sites, self._firsts[:, unit] + (indexes - self._starts[unit]), strict=True))
 
     def gather(self, indexes: _Rows, out: NDArray[Any] | None = None) -> NDArray[Any]:
-        out, column = np.empty((len(indexes), self.width), self._stored_as) if out is None else out, 0
+        out = np.empty((len(indexes), self.width), self._stored_as) if out is None else out
+        column = 0
         for site, own in self._in_sites(indexes):
             rows = site.gather(own)
             out[:, column : column + site.width] = rows if rows.dtype == out.dtype else to_tensor(rows).float().numpy()
@@ -89,11 +92,15 @@ class PairedRows(Activations):
 
 
 def open_rows(memmaps: Sequence[Artifact], split: str | None) -> Activations:
-    return PairedRows(memmaps, split) if memmaps[1:] else Activations(memmaps[0], split)
+    if memmaps[1:]:
+        return PairedRows(memmaps, split)
+    return Activations(memmaps[0], split)
 
 
 def widths_of(rows: Activations) -> tuple[int, ...]:
-    return rows.widths if isinstance(rows, PairedRows) else (rows.width,)
+    if isinstance(rows, PairedRows):
+        return rows.widths
+    return (rows.width,)
 
 
 def _refuse(first: Activations, second: Activations, reason: str) -> NoReturn:
@@ -105,7 +112,8 @@ def _partners(first: Activations, second: Activations) -> tuple[_Rows, _Rows]:
     """For each of the first's units: where its partner starts in the second, and how many rows that has."""
     one, other = (Provenance.read(each._details.source) for each in (first, second))
     if one and other:
-        if reason := _obstacle(one, other):
+        reason = _obstacle(one, other)
+        if reason:
             _refuse(first, second, reason)
         found = units.find(second._table["id"], first._table["id"])
         has_one = (found >= 0) & (second._table["split"][found] == first._table["split"])
@@ -125,7 +133,9 @@ def _obstacle(one: Provenance, other: Provenance) -> str | None:
         return f"they ran at the resolutions {one.resolution} and {other.resolution}. Give both the same `resolution`"
     if one.items != other.items or one.text.get("pad_to") != other.text.get("pad_to"):
         return "they were made from different tokens. Give both sets the same `dataset`, and materialize '*'"
-    keys = ["positions", "sample_positions", *["seed"] * ("sample_positions" in one.policy)]
+    keys = ["positions", "sample_positions"]
+    if "sample_positions" in one.policy:
+        keys.append("seed")
     if any(one.policy.get(key) != other.policy.get(key) for key in keys) or any(
         set(one.policy.get(key, ())) != set(other.policy.get(key, ()))
         for key in ("keep", "roles", "timesteps", "steps")

@@ -38,7 +38,8 @@ class Activations:
     """One split's rows, or with `split=None` all of them. It keeps reading the version that it opened."""
 
     def __init__(self, artifact: Artifact, split: str | None) -> None:
-        self._artifact, self._split = artifact.expect("memmaps"), split
+        self._artifact = artifact.expect("memmaps")
+        self._split = split
         self._details = MemmapDetails.of(artifact)
         self.width = self._details.width
         self._stored_as = np.dtype(STORED_AS[self._details.dtype])
@@ -54,8 +55,10 @@ class Activations:
         self._lock = threading.Lock()
 
     def _index(self, table: units.Table) -> None:
-        self._table, self._starts = table, units.starts(table["count"])
-        self._segments, self._shifts = table["segment"].copy(), table["offset"] - self._starts[:-1]
+        self._table = table
+        self._starts = units.starts(table["count"])
+        self._segments = table["segment"].copy()
+        self._shifts = table["offset"] - self._starts[:-1]
 
     def _only(self, chosen: NDArray[np.bool_]) -> "Activations":
         part = Activations(self._artifact, self._split)
@@ -87,7 +90,8 @@ class Activations:
     def origin(self, index: int) -> Origin:
         (unit,), ((item, position, timestep),) = self.places(self._indexes([operator.index(index)]))
         number = int(self._units[unit])
-        path, first_item = self._origins.path(number), int(self._origins.table["item"][number])
+        path = self._origins.path(number)
+        first_item = int(self._origins.table["item"][number])
         label = self._origins.label(number) if self._details.source["kind"] != IMPORTED else None
         return Origin(path, first_item + int(item), int(position), None if timestep < 0 else int(timestep), label)
 
@@ -144,7 +148,8 @@ class Activations:
 
     def _by_segment(self, indexes: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64], NDArray[np.int64]]]:
         unit = np.searchsorted(self._starts, indexes, "right") - 1
-        segments, rows = self._segments[unit], indexes + self._shifts[unit]
+        segments = self._segments[unit]
+        rows = indexes + self._shifts[unit]
         order = np.argsort(segments, kind="stable")
         for places in np.split(order, np.flatnonzero(np.diff(segments[order])) + 1) if len(order) else ():
             yield int(segments[places[0]]), places, rows[places]
@@ -172,7 +177,8 @@ class Activations:
 
     def _layout(self, file: BinaryIO) -> tuple[tuple[int, ...], np.dtype[Any], int]:
         """The array's shape, its type and where it starts."""
-        if external := self._artifact.manifest.external:
+        external = self._artifact.manifest.external
+        if external:
             return (external["rows"], self.width), self._stored_as, external["offset"]
         shape, _, dtype = read_npy_header(file)
         return shape, dtype, file.tell()

@@ -63,8 +63,10 @@ def as_stored(values: "Tensor") -> NDArray[Any]:
 
 def are_finite(stored: NDArray[Any]) -> bool:
     """From the bits, since NumPy is slow at float16. Infinities and NaNs have the largest of either sign."""
-    size, infinity = stored.itemsize, _INFINITY_BITS[stored.dtype.str]
-    positive, negative = stored.view(f"i{size}").max(initial=0), stored.view(f"u{size}").max(initial=0)
+    size = stored.itemsize
+    infinity = _INFINITY_BITS[stored.dtype.str]
+    positive = stored.view(f"i{size}").max(initial=0)
+    negative = stored.view(f"u{size}").max(initial=0)
     return bool(positive < infinity and negative < infinity | 1 << 8 * size - 1)
 
 
@@ -83,12 +85,16 @@ def to_tensor(values: NDArray[Any]) -> "Tensor":
     import torch
 
     tensor = torch.from_numpy(values if values.flags.writeable else values.copy())
-    return tensor.view(torch.bfloat16) if values.dtype == np.uint16 else tensor
+    if values.dtype != np.uint16:
+        return tensor
+    return tensor.view(torch.bfloat16)
 
 
 def to_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     """Without torch, which takes longer to import than small shards take to convert."""
-    return (values.astype(np.uint32) << 16).view(np.float32) if values.dtype == np.uint16 else values.astype(np.float32)
+    if values.dtype == np.uint16:
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32)
 
 
 def npy_header(shape: tuple[int, ...], dtype: Any) -> bytes:

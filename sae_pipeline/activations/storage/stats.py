@@ -27,7 +27,8 @@ class Stats:
         mixed = Moments.merge(
             Moments(quota, part._mean, part._variance) for part, quota in zip(parts, quotas, strict=True)
         )
-        count, normalized = sum(part.count for part in parts), all(part.normalized for part in parts)
+        count = sum(part.count for part in parts)
+        normalized = all(part.normalized for part in parts)
         return cls(mixed.mean, mixed.variance, count, normalized)
 
     @property
@@ -66,7 +67,8 @@ class Stats:
 
 def side_by_side(parts: Sequence[Stats]) -> Stats:
     """Of paired rows. Their sites are always scaled, so that each counts alike."""
-    means, variances = [part._mean for part in parts], [part._variance for part in parts]
+    means = [part._mean for part in parts]
+    variances = [part._variance for part in parts]
     return Stats(np.concatenate(means), np.concatenate(variances), parts[0].count)
 
 

@@ -49,7 +49,8 @@ def item_order(total: int, seed: int, start: int, stop: int) -> NDArray[np.int64
 
     Its stride is near the golden share of the total, so any stretch of it is spread evenly over all documents.
     """
-    first, stride = int(np.random.default_rng(seed).integers(total)), _stride(total)
+    first = int(np.random.default_rng(seed).integers(total))
+    stride = _stride(total)
     return np.array([(first + stride * place) % total for place in range(start, stop)], np.int64)
 
 
@@ -62,4 +63,6 @@ def _stride(total: int) -> int:
 
 def _largest_quotient(total: int, step: int) -> int:
     """In Euclid's algorithm. A large one means that the stride is close to a simple fraction, and its steps bunch."""
-    return max(total // step, _largest_quotient(step, total % step)) if step else 0
+    if not step:
+        return 0
+    return max(total // step, _largest_quotient(step, total % step))

@@ -11,7 +11,8 @@ from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.analysis.evaluation.coding import encode_rows
 from sae_pipeline.dictionary.base import Sae, evened
 
-MOST_ROWS, NEIGHBOURS = 10_000, 10
+MOST_ROWS = 10_000
+NEIGHBOURS = 10
 _BLOCK = 1024
 
 
@@ -20,7 +21,8 @@ def cknna_of_rows(sae: Sae, rows: Activations, indexes: np.ndarray) -> float | N
     if len(indexes) <= NEIGHBOURS + 3:
         return None
     shift, scale = rows.stats.transform(sae.config.mean_center)
-    inputs, codes = [], []
+    inputs = []
+    codes = []
     for coded in encode_rows(sae, rows, indexes):
         values, *places = (each.cpu().numpy() for each in (coded.values, coded.pattern.rows, coded.pattern.latents))
         codes.append(sparse.csr_array((values, places), (len(coded.x), sae.latents)))
@@ -34,7 +36,9 @@ def cknna(x: torch.Tensor, codes: sparse.csr_array) -> float | None:
     of_rows, near_rows = _nearest(lambda block: x[block] @ x.T, len(x))
     of_codes, near_codes = _nearest(lambda block: torch.from_numpy((codes[block] @ transposed).toarray()), len(x))
     own = _hsic(of_rows, of_rows) * _hsic(of_codes, of_codes)
-    return _hsic(of_rows * near_codes, of_codes * near_rows) / math.sqrt(own) if own > 0 else None
+    if own > 0:
+        return _hsic(of_rows * near_codes, of_codes * near_rows) / math.sqrt(own)
+    return None
 
 
 def _nearest(kernel: Callable[[slice], torch.Tensor], count: int) -> tuple[sparse.csr_array, sparse.csr_array]:
@@ -45,7 +49,8 @@ def _nearest(kernel: Callable[[slice], torch.Tensor], count: int) -> tuple[spars
         block.diagonal(start).fill_(-math.inf)
         found.append(block.topk(NEIGHBOURS))
     values, columns = (torch.cat(parts).flatten().numpy() for parts in zip(*found, strict=True))
-    places, shape = (np.arange(count).repeat(NEIGHBOURS), columns), (count, count)
+    places = (np.arange(count).repeat(NEIGHBOURS), columns)
+    shape = (count, count)
     kept, mask = (sparse.csr_array((each, places), shape, float) for each in (values, np.ones_like(values)))
     return kept, mask
 

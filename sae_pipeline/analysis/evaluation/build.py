@@ -73,15 +73,21 @@ def assess(
 ) -> tuple[dict[str, Any], dict[str, list[str]], np.ndarray]:
     """The metrics, their warnings by cause, and each latent's density."""
     views = next(iter(sources.values())).by_site() if config.crosscode else []
-    judged, by_site = {}, dict[str, dict[str, Any]]()
+    judged = {}
+    by_site = dict[str, dict[str, Any]]()
     for name, source in sources.items():
         judged[name], *each_alone = judge_together(sae, [source, *views], config.eval_rows)
         for site, own in zip(config.crosscode or (), each_alone, strict=True):
             by_site |= summarize(sae, {site: own.source}, {site: own})["sources"]
     metrics = summarize(sae, sources, judged)
-    per_source, gaps, outliers = metrics["sources"], [], list[str]()
+    per_source = metrics["sources"]
+    gaps = []
+    outliers = list[str]()
     for name, source in sources.items():
-        own, trace, indexes, is_outlier = per_source[name], traces[name], judged[name].indexes, judged[name].is_outlier
+        own = per_source[name]
+        trace = traces[name]
+        indexes = judged[name].indexes
+        is_outlier = judged[name].is_outlier
         typical = indexes[~is_outlier]
         own["cknna"] = alignment.cknna_of_rows(sae, source.held_out, typical[spread(len(typical), alignment.MOST_ROWS)])
         if is_outlier.any():
@@ -96,7 +102,8 @@ def assess(
             for scores, (values, by_item) in zip(by_site.values() or [own], found, strict=True):
                 scores |= values
                 gaps += [by_item._replace(share=source.share)] if by_item else []
-        if probe := probe_metrics(sae, source, config.eval_rows):
+        probe = probe_metrics(sae, source, config.eval_rows)
+        if probe:
             probe[trace.batcher.spec.modality.noun] = probe.pop("units")
             own["probe"] = metrics["probe"] = probe
     weighed = [(per_source[name], source.share) for name, source in sources.items()]
@@ -115,10 +122,9 @@ def assess(
         metrics |= ce_recovered(metrics, errors)
     metrics.setdefault("probe", None)
     metrics["absent"] = _absent(metrics, config, any(map(traces.get, sources)))
-    metrics |= {
-        "decoder_overlap": decoder_overlap(decoder := evened(sae, sae.W_dec.data)),
-        "duplicate_fraction": duplicate_fraction(decoder),
-    }
+    decoder = evened(sae, sae.W_dec.data)
+    metrics["decoder_overlap"] = decoder_overlap(decoder)
+    metrics["duplicate_fraction"] = duplicate_fraction(decoder)
     metrics |= {"format": FORMAT, "ablation": "mean", "latents": sae.latents}
     flattery = {"outliers": outliers, "sources": source_warnings(metrics)}
     metrics |= {"sources": by_site} if by_site else {}
@@ -127,7 +133,9 @@ def assess(
 
 def _effects(sae: Sae, traces: list[TracedRows], source: Source, most_items: int, runtime: Runtime) -> list[Effects]:
     """For each site that it predicts."""
-    (trace, *partners), device, mean = traces, str(sae.b_dec.device), source.train.stats.mean
+    (trace, *partners) = traces
+    device = str(sae.b_dec.device)
+    mean = source.train.stats.mean
     if partners:
         return paired_effects(sae, traces, mean, most_items, runtime)
     adapter = load_to_measure(trace.batcher.spec, device, trace.provenance.precision)

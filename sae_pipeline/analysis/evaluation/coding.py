@@ -50,7 +50,8 @@ def encode_rows(
         x = targets = rows[indexes[start : start + size]].to(sae.b_dec.device)
         with torch.no_grad():
             if isinstance(rows, PairedRows):
-                x, targets = x[:, sae.wiring.inputs], x[:, sae.wiring.targets]
+                targets = x[:, sae.wiring.targets]
+                x = x[:, sae.wiring.inputs]
             dense = sae.encode(sae.wiring.shaped(x) if isinstance(rows, PairedRows) else x)
         row, latent = dense.nonzero(as_tuple=True)
         yield Coded(start, x, targets, Pattern.of_entries(row, latent, len(x), sae.latents), dense[row, latent])

@@ -15,12 +15,14 @@ _MOST_JUDGED = 8192
 def decoder_overlap(decoder: Tensor) -> float:
     """The mean squared cosine between distinct rows, through the [d, d] Gram matrix, which has the same norm."""
     unit = normalize(decoder.float())
-    gram, own = (unit.T @ unit).cpu().double(), unit.square().sum(1).cpu().double()
+    gram = (unit.T @ unit).cpu().double()
+    own = unit.square().sum(1).cpu().double()
     return max(float(gram.square().sum() - own.square().sum()), 0) / max(len(unit) * (len(unit) - 1), 1)
 
 
 def duplicate_fraction(decoder: Tensor) -> float:
-    unit, found = normalize(decoder.float()), 0
+    unit = normalize(decoder.float())
+    found = 0
     judged = torch.from_numpy(spread(len(unit), _MOST_JUDGED)).to(unit.device)
     for latents in judged.split(256):
         cosines = (unit[latents] @ unit.T).scatter_(1, latents[:, None], -1)

@@ -13,7 +13,8 @@ from sae_pipeline.config.saes import BALANCING, OUTWEIGHED
 from sae_pipeline.models.tokens import read_token
 
 _TOLERANCE = 0.1
-_MOST_TRACED, _LISTED = 256, 5
+_MOST_TRACED = 256
+_LISTED = 5
 
 
 def describe_outliers(rows: Activations, indexes: np.ndarray, trace: TracedRows | None, split: str) -> dict[str, Any]:
@@ -25,8 +26,10 @@ def describe_outliers(rows: Activations, indexes: np.ndarray, trace: TracedRows 
         "files": [rows.origin(at).path for at in indexes],
     }
     if trace and trace.batcher.spec.modality.has_tokens and (places[:, 1] >= 0).all():
-        dataset, spec = trace.batcher.dataset, trace.batcher.spec
-        tokenizer, found["tokens"] = spec.pretrained_tokenizer().tokenizer(), []
+        dataset = trace.batcher.dataset
+        spec = trace.batcher.spec
+        tokenizer = spec.pretrained_tokenizer().tokenizer()
+        found["tokens"] = []
         for unit, (item, position, _) in zip(units, places.tolist(), strict=True):
             ids = spec.modality.token_ids(dataset.items(trace.numbers[split][unit], item, 1)[0])
             found["tokens"].append(read_token(tokenizer, int(ids[position])) if position < len(ids) else "(padding)")
@@ -38,12 +41,17 @@ def describe_outliers(rows: Activations, indexes: np.ndarray, trace: TracedRows 
 
 def outlier_warning(name: str, metrics: dict[str, Any]) -> str | None:
     """From one source's metrics."""
-    fvu, typical, variance = metrics["fvu"], metrics["fvu_typical"], metrics["outlier_variance"]
+    fvu = metrics["fvu"]
+    typical = metrics["fvu_typical"]
+    variance = metrics["outlier_variance"]
     if variance < _TOLERANCE and abs(fvu - typical) <= _TOLERANCE * typical:
         return None
     found = metrics["outliers"]
     listed = {key: ", ".join(f"{value!r} ({share:.0%})" for value, share in found[key][:3]) for key in found}
-    where = f"on the tokens {listed['tokens']}" if "tokens" in found else f"in {listed['files']}"
+    if "tokens" in found:
+        where = f"on the tokens {listed['tokens']}"
+    else:
+        where = f"in {listed['files']}"
     where += f", at the positions {listed['positions']}" if found["positions"][0][1] > _TOLERANCE else ""
     return (
         f"{name}: {metrics['outlier_fraction']:.2%} of the rows are outliers, over {MEDIANS} times as far from the "
@@ -55,7 +63,8 @@ def outlier_warning(name: str, metrics: dict[str, Any]) -> str | None:
 def source_warnings(metrics: dict[str, Any]) -> list[str]:
     sources = metrics["sources"]
     largest = max(sources, key=lambda name: sources[name]["variance_typical"])
-    most, best = sources[largest]["variance_typical"], sources[largest]["fvu_typical"]
+    most = sources[largest]["variance_typical"]
+    best = sources[largest]["fvu_typical"]
     return [
         f"{name} has {(own['variance_typical'] / most) ** 0.5:.2g} times the scale of {largest}, and an FVU of "
         f"{own['fvu_typical']:.3f} that the mixture's {metrics['fvu']:.3f} hides. {BALANCING}"

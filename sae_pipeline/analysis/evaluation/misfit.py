@@ -9,27 +9,36 @@ from sae_pipeline.models import hook_names
 from sae_pipeline.models.foreign import Foreign
 from sae_pipeline.models.provenance import inputs_of
 
-_HOPELESS, _L0_FACTOR = 0.9, 1.5
+_HOPELESS = 0.9
+_L0_FACTOR = 1.5
 
 
 def foreign_record(sae: Sae) -> Foreign:
     """Also for one of ours, from another project."""
-    if found := Foreign.of(sae.metadata):
+    found = Foreign.of(sae.metadata)
+    if found:
         return found
-    first, hook = next(iter(inputs_of(sae.metadata).values()), None), sae.metadata.get("site_names", {}).get("hook")
+    first = next(iter(inputs_of(sae.metadata).values()), None)
+    hook = sae.metadata.get("site_names", {}).get("hook")
     if first is None:
         return Foreign("sae-pipeline", l0=sae.k)
-    model, module = first.model if "@" in first.identity else None, first.site.module * (first.site.signal == "output")
+    model = first.model if "@" in first.identity else None
+    module = first.site.module * (first.site.signal == "output")
     found = Foreign("sae-pipeline", model, hook, module or None, context=first.text.get("context"), l0=sae.k)
     return replace(found, target_hook=sae.metadata.get("site_names", {}).get("target_hook"))
 
 
 def doubts(foreign: Foreign, sae: Sae, metrics: dict[str, Any]) -> list[str]:
     """`sae` has the sources that it is given, and `metrics` are on those."""
-    found, fvu, l0 = [], metrics["fvu_typical"], metrics["l0_typical"]
+    found = []
+    fvu = metrics["fvu_typical"]
+    l0 = metrics["l0_typical"]
     place = " of ".join(filter(None, [foreign.hook or foreign.module, foreign.model]))
-    fix = f"{f'It was trained on {place}. ' * bool(place)}Check the model and the site in `data`."
-    if first := next(iter(inputs_of(sae.metadata).values()), None):
+    fix = "Check the model and the site in `data`."
+    if place:
+        fix = f"It was trained on {place}. {fix}"
+    first = next(iter(inputs_of(sae.metadata).values()), None)
+    if first:
         if _is_elsewhere(foreign, first.site, sae.metadata.get("site_names", {}).get("hook")):
             found.append(f"Its rows here are the {first.site.signal} of {first.site.module}, which is another site.")
         target = sae.metadata.get("site_names", {}).get("target_hook")
@@ -40,9 +49,8 @@ def doubts(foreign: Foreign, sae: Sae, metrics: dict[str, Any]) -> list[str]:
     else:
         longer = no_bos = False
     if not sae.wiring.reconstructs:  # PCA sees the target, so it is no fair rival
-        found += [f"Its FVU is {metrics['fvu']:.3g}, where a linear map has {metrics['linear_fvu']:.3g}."] * (
-            fvu > _HOPELESS
-        )
+        if fvu > _HOPELESS:
+            found.append(f"Its FVU is {metrics['fvu']:.3g}, where a linear map has {metrics['linear_fvu']:.3g}.")
     elif fvu > _HOPELESS or metrics["fvu"] > metrics["pca_fvu"]:
         found.append(
             f"Its FVU is {metrics['fvu']:.3g}, where PCA with as many components has {metrics['pca_fvu']:.3g}."

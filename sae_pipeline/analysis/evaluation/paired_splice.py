@@ -29,7 +29,9 @@ class _Tap:
     """Keeps the rows of each call of a site, until they are taken."""
 
     def __init__(self, adapter: ModelAdapter, provenance: Provenance) -> None:
-        self.adapter, self.hooked, self._rows = adapter, replacing(adapter, provenance, self._keep), deque[Tensor]()
+        self.adapter = adapter
+        self.hooked = replacing(adapter, provenance, self._keep)
+        self._rows = deque[Tensor]()
 
     def _keep(self, rows: Tensor) -> Tensor:
         self._rows.append(rows.clone())
@@ -54,9 +56,11 @@ def paired_effects(
 
     `traces` and `mean` are of all the paired sites.
     """
-    wiring, models = sae.wiring, dict[tuple[str, str], ModelAdapter]()
+    wiring = sae.wiring
+    models = dict[tuple[str, str], ModelAdapter]()
     for trace in traces:
-        if (key := (trace.provenance.set, trace.provenance.precision)) not in models:
+        key = (trace.provenance.set, trace.provenance.precision)
+        if key not in models:
             models[key] = load_to_measure(trace.batcher.spec, str(sae.b_dec.device), key[1])
     adapters = [models[trace.provenance.set, trace.provenance.precision] for trace in traces]
     taps = [_Tap(adapters[site], traces[site].provenance) for site in wiring.read_sites]

@@ -53,11 +53,14 @@ def _labelled_units(rows: Activations) -> dict[int, str]:
 
 def _pooled(sae: Sae, rows: Activations, units: list[int], most_rows: int) -> dict[str, np.ndarray]:
     """Each unit's mean code and mean row, over a sample of its positions."""
-    starts, each, random = rows.unit_starts, max(most_rows // 4 // len(units), 16), np.random.default_rng(0)
+    starts = rows.unit_starts
+    each = max(most_rows // 4 // len(units), 16)
+    random = np.random.default_rng(0)
     parts = [starts[unit] + random.permutation(starts[unit + 1] - starts[unit])[:each] for unit in units]
     sizes = torch.tensor([len(part) for part in parts])
     unit_of = torch.repeat_interleave(sizes)
-    codes, raw = torch.zeros((len(units), sae.latents)), torch.zeros((len(units), sae.width))
+    codes = torch.zeros((len(units), sae.latents))
+    raw = torch.zeros((len(units), sae.width))
     for coded in encode_rows(sae, rows, np.concatenate(parts)):
         own = unit_of[coded.start : coded.start + len(coded.x)]
         raw.index_add_(0, own, coded.x.cpu())
@@ -67,7 +70,8 @@ def _pooled(sae: Sae, rows: Activations, units: list[int], most_rows: int) -> di
 
 def sparse_probe(train: np.ndarray, known: np.ndarray, test: np.ndarray, wanted: np.ndarray) -> float:
     """Held-out accuracy of logistic regression on the features whose mean differs most for some class."""
-    classes, centre = known.max() + 1, train.mean(0)
+    classes = known.max() + 1
+    centre = train.mean(0)
     gaps = np.stack([np.abs(train[known == label].mean(0) - centre) for label in range(classes)])
     columns = np.unique(np.argsort(-gaps, axis=1, kind="stable")[:, :FEATURES_PER_CLASS])
     spread_of = train[:, columns].std(0) + 1e-12

@@ -19,7 +19,8 @@ from sae_pipeline.kernels.pattern import Pattern
 
 DENSE = 0.1
 """A latent that fires on a larger share of rows is very dense."""
-_PCA_ROWS, _LINEAR_ROWS_PER_INPUT = 32768, 128
+_PCA_ROWS = 32768
+_LINEAR_ROWS_PER_INPUT = 128
 """With fewer, the linear map would be more than 1% worse than it could be."""
 _DENSITY_EDGES = np.arange(-28, 1) / 4
 
@@ -38,7 +39,8 @@ class Judged:
     def groups(self, centre: Tensor, share: float = 1.0) -> Groups:
         """Squared errors and squared distances from `centre`, by unit."""
         parts = np.array_split(self.indexes, len(self.indexes) // 4096 + 1)
-        rows, targets = self.source.held_out, self.source.targets
+        rows = self.source.held_out
+        targets = self.source.targets
         distances = torch.cat([(targets(rows[part]).double() - centre).square().sum(1) for part in parts]).numpy()
         unit = np.unique(np.searchsorted(rows.unit_starts, self.indexes, "right"), return_inverse=True)[1]
         return Groups(np.bincount(unit, self.errors), np.bincount(unit, distances), np.bincount(unit), share)
@@ -86,12 +88,16 @@ def judge(sae: Sae, source: Source, most_rows: int, batch_size: int | None = Non
 def judge_together(sae: Sae, views: Sequence[Source], most_rows: int, batch_size: int | None = None) -> list[Judged]:
     """Sources with the same rows, which are encoded once."""
     rows = views[0].held_out
-    indexes, sums = spread(len(rows), most_rows), [dict[str, Any]() for _ in views]
-    errors, outliers = [list[Tensor]() for _ in views], [list[Tensor]() for _ in views]
+    indexes = spread(len(rows), most_rows)
+    sums = [dict[str, Any]() for _ in views]
+    errors = [list[Tensor]() for _ in views]
+    outliers = [list[Tensor]() for _ in views]
     for coded in encode_rows(sae, rows, indexes, batch_size):
-        targets, predicted = coded.targets.cpu(), coded.reconstruction(sae).cpu()
+        targets = coded.targets.cpu()
+        predicted = coded.reconstruction(sae).cpu()
         for at, view in enumerate(views):
-            x, rebuilt = view.judged(targets).double(), view.judged(predicted).double()
+            x = view.judged(targets).double()
+            rebuilt = view.judged(predicted).double()
             errors[at].append((x - rebuilt).square().sum(1))
             outliers[at].append(view.usual.outliers(x))
             parts = _sums(x, rebuilt, errors[at][-1], outliers[at][-1], coded.pattern)
@@ -104,7 +110,9 @@ def judge_together(sae: Sae, views: Sequence[Source], most_rows: int, batch_size
 
 
 def _sums(x: Tensor, rebuilt: Tensor, errors: Tensor, is_outlier: Tensor, pattern: Pattern) -> dict[str, Tensor]:
-    size, rebuilt_size, typical = x.norm(dim=1), rebuilt.norm(dim=1), (~is_outlier).double()
+    size = x.norm(dim=1)
+    rebuilt_size = rebuilt.norm(dim=1)
+    typical = (~is_outlier).double()
     return {
         "error": errors.sum(),
         "x": x.sum(0),
@@ -122,7 +130,8 @@ def _sums(x: Tensor, rebuilt: Tensor, errors: Tensor, is_outlier: Tensor, patter
 
 def _add_linear_errors(sources: dict[str, Source], judged: dict[str, Judged], device: torch.device) -> None:
     """One map is fitted to the mixture's training rows."""
-    wiring, fit = next(iter(sources.values())).wiring, LeastSquares()
+    wiring = next(iter(sources.values())).wiring
+    fit = LeastSquares()
 
     def pairs(rows: Activations, indexes: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         parts = (rows[part].to(device) for part in np.array_split(indexes, len(indexes) // 4096 + 1))
@@ -140,8 +149,10 @@ def _add_linear_errors(sources: dict[str, Source], judged: dict[str, Judged], de
 
 def _summarize(means: dict[str, Any], pca: "_Pca") -> dict[str, Any]:
     variance = max(float(means["outer"].trace() - means["x"].square().sum()), 1e-300)
-    l0, typical = float(means["fired"].sum()), max(1 - float(means["outliers"]), 1e-300)
-    square, centre = float(means["typical_square"]), means["x"]
+    l0 = float(means["fired"].sum())
+    typical = max(1 - float(means["outliers"]), 1e-300)
+    square = float(means["typical_square"])
+    centre = means["x"]
     typical_variance = max(square - float(means["typical_x"].square().sum()) / typical, 1e-300)
     around_all = square - float(2 * means["typical_x"] @ centre - typical * centre @ centre)
     return {

@@ -17,7 +17,8 @@ def l0_without_repeats(sae: Sae, sources: dict[str, Source]) -> OtherRows | None
     """For the first source that has such a row."""
     for name, source in sources.items():
         indexes = spread(len(source.train), SAMPLE_ROWS)
-        if (repeat := find_repeat(source.train[indexes].numpy())) and len(others := indexes[~repeat.copies]):
+        repeat = find_repeat(source.train[indexes].numpy())
+        if repeat and len(others := indexes[~repeat.copies]):
             l0 = sum(len(coded.values) for coded in encode_rows(sae, source.train, others)) / len(others)
             return OtherRows(
                 l0,

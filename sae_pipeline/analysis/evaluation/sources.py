@@ -34,7 +34,8 @@ class Source:
 
     @classmethod
     def of(cls, memmaps: Sequence[Artifact], config: SaeConfig, share: float = 1.0) -> "Source":
-        train, val = open_rows(memmaps, "train"), open_rows(memmaps, "val")
+        train = open_rows(memmaps, "train")
+        val = open_rows(memmaps, "val")
         return cls(train, val if len(val) else train, share, Wiring.of(config, widths_of(train)))
 
     def by_site(self) -> list["Source"]:

@@ -20,7 +20,8 @@ from sae_pipeline.models.hooks import Edit, edit_signal, intercept, run_checked
 from sae_pipeline.models.positions import Layout, eligible
 from sae_pipeline.models.provenance import Provenance
 
-_LOGITS_PER_BATCH, _LOGITS_AT_ONCE = 1 << 25, 1 << 21
+_LOGITS_PER_BATCH = 1 << 25
+_LOGITS_AT_ONCE = 1 << 21
 Editor = Callable[[Items], AbstractContextManager[object]]
 """Changes the model for a pass on those items."""
 Effects = tuple[dict[str, float | None], Groups | None]
@@ -30,7 +31,8 @@ Effects = tuple[dict[str, float | None], Groups | None]
 @contextmanager
 def spliced(adapter: ModelAdapter, site: Site, layout: Layout, items: Items, edit: Edit) -> Iterator[None]:
     """Edits just the positions, and for a pipeline the steps and prompts, that the token policy makes rows of."""
-    spec, calls = adapter.spec, count()
+    spec = adapter.spec
+    calls = count()
     allowed = eligible(spec, layout, items)
 
     def handler(signal: Tensor) -> Tensor | None:
@@ -64,8 +66,12 @@ def effects(
     adapter: ModelAdapter, trace: TracedRows, splice: Editor, ablate: Editor, most_items: int, runtime: Runtime
 ) -> Effects:
     """On the held-out items of `trace`."""
-    batcher, parts = trace.batcher, defaultdict[str, list[Tensor]](list)
-    numbers = trace.numbers["val"] if len(trace.numbers["val"]) else trace.numbers["train"]
+    batcher = trace.batcher
+    parts = defaultdict[str, list[Tensor]](list)
+    if len(trace.numbers["val"]):
+        numbers = trace.numbers["val"]
+    else:
+        numbers = trace.numbers["train"]
     items, seeds = batcher.load(numbers[spread(len(numbers), most_items)].tolist())
     picks = spread(len(items), most_items)
     logits = batcher.spec.text.get("vocabulary_size", 1) * batcher.spec.text.get("context", 1)
@@ -94,7 +100,8 @@ def effects(
 
 def ce_recovered(means: dict[str, float], gaps: list[Groups]) -> dict[str, float | None]:
     """With its error. Where ablation lowers the cross-entropy, a worse splice would seem to recover more."""
-    if (gap := means["ce_ablated"] - means["ce_clean"]) <= 0:
+    gap = means["ce_ablated"] - means["ce_clean"]
+    if gap <= 0:
         return {"ce_recovered": None, "ce_recovered_se": None}
     return {"ce_recovered": (means["ce_ablated"] - means["ce_spliced"]) / gap, "ce_recovered_se": ratio_error(gaps)}
 

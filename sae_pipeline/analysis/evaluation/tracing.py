@@ -45,15 +45,18 @@ def trace_rows(
     memmap: Artifact, config: ActivationSet, datasets: Mapping[str, tuple[Dataset, Artifact]], identities: Identities
 ) -> TracedRows | None:
     """None for imported rows. Refuses if the model or the dataset is no longer what the rows were made from."""
-    if (provenance := Provenance.read(MemmapDetails.of(memmap).source)) is None:
+    provenance = Provenance.read(MemmapDetails.of(memmap).source)
+    if provenance is None:
         return None
     changed = StoreError(
         f"The model or the dataset has changed since {memmap.manifest.key} was built. Materialize '*'."
     )
     if not isinstance(config, HarvestedSet) or config.dataset != provenance.dataset:
         raise changed
-    spec, (dataset_config, artifact) = provenance.spec(identities.root), datasets[config.dataset]
-    dataset, table = DatasetUnits(artifact), load_table(memmap)
+    spec = provenance.spec(identities.root)
+    dataset_config, artifact = datasets[config.dataset]
+    dataset = DatasetUnits(artifact)
+    table = load_table(memmap)
     numbers = units.find(dataset.table["id"], table["id"])
     if (
         identities.model(config, spec.where) != provenance.identity
@@ -64,7 +67,8 @@ def trace_rows(
     # A folder may have been renamed since, which rebuilds nothing.
     now = config.model_dump(include={"model", "weights", "device_map", "max_memory", "batch_size"})
     text = spec.text
-    if named := dataset_config.tokenizer_name():
+    named = dataset_config.tokenizer_name()
+    if named:
         text = text | {"tokenizer": named[0]}
     elif text.get("tokenizer") == provenance.model:
         text = text | {"tokenizer": config.model}

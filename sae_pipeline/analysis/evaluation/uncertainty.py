@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-_SHIFTS, _SIGNIFICANT = 20, 4.0
-"""How many shifts in density are listed, and from how many standard errors."""
+_SHIFTS = 20
+"""At most this many shifts in density are listed."""
+_SIGNIFICANT = 4.0
+"""A shift is listed only if it is this many standard errors."""
 
 
 class Groups(NamedTuple):

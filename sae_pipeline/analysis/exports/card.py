@@ -22,8 +22,10 @@ _METRICS = {
 
 def section(name: str, repository: str, sae: Sae, facts: dict[str, Any], limit: str | None) -> str:
     """`facts` has `metrics`, the `rows` of its training, `data` by source, and whether it has `examples`."""
-    config, metrics, known = sae.config, facts["metrics"], provenances(sae.metadata)
-    skip = " and a skip" * bool(config.skip)
+    config = sae.config
+    metrics = facts["metrics"]
+    known = provenances(sae.metadata)
+    skip = " and a skip" if config.skip else ""
     lines = [
         f"## {name}",
         "",
@@ -32,17 +34,22 @@ def section(name: str, repository: str, sae: Sae, facts: dict[str, Any], limit: 
         else f"It is {sae.wiring}, with {sae.latents:,} {config.architecture} latents{skip}.",
     ]
     lines[-1] += f" It was trained on {facts['rows']:,} rows." if facts["rows"] else ""
-    if foreign := sae.metadata.get("foreign"):
+    foreign = sae.metadata.get("foreign")
+    if foreign:
         lines[-1] += (
             f" It comes from a checkpoint of {foreign['library']}, and the data below is what it was judged on."
         )
-    lines += ["", "| Model | Site | Data |", "|---|---|---|"] * bool(sources := sae.metadata.get("sources", {}))
+    sources = sae.metadata.get("sources", {})
+    if sources:
+        lines += ["", "| Model | Site | Data |", "|---|---|---|"]
     for source in sources:
-        if each := known.get(source):
-            commit = each.identity.rpartition("@")[2][:12] * ("@" in each.identity)
+        each = known.get(source)
+        if each:
+            commit = each.identity.rpartition("@")[2][:12] if "@" in each.identity else ""
             windows = f", in windows of {each.text['context']} tokens" if each.text else ""
             data = facts["data"].get(source) or f"Unpublished {each.kind}"
-            model, site = f"{each.model}{commit and f' at {commit}'}", f"The {each.site.signal} of `{each.site.module}`"
+            model = f"{each.model}{commit and f' at {commit}'}"
+            site = f"The {each.site.signal} of `{each.site.module}`"
             if not sae.wiring.reconstructs and source not in sae.metadata["paired"]:
                 site += " (the target)"
             lines.append(f"| {model} | {site} | {data}{windows} |")
@@ -88,7 +95,12 @@ def merged(card: str | None, sections: dict[str, str], models: list[str]) -> str
         card = f"---\nlibrary_name: saelens\ntags:\n- sparse-autoencoder\n{base and f'base_model:{chr(10)}{base}'}---\n"
         card += "\n# Sparse autoencoders\n"
     for name, text in sections.items():
-        start, end = f"<!-- sae-pipeline: {name} -->", f"<!-- sae-pipeline: end of {name} -->"
-        block, found = f"{start}\n{text}\n{end}", re.search(f"{re.escape(start)}.*{re.escape(end)}", card, re.DOTALL)
-        card = card[: found.start()] + block + card[found.end() :] if found else f"{card}\n{block}\n"
+        start = f"<!-- sae-pipeline: {name} -->"
+        end = f"<!-- sae-pipeline: end of {name} -->"
+        block = f"{start}\n{text}\n{end}"
+        found = re.search(f"{re.escape(start)}.*{re.escape(end)}", card, re.DOTALL)
+        if found:
+            card = card[: found.start()] + block + card[found.end() :]
+        else:
+            card = f"{card}\n{block}\n"
     return card

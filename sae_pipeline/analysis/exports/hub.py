@@ -23,7 +23,8 @@ from sae_pipeline.errors import ConfigError, PipelineError, first_line
 from sae_pipeline.models.provenance import IMPORTED, provenances
 
 LOCAL = "(a local folder)"
-_CARD, _WITH_TEXT = "README.md", (schemas.LABELS, schemas.EXAMPLES)
+_CARD = "README.md"
+_WITH_TEXT = (schemas.LABELS, schemas.EXAMPLES)
 
 
 class Upload(NamedTuple):
@@ -40,13 +41,17 @@ class Upload(NamedTuple):
 
 def publish(uploads: list[Upload], repository: str, model: str | None, *, public: bool) -> list[str]:
     """In one commit. `model` is the hub's name for a local one. Returns what the user should know, and the URL last."""
-    api, notes, sections = HfApi(), [], {}
+    api = HfApi()
+    notes = []
+    sections = {}
     with tempfile.TemporaryDirectory() as scratch:
-        folder, limits = Path(scratch), [_write(each, Path(scratch, each.name), model) for each in uploads]
+        folder = Path(scratch)
+        limits = [_write(each, Path(scratch, each.name), model) for each in uploads]
         with _hub_errors(repository):
             url = api.create_repo(repository, private=not public, exist_ok=True)
             repository = url.repo_id
-            is_private, present = api.repo_info(repository).private, api.list_repo_files(repository)
+            is_private = api.repo_info(repository).private
+            present = api.list_repo_files(repository)
             if not is_private and not public:
                 raise ConfigError(f"{repository} is public, so nothing was uploaded. Add --public, or name another.")
             old = Path(api.hf_hub_download(repository, _CARD)).read_text("utf-8") if _CARD in present else None
@@ -111,7 +116,8 @@ def _drop_local_names(metadata: dict[str, Any], model: str | None) -> None:
             for key, identity in names.items():
                 if key in keys and "@" not in keys[identity]:
                     keys |= {key: model, identity: f"{model}@"} if model else {key: LOCAL}
-    if (foreign := metadata.get("foreign")) and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", foreign["model"] or ""):
+    foreign = metadata.get("foreign")
+    if foreign and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", foreign["model"] or ""):
         foreign["model"] = model
     for keys, key in ((metadata, "checkpoint"), (metadata.get("lineage", {}), "init_from")):
         if key in keys and not keys[key].startswith("hf://"):

@@ -26,7 +26,8 @@ from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.draft import Draft
 
 BINS = 24
-_STRONG_ROWS, _CONTEXTS_PER_GROUP = 200, 64
+_STRONG_ROWS = 200
+_CONTEXTS_PER_GROUP = 64
 _SILENT = {"max": 0.0, "mean": 0.0, "histogram": [], "tokens": [], "words": [], "files": []}
 
 
@@ -40,13 +41,12 @@ def build_features(
     runtime: Runtime,
 ) -> None:
     """`sites` are the paired ones. `latents` is the SAE's own table, with each feature's id."""
-    folder, statistics = draft.folder, []
+    folder = draft.folder
+    statistics = []
     with ExitStack() as stack:
         firings = Firings(sae, corpus, Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder))), runtime)
-        describer, progress = (
-            _Describer(corpus, firings.is_active),
-            Progress(runtime.log, "Describing", sae.latents, "features"),
-        )
+        describer = _Describer(corpus, firings.is_active)
+        progress = Progress(runtime.log, "Describing", sae.latents, "features")
         examples = stack.enter_context(tables.writer(folder / schemas.EXAMPLES, schemas.EXAMPLE))
         samples = stack.enter_context(tables.writer(folder / schemas.SAMPLES, schemas.SAMPLE))
         for bucket in firings.buckets():
@@ -88,7 +88,8 @@ class _Terms:
     """A token or a word for each row."""
 
     def __init__(self, rows: int) -> None:
-        self._of_row, self._numbers = np.zeros(rows, np.int32), {"": 0}
+        self._of_row = np.zeros(rows, np.int32)
+        self._numbers = {"": 0}
         self._terms: list[str] = []
 
     def set(self, rows: slice, terms: Iterable[str]) -> None:
@@ -106,8 +107,10 @@ class _Describer:
     """Gives each feature's statistics, and collects its examples and samples until they are taken."""
 
     def __init__(self, corpus: Corpus, is_active: np.ndarray) -> None:
-        self._corpus, self._selector = corpus, Selector(corpus)
-        self._tokens, self._words = _Terms(len(is_active)), _Terms(len(is_active))
+        self._corpus = corpus
+        self._selector = Selector(corpus)
+        self._tokens = _Terms(len(is_active))
+        self._words = _Terms(len(is_active))
         active = np.unique(corpus.context_of[is_active]).tolist()
         self._contexts = {number: corpus.describe(number, whole=False) for number in active}
         self.is_used = np.zeros(len(corpus.is_text), bool)
@@ -115,7 +118,8 @@ class _Describer:
         self._samples: list[tuple[np.ndarray, ...]] = []
         for number, context in self._contexts.items():
             rows = slice(*corpus.first_rows[number : number + 2])
-            positions, tokens = corpus.position_of[rows].tolist(), context.get("tokens")
+            positions = corpus.position_of[rows].tolist()
+            tokens = context.get("tokens")
             if tokens and min(positions) >= 0:
                 for terms, found in ((self._tokens, whole_tokens(tokens)), (self._words, words_of(tokens))):
                     terms.set(rows, [found[at] for at in positions])
@@ -125,14 +129,20 @@ class _Describer:
     def add(self, latent: int, rows: np.ndarray, values: np.ndarray) -> dict[str, Any]:
         if not len(rows):
             return _SILENT
-        corpus, top = self._corpus, values.max()
+        corpus = self._corpus
+        top = values.max()
         places, groups, samples = self._selector.select(latent, rows, values)
-        contexts, positions, paths = corpus.context_of[rows], corpus.position_of[rows], []
+        contexts = corpus.context_of[rows]
+        positions = corpus.position_of[rows]
+        paths = []
         spans = (np.searchsorted(contexts, contexts[places], side).tolist() for side in ("left", "right"))
         chosen = (groups, values[places], contexts[places], positions[places])
         for group, value, number, position, start, end in zip(*(each.tolist() for each in chosen), *spans, strict=True):
             context = self._contexts[number]
-            parts = excerpt(context["tokens"], position) if "tokens" in context else (context.get("prompt", ""), "")
+            if "tokens" in context:
+                parts = excerpt(context["tokens"], position)
+            else:
+                parts = (context.get("prompt", ""), "", "")
             shown = parts[1] or None, "".join(parts) or None, context["path"]
             self._examples.append(
                 (latent, group, value, *shown, number, position, positions[start:end], values[start:end])
@@ -151,14 +161,21 @@ class _Describer:
         }
 
     def _keep(self, latent: int, samples: Samples) -> None:
-        contexts, positions = self._corpus.context_of[samples.rows], self._corpus.position_of[samples.rows]
+        contexts = self._corpus.context_of[samples.rows]
+        positions = self._corpus.position_of[samples.rows]
         self.is_used[contexts] = True
         self._samples.append((np.full(len(contexts), latent), contexts, positions, *samples[1:]))
 
     def take_examples(self) -> pyarrow.Table:
-        columns, self._examples = list(zip(*self._examples, strict=True)), []
-        return pyarrow.table(columns, schema=schemas.EXAMPLE) if columns else schemas.EXAMPLE.empty_table()
+        columns = list(zip(*self._examples, strict=True))
+        self._examples = []
+        if columns:
+            return pyarrow.table(columns, schema=schemas.EXAMPLE)
+        return schemas.EXAMPLE.empty_table()
 
     def take_samples(self) -> pyarrow.Table:
-        columns, self._samples = [np.concatenate(each) for each in zip(*self._samples, strict=True)], []
-        return pyarrow.table(columns, schema=schemas.SAMPLE) if columns else schemas.SAMPLE.empty_table()
+        columns = [np.concatenate(each) for each in zip(*self._samples, strict=True)]
+        self._samples = []
+        if columns:
+            return pyarrow.table(columns, schema=schemas.SAMPLE)
+        return schemas.SAMPLE.empty_table()

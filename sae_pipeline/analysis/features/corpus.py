@@ -40,7 +40,8 @@ class Corpus:
             own = _parts(name, source, traces[name], max(round(main_rows * source.share), 1), [])
             self.main += own
             self.further += _parts(name, source, traces[name], round(rare_rows * source.share), own)
-        self.parts, self.main_rows = [*self.main, *self.further], sum(len(part.indexes) for part in self.main)
+        self.parts = [*self.main, *self.further]
+        self.main_rows = sum(len(part.indexes) for part in self.main)
         self.tokenizers = {
             name: trace.batcher.spec.pretrained_tokenizer().tokenizer()
             for name, trace in traces.items()
@@ -52,7 +53,8 @@ class Corpus:
             keys.append(np.column_stack([np.full(len(unit), number), unit, where, part.indexes]))
         table = np.concatenate(keys)
         opens = np.r_[True, np.diff(table[:, [0, 1, 2, 4]], axis=0).any(1)]
-        self.context_of, self.position_of = np.cumsum(opens) - 1, table[:, 3].astype(np.int32)
+        self.context_of = np.cumsum(opens) - 1
+        self.position_of = table[:, 3].astype(np.int32)
         self.first_rows = np.r_[np.flatnonzero(opens), len(table)]
         self._contexts = table[opens]
         items = np.cumsum(np.r_[True, np.diff(self._contexts[:, :3], axis=0).any(1)])
@@ -71,14 +73,18 @@ class Corpus:
         """The passage is decoded as a whole, so that a character split between two windows survives."""
         part = self.parts[number]
         assert part.trace is not None
-        tokenizer, text = self.tokenizers[part.source], part.trace.batcher.spec.text
+        tokenizer = self.tokenizers[part.source]
+        text = part.trace.batcher.spec.text
         before, after = ([read_token(tokenizer, token) for token in text[key]] for key in ("prefix", "suffix"))
         dataset = part.trace.batcher.dataset
         stored = map(dataset.modality.token_ids, dataset.items(part.trace.numbers[part.split][unit]))
         bodies = [window[len(before) : len(window) - len(after)].tolist() for window in stored]
-        pieces, windows, start = read_passage(tokenizer, [token for body in bodies for token in body]), [], 0
+        pieces = read_passage(tokenizer, [token for body in bodies for token in body])
+        windows = []
+        start = 0
         for body in bodies:
-            own = pieces[start : (start := start + len(body))]
+            own = pieces[start : start + len(body)]
+            start += len(body)
             own[-1] = own[-1] or next((piece for piece in pieces[start : start + 8] if piece), "")
             windows.append([*before, *map(sys.intern, own), *after])
         return windows
@@ -92,7 +98,8 @@ class Corpus:
         found |= {"item": place.item, "split": part.split, "timestep": place.timestep, "class": _plain(place.label)}
         if part.trace is None:
             return found
-        batcher, layout = part.trace.batcher, part.trace.provenance.layout
+        batcher = part.trace.batcher
+        layout = part.trace.provenance.layout
         if whole or not batcher.spec.modality.has_pictures:
             (stored,) = batcher.dataset.items(part.trace.numbers[part.split][unit], item, 1)
             found |= batcher.spec.modality.shown(stored, batcher.spec)
@@ -112,11 +119,13 @@ def _parts(name: str, source: Source, trace: TracedRows | None, most_rows: int, 
     parts = []
     pictures = (trace and trace.batcher.spec.modality.most_examined_items) or most_rows
     for split, rows in (("val", source.held_out), ("train", source.train))[source.held_out is source.train :]:
-        starts, used = rows.unit_starts, [part.indexes for part in taken if part.split == split]
+        starts = rows.unit_starts
+        used = [part.indexes for part in taken if part.split == split]
         free = np.flatnonzero(~np.isin(starts[:-1], used[0] if used else []))
         units = free[spread(len(free), min(-(-most_rows * (len(starts) - 1) // len(rows)), pictures))]
         if len(units):
             runs = [np.arange(starts[unit], min(starts[unit + 1], starts[unit] + most_rows)) for unit in units]
             parts.append(Part(name, rows, np.concatenate(runs)[:most_rows], trace, split, source))
-            most_rows, pictures = most_rows - len(parts[-1].indexes), pictures - len(units)
+            most_rows = most_rows - len(parts[-1].indexes)
+            pictures = pictures - len(units)
     return parts

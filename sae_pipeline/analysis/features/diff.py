@@ -16,9 +16,12 @@ from sae_pipeline.analysis.evaluation.coding import Coded
 from sae_pipeline.dictionary.base import Sae, evened
 from sae_pipeline.kernels.portable import Portable
 
-ONLY, SHARED = 0.9, 0.6
-"""Of the relative norm in a latent's strongest source."""
-MOST_IN_RECONSTRUCTION, MOST_IN_ERROR = 0.5, 0.2
+ONLY = 0.9
+"""A latent belongs to one source if that source has more than this share of its decoder's norm."""
+SHARED = 0.6
+"""A latent is shared if each source has at least 1 - SHARED of its decoder's norm."""
+MOST_IN_RECONSTRUCTION = 0.5
+MOST_IN_ERROR = 0.2
 FEWEST_FIRINGS = 10
 """With fewer, the ratios are noise."""
 
@@ -33,15 +36,19 @@ def relative_norms(norms: Tensor) -> Tensor:
 @torch.no_grad()
 def diff_columns(sae: Sae, names: list[str], mean: Tensor, batches: Iterable[Coded]) -> dict[str, Any]:
     """Of `features.parquet`. `mean` is that of the paired rows."""
-    decoder, mean = sae.wiring.shaped(evened(sae, sae.W_dec.data)), mean.to(sae.b_dec.device)
-    latents, relative = torch.arange(sae.latents), relative_norms(decoder.norm(dim=2)).cpu()
+    decoder = sae.wiring.shaped(evened(sae, sae.W_dec.data))
+    mean = mean.to(sae.b_dec.device)
+    latents = torch.arange(sae.latents)
+    relative = relative_norms(decoder.norm(dim=2)).cpu()
     strongest = relative.argmax(1)
-    direction, sums = decoder[latents, strongest], Portable()
+    direction = decoder[latents, strongest]
+    sums = Portable()
     # [latents, sources]: Σ code · ⟨direction, t⟩ over the rows, for reconstructions and errors as t.
     along = torch.zeros((2, sae.latents, len(names)), dtype=torch.float64)
     squares, firings = torch.zeros((2, sae.latents), dtype=torch.float64)
     for coded in batches:
-        pattern, rebuilt = coded.pattern, coded.reconstruction(sae)
+        pattern = coded.pattern
+        rebuilt = coded.reconstruction(sae)
         for total, rows in zip(along, (rebuilt - mean, coded.targets - rebuilt), strict=True):
             for source, own in enumerate(sae.wiring.shaped(evened(sae, rows)).unbind(1)):
                 dots = sums.code_gradients(pattern, own, direction) * coded.values
@@ -53,7 +60,8 @@ def diff_columns(sae: Sae, names: list[str], mean: Tensor, batches: Iterable[Cod
     ratios = (along / here[..., None]).index_put_(
         (torch.arange(2)[:, None], latents, strongest), along.new_tensor(-torch.inf)
     )
-    (in_reconstruction, in_error), is_measured = ratios.amax(2), (firings >= FEWEST_FIRINGS) & (here > 0).all(0)
+    in_reconstruction, in_error = ratios.amax(2)
+    is_measured = (firings >= FEWEST_FIRINGS) & (here > 0).all(0)
     is_own = is_measured & (relative.amax(1) > ONLY)
     is_own &= (in_reconstruction < MOST_IN_RECONSTRUCTION) & (in_error < MOST_IN_ERROR)
     sources = np.array(names)[strongest.numpy()]
@@ -75,7 +83,9 @@ def verdicts(table: pyarrow.Table) -> list[str | None]:
         if owner or not count:
             return owner and "own"
         if max(relative_norms) > ONLY:
-            return "rare" if error_ratio is None and count < FEWEST_FIRINGS else "artefact"
+            if error_ratio is None and count < FEWEST_FIRINGS:
+                return "rare"
+            return "artefact"
         return "shared" if min(relative_norms) >= 1 - SHARED else None
 
     return [verdict(**row) for row in rows]

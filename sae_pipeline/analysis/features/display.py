@@ -6,13 +6,18 @@ from typing import Any
 
 from sae_pipeline.models.tokens import printable
 
-_EXAMPLES, _LISTED, _BEFORE, _AFTER = 6, 20, 12, 5
+_EXAMPLES = 6
+_LISTED = 20
+_BEFORE = 12
+_AFTER = 5
 _CELL = '<td style="text-align:left">{}</td>'
 
 
 def _name(feature: Any) -> str:
     label = feature.label or ", ".join(map(repr, feature.tokens[:5])) or "(no label)"
-    return printable(label) + " (unreliable)" * (feature.reliable is False)
+    if feature.reliable is False:
+        return f"{printable(label)} (unreliable)"
+    return printable(label)
 
 
 def _facts(feature: Any) -> str:
@@ -21,7 +26,9 @@ def _facts(feature: Any) -> str:
 
 
 def _promoted(feature: Any) -> str:
-    return f"Promotes {', '.join(map(repr, list(feature.promotes)[:6]))}" if feature.promotes else ""
+    if not feature.promotes:
+        return ""
+    return f"Promotes {', '.join(map(repr, list(feature.promotes)[:6]))}"
 
 
 def _window(example: Any) -> list[tuple[int, str]]:
@@ -41,7 +48,8 @@ def _example_html(example: Any, largest: float) -> str:
         return "".join(
             f'<span style="background:rgba(255,136,40,{shade:.2f})">{escape(token)}</span>' for shade, token in shades
         )
-    if image := example._image:
+    image = example._image
+    if image:
         source = f"data:image/{'png' if image[1:4] == b'PNG' else 'jpeg'};base64,{base64.b64encode(image).decode()}"
         return f'<img width="96" src="{source}" alt="{escape(example.path)}">'
     return escape(_example_text(example))
@@ -64,7 +72,9 @@ def feature_html(feature: Any) -> str:
 
 
 def _rest(count: int) -> str:
-    return f"… and {count - _LISTED:,} more" if count > _LISTED else "" if count else "No features"
+    if count > _LISTED:
+        return f"… and {count - _LISTED:,} more"
+    return "" if count else "No features"
 
 
 def list_text(features: Any) -> str:

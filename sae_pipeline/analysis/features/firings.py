@@ -26,7 +26,9 @@ _SPILL_ENTRIES = 1 << 20
 
 class Firings:
     def __init__(self, sae: Sae, corpus: Corpus, scratch: Path, runtime: Runtime) -> None:
-        self._scratch, self._latents, self._runtime = scratch, sae.latents, runtime
+        self._scratch = scratch
+        self._latents = sae.latents
+        self._runtime = runtime
         self.counts = np.zeros(sae.latents, np.int64)
         self.searched = np.full(sae.latents, corpus.main_rows)
         """The rows that each count is of."""
@@ -35,7 +37,8 @@ class Firings:
         numbers = np.arange(sae.latents)
         self._spill(sae, numbers, corpus.main, 0, "Finding examples")
         if corpus.further and len(rare := numbers[self.counts < RARE]):
-            task, self.searched[rare] = f"Finding examples of {len(rare):,} rare features", len(corpus.context_of)
+            task = f"Finding examples of {len(rare):,} rare features"
+            self.searched[rare] = len(corpus.context_of)
             if type(sae) in BUILT_IN.values() and sae.firing_margin(sae.b_enc) is not None:
                 # Each latent has a threshold of its own, and so fires whatever the others do.
                 self._spill(only_latents(sae, torch.from_numpy(rare)), rare, corpus.further, corpus.main_rows, task)
@@ -44,7 +47,8 @@ class Firings:
 
     def _spill(self, sae: Sae, numbers: np.ndarray, parts: list[Part], first_row: int, task: str) -> None:
         """`numbers` has what to file each of the SAE's latents under, or -1."""
-        progress, waiting = Progress(self._runtime.log, task, sum(len(part.indexes) for part in parts), "rows"), []
+        progress = Progress(self._runtime.log, task, sum(len(part.indexes) for part in parts), "rows")
+        waiting = []
         for part in parts:
             for coded in encode_rows(sae, part.rows, part.indexes):
                 columns = (coded.pattern.latents, coded.pattern.rows + first_row + coded.start, coded.values.abs())
@@ -73,16 +77,19 @@ class Firings:
     def buckets(self) -> Iterator[list[tuple[int, np.ndarray, np.ndarray]]]:
         """Each latent's number, its rows in order, and its values."""
         for first in range(0, self._latents, BUCKET):
-            path, numbers = self._scratch / str(first // BUCKET), range(first, min(first + BUCKET, self._latents))
+            path = self._scratch / str(first // BUCKET)
+            numbers = range(first, min(first + BUCKET, self._latents))
             entries = np.fromfile(path, _ENTRY) if path.exists() else np.empty(0, _ENTRY)
-            order, cuts = np.argsort(entries["latent"], kind="stable"), self.counts[numbers].cumsum()[:-1]
+            order = np.argsort(entries["latent"], kind="stable")
+            cuts = self.counts[numbers].cumsum()[:-1]
             rows, values = (np.split(entries[column][order], cuts) for column in ("row", "value"))
             yield list(zip(numbers, rows, values, strict=True))
 
 
 def _is_minor_firing_on_outlier(sae: Sae, coded: Coded, source: Source) -> np.ndarray:
     """The codes on outlier rows that explain little of them. One such row would be most features' strongest example."""
-    targets, usual = source.judged(coded.targets), source.usual
+    targets = source.judged(coded.targets)
+    usual = source.usual
     floors = FIRING * usual.distances(targets) * usual.outliers(targets)
     if sae.config.standardize or not floors.any():
         return np.zeros(len(coded.values), bool)

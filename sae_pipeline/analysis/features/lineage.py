@@ -26,7 +26,8 @@ from sae_pipeline.engine.store.manifest import check_format
 from sae_pipeline.errors import PipelineError
 
 FORMAT = 1
-LATENTS, LINEAGE = "latents.parquet", "lineage.json"
+LATENTS = "latents.parquet"
+LINEAGE = "lineage.json"
 
 
 def _ids_at_birth(weights: str, latents: int) -> NDArray[np.str_]:
@@ -74,11 +75,13 @@ def read_lineage(version: Artifact) -> dict[str, Any]:
 
 
 def _entry(weights: str, origin: dict[str, Any], training: TrainingSummary) -> dict[str, Any]:
-    how = {
-        "how": "continued" if "continues" in origin else "trained" if training.steps else "imported",
-        "weights": weights,
-    }
-    return how | origin | {"steps": training.steps, "rows": training.rows}
+    if "continues" in origin:
+        how = "continued"
+    elif training.steps:
+        how = "trained"
+    else:
+        how = "imported"
+    return {"how": how, "weights": weights} | origin | {"steps": training.steps, "rows": training.rows}
 
 
 def record_version(
@@ -90,10 +93,13 @@ def record_version(
     earlier: Iterable[Artifact],
 ) -> None:
     """Matches `sae` against the first sound one of the `earlier` versions. Densities are measured on so many rows."""
-    weights, origin = digest_file(draft.folder / WEIGHTS), sae.metadata.get("lineage", {})
+    weights = digest_file(draft.folder / WEIGHTS)
+    origin = sae.metadata.get("lineage", {})
 
     def can_pass_on(version: Artifact) -> bool:
-        needed = (LATENTS, LINEAGE) if _digest(version) == weights else (LATENTS, LINEAGE, CONFIG, WEIGHTS)
+        needed = [LATENTS, LINEAGE]
+        if _digest(version) != weights:
+            needed += [CONFIG, WEIGHTS]
         return not any(version.fault(name, deep=True) for name in needed if name in version.manifest.files)
 
     previous = next(filter(can_pass_on, earlier), None)
@@ -104,14 +110,20 @@ def record_version(
         if changes:
             SaeHistory(changes=changes).add_to(draft.manifest)
         return
-    ids, entry = _ids_at_birth(weights, sae.latents), _entry(weights, origin, Trained.of(draft.manifest).training)
-    matches, before, densities = Matches.of_first(sae.latents), np.zeros(1), densities_of(sae)
+    ids = _ids_at_birth(weights, sae.latents)
+    entry = _entry(weights, origin, Trained.of(draft.manifest).training)
+    matches = Matches.of_first(sae.latents)
+    before = np.zeros(1)
+    densities = densities_of(sae)
     lineage: dict[str, Any] = {"format": FORMAT, "versions": [], "lost": [], "shifted": []}
     if previous:
         table = read_latents(previous)
         old = load_file(previous.folder / WEIGHTS)["W_dec"].to(sae.b_dec.device)
         is_continued = origin.get("continues") == _digest(previous)
-        matches = match_continued(old, sae.W_dec.data, restarted) if is_continued else match(old, sae.W_dec.data)
+        if is_continued:
+            matches = match_continued(old, sae.W_dec.data, restarted)
+        else:
+            matches = match(old, sae.W_dec.data)
         before = np.nan_to_num(table["density"].to_numpy())
         if table["density"].null_count and old.shape[1] == len(sae.b_dec):
             with suppress(PipelineError):  # the code of a user's architecture may be gone
@@ -134,7 +146,8 @@ def record_version(
 
 def _shifted(matches: Matches, before: Any, now: Any, rows: int) -> list[dict[str, Any]]:
     heirs = np.flatnonzero(matches.heirs)
-    old, new = before[matches.previous[heirs]], now[heirs]
+    old = before[matches.previous[heirs]]
+    new = now[heirs]
     return [
         {"feature": int(heirs[at]), "before": float(old[at]), "now": float(new[at])}
         for at in density_shifts(old, rows, new, rows)

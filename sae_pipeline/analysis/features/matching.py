@@ -45,8 +45,10 @@ def match(old: Tensor, new: Tensor) -> Matches:
     """Of two separate trainings. A latent is an older one if each is the other's nearest."""
     if old.shape[1] != new.shape[1]:
         return Matches.of_first(len(new))
-    (cosine, previous), back = (each.cpu().numpy() for each in nearest(new, old)), nearest(old, new)[1].cpu().numpy()
-    numbers, is_near = np.arange(len(new)), cosine >= SAME_FEATURE
+    cosine, previous = (each.cpu().numpy() for each in nearest(new, old))
+    back = nearest(old, new)[1].cpu().numpy()
+    numbers = np.arange(len(new))
+    is_near = cosine >= SAME_FEATURE
     status = np.select([~is_near, back[previous] != numbers, previous != numbers], [BORN, SPLIT, MOVED], KEPT)
     return Matches(status, np.where(is_near, previous, -1), cosine)
 
@@ -56,10 +58,14 @@ def match_continued(old: Tensor, new: Tensor, restarted: list[int]) -> Matches:
     cosine = torch.cosine_similarity(old, new).cpu().numpy()
     is_kept = cosine >= SAME_FEATURE
     is_kept[restarted] = False
-    status, previous = np.where(is_kept, KEPT, REBORN), np.where(is_kept, np.arange(len(new)), -1)
-    if len(turned := np.flatnonzero(~is_kept)):
+    status = np.where(is_kept, KEPT, REBORN)
+    previous = np.where(is_kept, np.arange(len(new)), -1)
+    turned = np.flatnonzero(~is_kept)
+    if len(turned):
         among = match(old[turned], new[turned])
         found = among.status == MOVED
         heirs = turned[found]
-        status[heirs], previous[heirs], cosine[heirs] = MOVED, turned[among.previous[found]], among.cosine[found]
+        status[heirs] = MOVED
+        previous[heirs] = turned[among.previous[found]]
+        cosine[heirs] = among.cosine[found]
     return Matches(status, previous, cosine)

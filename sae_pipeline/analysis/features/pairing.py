@@ -15,7 +15,8 @@ _CODES_AT_ONCE = 1 << 22
 @torch.no_grad()
 def pair_features(first: Sae, second: Sae, rows: Activations, most_rows: int) -> tuple[pyarrow.Table, pyarrow.Table]:
     """For each: every latent's nearest in the other by decoder cosine, and how their codes correlate on the rows."""
-    saes, indexes = (first, second), spread(len(rows), most_rows)
+    saes = (first, second)
+    indexes = spread(len(rows), most_rows)
     cosines, others = zip(nearest(first.W_dec, second.W_dec), nearest(second.W_dec, first.W_dec), strict=True)
     sums = [torch.zeros((4, sae.latents), dtype=torch.float64) for sae in saes]
     size = max(_CODES_AT_ONCE // max(first.latents, second.latents), 64)
@@ -28,9 +29,11 @@ def pair_features(first: Sae, second: Sae, rows: Activations, most_rows: int) ->
     numbers = [each.cpu().numpy() for each in others]
 
     def table(side: int) -> pyarrow.Table:
-        (density, mean, square, product), other = sums[side].numpy(), numbers[side]
+        density, mean, square, product = sums[side].numpy()
+        other = numbers[side]
         their_density, their_mean, their_square, _ = sums[1 - side].numpy()[:, other]
-        variances, cosine = (square - mean**2) * (their_square - their_mean**2), cosines[side].cpu().numpy()
+        variances = (square - mean**2) * (their_square - their_mean**2)
+        cosine = cosines[side].cpu().numpy()
         correlation = (product - mean * their_mean) / np.sqrt(variances.clip(1e-300))
         own = np.arange(len(other))
         return pyarrow.table(

@@ -38,7 +38,9 @@ class Example:
 
     @property
     def image(self) -> Image.Image | None:
-        return Image.open(io.BytesIO(self._image)) if self._image else None
+        if not self._image:
+            return None
+        return Image.open(io.BytesIO(self._image))
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,8 @@ class Features:
         return tuple(tables.Keyed(self._artifact.checked(name)) for name in (schemas.EXAMPLES, schemas.CONTEXTS))
 
     def _examples_of(self, number: int) -> list[Example]:
-        (examples, contexts), found = self._files, []
+        examples, contexts = self._files
+        found = []
         for row in examples.rows(number).to_pylist():
             (context,) = contexts.rows(row["context"]).to_pylist()
             activations = dict(zip(row["positions"], row["activations"], strict=True))
@@ -157,7 +160,8 @@ class Features:
 def open_features(path: str | os.PathLike[str]) -> Features:
     """Opens `<store>/features/<name>`, with the labels of that very version if they are built."""
     features = Artifact(path).expect("features")
-    key, store = features.manifest.key, store_of(features.folder)
+    key = features.manifest.key
+    store = store_of(features.folder)
     versions = list(store.readable_versions(key.replace("features/", "labels/", 1))) if store else []
     labels = next((each for each in versions if each.manifest.inputs[key] == features.manifest.fingerprint), None)
     if versions and labels is None:

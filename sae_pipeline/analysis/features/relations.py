@@ -25,7 +25,8 @@ def relations(
 ) -> dict[str, pyarrow.Array]:
     """Columns of `features.parquet`. `sites` are the paired ones."""
     decoder = evened(sae, sae.W_dec.data)
-    directions, count = normalize(decoder), min(_LISTED + 1, len(decoder))
+    directions = normalize(decoder)
+    count = min(_LISTED + 1, len(decoder))
     cosines, others = (each.cpu().numpy() for each in largest_products(directions, directions, count))
     own = np.argmax((others == np.arange(len(others))[:, None]) | (np.arange(count) == count - 1), 1)
     is_other = np.arange(count) != own[:, None]
@@ -53,20 +54,26 @@ def _is_pretrained(trace: TracedRows | None) -> bool:
 
 def _token_effects(decoder: Tensor, traces: Sequence[TracedRows | None]) -> dict[str, pyarrow.Array]:
     """`decoder` is [latents, sites, width]. A latent is read at its strongest site, through that site's model."""
-    strongest, count = decoder.norm(dim=2).argmax(1).cpu(), _LISTED
-    logits, tokens = torch.zeros((2, len(decoder), count)), torch.zeros((2, len(decoder), count), dtype=torch.int64)
+    strongest = decoder.norm(dim=2).argmax(1).cpu()
+    count = _LISTED
+    logits = torch.zeros((2, len(decoder), count))
+    tokens = torch.zeros((2, len(decoder), count), dtype=torch.int64)
     for site, trace in enumerate(traces):
         matrix = None
         if trace and _is_pretrained(trace):
             tokenizer = trace.batcher.spec.pretrained_tokenizer().tokenizer()
             matrix = unembedding(trace.batcher.spec.pretrained, decoder.shape[2], len(tokenizer))
-        if not (count := 0 if matrix is None else min(count, len(matrix))) or matrix is None:
+        count = 0 if matrix is None else min(count, len(matrix))
+        if not count or matrix is None:
             break
-        if len(own := (strongest == site).nonzero()[:, 0]):
-            directions, matrix = normalize(decoder[own, site]), matrix.to(decoder.device)
+        own = (strongest == site).nonzero()[:, 0]
+        if len(own):
+            directions = normalize(decoder[own, site])
+            matrix = matrix.to(decoder.device)
             for side, sign in enumerate((1, -1)):
                 values, found = (each.cpu() for each in largest_products(sign * directions, matrix, count))
-                logits[side, own, :count], tokens[side, own, :count] = sign * values, found
+                logits[side, own, :count] = sign * values
+                tokens[side, own, :count] = found
     columns = {}
     for side, column in enumerate(("promotes", "suppresses")):
         used, places = np.unique(tokens[side, :, :count].flatten(), return_inverse=True)

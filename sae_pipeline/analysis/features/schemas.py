@@ -2,9 +2,15 @@
 
 import pyarrow as pa
 
-FEATURES, EXAMPLES, CONTEXTS, SAMPLES = "features.parquet", "examples.parquet", "contexts.parquet", "samples.parquet"
-LABELS, PEOPLE = "labels.parquet", "people.json"
-_TEXTS, _WHOLES, _FLOATS = pa.list_(pa.string()), pa.list_(pa.int32()), pa.list_(pa.float32())
+FEATURES = "features.parquet"
+EXAMPLES = "examples.parquet"
+CONTEXTS = "contexts.parquet"
+SAMPLES = "samples.parquet"
+LABELS = "labels.parquet"
+PEOPLE = "people.json"
+_TEXTS = pa.list_(pa.string())
+_WHOLES = pa.list_(pa.int32())
+_FLOATS = pa.list_(pa.float32())
 
 STATISTICS = pa.schema(
     {

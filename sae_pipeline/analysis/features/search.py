@@ -1,4 +1,4 @@
-"""Finding features by words. `reports/site/search.js` ranks them the same way."""
+"""Finding features by words. `web/site/search.js` ranks them the same way."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,8 @@ def rank(query: str, number: int, label: str, words: Sequence[str], files: Seque
     """Lower is better. `label` includes the note, and `words` has the strongest first. Every term must match."""
     if re.fullmatch(r"#?\d[\d,]*", query) and int(re.sub(r"\D", "", query)) == number:
         return 0
-    label, words = label.lower(), [word.strip().lower() for word in words]
+    label = label.lower()
+    words = [word.strip().lower() for word in words]
 
     def of_term(term: str) -> int:
         in_label = term in label and re.search(rf"(?<!\w){re.escape(term)}(?!\w)", label.partition(";")[0])
@@ -23,7 +24,9 @@ def rank(query: str, number: int, label: str, words: Sequence[str], files: Seque
             return 3
         if term in label or any(term in word for word in words):
             return 4
-        return 5 if any(term in file.lower() for file in files) else MISSED
+        if any(term in file.lower() for file in files):
+            return 5
+        return MISSED
 
     return max(map(of_term, query.lower().split()), default=MISSED)
 

@@ -8,7 +8,10 @@ from sae_pipeline.analysis.features.corpus import Corpus
 
 RANGES = ((0.75, 1.0), (0.5, 0.75), (0.25, 0.5), (0.0, 0.25))
 """As shares of the feature's largest activation. Group 0 is the strongest examples, and the others are these."""
-STRONGEST, _PER_RANGE, _SEEN, _UNSEEN = 12, 3, 64, 24
+STRONGEST = 12
+_PER_RANGE = 3
+_SEEN = 64
+_UNSEEN = 24
 
 
 class Samples(NamedTuple):
@@ -21,13 +24,17 @@ class Selector:
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
         unseen = np.flatnonzero(corpus.is_unseen[corpus.context_of[: corpus.main_rows]])
-        is_text, contexts = corpus.is_text[corpus.context_of[unseen]], corpus.context_of[unseen]
-        self._text_rows, self._whole_items = unseen[is_text], np.unique(contexts[~is_text])
+        is_text = corpus.is_text[corpus.context_of[unseen]]
+        contexts = corpus.context_of[unseen]
+        self._text_rows = unseen[is_text]
+        self._whole_items = np.unique(contexts[~is_text])
 
     def select(self, latent: int, rows: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, Samples]:
         """The examples, as places in `rows`, the group of each, and the samples."""
-        corpus, random = self._corpus, np.random.default_rng(latent)
-        contexts, ranges = corpus.context_of[rows], np.minimum((4 - 4 * values / values.max()).astype(int), 3)
+        corpus = self._corpus
+        random = np.random.default_rng(latent)
+        contexts = corpus.context_of[rows]
+        ranges = np.minimum((4 - 4 * values / values.max()).astype(int), 3)
         by_strength = np.argsort(-values, kind="stable")
         peaks = by_strength[np.sort(np.unique(contexts[by_strength], return_index=True)[1])]
         is_peak = np.zeros(len(rows), bool)
@@ -45,14 +52,14 @@ class Selector:
         alike = shuffled[kinds[shuffled] == kind]
         is_text = bool(corpus.is_text[contexts[alike[0]]])
         is_unseen = corpus.is_unseen[contexts[alike]]
-        seen, unseen = _in_turns(alike[~is_unseen], ranges, _SEEN), alike[is_unseen]
+        seen = _in_turns(alike[~is_unseen], ranges, _SEEN)
+        unseen = alike[is_unseen]
         if is_text:
             unseen = _in_turns(unseen, ranges, _UNSEEN)
-            silent = (
-                self._text_rows[random.integers(len(self._text_rows), size=4 * _UNSEEN)]
-                if len(unseen) and len(self._text_rows)
-                else rows[:0]
-            )
+            if len(unseen) and len(self._text_rows):
+                silent = self._text_rows[random.integers(len(self._text_rows), size=4 * _UNSEEN)]
+            else:
+                silent = rows[:0]
             silent = silent[rows[np.searchsorted(rows, silent).clip(max=len(rows) - 1)] != silent][:_UNSEEN]
         else:
             unseen, silent = self._picture_trials(unseen, kind, contexts, values, ranges, random)

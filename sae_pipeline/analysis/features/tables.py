@@ -38,7 +38,9 @@ class Keyed:
     """A file that is sorted by its first column, read one row group at a time."""
 
     def __init__(self, path: Path) -> None:
-        self._file, groups = (file := opened(path)), file.metadata
+        file = opened(path)
+        self._file = file
+        groups = file.metadata
         self._groups = [number for number in range(groups.num_row_groups) if groups.row_group(number).num_rows]
         self._firsts = [groups.row_group(number).column(0).statistics.min for number in self._groups]
         self._read = lru_cache(32)(self._read_group)
@@ -49,7 +51,8 @@ class Keyed:
 
     def rows(self, key: int) -> pyarrow.Table:
         """All that have this key, which lie in one group."""
-        if (place := bisect_right(self._firsts, key) - 1) < 0:
+        place = bisect_right(self._firsts, key) - 1
+        if place < 0:
             return self._file.schema_arrow.empty_table()
         table, keys = self._read(self._groups[place])
         return table[keys.searchsorted(key) : keys.searchsorted(key, "right")]

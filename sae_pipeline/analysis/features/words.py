@@ -15,7 +15,9 @@ def whole_tokens(tokens: Sequence[str]) -> list[str]:
 
 def words_of(tokens: Sequence[str]) -> list[str]:
     """For each token, the run of letters and digits that it belongs to, without spaces around it."""
-    words, start, last = list[str](), 0, ""
+    words = list[str]()
+    start = 0
+    last = ""
     for at, token in enumerate([*tokens, " "]):
         if token and at > start and last and not (last[-1].isalnum() and token[0].isalnum()):
             first = at

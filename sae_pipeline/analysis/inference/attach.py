@@ -47,12 +47,11 @@ class Attached:
     ) -> None:
         """A transcoder reads at its own site, and edits at `target`."""
         self.sae = sae
-        self._spec, self._site, self._layout = (
-            provenance.spec(sae.home.project_root),
-            provenance.site,
-            provenance.layout,
-        )
-        self._target, self._edited = target, target or provenance.site
+        self._spec = provenance.spec(sae.home.project_root)
+        self._site = provenance.site
+        self._layout = provenance.layout
+        self._target = target
+        self._edited = target or provenance.site
         self._input: Tensor | None = None
         """A transcoder's, from this forward pass."""
         self._resize = provenance.resize or ""
@@ -62,7 +61,8 @@ class Attached:
         self.model = self._adapter.module if model is None else model
         """The model that is hooked."""
         self._edits: list[Edit] = []
-        self._pass, self._hooks = Pass(self._spec, self._layout), ExitStack()
+        self._pass = Pass(self._spec, self._layout)
+        self._hooks = ExitStack()
         self._unmatched: set[int] = set()
 
     def __enter__(self) -> Self:
@@ -157,17 +157,20 @@ class Attached:
         if not self._adapter.predicts_tokens or self._spec.config.positions == "pooled":
             raise ConfigError("attribute needs a language model, and an SAE on single tokens. Use `ablate` and `run`.")
         items = self._one(text, "attribute", asks=True)
-        wanted, other = as_token(target, self.tokenizer), None if versus is None else as_token(versus, self.tokenizer)
+        wanted = as_token(target, self.tokenizer)
+        other = None if versus is None else as_token(versus, self.tokenizer)
         job = Attribution(self._adapter, self._edited, items, wanted, other)
         with self._unedited():
             x, gradient = (each.to(self.sae.b_dec.device) for each in job.gradient())
             if self._target:
-                codes, scales = self._codes(items)[0], torch.ones_like(x[:, :1])
+                codes = self._codes(items)[0]
+                scales = torch.ones_like(x[:, :1])
             else:
                 codes = self.sae.encode(x) * eligible(self._spec, self._layout, items)[0, :, None].to(x.device)
                 scales = (self.sae.restore(torch.ones_like(x), x) - self.sae.restore(torch.zeros_like(x), x))[:, :1]
             effects = codes * scales * (gradient @ self.sae.W_dec.T)
-            if count := min(exact, int(effects.count_nonzero())):
+            count = min(exact, int(effects.count_nonzero()))
+            if count:
                 at, number = torch.unravel_index(effects.abs().flatten().topk(count).indices, effects.shape)
                 removed = codes[at, number, None] * scales[at] * self.sae.W_dec[number]
                 effects[at, number] = job.ablations(at, removed).to(effects)
@@ -236,7 +239,8 @@ class Attached:
 
     @contextmanager
     def _unedited(self) -> Iterator[None]:
-        kept, self._edits = self._edits, []
+        kept = self._edits
+        self._edits = []
         try:
             yield
         finally:
@@ -257,7 +261,10 @@ class Attached:
         _check_width(signal, self._site, self.sae.width)
         mask = eligible(self._spec, self._layout, items)[:, None].to(signal.device)
         pooled = self._spec.config.positions == "pooled"
-        codes = self.sae.encode(pool(signal, mask)) if pooled else self.sae.encode(signal) * mask[..., None]
+        if pooled:
+            codes = self.sae.encode(pool(signal, mask))
+        else:
+            codes = self.sae.encode(signal) * mask[..., None]
         return codes[:, 0] if self._adapter.timesteps[0] < 0 else codes
 
     def _items(self, inputs: Any) -> Items:
@@ -276,8 +283,10 @@ class Attached:
     def _handle(self, signal: Tensor) -> Tensor | None:
         if not self._edits:
             return None
-        _check_width(rows := to_rows(signal, self._edited), self._edited, len(self.sae.b_dec))
-        places, pooled = self._pass.places(*rows.shape[:2]), self._spec.config.positions == "pooled"
+        rows = to_rows(signal, self._edited)
+        _check_width(rows, self._edited, len(self.sae.b_dec))
+        places = self._pass.places(*rows.shape[:2])
+        pooled = self._spec.config.positions == "pooled"
         masks = torch.stack([edit.mask(places) for edit in self._edits])
         self._unmatched -= set(masks.flatten(1).any(1).nonzero()[:, 0].tolist())
         anywhere = masks.any(0)
@@ -291,7 +300,8 @@ class Attached:
             self._input = signal.clone()  # later layers may work in place
 
     def _take_input(self) -> Tensor:
-        signal, self._input = self._input, None
+        signal = self._input
+        self._input = None
         if signal is None:
             raise ConfigError(
                 f"The model reaches {self._edited.module} before {self._site.module}, which this transcoder reads, so "
@@ -304,7 +314,8 @@ class Attached:
         y = rows.to(self.sae.b_dec.device)
         x = y if inputs is None else inputs.to(y.device)
         codes = self.sae.encode(x)
-        edited, is_spliced = codes.clone(), torch.zeros((len(x), 1), dtype=torch.bool, device=x.device)
+        edited = codes.clone()
+        is_spliced = torch.zeros((len(x), 1), dtype=torch.bool, device=x.device)
         for (features, change, _), mask in zip(self._edits, masks.to(x.device)[..., None], strict=True):
             if change:
                 edited[:, features] = torch.where(mask, change(edited[:, features]), edited[:, features])
@@ -361,7 +372,8 @@ def _attach_at(
         raise ConfigError(
             f"attach() takes a loaded nn.Module, not {type(model).__name__}. Load the model, or pass none."
         )
-    if sources := inputs_of(sae.metadata):
+    sources = inputs_of(sae.metadata)
+    if sources:
         if source is None and len(sources) == 1:
             (source,) = sources
         if source not in sources:

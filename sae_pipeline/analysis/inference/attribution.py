@@ -16,7 +16,11 @@ class Attribution:
     """Of one text. The score is the logit of `target`, less that of `versus`."""
 
     def __init__(self, adapter: ModelAdapter, site: Site, items: Items, target: int, versus: int | None) -> None:
-        self._adapter, self._site, self._items, self._target, self._versus = adapter, site, items, target, versus
+        self._adapter = adapter
+        self._site = site
+        self._items = items
+        self._target = target
+        self._versus = versus
 
     def _scores(self, change: Callable[[Tensor], Tensor], copies: int = 1) -> Tensor:
         def handler(signal: Tensor) -> Tensor:
@@ -44,7 +48,8 @@ class Attribution:
     def ablations(self, positions: Tensor, removed: Tensor) -> Tensor:
         """By how much the score falls when each of the vectors is taken from the row at its position."""
         size = max(_LOGITS_PER_BATCH // (self._items.inputs.shape[1] * self._adapter.spec.text["vocabulary_size"]), 1)
-        clean, found = self._scores(lambda rows: rows), []
+        clean = self._scores(lambda rows: rows)
+        found = []
         for at, vectors in zip(positions.split(size), removed.split(size), strict=True):
 
             def without(rows: Tensor, at: Tensor = at, vectors: Tensor = vectors) -> Tensor:

@@ -64,6 +64,7 @@ def as_numbers(features: Features, latents: int) -> list[int]:
 def as_positions(positions: Positions) -> list[int] | slice | None:
     if positions is None or isinstance(positions, slice):
         return positions
-    if not (listed := _listed(positions)) or not all(type(each) is int for each in listed):
+    listed = _listed(positions)
+    if not listed or not all(type(each) is int for each in listed):
         raise ConfigError(f"`positions` takes whole numbers or a slice, such as [-1] or slice(3, None), not {listed}.")
     return listed

@@ -59,9 +59,10 @@ def as_token(token: str | int, tokenizer: Any) -> int:
         return int(token)
     # After other text, since some tokenizers put a space in front of the first word.
     before, ids = (tokenizer(text, add_special_tokens=False)["input_ids"] for text in ("=", f"={token}"))
-    ids = (
-        ids[len(before) :] if ids[: len(before)] == before else tokenizer(token, add_special_tokens=False)["input_ids"]
-    )
+    if ids[: len(before)] == before:
+        ids = ids[len(before) :]
+    else:
+        ids = tokenizer(token, add_special_tokens=False)["input_ids"]
     if len(ids) != 1:
         pieces = ", ".join(f"{read_token(tokenizer, each)!r} ({each})" for each in ids)
         raise ConfigError(f"{token!r} is {len(ids)} tokens: {pieces}. Give one token, or its id.")
@@ -72,7 +73,8 @@ def _unpadded(encoding: Mapping[Any, Any]) -> Any:
     """From a tokenizer's output."""
     if "input_ids" not in encoding:
         raise ConfigError(f"A mapping needs `input_ids`, and this has {list(encoding)}. Give the texts or pictures.")
-    ids, masks = encoding["input_ids"], encoding.get("attention_mask")
+    ids = encoding["input_ids"]
+    masks = encoding.get("attention_mask")
     if masks is None or not len(ids) or torch.as_tensor(ids[0]).ndim == 0:
         return ids
     return [torch.as_tensor(row)[torch.as_tensor(mask).bool()] for row, mask in zip(ids, masks, strict=True)]

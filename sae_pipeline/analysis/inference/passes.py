@@ -24,7 +24,8 @@ def text_tower(model: Any) -> nn.Module:
 
 class Pass:
     def __init__(self, spec: ModelSpec, layout: Layout) -> None:
-        self._spec, self._layout = spec, layout
+        self._spec = spec
+        self._layout = layout
         self._tokens: tuple[Tensor, Tensor, Tensor] | None = None
         self.items: Items | None = None
         """Of `run`, which alone knows their roles, and pads them without a mask."""
@@ -45,13 +46,19 @@ class Pass:
         self._tokens = ids.cpu(), (seen.cumsum(1) - 1)[:, -ids.shape[1] :].cpu(), seen[:, -ids.shape[1] :].bool().cpu()
 
     def places(self, count: int, positions: int) -> Places:
-        position, real = torch.arange(positions).expand(count, -1), torch.ones((count, positions), dtype=torch.bool)
+        position = torch.arange(positions).expand(count, -1)
+        real = torch.ones((count, positions), dtype=torch.bool)
         if not self._spec.modality.has_tokens or self._layout.positions:
             layout = dataclasses.replace(self._layout, positions=positions)
             return Places(position, real, eligible(self._spec, layout, Items(None, [0] * count)))
         if self._tokens is None:
             return Places(position, real, real)
         ids, position, real = self._tokens
-        real, roles = (self.items.attention_mask, self.items.roles) if self.items else (real, None)
+        if self.items:
+            real = self.items.attention_mask
+            roles = self.items.roles
+        else:
+            real = real
+            roles = None
         items = Items(ids, [0] * len(ids), (position * real).amax(1) + 1, roles)
         return Places(position, real, eligible(self._spec, self._layout, items, position, real))

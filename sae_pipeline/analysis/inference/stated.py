@@ -30,7 +30,8 @@ def stated_provenance(
     identity = "" if is_folder else f"{name}@"
     pretrained = Pretrained.of(name, identity, Path(name), _WHERE)
     config = getattr(model, "config", None) or transformers_config(pretrained)
-    if not (site := site or (foreign.site(config.model_type) if foreign else None)):
+    site = site or (foreign.site(config.model_type) if foreign else None)
+    if not site:
         stated = (
             f"No module of a {config.model_type} model is known for {foreign.hook}" if foreign and foreign.hook else ""
         )
@@ -39,10 +40,8 @@ def stated_provenance(
             f"`signal='input'` for what the module takes. `sae-pipeline sites {name}` lists them."
         )
     tokenizer = pretrained.tokenizer()
-    template, has_bos = (
-        Template.of(tokenizer, pretrained.start_token(tokenizer)),
-        not foreign or foreign.prepend_bos is not False,
-    )
+    template = Template.of(tokenizer, pretrained.start_token(tokenizer))
+    has_bos = not foreign or foreign.prepend_bos is not False
     text = {"tokenizer": name, "tokenizer_identity": identity, "vocabulary": vocabulary_digest(tokenizer), "context": 1}
     text |= {"vocabulary_size": len(tokenizer), "special_ids": template.special_ids, "pad_id": template.pad_id}
     provenance = Provenance(

@@ -14,8 +14,12 @@ class Firing(NamedTuple):
     label: str | None
     reliable: bool | None
 
+    @property
+    def caveat(self) -> str:
+        return " (unreliable)" if self.reliable is False else ""
+
     def __str__(self) -> str:
-        label = f" {printable(self.label)}{' (unreliable)' * (self.reliable is False)}" if self.label else ""
+        label = f" {printable(self.label)}{self.caveat}" if self.label else ""
         return f"{self.activation:6.3g}  #{self.number}{label}"
 
 
@@ -55,11 +59,12 @@ class Top(list[Token]):
         largest = max((firing.activation for each in self for firing in each.features), default=1)
 
         def cell(firing: Firing) -> str:
-            shade, opacity = 0.7 * firing.activation / largest, 0.55 if firing.reliable is False else 1
+            shade = 0.7 * firing.activation / largest
+            opacity = 0.55 if firing.reliable is False else 1
             return (
                 f'<td style="text-align:left;background:rgba(255,136,40,{shade:.2f})"><b>#{firing.number}</b> '
                 f'{firing.activation:.3g}<br><bdi style="opacity:{opacity}">{escape(firing.label or "")}'
-                f"{' (unreliable)' * (firing.reliable is False)}</bdi></td>"
+                f"{firing.caveat}</bdi></td>"
             )
 
         rows = (

@@ -22,19 +22,23 @@ def own_model(spec: ModelSpec, device: str, asked: str | None, otherwise_in: str
     identities = Identities.under(spec.root, spec.identity)
     if spec.identity and not on_hub and identities.model(spec.config, spec.where) != spec.identity:
         raise _changed(spec.config.model, otherwise)
-    return measuring(load_adapter(spec, device, asked)) if asked else load_to_measure(spec, device, otherwise_in)
+    if asked:
+        return measuring(load_adapter(spec, device, asked))
+    return load_to_measure(spec, device, otherwise_in)
 
 
 def own_tokenizer(spec: ModelSpec, given: nn.Module | None) -> Any:
     """That of the `given` model stands in for one that is gone."""
     if not spec.text:
         raise ConfigError("This SAE was not trained on text, so it has no tokenizer.")
-    pretrained, otherwise = spec.pretrained_tokenizer(), "set `attached.tokenizer`"
+    pretrained = spec.pretrained_tokenizer()
+    otherwise = "set `attached.tokenizer`"
     if _is_gone(pretrained) and (name := getattr(given, "name_or_path", None)):
         pretrained = Pretrained(name, None, "The model's tokenizer", name)
     else:
         _check_present(pretrained, otherwise)
-    if vocabulary_digest(tokenizer := pretrained.tokenizer()) != spec.text["vocabulary"]:
+    tokenizer = pretrained.tokenizer()
+    if vocabulary_digest(tokenizer) != spec.text["vocabulary"]:
         raise _changed(f"the vocabulary of {pretrained.location}", otherwise)
     return tokenizer
 

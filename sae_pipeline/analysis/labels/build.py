@@ -27,11 +27,14 @@ _MOST_LOST = 1000
 
 
 def build_labels(makers: Makers, sae: Artifact, entries: list[Entry], file_name: str) -> None:
-    draft, manifest = makers.draft, makers.draft.manifest
+    draft = makers.draft
+    manifest = makers.draft.manifest
     table = tables.read(makers.features.checked(schemas.FEATURES), ["id", "density", "count", "rows", "max"])
-    ids, decoder = table["id"].to_pylist(), load_file(sae.checked(WEIGHTS))["W_dec"]
+    ids = table["id"].to_pylist()
+    decoder = load_file(sae.checked(WEIGHTS))["W_dec"]
     directions = decoder / np.linalg.norm(decoder, axis=1, keepdims=True).clip(1e-30)
-    lineage, generated = read_lineage(sae), Generated(table, directions)
+    lineage = read_lineage(sae)
+    generated = Generated(table, directions)
     samples = makers.features.manifest.files[schemas.SAMPLES]["digest"]
     state = LabelledVersion(weights=lineage["versions"][-1]["weights"], samples=samples)
     stored = _stored_versions(draft, sae)

@@ -16,8 +16,16 @@ from sae_pipeline.analysis.features.words import whole_tokens, words_of
 from sae_pipeline.analysis.labels.samples import Label, Sampled, Spots
 
 MAKER = "cues 1"
-_ON, _AFTER, _BEFORE, _NEAR, _ABOUT, _KIND = "", "after", "before", "near", "about", "kind"
-_NEAR_TOKENS, _MOST_CUES, _LEAST_GAIN, _BACKGROUND = 12, 8, 0.03, 1 << 15
+_ON = ""
+_AFTER = "after"
+_BEFORE = "before"
+_NEAR = "near"
+_ABOUT = "about"
+_KIND = "kind"
+_NEAR_TOKENS = 12
+_MOST_CUES = 8
+_LEAST_GAIN = 0.03
+_BACKGROUND = 1 << 15
 _ENDINGS = ("ing", "ed", "ly", "tion", "s", "er", "est", "al", "ness", "ity", "ous", "ment", "ble")
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _CLAUSE = re.compile(rf'(?:^|; )(?:(?:(after|before|near|about) )?({_QUOTED}(?:, {_QUOTED})*)|([^;"]+))')
@@ -26,8 +34,11 @@ Cue = tuple[str, str]
 
 class CueLabeller:
     def __init__(self, texts: Mapping[int, dict[str, Any]]) -> None:
-        self._texts, self._numbers, self._cues = texts, dict[Cue, int](), list[Cue]()
-        self._read, self._at = lru_cache(1 << 13)(self._read_context), lru_cache(1 << 19)(self._numbered)
+        self._texts = texts
+        self._numbers = dict[Cue, int]()
+        self._cues = list[Cue]()
+        self._read = lru_cache(1 << 13)(self._read_context)
+        self._at = lru_cache(1 << 19)(self._numbered)
         self._rates: dict[bool, tuple[Counter[int], int]] = {}
 
     def _read_context(self, number: int) -> tuple[list[str], list[str], list[str]]:
@@ -65,8 +76,12 @@ class CueLabeller:
     def _background(self, pooled: bool) -> tuple[Counter[int], int]:
         """How often each cue occurs, in so many random places."""
         if pooled not in self._rates:
-            random, counts = np.random.default_rng(0), Counter[int]()
-            contexts = list(self._texts) if pooled else [key for key, each in self._texts.items() if each["tokens"]]
+            random = np.random.default_rng(0)
+            counts = Counter[int]()
+            if pooled:
+                contexts = list(self._texts)
+            else:
+                contexts = [key for key, each in self._texts.items() if each["tokens"]]
             picks = np.sort(random.choice(contexts, min(_BACKGROUND, len(contexts) * (4 if pooled else 128))))
             for context, share in zip(picks.tolist(), random.random(len(picks)), strict=True):
                 counts.update(self._at(context, -1 if pooled else int(share * len(self._read(context)[0]))).tolist())
@@ -84,22 +99,28 @@ class CueLabeller:
         has[np.repeat(np.arange(len(found)), list(map(len, found))), columns] = 1
         usable = counts >= min(2, len(found))
         usable |= np.array([self._cues[each][0] == _ON for each in numbers.tolist()], bool) if len(found) < 8 else False
-        numbers, has = numbers[usable], has[:, usable]
+        numbers = numbers[usable]
+        has = has[:, usable]
         background, total = self._background(self._is_pooled(int(seen.contexts[0]), int(seen.positions[0])))
         costs = np.array([background[each] / total + _COSTS[self._cues[each][0]] for each in numbers.tolist()])
-        left, chosen = seen.activations / seen.activations.sum(), list[Cue]()
+        left = seen.activations / seen.activations.sum()
+        chosen = list[Cue]()
         while len(numbers) and len(chosen) < _MOST_CUES:
-            best = int((gains := left @ has - costs).argmax())
+            gains = left @ has - costs
+            best = int(gains.argmax())
             if chosen and gains[best] < _LEAST_GAIN:
                 break
             chosen.append(self._cues[numbers[best]])
-            left, costs[best] = left * (1 - has[:, best]), np.inf
+            left = left * (1 - has[:, best])
+            costs[best] = np.inf
         return _spelled(chosen)
 
     def fits(self, label: str, trials: Spots) -> np.ndarray:
         """How many of the label's clauses hold at each, with the earlier ones counting for more."""
-        weights = np.zeros(len(found := self._at_each(trials)))
-        numbers, owners = np.concatenate([[-2], *found])[1:], np.repeat(np.arange(len(found)), list(map(len, found)))
+        found = self._at_each(trials)
+        weights = np.zeros(len(found))
+        numbers = np.concatenate([[-2], *found])[1:]
+        owners = np.repeat(np.arange(len(found)), list(map(len, found)))
         for place, clause in enumerate(_parsed(label), 1):
             wanted = np.array([self._numbers.get(cue, -1) for cue in clause])
             weights[owners[(numbers[:, None] == wanted).any(1)]] += 1 / place
@@ -107,7 +128,9 @@ class CueLabeller:
 
     def label(self, sampled: Sampled) -> Label | None:
         label = self.write(sampled.seen)
-        return Label.judged(label, self.fits(label, sampled.unseen), sampled.unseen) if label else None
+        if not label:
+            return None
+        return Label.judged(label, self.fits(label, sampled.unseen), sampled.unseen)
 
 
 _COSTS = {_ON: 0.0, _ABOUT: 0.0, _KIND: 0.01, _AFTER: 0.01, _BEFORE: 0.03, _NEAR: 0.04}
@@ -135,10 +158,10 @@ def _kinds(token: str, word: str, position: int) -> Iterator[str]:
 def _spelled(cues: Sequence[Cue]) -> str:
     clauses: dict[str, list[str]] = {}
     for relation, term in cues:
-        is_kind = relation == _KIND
-        clauses.setdefault(term if is_kind else relation, []).extend(
-            [json.dumps(term, ensure_ascii=False)] * (not is_kind)
-        )
+        if relation == _KIND:
+            clauses.setdefault(term, [])
+        else:
+            clauses.setdefault(relation, []).append(json.dumps(term, ensure_ascii=False))
     return "; ".join(f"{head} {', '.join(terms)}".strip() for head, terms in clauses.items())
 
 

@@ -29,7 +29,10 @@ class Endpoint(Chat):
         key = os.environ.get(config.api_key_env) if config.api_key_env else "none"
         if not key:
             raise ConfigError(f"{where}.api_key_env: that variable is not set. Set it to the endpoint's key.")
-        self._config, self._where, self._errors, self._key = config, where, openai.APIError, key
+        self._config = config
+        self._where = where
+        self._errors = openai.APIError
+        self._key = key
         self._has_answered = False
         self._client = openai.OpenAI(
             base_url=config.url, api_key=key, max_retries=config.retries, timeout=config.timeout
@@ -49,7 +52,10 @@ class Endpoint(Chat):
             self._has_answered = True
             content = answer.choices[0].message.content
         except self._errors as error:
-            cause = first_line(error).replace(self._key, "…") if self._config.api_key_env else first_line(error)
+            if self._config.api_key_env:
+                cause = first_line(error).replace(self._key, "…")
+            else:
+                cause = first_line(error)
             if getattr(error, "status_code", None) in _REFUSALS and self._answers_other_prompts():
                 self.refusal = cause
                 return ""

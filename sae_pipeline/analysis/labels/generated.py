@@ -27,7 +27,10 @@ _SCHEMA = pyarrow.schema(
         "sketch": pyarrow.binary(),
     }
 )
-_SKETCH_WIDTH, _UNCHANGED, _DENSITY_FACTOR, _SIGNIFICANT = 128, 0.9, 2, 4
+_SKETCH_WIDTH = 128
+_UNCHANGED = 0.9
+_DENSITY_FACTOR = 2
+_SIGNIFICANT = 4
 Row = dict[str, Any]
 
 
@@ -37,8 +40,10 @@ class Generated:
     def __init__(self, features: pyarrow.Table, directions: np.ndarray) -> None:
         self.rows: dict[int, Row] = {}
         self.made = 0
-        self._ids, self._densities = features["id"].to_pylist(), features["density"].to_pylist()
-        self._searched, width = features["rows"].to_pylist(), directions.shape[1]
+        self._ids = features["id"].to_pylist()
+        self._densities = features["density"].to_pylist()
+        self._searched = features["rows"].to_pylist()
+        width = directions.shape[1]
         basis = np.linalg.qr(np.random.default_rng(0).normal(size=(width, min(width, _SKETCH_WIDTH))))[0]
         sketches = directions @ basis.astype(np.float32)
         self._sketches = sketches / np.linalg.norm(sketches, axis=1, keepdims=True).clip(1e-30)
@@ -49,7 +54,8 @@ class Generated:
         return {row["feature"]: row for row in rows if self._is_unchanged(row)}
 
     def _is_unchanged(self, row: Row) -> bool:
-        if (number := row["feature"]) >= len(self._ids) or row["id"] != self._ids[number]:
+        number = row["feature"]
+        if number >= len(self._ids) or row["id"] != self._ids[number]:
             return False
         low, high = sorted((row["density"], self._densities[number]))
         errors = (2 * self._searched[number]) ** 0.5 * (high**0.5 - low**0.5)
@@ -70,7 +76,8 @@ def at_once(
     label: Callable[[Sampled], Label | None], wanted: list[Sampled], threads: int, runtime: Runtime
 ) -> Iterable[Label | None]:
     """In order. After an error no further one is begun."""
-    progress, pool = Progress(runtime.log, "Labelling", len(wanted), "features"), ThreadPoolExecutor(threads)
+    progress = Progress(runtime.log, "Labelling", len(wanted), "features")
+    pool = ThreadPoolExecutor(threads)
     try:
         return list(progress.track(pool.map(label, wanted) if threads > 1 else map(label, wanted)))
     finally:

@@ -24,7 +24,8 @@ class LocalChat(Chat):
             "trust_remote_code": False,
             "use_kernels": False,
         }
-        self._model, self._where = pretrained.load(AutoModelForCausalLM, **options).to(device).eval(), pretrained.where
+        self._model = pretrained.load(AutoModelForCausalLM, **options).to(device).eval()
+        self._where = pretrained.where
 
     def _ids(self, messages: list[dict[str, Any]]) -> Any:
         inputs = self._tokenizer.apply_chat_template(

@@ -63,23 +63,25 @@ class Makers:
         texts, pictures = self._by_kind(np.flatnonzero(table["count"].to_numpy()).tolist())
         if self.config.model:
             maker = chat_maker(self.config, self.draft.manifest.inputs)
-            largest, able = table["max"].to_numpy(), texts + pictures * bool(self.config.url)
+            largest = table["max"].to_numpy()
+            able = texts + pictures if self.config.url else texts
             chosen = sorted(sorted(able, key=lambda each: -largest[each])[: self.config.max_features])
             self._by_chat(generated, lacking(chosen, maker), maker)
             unanswered = sum(each not in generated.rows for each in chosen)
             ChatRequests(unanswered=unanswered).add_to(self.draft.manifest)
-        if wanted := lacking(texts, cues.MAKER):
-            labeller, progress = (
-                cues.CueLabeller(self._evidence.texts),
-                Progress(self.runtime.log, "Labelling", len(wanted), "features"),
-            )
+        wanted = lacking(texts, cues.MAKER)
+        if wanted:
+            labeller = cues.CueLabeller(self._evidence.texts)
+            progress = Progress(self.runtime.log, "Labelling", len(wanted), "features")
             for feature in progress.track(wanted):
-                if label := labeller.label(self._evidence.of(feature)):
+                label = labeller.label(self._evidence.of(feature))
+                if label:
                     generated.add(feature, label, "embedded", cues.MAKER)
-        if self.pictures and (
-            wanted := lacking(pictures, maker := fingerprint(self.pictures.identity, self.pictures.words))
-        ):
-            self._by_towers(generated, wanted, maker, self.pictures, directions)
+        if self.pictures:
+            maker = fingerprint(self.pictures.identity, self.pictures.words)
+            wanted = lacking(pictures, maker)
+            if wanted:
+                self._by_towers(generated, wanted, maker, self.pictures, directions)
 
     def _by_kind(self, features: list[int]) -> tuple[list[int], list[int]]:
         """Those whose samples are text, and pictures. Imported rows are neither."""
@@ -91,20 +93,20 @@ class Makers:
     def _by_chat(self, generated: Generated, wanted: list[int], maker: str) -> None:
         if not wanted:
             return
-        config, journal = self.config, self.draft.work / "answers.jsonl"
+        config = self.config
+        journal = self.draft.work / "answers.jsonl"
         if self.draft.starts_afresh:
             journal.unlink(missing_ok=True)
         self.runtime.log.info(f"Asking {config.model} at {config.url or self.device} about {len(wanted):,} features")
         chat: Chat = LocalChat(self.chat_model, self.device) if self.chat_model else Endpoint(config, self.where)
-        labeller, sampled = (
-            ChatLabeller(chat, maker, self._evidence, Answers(journal)),
-            list(map(self._evidence.of, wanted)),
-        )
+        labeller = ChatLabeller(chat, maker, self._evidence, Answers(journal))
+        sampled = list(map(self._evidence.of, wanted))
         labels = list(at_once(labeller.label, sampled, 1 if self.chat_model else config.concurrency, self.runtime))
         for feature, label in zip(wanted, labels, strict=True):
             if label:
                 generated.add(feature, label, str(config.model), maker)
-        if failed := labels.count(None):
+        failed = labels.count(None)
+        if failed:
             self.draft.manifest.warnings.append(
                 f"{config.model} gave empty or malformed replies for {failed:,} of {len(wanted):,} features, which "
                 "have embedded labels instead. They are asked about again whenever the labels are rebuilt."

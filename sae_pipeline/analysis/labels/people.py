@@ -18,8 +18,10 @@ from sae_pipeline.engine.store import durable
 from sae_pipeline.errors import ConfigError
 
 SUFFIX = ".labels.yaml"
-UNKNOWN, UNTRAINED = "unknown", "untrained"
-"""In place of an id: no one version had that number when the label was saved, or the SAE had no version at all."""
+UNKNOWN = "unknown"
+"""Stands for an id if it is unclear which version the label's number was meant for."""
+UNTRAINED = "untrained"
+"""Stands for an id if the SAE had no version when the label was saved."""
 _KEY = re.compile(rf"#?(\d[\d,]{{0,11}})(?:@([0-9a-f]{{12}}|{UNKNOWN}|{UNTRAINED}))?")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n|$)")
 
@@ -43,16 +45,20 @@ def _yaml_of(typed: str, path: Path) -> str:
 
 
 def read_entries(path: Path) -> list[Entry]:
-    return _entries(_yaml_of(read_typed_text(path).text, path), path) if path.exists() else []
+    if not path.exists():
+        return []
+    return _entries(_yaml_of(read_typed_text(path).text, path), path)
 
 
 def _entries(text: str, path: Path) -> list[Entry]:
-    document, entries = read_yaml(path, text) or {}, []
+    document = read_yaml(path, text) or {}
+    entries = []
     check_nothing_dropped(text, path)
     if not isinstance(document, dict):
         raise ConfigError(f"{path}: expected a feature's number and its label on each line, such as `4312: sarcasm`.")
     for key, value in document.items():
-        if not (found := _KEY.fullmatch(str(key))):
+        found = _KEY.fullmatch(str(key))
+        if not found:
             raise ConfigError(f"{path}: {key!r:.60} is no feature's number. Write lines such as `4312: sarcasm`.")
         words = parse_section(_Words, value if isinstance(value, dict) else {"label": value}, f"{path}: {key}")
         if not (words.label or words.note):
@@ -71,12 +77,15 @@ def pin_entries(path: Path, id_at: Callable[[int, int], str]) -> None:
     """Adds the missing ids, and changes nothing else. `id_at` gives a number's id at a time in nanoseconds."""
     if not path.exists():
         return
-    saved_ns, typed = path.stat().st_mtime_ns, read_typed_text(path)
+    saved_ns = path.stat().st_mtime_ns
+    typed = read_typed_text(path)
     text = _yaml_of(typed.text, path)
     entries = _entries(text, path)
-    if not (bare := [entry for entry in entries if entry.id is None]):
+    bare = [entry for entry in entries if entry.id is None]
+    if not bare:
         return
-    places, keys = key_places(text), {entry.key for entry in entries}
+    places = key_places(text)
+    keys = {entry.key for entry in entries}
     lines = _LINE.findall(typed.text)
     for entry in reversed(bare):
         key = f"{entry.number}@{id_at(entry.number, saved_ns)}"
@@ -86,7 +95,8 @@ def pin_entries(path: Path, id_at: Callable[[int, int], str]) -> None:
         line, start, end = places[entry.key]
         lines[line] = lines[line][:start] + key + lines[line][end:]
     try:
-        temporary = durable.sibling(target := path.resolve())
+        target = path.resolve()
+        temporary = durable.sibling(target)
         durable.write_bytes(temporary, "".join(lines).encode(typed.encoding))
         shutil.copymode(target, temporary)
         if path.stat().st_mtime_ns != saved_ns:  # someone has just saved it

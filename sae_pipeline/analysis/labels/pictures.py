@@ -21,7 +21,9 @@ from sae_pipeline.engine.store.digests import digest_bytes
 from sae_pipeline.errors import ConfigError
 
 FAMILIES = ("clip", "siglip")
-_BATCH, _TOP_PICTURES, _MOST_WORDS = 16, 8, 3
+_BATCH = 16
+_TOP_PICTURES = 8
+_MOST_WORDS = 3
 _SAME_SPACE = 0.9
 """The cosine between the rows' mean and the pictures' embeddings', from which the site is the joint embedding."""
 
@@ -30,13 +32,17 @@ class Towers:
     """Embeds words and pictures. The last ones that it was asked for stay in `cache`, for the next SAE or version."""
 
     def __init__(self, pretrained: Pretrained, cache: Path, device: str, runtime: Runtime) -> None:
-        self._pretrained, self._cache, self._device, self._runtime = pretrained, cache, device, runtime
+        self._pretrained = pretrained
+        self._cache = cache
+        self._device = device
+        self._runtime = runtime
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
         from transformers import AutoModel, AutoProcessor
 
-        source, local = self._pretrained, {"trust_remote_code": False}
+        source = self._pretrained
+        local = {"trust_remote_code": False}
         self._runtime.log.info(f"Loading {source.name}, to name the features of pictures")
         model = source.load(AutoModel, dtype=torch.float32, use_kernels=False, **local)
         if not (hasattr(model, "get_text_features") and hasattr(model, "get_image_features")):
@@ -50,10 +56,8 @@ class Towers:
             model, processor = self._loaded
             # SigLIP pools the last position, so it needs padding to its full length.
             padding = "max_length" if model.config.model_type.startswith("siglip") else "longest"
-            texts, longest = (
-                [f"a photo of {word.decode()}." for word in batch],
-                model.config.text_config.max_position_embeddings,
-            )
+            texts = [f"a photo of {word.decode()}." for word in batch]
+            longest = model.config.text_config.max_position_embeddings
             ids = processor.tokenizer(texts, padding=padding, truncation=True, max_length=longest, return_tensors="pt")
             return model.get_text_features(input_ids=ids["input_ids"].to(self._device))
 
@@ -71,7 +75,8 @@ class Towers:
 
     @torch.no_grad()
     def _embedded(self, noun: str, contents: Sequence[bytes], embed: Callable[[list[bytes]], Any]) -> np.ndarray:
-        path, keys = self._cache / f"{noun}.safetensors", list(map(digest_bytes, contents))
+        path = self._cache / f"{noun}.safetensors"
+        keys = list(map(digest_bytes, contents))
         known = load_file(path) if path.exists() else {}
         missing = list({key: each for key, each in zip(keys, contents, strict=True) if key not in known}.items())
         progress = Progress(self._runtime.log, "Embedding", len(missing), noun)
@@ -89,14 +94,17 @@ class PictureLabeller:
         self, towers: Towers, words: list[str], pictures: Mapping[int, bytes], decoder: np.ndarray, mean: np.ndarray
     ) -> None:
         """`mean` is that of the SAE's rows."""
-        self._words, self._places = words, {context: place for place, context in enumerate(pictures)}
-        self._vectors, embedded = _unit(towers.words(words)), towers.pictures(list(pictures.values()))
+        self._words = words
+        self._places = {context: place for place, context in enumerate(pictures)}
+        self._vectors = _unit(towers.words(words))
+        embedded = towers.pictures(list(pictures.values()))
         fits = _unit(embedded) @ self._vectors.T
         self._fits = fits - fits.mean(0)  # some words are near every picture
         centre = embedded.mean(0)
         self.names_directions = len(centre) == len(mean) and float(_unit(centre) @ _unit(mean)) > _SAME_SPACE
         # A direction counts as much as the mean, whatever the scale of the decoder.
-        self._directions, self._mean = decoder, _unit(mean)
+        self._directions = decoder
+        self._mean = _unit(mean)
 
     def label(self, sampled: Sampled) -> Label:
         if self.names_directions:  # as MSAE (Zaigrajew et al., 2025) names concepts

@@ -33,8 +33,12 @@ def id_finder(store: Store, name: str) -> Callable[[int, int], str]:
         for stage in ("saes", "labels"):
             versions = (version for each in names for version in store.readable_versions(f"{stage}/{each}"))
             earlier = (version for version in versions if published_ns(version) <= time_ns)
-            if version := next(earlier, None):
-                table = read_latents(version) if stage == "saes" else tables.read(version.checked(schemas.LABELS))
+            version = next(earlier, None)
+            if version:
+                if stage == "saes":
+                    table = read_latents(version)
+                else:
+                    table = tables.read(version.checked(schemas.LABELS))
                 found.append(table["id"].to_pylist())
         return found
 
@@ -55,7 +59,8 @@ def _has_its_first_training(store: Store, name: str) -> bool:
 
 def labelled_latents(project: Project, name: str, version: Artifact) -> list[int]:
     """Those of an SAE's version that people have named, also in the file of a name that it had before."""
-    store, ids = Store(project.store_path), set()
+    store = Store(project.store_path)
+    ids = set()
     for key in dict.fromkeys([f"saes/{name}", version.manifest.key, *SaeHistory.of(version).formerly]):
         own = key.removeprefix("saes/")
         file = project.root / f"{own}{SUFFIX}"
@@ -79,13 +84,13 @@ def place(
 
     An anchor is the feature's direction when the entry was first placed, which shows small changes that add up.
     """
-    numbers, placed, kept = (
-        {each: number for number, each in enumerate(ids)},
-        list[dict[str, Any]](),
-        dict[str, np.ndarray](),
-    )
+    numbers = {each: number for number, each in enumerate(ids)}
+    placed = list[dict[str, Any]]()
+    kept = dict[str, np.ndarray]()
     for entry in entries:
-        feature, key, reason = numbers.get(entry.id or ""), fingerprint(entry.id, entry.label, entry.note), None
+        feature = numbers.get(entry.id or "")
+        key = fingerprint(entry.id, entry.label, entry.note)
+        reason = None
         anchor = anchors.get(key, None if feature is None else directions[feature])
         cosines = directions @ anchor if anchor is not None and len(anchor) == directions.shape[1] else None
         if feature is None and cosines is not None and cosines.max() >= _FOUND_AGAIN:

@@ -41,7 +41,8 @@ class Label(NamedTuple):
     def judged(cls, label: str, fits: np.ndarray, trials: Spots) -> "Label":
         """`fits` says how well the label fits each trial. The score is the AUROC of that for telling which fire."""
         fires = trials.activations > 0
-        firing, silent = int(fires.sum()), int((~fires).sum())
+        firing = int(fires.sum())
+        silent = int((~fires).sum())
         if min(firing, silent) < _FEWEST_TRIALS:
             return cls(label, None, False)
         ranks = rankdata(fits)
@@ -54,7 +55,8 @@ class Evidence:
     """The samples of a `features/` asset, and their contexts."""
 
     def __init__(self, features: Artifact) -> None:
-        self._features, self._samples = features, tables.Keyed(features.checked(schemas.SAMPLES))
+        self._features = features
+        self._samples = tables.Keyed(features.checked(schemas.SAMPLES))
         self._path = features.checked(schemas.CONTEXTS)
         rows = tables.read(self._path, ["context", "tokens", "prompt", "roles", "grid"]).to_pylist()
         self.texts = {row["context"]: row for row in rows if row["tokens"] or row["prompt"]}

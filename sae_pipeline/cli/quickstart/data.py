@@ -24,11 +24,13 @@ def describe_data(data: str, folder: Path) -> tuple[str, dict[str, str]]:
     from sae_pipeline.datasets.records.record import Fields, label_in
     from sae_pipeline.engine.files.raw_file import RawFile, RawFolder
 
-    largest, sizes = dict[str, RawFile](), Counter[str]()
+    largest = dict[str, RawFile]()
+    sizes = Counter[str]()
     for config in (TextDataset(kind="text", path=data), ImageDataset(kind="images", path=data)):
         files = config.raw_files(Path.cwd(), "DATA")
         scanner = Scanner(Store(folder / "artifacts"), "files/data", files, read_only=True)
-        if found := list(scanner.found()):
+        found = list(scanner.found())
+        if found:
             sizes[config.kind] = sum(file.size for file in found)
             largest[config.kind] = RawFolder(scanner).file(max(found, key=lambda file: file.size))
     if not sizes:
@@ -39,7 +41,8 @@ def describe_data(data: str, folder: Path) -> tuple[str, dict[str, str]]:
         return "images" if file.form in (*PICTURES, TAR) else "text", {}
     try:
         fields = Fields("text_field", (*_KIND_OF_FIELD, "text", "input_ids", "token_ids", "tokens"), ("label",), "text")
-        first = next(records(file, fields, None, notes := Notes()), None)
+        notes = Notes()
+        first = next(records(file, fields, None, notes), None)
     except BadFileError as error:
         raise DataError(f"DATA: {file}: {error}. For other fields, start from `sae-pipeline init`.") from None
     if first is None:

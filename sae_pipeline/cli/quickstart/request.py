@@ -41,7 +41,12 @@ class Request:
         return " ".join(words)
 
     def default_folder(self) -> Path:
-        start = "diff" if self.tuned else "transcoders" if self.transcoders else "sae"
+        if self.tuned:
+            start = "diff"
+        elif self.transcoders:
+            start = "transcoders"
+        else:
+            start = "sae"
         return Path(f"{start}-" + re.sub(r"[^\w.-]+", "-", Path(self.tuned or self.model).expanduser().resolve().name))
 
 
@@ -55,4 +60,6 @@ def seen_from(folder: Path, text: str, may_be_a_name: bool = False) -> str:
     if is_url(text) or (may_be_a_name and not path.is_dir()):
         return text
     relative = os.path.relpath(Path(os.path.abspath(path)), folder.resolve())
-    return relative if relative.split("/").count("..") <= 1 else os.path.abspath(path)
+    if relative.split("/").count("..") <= 1:
+        return relative
+    return os.path.abspath(path)

@@ -22,7 +22,8 @@ _MLP_NAMES = ("mlp", "feed_forward", "ffn", "ff")
 def project_settings(request: Request, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
     kind, more = describe_data(request.data, folder)
     spec = _spec(request.model, kind, request.command)
-    kind, listed = spec.kind, list_sites(spec)
+    kind = spec.kind
+    listed = list_sites(spec)
     pattern, blocks = _blocks([site.module for site in listed], request.model)
     layers = _layers(request.layers or ("all" if request.transcoders else None), blocks, request.model)
     say(f"{request.data} is {kind}. {request.model} has {len(blocks)} blocks, {pattern}.")
@@ -32,18 +33,24 @@ def project_settings(request: Request, folder: Path, say: Callable[[str], None])
         dataset["resolutions"] = [native_resolution(spec) or 224]
     asked = {key: whole(value) for key, value in dataclasses.asdict(request).items() if value is not None}
     dataset |= {key: asked[key] for key in ("context", "max_tokens", "max_items") if key in asked}
-    models = {"base": request.model, "tuned": request.tuned} if request.tuned else {"model": request.model}
+    if request.tuned:
+        models = {"base": request.model, "tuned": request.tuned}
+    else:
+        models = {"model": request.model}
     models = {name: seen_from(folder, model, may_be_a_name=True) for name, model in models.items()}
-    name, sites = "resid", dict[str, Any](resid=pattern)
+    name = "resid"
+    sites = dict[str, Any](resid=pattern)
     sae: dict[str, Any] = {"data": "model/resid", "architecture": request.architecture or "matryoshka"}
     if request.tuned:
         tuned = _spec(request.tuned, kind, request.command)
         _check_alike(request, listed, list_sites(tuned), [pattern.replace("*", str(layer)) for layer in layers])
         if spec.modality.has_tokens:  # a base model has no chat template, and a run's checkpoint may have no tokenizer
             dataset["tokenizer"] = models["tuned" if tuned.pretrained.cached_json("tokenizer_config.json") else "base"]
-        name, sae = "diff", {"crosscode": ["base/resid", "tuned/resid"]}
+        name = "diff"
+        sae = {"crosscode": ["base/resid", "tuned/resid"]}
     elif request.transcoders:
-        name, sites = "mlp", _mlp_sites(spec, {site.module for site in listed}, pattern, layers)
+        name = "mlp"
+        sites = _mlp_sites(spec, {site.module for site in listed}, pattern, layers)
         sae = {"data": "model/mlp_in", "target": "model/mlp_out", "skip": True}
         sae["architecture"] = request.architecture or "batchtopk"
     sae |= {"on_new_data": "continue"} | {key: asked[key] for key in ("latents", "k") if key in asked}
@@ -59,7 +66,9 @@ def _spec(model: str, kind: str, command: str) -> ModelSpec:
     if not config.is_pretrained:
         raise ConfigError(f"`{command}` takes a hub name or a folder. For {model}, start from `sae-pipeline init`.")
     spec = ModelSpec(config, "" if Path(model).expanduser().is_dir() else f"{model}@", Path.cwd(), command, kind, {})
-    return dataclasses.replace(spec, kind="prompts") if kind == "text" and is_diffusion(spec) else spec
+    if kind == "text" and is_diffusion(spec):
+        return dataclasses.replace(spec, kind="prompts")
+    return spec
 
 
 def _at_layers(sites: dict[str, Any], layers: list[int]) -> dict[str, Any]:
@@ -71,7 +80,10 @@ def _at_layers(sites: dict[str, Any], layers: list[int]) -> dict[str, Any]:
         return site if layers[1:] else site.replace("*", str(layers[0]))
 
     is_range = layers == list(range(layers[0], layers[-1] + 1))
-    spelled = f"{layers[0]}-{layers[-1]}" if is_range else ",".join(map(str, layers))
+    if is_range:
+        spelled = f"{layers[0]}-{layers[-1]}"
+    else:
+        spelled = ",".join(map(str, layers))
     return ({"layers": spelled} if layers[1:] else {}) | {"sites": filled(sites)}
 
 
@@ -100,7 +112,8 @@ def _blocks(modules: list[str], model: str) -> tuple[str, list[int]]:
     """The longest list of modules that is in no other."""
     lists: dict[str, list[int]] = {}
     for name in modules:
-        if found := re.fullmatch(r"((?:[^.]*[^.\d][^.]*\.)+)(\d+)", name):
+        found = re.fullmatch(r"((?:[^.]*[^.\d][^.]*\.)+)(\d+)", name)
+        if found:
             lists.setdefault(f"{found[1]}*", []).append(int(found[2]))
     if not lists:
         raise ConfigError(
@@ -116,6 +129,7 @@ def _layers(asked: str | None, blocks: list[int], model: str) -> list[int]:
         layers = parse_layers(asked)
     except ValueError as error:
         raise ConfigError(f"--layers: {error}.") from None
-    if absent := [layer for layer in layers if layer not in blocks]:
+    absent = [layer for layer in layers if layer not in blocks]
+    if absent:
         raise ConfigError(f"--layers: {model} has no layer {absent[0]}. Choose from {blocks[0]} to {blocks[-1]}.")
     return layers

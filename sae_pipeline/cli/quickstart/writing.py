@@ -23,7 +23,8 @@ _HEADER = "# Written by: sae-pipeline {}\n# It is yours to edit. `sae-pipeline b
 
 def write_project(request: Request, folder: Path, device: str, say: Callable[[str], None]) -> Path:
     """A project that the same request wrote stays as it is, with any edits."""
-    file, header = folder.absolute() / "sae.yaml", _HEADER.format(request.spelled(folder))
+    file = folder.absolute() / "sae.yaml"
+    header = _HEADER.format(request.spelled(folder))
     if without_secrets(request.data) != request.data:
         raise ConfigError("DATA holds a password or a signature, which would be stored. Put it in ~/.netrc instead.")
     if file.exists():
@@ -54,7 +55,8 @@ def write_project(request: Request, folder: Path, device: str, say: Callable[[st
         say(
             f"Streaming: the model runs during training. Cached, the activations would take about {format_bytes(size)}."
         )
-    yaml, text = YAML(), io.StringIO()
+    yaml = YAML()
+    text = io.StringIO()
     yaml.width = 10_000
     yaml.dump(settings, text)
     file.write_text(header + text.getvalue())

@@ -33,7 +33,10 @@ class Conversation(NamedTuple):
 
 def conversation_of(record: Mapping[str, Any], field: str) -> Conversation:
     """With what data sets keep beside the list of turns: the prompts, the tools, and the last reply."""
-    messages = _as_turns(record[field], "user") if field == "prompt" else as_messages(record[field])
+    if field == "prompt":
+        messages = _as_turns(record[field], "user")
+    else:
+        messages = as_messages(record[field])
     if field != "prompt" and record.get("prompt") and messages[0]["role"] == "assistant":
         messages = _as_turns(record["prompt"], "user") + messages
     system = next((record[name] for name in _SYSTEM_FIELDS if record.get(name)), None)
@@ -54,7 +57,9 @@ def conversation_of(record: Mapping[str, Any], field: str) -> Conversation:
 def _reply_turns(reply: Any, before: list[Message]) -> list[Message]:
     """A reply is text, one turn, several, or the whole conversation again."""
     turns = _as_turns(reply, "assistant")
-    return turns[turns.index(before[-1]) + 1 :] if before[-1] in turns else turns
+    if before[-1] not in turns:
+        return turns
+    return turns[turns.index(before[-1]) + 1 :]
 
 
 def _as_turns(value: Any, role: str) -> list[Message]:
@@ -90,7 +95,9 @@ def with_arguments(messages: list[Message], *, as_text: bool) -> list[Message]:
         arguments = call["arguments"] or {}
         if not as_text:
             return call | {"arguments": _from_json(arguments)}
-        return call if isinstance(arguments, str) else call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+        if isinstance(arguments, str):
+            return call
+        return call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
 
     return [
         turn | {"tool_calls": list(map(converted, turn["tool_calls"]))} if "tool_calls" in turn else turn
@@ -123,7 +130,8 @@ def _in_todays_form(turn: dict[str, Any]) -> dict[str, Any]:
 
 def _message(turn: dict[str, Any]) -> Message:
     name = _role_name(turn)
-    if (role := _ROLE_OF.get(str(name).lower())) is None:
+    role = _ROLE_OF.get(str(name).lower())
+    if role is None:
         raise BadConversation(f"has a turn with the role {name!r}, which is none of {', '.join(_ROLES)}")
     turn = _in_todays_form(turn)
     content = turn["content"]

@@ -23,7 +23,8 @@ from sae_pipeline.errors import ConfigError
 
 ANY_ROLE = 255
 """Of tokens that a user gives as plain text or ids."""
-_HEADER, _LENGTH = 12, 4
+_HEADER = 12
+_LENGTH = 4
 
 
 class Chat(Text):

@@ -24,7 +24,8 @@ _DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _TODAY = datetime(2024, 7, 26)
 """For templates that print the date, which would change the tokens every day."""
 _THOUGHT_TAG = re.compile(r"(\s*</?think>\s*)")
-_CHARACTERS_PER_TOKEN, _SPARE_TOKENS = 8, 64
+_CHARACTERS_PER_TOKEN = 8
+_SPARE_TOKENS = 64
 """The last tokens before a cut may differ from those of the whole text, so some are to spare."""
 Span = tuple[int, int, int]
 """A start and an end in the text, and the role that is spoken there."""
@@ -63,7 +64,10 @@ def _marked(messages: list[Message], splits_thoughts: bool) -> tuple[list[Messag
     marked = []
     for turn in messages:
         own = {key: mark(turn[key], turn) for key in THOUGHT_KEYS if isinstance(turn.get(key), str)}
-        parts = _THOUGHT_TAG.split(turn["content"]) if splits_thoughts else [turn["content"]]
+        if splits_thoughts:
+            parts = _THOUGHT_TAG.split(turn["content"])
+        else:
+            parts = [turn["content"]]
         for at in range(0, len(parts), 2):
             parts[at] = mark(parts[at], turn, is_thought="</think>" in "".join(parts[at + 1 : at + 2]))
         marked.append(turn | own | {"content": "".join(parts)})
@@ -90,7 +94,8 @@ class ChatTemplate:
         if not tokenizer.chat_template or not tokenizer.is_fast:
             lack = "gives no offsets for its tokens" if tokenizer.chat_template else "has no chat template"
             raise ConfigError(f"{where}: {tokenizer.name_or_path} {lack}. Set `tokenizer` to a chat model's.")
-        self._tokenizer, self._special = tokenizer, set(Template.of(tokenizer).special_ids)
+        self._tokenizer = tokenizer
+        self._special = set(Template.of(tokenizer).special_ids)
         self._source = _DATE.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
         self._frame = lru_cache(256)(lambda marked: _PLACEHOLDER.split(self._apply(*json.loads(marked))))
         self._needs_parts = False
@@ -144,10 +149,12 @@ class ChatTemplate:
     ) -> list[Span]:
         marked, passages = _marked(messages, splits_thoughts)
         frame = self._frame(json.dumps([marked, tools], default=str))
-        spans, cursor = [], 0
+        spans = []
+        cursor = 0
         for before, number, after in zip(frame[::2], frame[1::2], frame[2::2], strict=False):
             passage = passages[int(number)]
-            body, found = passage.text.strip(), text.find(before, cursor)
+            body = passage.text.strip()
+            found = text.find(before, cursor)
             start = found + len(before) if found >= 0 else text.find(body, cursor)
             if start < 0:
                 raise _NotFound("has a turn that cannot be found in what the chat template makes of it")
@@ -188,12 +195,16 @@ class ChatTemplate:
     def _with_roles(
         self, rendered: Rendered, ids: list[int], offsets: list[tuple[int, int]]
     ) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
-        roles, (starts, ends) = np.zeros(len(ids), np.uint8), np.array(offsets, np.int64).reshape(-1, 2).T
+        roles = np.zeros(len(ids), np.uint8)
+        starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
         for start, end, role in rendered.spans:
-            first, last = np.searchsorted(ends, start, "right"), int(np.searchsorted(starts, end))
+            first = np.searchsorted(ends, start, "right")
+            last = int(np.searchsorted(starts, end))
             closed = last < len(ids) and ids[last] in self._special and starts[last] == end
             roles[first : last + closed] = role  # the token that ends a turn is the speaker's
-        if (bos := self._tokenizer.bos_token_id) is not None:
+        bos = self._tokenizer.bos_token_id
+        if bos is not None:
             own = next((at for at, token in enumerate(ids) if token != bos), len(ids))
-            ids, roles = [bos, *ids[own:]], np.insert(roles[own:], 0, 0)
+            ids = [bos, *ids[own:]]
+            roles = np.insert(roles[own:], 0, 0)
         return np.array(ids, np.int32), roles

@@ -47,7 +47,8 @@ def _from_table(file: RawFile, fields: Fields, notes: Notes, needs_label: bool) 
         if needs_label and fields.extra[0] not in record.fields:
             raise BadFileError(f"it has no column {fields.extra[0]!r}; correct `label_field`")
         value = record.fields[record.field]
-        if isinstance(content := value.get("bytes") if isinstance(value, dict) else value, bytes):
+        content = value.get("bytes") if isinstance(value, dict) else value
+        if isinstance(content, bytes):
             yield Packed(record.where, content, label_in(record.fields, fields.extra))
         else:
             notes.reject(f"in {record.where}, {record.field!r} holds no picture's bytes", record.size)

@@ -20,7 +20,8 @@ def pillow_settings() -> Iterator[None]:
     """What `decode` needs of Pillow's globals, whatever other code has set them to."""
     before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
     # Pillow refuses at twice its limit. The check must be Pillow's, since opening a GIF already allocates its canvas.
-    Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = MAX_PIXELS // 2, False
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
@@ -67,7 +68,12 @@ def _to_eight_bits(image: Image.Image, unsigned: bool) -> Image.Image:
     values = np.nan_to_num(np.asarray(image), posinf=0)
     if image.mode == "I" and unsigned:
         values = values.view(np.uint32)  # Pillow holds these unsigned TIFF samples as signed ones
-    ranges = (1, 255, 65535) if image.mode == "F" else (65535,) if "16" in image.mode else (255, 65535)
+    if image.mode == "F":
+        ranges = [1, 255, 65535]
+    elif "16" in image.mode:
+        ranges = [65535]
+    else:
+        ranges = [255, 65535]
     white = next((top for top in ranges if values.max() <= top), values.max())
     grey = (values.astype(np.float32) * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
     if "transparency" in image.info:
@@ -78,7 +84,8 @@ def _to_eight_bits(image: Image.Image, unsigned: bool) -> Image.Image:
 def _rescale_transparent_colour(image: Image.Image) -> None:
     """Pillow rescales the pixels of these PNGs to 8 bits, and leaves the colour that marks transparency as it was."""
     if image.format == "PNG" and "transparency" in image.info:
-        stored, key = getattr(image, "tile", [[None]])[0][-1], image.info["transparency"]
+        stored = getattr(image, "tile", [[None]])[0][-1]
+        key = image.info["transparency"]
         if stored == "RGB;16B":
             image.info["transparency"] = tuple(channel >> 8 for channel in key)
         elif stored in ("L;2", "L;4") and key < 16:

@@ -57,7 +57,8 @@ class Images(Modality):
         return {spec.resolution: np.zeros((3, spec.resolution or 0, spec.resolution or 0), np.uint8)}
 
     def shown(self, item: Item, spec: InputSpec) -> dict[str, bytes]:
-        image, stream = Image.fromarray(item[spec.resolution].transpose(1, 2, 0)), io.BytesIO()
+        image = Image.fromarray(item[spec.resolution].transpose(1, 2, 0))
+        stream = io.BytesIO()
         image.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
         kind = "png" if image.width <= 64 else "jpeg"
         image.save(stream, kind, quality=80)
@@ -74,7 +75,10 @@ def _picture(image: Any) -> Image.Image:
         return Image.fromarray(image.permute(1, 2, 0).cpu().numpy())
     if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,):
         return Image.fromarray(image)
-    found = f"{image.dtype} {list(image.shape)}" if isinstance(image, Tensor | np.ndarray) else type(image).__name__
+    if isinstance(image, Tensor | np.ndarray):
+        found = f"{image.dtype} {list(image.shape)}"
+    else:
+        found = type(image).__name__
     raise ConfigError(
         f"Give a picture as a path, a Pillow image, a uint8 tensor [3, height, width] or a uint8 array "
         f"[height, width, 3], not {found}."

@@ -33,7 +33,8 @@ def square(image: Image.Image, size: int, resize: str) -> NDArray[np.uint8]:
 
 class ImageDecoder(Decoder):
     def __init__(self, config: ImageDataset, workers: int) -> None:
-        self._config, self._workers = config, workers
+        self._config = config
+        self._workers = workers
         self._sizes = sorted(set(config.resolutions))
         self.batch_pieces = workers * (32 if self._sizes[-1] <= 512 else 2)
 
@@ -56,9 +57,14 @@ class ImageDecoder(Decoder):
 
     def _make_one(self, source: RawFile | Packed) -> list[Item] | BadFileError:
         try:
-            image = decode(io.BytesIO(source.content)) if isinstance(source, Packed) else _decode_file(source)
+            if isinstance(source, Packed):
+                image = decode(io.BytesIO(source.content))
+            else:
+                image = _decode_file(source)
         except BadFileError as error:
-            return BadFileError(f"in {source.where}, {error}") if isinstance(source, Packed) and source.where else error
+            if isinstance(source, Packed) and source.where:
+                return BadFileError(f"in {source.where}, {error}")
+            return error
         except OSError as error:
             return bad_file(error)
         return [{size: square(image, size, self._config.resize) for size in self._sizes}]

@@ -51,7 +51,9 @@ class ImageLoader:
             raise ConfigError(f"The {split} split of {path} holds no images. Give an image dataset with that split.")
         if batch_size < 1 or not dtype.is_floating_point:
             raise ConfigError("`batch_size` must be at least 1, and `dtype` a floating-point type.")
-        self.batch_size, self._dtype, self._device = batch_size, dtype, device
+        self.batch_size = batch_size
+        self._dtype = dtype
+        self._device = device
         self.labels = self.dataset.labels
         self._numbers: dict[str | None, int] = {label: number for number, label in enumerate(self.labels)}
         self._random = np.random.default_rng(seed)

@@ -46,8 +46,10 @@ class MixedLoader:
         quotas = quotas or {name: getattr(loader, "batch_size", None) or 0 for name, loader in loaders.items()}
         if not loaders or quotas.keys() != loaders.keys() or min(quotas.values()) < 1:
             raise ConfigError(f"Give `quotas` of at least one row for exactly these loaders: {', '.join(loaders)}.")
-        self.names, self.quotas = list(loaders), dict(quotas)
-        self._loaders, self._join = dict(loaders), join
+        self.names = list(loaders)
+        self.quotas = dict(quotas)
+        self._loaders = dict(loaders)
+        self._join = join
         self._length = math.ceil(self._mix.batches_per_epoch({name: _rows_in(name, loaders[name]) for name in loaders}))
 
     @property
@@ -68,7 +70,8 @@ class MixedLoader:
 
     def _joined(self, batches: list[Fields]) -> MixedBatch:
         counts = self._mix.rows.values()
-        fields, masks = {}, {}
+        fields = {}
+        masks = {}
         for field in dict.fromkeys(field for batch in batches for field in batch):
             like = next(batch[field] for batch in batches if field in batch)
             parts = [batch.get(field, _blank(like, count)) for batch, count in zip(batches, counts, strict=True)]
@@ -108,7 +111,8 @@ def _rebatch(name: str, loader: Iterable[Any], quota: int) -> Iterator[tuple[Fie
             rows += _length(name, waiting[-1])
             while rows >= quota:
                 joined = {field: _concatenate([part[field] for part in waiting]) for field in waiting[0]}
-                waiting, rows = [{field: values[quota:] for field, values in joined.items()}], rows - quota
+                waiting = [{field: values[quota:] for field, values in joined.items()}]
+                rows = rows - quota
                 yield {field: values[:quota] for field, values in joined.items()}, batch
         if batch is None:
             raise DataError(f"The source {name!r} gave nothing when it was started again. Give a loader that restarts.")
@@ -139,7 +143,8 @@ def _fields(batch: Any) -> Fields:
 
 def _like(fields: Fields, original: Any) -> Any:
     """The inverse of `_fields`, in the form that the source gave."""
-    if (members := _members(original)) is None:
+    members = _members(original)
+    if members is None:
         return fields["data"]
     parts = {
         field: _like({inner: fields[field, inner] for inner in _fields(values)}, values)
@@ -149,7 +154,9 @@ def _like(fields: Fields, original: Any) -> Any:
     }
     if isinstance(original, Mapping):
         return parts
-    return tuple(parts.values()) if type(original) in (tuple, list) else type(original)(**parts)
+    if type(original) in (tuple, list):
+        return tuple(parts.values())
+    return type(original)(**parts)
 
 
 def _length(name: str, fields: Fields) -> int:
@@ -160,10 +167,14 @@ def _length(name: str, fields: Fields) -> int:
 
 
 def _blank(like: Any, count: int) -> Any:
-    return like.new_zeros((count, *like.shape[1:])) if isinstance(like, Tensor) else [None] * count
+    if isinstance(like, Tensor):
+        return like.new_zeros((count, *like.shape[1:]))
+    return [None] * count
 
 
 def _concatenate(parts: list[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
-    return torch.cat(parts) if isinstance(parts[0], Tensor) else [value for part in parts for value in part]
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts)
+    return [value for part in parts for value in part]

@@ -87,8 +87,11 @@ class TextLoader:
             raise ConfigError("`batch_size` and `context` must be at least 1.")
         artifact = Artifact(path)
         self.dataset = TextBlocks(artifact, split, context)
-        self.batch_size, self._shuffle, self._seed = int(batch_size), bool(shuffle), int(seed)
-        self._workers, self._drop_last = workers, drop_last
+        self.batch_size = int(batch_size)
+        self._shuffle = bool(shuffle)
+        self._seed = int(seed)
+        self._workers = workers
+        self._drop_last = drop_last
         self._identity = [
             artifact.manifest.fingerprint,
             split,
@@ -106,7 +109,9 @@ class TextLoader:
 
     def __len__(self) -> int:
         batches = len(self.dataset) / self.batch_size
-        return math.floor(batches) if self._drop_last else math.ceil(batches)
+        if self._drop_last:
+            return math.floor(batches)
+        return math.ceil(batches)
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         order = np.arange(len(self.dataset))
@@ -126,4 +131,5 @@ class TextLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if list(state["identity"]) != self._identity:
             raise ConfigError("This state was saved with other data or loader settings. Restore them, or start anew.")
-        self._epoch, self._batch = state["epoch"], state["batch"]
+        self._epoch = state["epoch"]
+        self._batch = state["batch"]

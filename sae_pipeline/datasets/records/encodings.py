@@ -51,7 +51,10 @@ def _decoded(stream: BinaryIO, stated: str | None, notes: Notes, errors: str) ->
     read_ahead = [(notes.place, block), *itertools.islice(blocks, 1)]
     block = b"".join(content for _, content in read_ahead)
     telling = _NOT_ASCII.search(block)
-    sample = block[:4] if stated else block[max(telling.start() - 128, 0) // 4 * 4 if telling else 0 :]
+    if stated:
+        sample = block[:4]
+    else:
+        sample = block[max(telling.start() - 128, 0) // 4 * 4 if telling else 0 :]
     encoding = _encoding(sample, stated, notes)
     decoder = codecs.getincrementaldecoder(encoding)(errors)
     try:
@@ -99,7 +102,8 @@ def lines(blocks: Iterable[str]) -> Iterator[str | int]:
         if others:
             yield "".join(parts) if length <= MAX_RECORD_BYTES else length
             yield from others[:-1]
-            parts, length = others[-1:], len(others[-1])
+            parts = others[-1:]
+            length = len(others[-1])
     if length:
         yield "".join(parts) if length <= MAX_RECORD_BYTES else length
 

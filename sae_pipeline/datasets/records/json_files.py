@@ -21,7 +21,8 @@ _Value = tuple[str, int, Any]
 def json_records(blocks: Iterator[str], fields: Fields, notes: Notes) -> Iterator[Record]:
     after = f" after byte {notes.place:,}" if notes.place else ""
     start = next((block for block in blocks if block.strip()), "")
-    blocks, opening = itertools.chain([start], blocks), start.lstrip()
+    blocks = itertools.chain([start], blocks)
+    opening = start.lstrip()
     if after:
         values = _one_per_line(blocks, notes, after)
     elif re.match(r"\[\s*(\{|\]?\s*$)", opening):
@@ -60,14 +61,18 @@ def _one_per_line(blocks: Iterator[str], notes: Notes, after: str = "") -> Itera
 def _nested(blocks: Iterator[str], prefix: str) -> Iterator[_Value]:
     """After an error no later record can be found, so the file is bad."""
     values = ijson.sendable_list()
-    parser, number, size = ijson.items_coro(values, prefix, multiple_values=True), 0, 0
+    parser = ijson.items_coro(values, prefix, multiple_values=True)
+    number = 0
+    size = 0
     try:
         for block in itertools.chain(filter(None, blocks), [""]):
             parser.send(block.encode()) if block else parser.close()
-            if (size := size + len(block)) > MAX_RECORD_BYTES:
+            size = size + len(block)
+            if size > MAX_RECORD_BYTES:
                 raise BadFileError(f"record {number + 1} {TOO_LONG}")
             for value in values:
-                yield f"record {(number := number + 1)}", size // len(values), value
+                number += 1
+                yield f"record {number}", size // len(values), value
             size = 0 if values else size
             values.clear()
     except (ijson.JSONError, UnicodeError) as error:

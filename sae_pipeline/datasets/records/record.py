@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-_MOST_SHOWN, _SAMPLE_LENGTH = 30, 40
+_MOST_SHOWN = 30
+_SAMPLE_LENGTH = 40
 
 
 class Record(NamedTuple):
@@ -18,7 +19,9 @@ class Record(NamedTuple):
 def label_in(fields: Any, names: tuple[str, ...]) -> str | None:
     """Published data sets write -1 for a record without one."""
     value = next((fields[name] for name in names if name in fields), None) if isinstance(fields, dict) else None
-    return str(value) if isinstance(value, str | int) and str(value) not in ("-1", "") else None
+    if isinstance(value, str | int) and str(value) not in ("-1", ""):
+        return str(value)
+    return None
 
 
 class Fields(NamedTuple):
@@ -45,4 +48,6 @@ class Fields(NamedTuple):
 
 def _shortened(value: Any) -> str:
     text = repr(value[:_SAMPLE_LENGTH] if isinstance(value, str | bytes | list) else value)
-    return text if len(text) <= _SAMPLE_LENGTH else f"{text[:_SAMPLE_LENGTH]}…"
+    if len(text) <= _SAMPLE_LENGTH:
+        return text
+    return f"{text[:_SAMPLE_LENGTH]}…"

@@ -21,7 +21,8 @@ class _Lines:
     """Remembers the lines of the current row, so that one stray quote costs one line and not all that follow."""
 
     def __init__(self, blocks: Iterator[str]) -> None:
-        self._source, self._returned = lines(blocks), deque[str]()
+        self._source = lines(blocks)
+        self._returned = deque[str]()
         self.used: list[str] = []
         self.number = 0
 
@@ -68,7 +69,8 @@ def sheet_records(blocks: Iterator[str], fields: Fields, notes: Notes, usual: st
     """`usual` is the delimiter that the file's suffix stands for."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     source = _Lines(blocks)
-    if (header := _find_header(source, fields, notes, usual)) is None:
+    header = _find_header(source, fields, notes, usual)
+    if header is None:
         return
     field = fields.pick(header.names) or ""
     column = header.names.index(field)
@@ -96,7 +98,8 @@ def _find_header(source: _Lines, fields: Fields, notes: Notes, usual: str) -> _H
     """
     above: list[str] = []
     for line in itertools.islice(filter(str.strip, source), _MOST_TITLE_LINES):
-        if stated := re.fullmatch(r"sep=(.)\n", line):
+        stated = re.fullmatch(r"sep=(.)\n", line)
+        if stated:
             usual = stated[1]
             continue
         for delimiter in usual + ",;\t|":
@@ -139,7 +142,9 @@ def _filled(line: str, delimiter: str) -> int:
 def _as_spelled(names: list[str], fields: Fields) -> list[str]:
     """People capitalize a header."""
     spelled = {name.lower(): name for name in (*fields.extra, *fields.wanted)}
-    return names if fields.pick(names) else [spelled.get(name.lower(), name) for name in names]
+    if fields.pick(names):
+        return names
+    return [spelled.get(name.lower(), name) for name in names]
 
 
 def _samples(lines: list[str], usual: str) -> dict[str, str]:
@@ -153,10 +158,12 @@ def _samples(lines: list[str], usual: str) -> dict[str, str]:
 
 def _rows(source: _Lines, header: _Header) -> Iterator[_Row]:
     """Without the blank ones."""
-    is_tsv, columns = header.delimiter == "\t", len(header.names)
+    is_tsv = header.delimiter == "\t"
+    columns = len(header.names)
     reader = csv.reader(source, delimiter=header.delimiter, strict=True, skipinitialspace=header.is_spaced)
     while True:
-        source.used, where = [], f"line {source.number + 1}"
+        source.used = []
+        where = f"line {source.number + 1}"
         cells: list[str] | None
         try:
             cells = next(reader)

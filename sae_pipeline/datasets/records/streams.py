@@ -64,7 +64,9 @@ def _unpacking(file: RawFile, stream: BinaryIO, stack: ExitStack) -> Any:
 
 class _Measured(io.RawIOBase):
     def __init__(self, unpacked: Any, packed: BinaryIO) -> None:
-        self._unpacked, self._packed, self._size = unpacked, packed, 0
+        self._unpacked = unpacked
+        self._packed = packed
+        self._size = 0
 
     def readable(self) -> bool:
         return True

@@ -15,11 +15,14 @@ _ROWS = 256
 
 
 def table_records(file: RawFile, fields: Fields, notes: Notes) -> Iterator[Record]:
-    is_parquet, number, size = file.form == ".parquet", 0, 0
+    is_parquet = file.form == ".parquet"
+    number = 0
+    size = 0
     after = f" from row group {notes.place}" if notes.place else ""
     with opened(file, f"it is not valid {'Parquet' if is_parquet else 'Arrow'}") as stream:
         for batch, classes in (_parquet if is_parquet else _arrow)(stream, fields, notes):
-            check_expansion(size := size + batch.nbytes, file.listed.size)
+            size = size + batch.nbytes
+            check_expansion(size, file.listed.size)
             field = batch.schema.names[0]
             for row, row_size in _rows(batch):
                 number += 1
@@ -33,7 +36,8 @@ def table_records(file: RawFile, fields: Fields, notes: Notes) -> Iterator[Recor
 
 def _rows(batch: Any) -> Iterator[tuple[dict[str, Any] | str, int]]:
     """Each row or what is wrong with it, and about its size. A batch with a bad row is halved until that is alone."""
-    count, size = len(batch), batch.nbytes
+    count = len(batch)
+    size = batch.nbytes
     try:
         rows = batch.to_pylist() if size <= MAX_RECORD_BYTES else TOO_LONG
     except UnicodeError:
@@ -51,10 +55,14 @@ def _columns(
     schema: Any, fields: Fields, notes: Notes, first_row: Callable[[], Any]
 ) -> tuple[list[str], dict[str, list[str]]]:
     """The wanted column first, and the names that Hugging Face's `datasets` gives to numbered classes."""
-    if (field := fields.pick(schema.names)) is None:
+    field = fields.pick(schema.names)
+    if field is None:
         notes.lacks_field = True
         rows = first_row()
-        samples = rows.slice(0, 1).to_pylist()[0] if rows else dict.fromkeys(schema.names)
+        if rows:
+            samples = rows.slice(0, 1).to_pylist()[0]
+        else:
+            samples = dict.fromkeys(schema.names)
         raise BadFileError(f"it {fields.lack('column', samples)}")
     columns = [field, *(name for name in fields.extra if name in schema.names and name != field)]
     features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features") or {}

@@ -36,10 +36,12 @@ def documents(
     if file.form not in RECORDS:
         yield Document(plain_text(file, encoding, notes))
         return
-    labels, has_labels = (label_field,) if label_field else (), False
+    labels = (label_field,) if label_field else ()
+    has_labels = False
     fields = Fields("text_field", (field, *_ID_FIELDS) if field == "text" else (field,), (_MASK, *labels))
     for record in records(file, fields, encoding, notes):
-        value, label = record.fields[record.field], label_in(record.fields, labels)
+        value = record.fields[record.field]
+        label = label_in(record.fields, labels)
         has_labels |= label is not None
         if record.field != field and isinstance(value, str) and value:
             value = _ids_in_text(value, record, notes)

@@ -57,7 +57,10 @@ class Text(Modality):
 
     def collate(self, spec: InputSpec, items: Sequence[Item]) -> tuple[Tensor, Tensor]:
         lengths = [len(item) for item in items]
-        width = spec.text["context"] if "padding" in spec.config.keep else max(lengths)
+        if "padding" in spec.config.keep:
+            width = spec.text["context"]
+        else:
+            width = max(lengths)
         ids = np.full((len(items), max(width, spec.text.get("pad_to", 0))), spec.text["pad_id"], np.int64)
         for row, item in zip(ids, items, strict=True):
             row[: len(item)] = item
@@ -81,7 +84,8 @@ def framed_ids(tokenizer: Any, text: str, spec: InputSpec) -> NDArray[np.int32]:
 
 
 def _ids(given: Any, spec: InputSpec) -> np.ndarray:
-    ids, size = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given), spec.text["vocabulary_size"]
+    ids = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given)
+    size = spec.text["vocabulary_size"]
     if ids.ndim != 1 or ids.dtype.kind not in "iu" or not len(ids) or not 0 <= ids.min() <= ids.max() < size:
         raise ConfigError(f"This SAE was trained on text. Give strings, or token ids under {size}, not {given!r:.60}.")
     return ids

@@ -23,21 +23,29 @@ def shortest_passage(context: int) -> int:
 def cut_passages(blocks: Iterable[str], shortest: int) -> Iterator[bytes]:
     """UTF-8 passages that do not depend on how the text is divided into blocks."""
     longest = shortest * _LONGEST_OVER_SHORTEST
-    text, start = b"", 0
+    text = b""
+    start = 0
     for block in blocks:
-        text, start = text[start:] + block.encode("utf-8", "ignore"), 0
+        text = text[start:] + block.encode("utf-8", "ignore")
+        start = 0
         while len(text) - start >= longest + _LOOKAHEAD:
-            yield text[start : (start := _next_cut(text, start, shortest, longest))]
+            end = _next_cut(text, start, shortest, longest)
+            yield text[start:end]
+            start = end
     while start < len(text):
-        yield text[start : (start := _next_cut(text, start, shortest, longest))]
+        end = _next_cut(text, start, shortest, longest)
+        yield text[start:end]
+        start = end
 
 
 def _earliest_cut(text: bytes, start: int, shortest: int, limit: int) -> int:
     """Whitespace is not counted, so that copies which differ only in that are cut alike."""
-    end, lacking = start, shortest
+    end = start
+    lacking = shortest
     while lacking and end < limit:
         part = text[end : end + lacking]
-        end, lacking = end + lacking, lacking - len(part.translate(None, b" \t\n\x0b\x0c"))
+        end = end + lacking
+        lacking = lacking - len(part.translate(None, b" \t\n\x0b\x0c"))
     return min(end, limit)
 
 
@@ -56,7 +64,8 @@ def _next_cut(text: bytes, start: int, shortest: int, longest: int) -> int:
     if len(text) < limit + _LOOKAHEAD:
         return len(text)
     for gap in (rb"\S\n", rb"\S\s", _SENTENCE_END):
-        if ends := [match.end() - 1 for match in re.compile(gap).finditer(text, start + shortest, limit)]:
+        ends = [match.end() - 1 for match in re.compile(gap).finditer(text, start + shortest, limit)]
+        if ends:
             return min(reversed(ends), key=lambda end: zlib.crc32(text[end - 32 : end]))
     limit = _least_hash(text, start + shortest, limit)
     while text[limit] & 0xC0 == 0x80:  # inside a character

@@ -57,7 +57,8 @@ class PromptDecoder(Decoder):
             for number, line in enumerate(lines(document), 1):
                 if isinstance(line, int):
                     raise BadFileError(f"line {number} {TOO_LONG}")
-                if prompt := line.strip().encode():
+                prompt = line.strip().encode()
+                if prompt:
                     yield Piece(unit_id(prompt), prompt, len(prompt))
 
     def make(self, contents: list[bytes]) -> list[list[Item] | BadFileError]:

@@ -14,7 +14,8 @@ class TokenDecoder(Decoder):
 
     def __init__(self, context: int, tokenizer: Pretrained, workers: int) -> None:
         os.environ.setdefault("RAYON_NUM_THREADS", str(workers))
-        self._context, self._pretrained = context, tokenizer
+        self._context = context
+        self._pretrained = tokenizer
         self.batch_bytes = workers << 19
 
     @cached_property

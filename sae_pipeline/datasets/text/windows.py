@@ -32,7 +32,8 @@ class TextDecoder(TokenDecoder):
 
     @cached_property
     def _room(self) -> int:
-        if (size := self._template.size) >= self._context:
+        size = self._template.size
+        if size >= self._context:
             raise ConfigError(f"{self._pretrained.where} adds {size} special tokens to a window. Raise `context`.")
         return self._context - size
 
@@ -46,16 +47,20 @@ class TextDecoder(TokenDecoder):
             return []  # without loading the tokenizer, which a rename does not need
         if knows_only_ids(self._tokenizer):
             return [self._vocabulary_size]
-        return [] if self._template == Template.of(self._tokenizer) else [self._template.prefix]
+        if self._template == Template.of(self._tokenizer):
+            return []
+        return [self._template.prefix]
 
     def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
-        config, shortest = self._config, shortest_passage(self._context)
+        config = self._config
+        shortest = shortest_passage(self._context)
         found = documents(
             file, config.encoding, config.text_field, notes, lambda: self._vocabulary_size, config.label_field
         )
         for document, label in found:
             if isinstance(document, np.ndarray):
-                ids, step = self._template.unframed(document), _WINDOWS_PER_PASSAGE * self._room
+                ids = self._template.unframed(document)
+                step = _WINDOWS_PER_PASSAGE * self._room
                 for start in range(0, len(ids), step):
                     part = ids[start : start + step]
                     unit = unit_id(b"\xff" + part.tobytes())  # no text has \xff
@@ -81,7 +86,8 @@ class TextDecoder(TokenDecoder):
         return np.array([int(word) for word in words], np.int32)
 
     def _encode(self, texts: list[str]) -> Iterator[Any]:
-        template, tokenizer = self._template, self._tokenizer
+        template = self._template
+        tokenizer = self._tokenizer
         if knows_only_ids(tokenizer):
             yield from map(self._written_ids, texts)
             return

@@ -28,7 +28,9 @@ class BatchTopK(Sae):
     def sparse_codes(self, batch: Batch) -> Codes:
         count = (batch.sparsity.k or self.k) * len(batch.inputs) * batch.ranks.count
         codes = ops.batch_top_k(batch.inputs, self.encoder, self.b_enc, count).relu()
-        return codes if batch.ranks.count == 1 else _top_of_all_devices(codes, count, batch)
+        if batch.ranks.count == 1:
+            return codes
+        return _top_of_all_devices(codes, count, batch)
 
     def firing_margin(self, pre: Tensor) -> Tensor:
         return pre - self.threshold

@@ -48,5 +48,6 @@ class Gated(Sae):
         }
 
     def load_saelens_form(self, tensors: dict[str, Tensor]) -> None:
-        b_gate, r_mag = tensors["b_gate"], tensors["r_mag"]
+        b_gate = tensors["b_gate"]
+        r_mag = tensors["r_mag"]
         super().load_saelens_form({"b_enc": b_gate, "r_mag": r_mag, "b_jump": tensors["b_mag"] - b_gate * r_mag.exp()})

@@ -31,11 +31,15 @@ class JumpReLU(Sae):
 
     def loss(self, batch: Batch) -> Loss:
         typical = self.threshold.detach().mean().clamp(min=0.1 * batch.deviation)
-        bandwidth = self.config.bandwidth * batch.deviation if self.config.bandwidth else BANDWIDTH * typical
+        if self.config.bandwidth:
+            bandwidth = self.config.bandwidth * batch.deviation
+        else:
+            bandwidth = BANDWIDTH * typical
         # Below θ - ε/2 there is neither a value nor a gradient.
         floor = (self.threshold.detach() - bandwidth / 2).clamp(min=0)
         near = ops.positive(batch.inputs, self.encoder, self.b_enc - floor, batch.sparsity.capacity)
-        z, threshold = near.values + near.per_entry(floor), near.per_entry(self.threshold)
+        z = near.values + near.per_entry(floor)
+        threshold = near.per_entry(self.threshold)
         values, steps = jump(z, threshold, bandwidth)
         return self.penalized(self.reconstruction_loss(near.with_values(values), batch), steps.sum(), batch)
 

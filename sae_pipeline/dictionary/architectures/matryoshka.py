@@ -39,7 +39,8 @@ class Matryoshka(BatchTopK):
         self.register_buffer("prefixes", torch.tensor(sorted({*ends, self.latents})), persistent=False)
 
     def loss(self, batch: Batch) -> Loss:
-        codes, groups = self.sparse_codes(batch), len(self.prefixes)
+        codes = self.sparse_codes(batch)
+        groups = len(self.prefixes)
         assert batch.frequency_rank is not None
         group = torch.bucketize(batch.frequency_rank, self.prefixes, right=True)[codes.pattern.latents]
         grouped = codes.with_values(self.capped(codes.values)).in_groups(group, groups)
@@ -59,13 +60,15 @@ class _PrefixErrors(torch.autograd.Function):
         residuals[0].add_(bias).sub_(targets)
         for before, residual in pairwise(residuals):
             residual.add_(before)
-        ctx.mark_non_differentiable(last := residuals[-1].clone())
+        last = residuals[-1].clone()
+        ctx.mark_non_differentiable(last)
         ctx.set_materialize_grads(False)
         return residuals.norm(dim=2).square(), last
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor, Tensor, Tensor | None]:
-        to_parts, factors = ctx.residuals, 2 * grad[..., None]
+        to_parts = ctx.residuals
+        factors = 2 * grad[..., None]
         whole = to_parts[-1].mul_(factors[-1])
         torch.addcmul(whole, to_parts[:-1], factors[:-1], out=to_parts[:-1])
         return to_parts.flatten(0, 1), to_parts[0].sum(0), -to_parts[0] if ctx.needs_input_grad[2] else None

@@ -21,7 +21,10 @@ class NestedTopK(TopK):
             {min(level, self.latents) for level in [self.k, *(config.levels or [2 * self.k, 4 * self.k])]}
         )
         count = len(self.levels)
-        weights = torch.arange(count, 0, -1.0) if config.weighting == "reverse" else torch.ones(count)
+        if config.weighting == "reverse":
+            weights = torch.arange(count, 0, -1.0)
+        else:
+            weights = torch.ones(count)
         level_of_rank = torch.bucketize(torch.arange(self.levels[-1]), torch.tensor(self.levels), right=True)
         self.register_buffer("level_of_rank", level_of_rank, persistent=False)
         self.register_buffer("level_weights", weights / weights.sum(), persistent=False)

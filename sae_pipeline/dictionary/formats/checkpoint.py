@@ -24,7 +24,8 @@ from sae_pipeline.errors import ConfigError, DataError, PipelineError, first_lin
 
 FORMAT = 2
 """An SAE on one site is still written as format 1, which every release opens."""
-CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
+CONFIG = "cfg.json"
+WEIGHTS = "sae_weights.safetensors"
 _SHARED = ("encoder", "W_dec", "b_dec")
 _AS_STATED = Conventions()
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -121,7 +122,10 @@ def _read_as_sae(
         EOFError,
         BadZipFile,
     ) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        if isinstance(error, KeyError):
+            cause = f"it lacks {error}"
+        else:
+            cause = first_line(error)
         raise DataError(f"{location} is damaged or incomplete ({cause}). Copy or train it again.") from error
     for key in given.model_dump(include=set(Conventions.model_fields), exclude_none=True):
         raise ConfigError(f"{location} was saved by sae-pipeline, and takes raw rows as it is. Remove `{key}`.")
@@ -143,10 +147,13 @@ def _read(folder: Path, project_root: Path, location: str, named_code: Collectio
         raise DataError(f"{location} is no checkpoint. Give a folder with {LAYOUTS_IN_WORDS}.")
     for name in files:
         _refuse_lfs_pointer(folder / name)
-    if reader := {dictionary_learning.WEIGHTS: dictionary_learning, gemma_scope.WEIGHTS: gemma_scope}.get(files[0]):
+    reader = {dictionary_learning.WEIGHTS: dictionary_learning, gemma_scope.WEIGHTS: gemma_scope}.get(files[0])
+    if reader:
         return cast(Weights, reader.read(folder, location))
-    description, tensors = json.loads((folder / CONFIG).read_bytes()), load_file(folder / files[0])
-    if not (record := dict((description.get("metadata") or {}).get("sae_pipeline") or {})):
+    description = json.loads((folder / CONFIG).read_bytes())
+    tensors = load_file(folder / files[0])
+    record = dict((description.get("metadata") or {}).get("sae_pipeline") or {})
+    if not record:
         tensors = {name: tensor.float() for name, tensor in tensors.items()}
         if files[0] == WEIGHTS:
             return saelens.read(description, tensors, location)
@@ -156,7 +163,10 @@ def _read(folder: Path, project_root: Path, location: str, named_code: Collectio
     config = Training.model_validate(record.pop("config"))
     user_code.check_named(config.architecture, named_code, location)
     widths = tuple(record.pop("widths", [description["d_in"]]))
-    wiring = Wiring.transcoder(*widths) if "d_out" in description else Wiring.crosscoder(widths)
+    if "d_out" in description:
+        wiring = Wiring.transcoder(*widths)
+    else:
+        wiring = Wiring.crosscoder(widths)
     sae = new_sae(architecture_class(config.architecture, project_root), wiring, config)
     sae.metadata = record
     if description["architecture"].startswith("sae_pipeline:"):

@@ -33,7 +33,8 @@ _HOOKS = {r"resid|^layer": "hook_resid_post", r"mlp": "hook_mlp_out", r"att": "h
 def read(folder: Path, location: str) -> Weights:
     description = json.loads((folder / "config.json").read_bytes())
     trainer = description["trainer"]
-    if (name := trainer["dict_class"]) not in _CLASSES:
+    name = trainer["dict_class"]
+    if name not in _CLASSES:
         raise DataError(
             f"{location} has `dict_class: {name}`, which cannot be opened. These can: {', '.join(_CLASSES)}."
         )
@@ -46,7 +47,9 @@ def read(folder: Path, location: str) -> Weights:
     if "ae" in state:
         raise DataError(f"{location}/{WEIGHTS} is the backup of an unfinished run. Give one that has ended.")
     architecture = _CLASSES[name]
-    unused = {"k", "group_sizes", *["threshold"] * (architecture == "topk")}
+    unused = {"k", "group_sizes"}
+    if architecture == "topk":
+        unused.add("threshold")
     tensors = {
         _TRANSPOSED.get(key) or _NAMES.get(key, key): (tensor.T if key in _TRANSPOSED else tensor).float()
         for key, tensor in state.items()
@@ -57,7 +60,9 @@ def read(folder: Path, location: str) -> Weights:
 
 
 def _foreign(trainer: dict[str, Any], buffer: dict[str, Any], k: int | None) -> Foreign:
-    submodule, layer, side = trainer.get("submodule_name") or "", trainer.get("layer"), buffer.get("io", "out")
+    submodule = trainer.get("submodule_name") or ""
+    layer = trainer.get("layer")
+    side = buffer.get("io", "out")
     hook = next((hook for pattern, hook in _HOOKS.items() if re.search(pattern, submodule)), None)
     if side != "out":
         hook = {"hook_resid_post": "hook_resid_pre", "hook_mlp_out": "mlp.hook_in"}.get(hook or "")

@@ -28,11 +28,13 @@ def read(folder: Path, location: str) -> Weights:
             f"{location} is a transcoder that reads its MLP's input before the norm's gain, "
             "which no module gives. Give an SAE."
         )
-    layer, l0 = re.search(r"layer_(\d+)", rest), re.search(r"average_l0_(\d+)", rest)
+    layer = re.search(r"layer_(\d+)", rest)
+    l0 = re.search(r"average_l0_(\d+)", rest)
     hook = f"blocks.{layer[1]}.{_HOOKS[kind]}" if layer else None
     if "/embedding/" in rest:  # it saw the embeddings before Gemma multiplies them by the root of the width
-        hook, root = "hook_embed", len(tensors["b_dec"]) ** 0.5
+        hook = "hook_embed"
+        root = len(tensors["b_dec"]) ** 0.5
         tensors |= {"W_enc": tensors["W_enc"] / root} | {name: tensors[name] * root for name in ("W_dec", "b_dec")}
-    model = f"google/gemma-2-{size}{'-it' * (tuning == 'it')}"
+    model = f"google/gemma-2-{size}-it" if tuning == "it" else f"google/gemma-2-{size}"
     foreign = Foreign("Gemma Scope", model, hook, context=1024, prepend_bos=True, l0=int(l0[1]) if l0 else None)
     return Weights("jumprelu", tensors, foreign, subtracts_bias=False)

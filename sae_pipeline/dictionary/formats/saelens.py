@@ -31,11 +31,18 @@ _CHANGED_BY = {"fold_ln": r"hook_normalized|mlp\.hook_in", "fold_value_biases": 
 
 def read(description: dict[str, Any], tensors: dict[str, Tensor], location: str) -> Weights:
     stated = description | (description.get("metadata") or {})  # before version 6 it is all in one
-    name, options = stated.get("architecture", "standard"), stated.get("activation_fn_kwargs") or {}
+    name = stated.get("architecture", "standard")
+    options = stated.get("activation_fn_kwargs") or {}
     plain = next((plain for (plain, _), own in TRANSCODERS.items() if own == name), None)
-    name, is_transcoder = plain or name, plain is not None
+    name = plain or name
+    is_transcoder = plain is not None
     function = stated.get("activation_fn_str") or stated.get("activation_fn") or "relu"
-    name, k = ("topk", options["k"]) if function == "topk" else (name, stated.get("k"))
+    if function == "topk":
+        name = "topk"
+        k = options["k"]
+    else:
+        name = name
+        k = stated.get("k")
     normalization = stated.get("normalize_activations") or "none"
     normalization = "expected_average_only_in" if normalization is True else normalization
     refused = {
@@ -59,7 +66,8 @@ def read(description: dict[str, Any], tensors: dict[str, Tensor], location: str)
         tensors["b_enc"] *= norms
         tensors["W_enc"] *= norms
         tensors["W_dec"] /= norms[:, None]
-    foreign, subtracts = _foreign(stated, k, location), stated.get("apply_b_dec_to_input", True)
+    foreign = _foreign(stated, k, location)
+    subtracts = stated.get("apply_b_dec_to_input", True)
     if is_transcoder:
         return Weights(name, tensors, _with_target(foreign, stated, location), is_transcoder=True)
     return Weights(
@@ -91,8 +99,10 @@ def _foreign(stated: dict[str, Any], k: float | None, location: str) -> Foreign:
     is_centred = processing.get("center_writing_weights", any(name in location for name in _CENTRED_RELEASES))
     is_module = stated.get("model_class_name") == "AutoModelForCausalLM"
     module = hook if is_module else stated.get("hf_hook_name") or ""
-    if (head := stated.get("hook_head_index", stated.get("hook_point_head_index"))) is not None:
-        hook, module = f"{hook}, head {head}", ""
+    head = stated.get("hook_head_index", stated.get("hook_point_head_index"))
+    if head is not None:
+        hook = f"{hook}, head {head}"
+        module = ""
     return Foreign(
         "SAELens",
         model=hub_name(stated["model_name"]) if stated.get("model_name") else None,

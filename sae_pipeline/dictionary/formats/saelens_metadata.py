@@ -18,16 +18,24 @@ def site_names(metadata: dict[str, Any], root: Path) -> dict[str, str]:
     if first is None or not first.layout.class_is_last or first.site.module.startswith("text_model."):  # CLIP's
         return {}
     pretrained = first.spec(root).pretrained
-    hook = hook_of(first.site, model_type := (pretrained.read_json("config.json") or {}).get("model_type", ""))
+    model_type = (pretrained.read_json("config.json") or {}).get("model_type", "")
+    hook = hook_of(first.site, model_type)
     if "paired" in metadata:
-        target_hook = (target := target_of(metadata, name)) and hook_of(target.site, model_type)
-        return {"hook": hook, "target_hook": target_hook} if hook and target_hook else {}
+        target = target_of(metadata, name)
+        target_hook = target and hook_of(target.site, model_type)
+        if hook and target_hook:
+            return {"hook": hook, "target_hook": target_hook}
+        return {}
     if hook:
         return {"hook": hook}
     from sae_pipeline.models.families import language_model_class, transformers_config
     from sae_pipeline.models.weightless import from_config
 
-    if first.site.signal != "output" or not (loader := language_model_class(config := transformers_config(pretrained))):
+    if first.site.signal != "output":
+        return {}
+    config = transformers_config(pretrained)
+    loader = language_model_class(config)
+    if not loader:
         return {}
     model = from_config(loader, config)
     module = find_module(model, first.site.module, model.base_model_prefix, first.model)
@@ -35,13 +43,16 @@ def site_names(metadata: dict[str, Any], root: Path) -> dict[str, str]:
 
 
 def saelens_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
-    foreign, first = Foreign.of(metadata), next(iter(inputs_of(metadata).values()), None)
+    foreign = Foreign.of(metadata)
+    first = next(iter(inputs_of(metadata).values()), None)
     options: dict[str, Any] = {"center_writing_weights": True} if foreign and foreign.center_writing_weights else {}
     if first:
-        site, names = first.site, metadata.get("site_names", {})
+        site = first.site
+        names = metadata.get("site_names", {})
         found: dict[str, Any] = {"model_name": first.model}
         found["hook_name"] = site.module if site.signal == "output" else f"{site.module}:{site.signal}"
-        if revision := first.identity.rpartition("@")[2] * ("@" in first.identity):
+        revision = first.identity.rpartition("@")[2] * ("@" in first.identity)
+        if revision:
             options["revision"] = revision
         if first.text:
             found |= {"context_size": first.text["context"], "prepend_bos": bool(first.text["prefix"])}

@@ -25,13 +25,16 @@ def read(description: dict[str, Any], tensors: dict[str, Tensor], folder: Path, 
         "signed": False,
         **({} if is_transcoder else {"skip_connection": False}),
     }.items():
-        if (value := description.get(key, plain)) != plain:
+        value = description.get(key, plain)
+        if value != plain:
             raise DataError(
                 f"{location} has `{key}: {json.dumps(value)}`, which cannot be opened. Give a plain TopK SAE or "
                 "transcoder."
             )
-    tensors["W_enc"], tensors["b_enc"] = tensors.pop("encoder.weight").T, tensors.pop("encoder.bias")
-    run = json.loads(file.read_bytes()) if (file := folder.parent / "config.json").is_file() else {}
+    tensors["W_enc"] = tensors.pop("encoder.weight").T
+    tensors["b_enc"] = tensors.pop("encoder.bias")
+    file = folder.parent / "config.json"
+    run = json.loads(file.read_bytes()) if file.is_file() else {}
     module = re.fullmatch(r"(?:\w+\.)+\d+(?:\.\w+)*|embed_tokens|wte", folder.name)
     foreign = Foreign(
         "sparsify",
@@ -49,7 +52,10 @@ def sparsify_form(sae: Sae) -> tuple[dict[str, Any], dict[str, Tensor]]:
     config = sae.config
     is_topk = BUILT_IN.get(config.architecture, Sae).opens_saelens == "topk"
     if not is_topk or config.standardize or config.soft_cap:
-        cause = f"has `{'soft_cap' if config.soft_cap else 'standardize'}`" if is_topk else f"is {config.architecture}"
+        if is_topk:
+            cause = f"has `{'soft_cap' if config.soft_cap else 'standardize'}`"
+        else:
+            cause = f"is {config.architecture}"
         raise ConfigError(
             f"sparsify has only plain TopK, and this SAE {cause}. Train a plain `architecture: topk`, "
             "or load this one with sae_pipeline.load_sae."

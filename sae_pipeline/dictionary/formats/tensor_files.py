@@ -17,9 +17,11 @@ _TYPES |= {torch.float16: "F16", torch.int16: "I16", torch.int8: "I8", torch.uin
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     """The widest types go first, which keeps every tensor aligned."""
     ordered = sorted(tensors.items(), key=lambda pair: (list(_TYPES).index(pair[1].dtype), pair[0]))
-    entries, end = {}, 0
+    entries = {}
+    end = 0
     for name, tensor in ordered:
-        offsets = [end, end := end + tensor.nbytes]
+        offsets = [end, end + tensor.nbytes]
+        end += tensor.nbytes
         entries[name] = {"dtype": _TYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)

@@ -20,7 +20,9 @@ def load_saelens_tensors(sae: Sae, tensors: dict[str, Tensor]) -> set[str]:
     form = sae.saelens_form()
     assert form is not None
     sae.load_saelens_form({name: tensors[name] for name in form[1]})
-    shared = {name: tensors[name] for name in ("W_dec", "b_dec", *["W_skip"] * bool(sae.config.skip))}
+    shared = {"W_dec": tensors["W_dec"], "b_dec": tensors["b_dec"]}
+    if sae.config.skip:
+        shared["W_skip"] = tensors["W_skip"]
     sae.load_state_dict({"encoder": tensors["W_enc"].T, **shared}, strict=False)
     return tensors.keys() - {*form[1], *shared, "W_enc"}
 
@@ -48,12 +50,17 @@ class Weights:
                 "width over the rows' mean norm, or 1 if it is folded in already."
             )
         latents, width = self.tensors["W_dec"].shape
-        name, k = ARCHITECTURES[self.architecture], min(max(round(self.foreign.l0 or 1), 1), latents)
+        name = ARCHITECTURES[self.architecture]
+        k = min(max(round(self.foreign.l0 or 1), 1), latents)
         skip = (self.is_transcoder and "W_skip" in self.tensors) or None
         config = Training(architecture=name, latents=latents, k=k, standardize=self.standardize, skip=skip)
-        wiring = Wiring.transcoder(len(self.tensors["W_enc"]), width) if self.is_transcoder else Wiring.sae(width)
+        if self.is_transcoder:
+            wiring = Wiring.transcoder(len(self.tensors["W_enc"]), width)
+        else:
+            wiring = Wiring.sae(width)
         sae = new_sae(BUILT_IN[name], wiring, config)
-        if unused := load_saelens_tensors(sae, self.tensors):
+        unused = load_saelens_tensors(sae, self.tensors)
+        if unused:
             raise DataError(
                 f"{where} has the tensor `{min(unused)}`, which a plain {name} SAE has no place for. "
                 "Fold it into the other weights, and save it again."
@@ -61,7 +68,8 @@ class Weights:
         sae.requires_grad_(False)
         if not self.subtracts_bias and not self.is_transcoder:
             sae.b_enc.add_(sae.encoder @ sae.b_dec)
-        if scale := given.norm_scaling_factor:
+        scale = given.norm_scaling_factor
+        if scale:
             sae.encoder.mul_(scale)
             sae.W_dec.div_(scale)
             sae.b_dec.div_(scale)

@@ -54,9 +54,13 @@ class SaeBuild:
 
         `labelled` gives the latents of a version that people have named.
         """
-        self.draft, self.memmaps, self._tables, manifest = draft, memmaps, tables, draft.manifest
+        self.draft = draft
+        self.memmaps = memmaps
+        self._tables = tables
+        manifest = draft.manifest
         self._labelled = labelled
-        data, own_code = training_data(config, memmaps), manifest.inputs.get("architecture")
+        data = training_data(config, memmaps)
+        own_code = manifest.inputs.get("architecture")
         identity = manifest.parts["weights"] = weights_identity(manifest.inputs, manifest.config, data)
         self.job = Job(
             config=config,
@@ -97,13 +101,15 @@ class SaeBuild:
         if self.previous is None:
             return False
         sites = self.job.config.paired(self.job.config.sources[0])
-        if cause := obstacle(self.previous, self.draft, [MemmapDetails.of(self.memmaps[site]).width for site in sites]):
+        cause = obstacle(self.previous, self.draft, [MemmapDetails.of(self.memmaps[site]).width for site in sites])
+        if cause:
             log.warning(f"{self.draft.key} cannot continue, since {cause}. It is trained anew, with other numbers.")
         return not cause
 
     def _plan_update(self, identity: str, log: Logger) -> None:
         assert self.previous is not None
-        job, parent = self.job, self.previous.manifest.files[WEIGHTS]["digest"]
+        job = self.job
+        parent = self.previous.manifest.files[WEIGHTS]["digest"]
         job.update = plan_update(self.previous, job.config, self.memmaps, self._tables, self._labelled(self.previous))
         job.start = self.previous.folder
         job.folder = self.draft.work / run_name(fingerprint(identity, parent, *job.update.labelled))
@@ -111,7 +117,8 @@ class SaeBuild:
         job.metadata["lineage"] = {"continues": parent, "update": job.update.number, "new_fraction": fraction}
         why = f"{fraction:.1%} of the rows are new to it"
         if job.update.fvu_before is not None:
-            job.metadata["lineage"]["model_moved"], why = True, "A model's weights have changed"
+            job.metadata["lineage"]["model_moved"] = True
+            why = "A model's weights have changed"
         log.info(f"{self.draft.key}: Continuing from the published {job.config.family}. {why}.")
 
     @property
@@ -137,7 +144,8 @@ class SaeBuild:
 
     def run_alone(self, devices: list[str], room: int, runtime: Runtime) -> None:
         """On stored rows."""
-        job, where = self.job, self.draft.key.replace("/", ".")
+        job = self.job
+        where = self.draft.key.replace("/", ".")
         check_fit(where, self.footprint(devices[0]), devices[0], room)
         announce(devices[0], runtime.log)
         if job.config.devices * job.config.cluster.nodes > 1:
@@ -148,7 +156,8 @@ class SaeBuild:
             raise ConfigError(f"{where}: {error}") from error
 
     def fill_draft(self) -> None:
-        draft, manifest = self.draft, self.draft.manifest
+        draft = self.draft
+        manifest = self.draft.manifest
         if self.previous and (former := _former_keys(self.previous, draft.key)):
             SaeHistory(formerly=former).add_to(manifest)
         if self._kept:
@@ -174,13 +183,15 @@ class SaeBuild:
         manifest.work = {"computed": 0, "reused": trained.training.rows}
 
     def _collect_training(self) -> None:
-        draft, manifest = self.draft, self.draft.manifest
+        draft = self.draft
+        manifest = self.draft.manifest
         if self.job.update and self.previous and (lost := set(self.reborn) & set(self._labelled(self.previous))):
             raise TrainingError(
                 f"{draft.key}: feature {min(lost)} was labelled while this update restarted it, so the update is not "
                 "published. Run again, and the next one leaves it as it is."
             )
-        if problem := durable.read_json(self.job.folder / ERROR):
+        problem = durable.read_json(self.job.folder / ERROR)
+        if problem:
             raise TrainingError(f"{draft.key.replace('/', '.')}: {problem}")
         _collect(self.job, draft.folder)
         summary = TrainingSummary(**durable.read_json(self.job.folder / SUMMARY))
@@ -203,10 +214,12 @@ def train_in_passes(
 ) -> Iterator[str]:
     """On streamed rows. Yields each key once its training has ended, well or not."""
     spans_devices = any(each.spec.config.device_map for each in sets.values())
-    ranks, footprints = 1 if spans_devices else len(devices), {}
+    ranks = 1 if spans_devices else len(devices)
+    footprints = {}
     for key, training in trainings.items():
         try:
-            check_fit("it", footprint := training.footprint(devices[0]), devices[0], room)
+            footprint = training.footprint(devices[0])
+            check_fit("it", footprint, devices[0], room)
             footprints[key] = footprint
         except DeviceMemoryError as error:
             durable.write_json(training.job.folder / ERROR, str(error))
@@ -219,7 +232,9 @@ def train_in_passes(
         )
     announce(devices[0], runtime.log)
     for number, keys in enumerate(groups, 1):
-        runtime.log.info(f"Pass {number} of {len(groups)}: {len(keys)} SAE{'s' * (len(keys) > 1)} on streamed rows")
+        runtime.log.info(
+            f"Pass {number} of {len(groups)}: {len(keys)} {'SAE' if len(keys) == 1 else 'SAEs'} on streamed rows"
+        )
         shares = spread({key: footprints[key] for key in keys}, ranks)
         shared = Pass(jobs={key: trainings[key].job for key in keys}, shares=shares, sets=sets)
         if ranks > 1:

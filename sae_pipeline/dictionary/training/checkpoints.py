@@ -15,7 +15,9 @@ from sae_pipeline.engine.store.digests import digest_file
 from sae_pipeline.engine.store.removal import remove_work
 
 FORMAT = 1
-STATE, NOTE, FINAL = "state.safetensors", "state.json", "final"
+STATE = "state.safetensors"
+NOTE = "state.json"
+FINAL = "final"
 _WITH_STATE = 2
 
 
@@ -26,7 +28,8 @@ def saved_steps(folder: Path) -> list[Path]:
 
 def save_step(trainer: Trainer, sae: Sae, folder: Path, keep: int) -> None:
     """A checkpoint that loads by itself. The newest two have the trainer's state, in case one is damaged."""
-    scratch, target = folder / "checkpoints" / "unfinished", folder / "checkpoints" / f"step-{trainer.steps_done:09d}"
+    scratch = folder / "checkpoints" / "unfinished"
+    target = folder / "checkpoints" / f"step-{trainer.steps_done:09d}"
     remove_work(folder.parent, scratch)
     save_sae(sae, scratch)
     write_tensors(scratch / STATE, trainer.state())
@@ -70,7 +73,8 @@ def resume(trainer: Trainer, folder: Path, log: logging.Logger, label: str = "")
     for saved in reversed(saved_steps(folder)):
         if not (saved / STATE).exists():
             continue
-        if step := sound_step(saved):
+        step = sound_step(saved)
+        if step:
             trainer.restore(load_file(saved / STATE), step)
             log.info(f"{label}Resuming from the checkpoint at step {step:,} of {trainer.recipe.steps:,}")
             return

@@ -10,7 +10,8 @@ class CudaGraphStep:
     """`update` must never wait for the device, and must keep its state in tensors that it changes in place."""
 
     def __init__(self) -> None:
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
         self._batches: list[Tensor] = []
 
@@ -26,7 +27,8 @@ class CudaGraphStep:
                 update(self._batches)
             torch.cuda.current_stream().wait_stream(self._stream)
             return
-        if (graph := self._graphs[shapes]) is None:
+        graph = self._graphs[shapes]
+        if graph is None:
             graph = self._graphs[shapes] = torch.cuda.CUDAGraph()
             # Thread-local, since another thread may be copying the next batches meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):

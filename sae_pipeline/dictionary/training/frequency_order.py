@@ -10,7 +10,8 @@ from torch import Tensor
 from sae_pipeline.dictionary.ranks import Ranks
 
 _MEMORY_STEPS = 50
-_SHORTEST, _LONGEST = 1 / 32, 1 / 2
+_SHORTEST = 1 / 32
+_LONGEST = 1 / 2
 """The prefixes that rows with dropout keep, as shares of the dictionary. They are spread evenly in the logarithm."""
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 

@@ -19,7 +19,9 @@ Point = dict[str, float]
 def read_history(folder: Path) -> list[Point]:
     """Without a last line that is still being written."""
     path = folder / METRICS
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    if not path.exists():
+        return []
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
 
 
 @contextmanager
@@ -57,7 +59,8 @@ def _wandb(job: Job, steps_done: int) -> Iterator[Callable[[Point, int], object]
         import wandb
     except ImportError:
         raise ConfigError("`wandb` needs the `wandb` extra. Install it.") from None
-    name, (entity, _, project) = job.folder.parent.name, (job.config.wandb or "").rpartition("/")
+    name = job.folder.parent.name
+    entity, _, project = (job.config.wandb or "").rpartition("/")
     known = durable.read_json(job.folder / _WANDB_RUN) if steps_done else None
     if not known:  # a run takes no step that it has seen, so one that starts over would log nothing
         known = {"id": secrets.token_hex(16)}

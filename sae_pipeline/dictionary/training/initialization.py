@@ -12,7 +12,8 @@ from sae_pipeline.kernels.choice import backend_for
 
 _CALIBRATION_ROWS = 1024
 _DATA_SHARE = 0.7
-_ALIKE, _MOST_RESERVED = 0.9, 4
+_ALIKE = 0.9
+_MOST_RESERVED = 4
 _LATENTS_AT_ONCE = 2048
 """All at once, the temporaries would set the run's peak memory."""
 
@@ -23,8 +24,10 @@ def initialize(sae: Sae, normalizer: Normalizer, sample: Tensor) -> None:
 
     A transcoder's latent reads a row's input, and writes what the skip leaves of that row's target. Others are tied.
     """
-    random, wiring = torch.Generator().manual_seed(sae.config.seed), sae.wiring
-    trial, pool = normalizer.normalized(sample[:256]), sample[256:] if len(sample) > 512 else sample
+    random = torch.Generator().manual_seed(sae.config.seed)
+    wiring = sae.wiring
+    trial = normalizer.normalized(sample[:256])
+    pool = sample[256:] if len(sample) > 512 else sample
     if sae.config.skip:
         _start_skip(sae, normalizer, sample)
 
@@ -69,11 +72,13 @@ def reserve_for_outliers(sae: Sae, normalizer: Normalizer, outliers: Tensor) -> 
         if not len(left) or alike.sum(1).max() < 2:
             return
         chosen = alike[alike.sum(1).argmax()]
-        direction, left = normalize(left[chosen].mean(0, keepdim=True)), left[~chosen]
+        direction = normalize(left[chosen].mean(0, keepdim=True))
+        left = left[~chosen]
         seen = normalizer.inputs(direction, torch.float32)[0]
         reader = seen / seen.square().sum()
         sae.encoder.addr_(sae.encoder @ seen, reader, alpha=-1)
-        sae.W_dec[latent], sae.encoder[latent] = direction[0], reader
+        sae.W_dec[latent] = direction[0]
+        sae.encoder[latent] = reader
 
 
 @torch.no_grad()

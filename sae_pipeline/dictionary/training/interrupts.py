@@ -32,7 +32,8 @@ class HeldInterrupts:
         while self._handlers:
             signal.signal(*self._handlers.popitem())
         if self._held:
-            (number, _), self._held = self._held, None
+            number, _ = self._held
+            self._held = None
             signal.raise_signal(number)
 
     def release(self) -> None:

@@ -25,7 +25,8 @@ def launch(job: Job, devices: list[str], runtime: Runtime) -> None:
     """The first machine's part. Other machines join through `run_ranks`, once the job file is there."""
     (job.folder / ERROR).unlink(missing_ok=True)
     durable.write_json(job.folder / JOB, job.model_dump(mode="json"))
-    if (nodes := job.config.cluster.nodes) > 1:
+    nodes = job.config.cluster.nodes
+    if nodes > 1:
         runtime.log.info(f"Waiting for `sae-pipeline join` on {nodes - 1} more machines, with --node 1 to {nodes - 1}")
     try:
         run_ranks(job, devices, 0, runtime)
@@ -59,7 +60,8 @@ def _torchrun(
     if cluster.nodes == 1 and sys.platform == "linux":
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as scratch:
-        output, errors = Path(scratch, "output"), Path(scratch, "errors")
+        output = Path(scratch, "output")
+        errors = Path(scratch, "errors")
         with output.open("w") as out, errors.open("w") as err:
             # In a session of its own: a terminal's Ctrl-C would reach it beside our stop, and it kills on a second.
             process = subprocess.Popen(
@@ -93,6 +95,7 @@ def _relay(
         for line in lines.readlines():
             runtime.log.info(line.rstrip())
         for folder, own in watched.items():
-            if (points := read_history(folder)[-1:]) and points != latest[folder]:
+            points = read_history(folder)[-1:]
+            if points and points != latest[folder]:
                 latest[folder] = points
                 own.observe(points[0])

@@ -26,7 +26,8 @@ from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
 from sae_pipeline.errors import DeviceMemoryError, TrainingError
 
-SUMMARY, REBORN = "summary.json", "reborn.json"
+SUMMARY = "summary.json"
+REBORN = "reborn.json"
 STOPPED = "Training was stopped, on every device. Run again to resume."
 _OBSERVE_SECONDS = 2
 
@@ -53,14 +54,19 @@ class Run:
     """One SAE from its last checkpoint on, with its logging and checkpoints. Only the first rank writes."""
 
     def __init__(self, job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks(), name: str = "") -> None:  # noqa: B008
-        self.job, self._runtime, self._label = job, runtime, name and f"{name}: "
+        self.job = job
+        self._runtime = runtime
+        self._label = name and f"{name}: "
         with _naming_what_to_lower():
             self._trainer, self.mixture = trainer, mixture = prepare(job, device, ranks)
         trainer.positions = {f"position.{source}": rows.position for source, rows in mixture.streamed.items()}
         job.folder.mkdir(parents=True, exist_ok=True)
         checkpoints.resume(trainer, job.folder, runtime.log, self._label)
-        config, recipe, first = job.config, trainer.recipe, trainer.steps_done
-        self.rows_per_step, precision = recipe.batch_size * config.accumulate, str(trainer.dtype).removeprefix("torch.")
+        config = job.config
+        recipe = trainer.recipe
+        first = trainer.steps_done
+        self.rows_per_step = recipe.batch_size * config.accumulate
+        precision = str(trainer.dtype).removeprefix("torch.")
         self.rows = recipe.steps * self.rows_per_step
         self._summary = {"steps": recipe.steps, "rows": self.rows, "resumed_from_step": first}
         self._summary |= {"batch_size": recipe.batch_size, "latents": trainer.sae.latents}
@@ -100,7 +106,8 @@ class Run:
         """False after the last, when the finished checkpoint is written."""
         with _naming_what_to_lower():
             self._trainer.step(islice(self._batches, self.job.config.accumulate))
-        step, every = self.steps_done, self.job.config.checkpoint_every
+        step = self.steps_done
+        every = self.job.config.checkpoint_every
         if step == self._trainer.recipe.steps:
             point = self.measure()
             if self._write:
@@ -119,18 +126,22 @@ class Run:
         return True
 
     def measure(self) -> Point:
-        step, metrics, now = self._trainer.steps_done, self._trainer.metrics(), time.monotonic()
+        step = self._trainer.steps_done
+        metrics = self._trainer.metrics()
+        now = time.monotonic()
         if not math.isfinite(metrics["loss"]):
             raise _diverged(self._trainer, "The loss")
         rate = (step - self._logged_step) * self.rows_per_step / (now - self._logged_at)
         point = {"step": step, "rows": step * self.rows_per_step, **metrics, "rows_per_second": rate}
-        self._logged_at, self._logged_step = now, step
+        self._logged_at = now
+        self._logged_step = step
         if self._write:
             self._write(point)
         return point
 
     def save_on_the_way_out(self) -> None:
-        step, steps = self._trainer.steps_done, self._trainer.recipe.steps
+        step = self._trainer.steps_done
+        steps = self._trainer.recipe.steps
         if self._stopped_step < step < steps and self._trainer.between_steps:
             self._stopped_step = step
             self._save()
@@ -138,21 +149,22 @@ class Run:
             self._runtime.log.info(self._label + said)
 
     def _save(self) -> None:
-        job, trainer = self.job, self._trainer
+        job = self.job
+        trainer = self._trainer
         if self._write and self._saved_step < trainer.steps_done:
             checkpoints.save_step(trainer, _finished(trainer, job), job.folder, job.config.keep_checkpoints)
-        self._saved_at, self._saved_step = time.monotonic(), trainer.steps_done
+        self._saved_at = time.monotonic()
+        self._saved_step = trainer.steps_done
 
 
 def _outweighed(mixture: Mixture) -> str | None:
     variances = mixture.variances
-    small, large = min(variances, key=variances.__getitem__), max(variances, key=variances.__getitem__)
+    small = min(variances, key=variances.__getitem__)
+    large = max(variances, key=variances.__getitem__)
     is_outweighed = OUTWEIGHED * variances[small] < variances[large]
-    return (
-        f"{small} has {(variances[small] / variances[large]) ** 0.5:.2g} times the scale of {large}"
-        if is_outweighed
-        else None
-    )
+    if not is_outweighed:
+        return None
+    return f"{small} has {(variances[small] / variances[large]) ** 0.5:.2g} times the scale of {large}"
 
 
 @contextmanager

@@ -23,7 +23,8 @@ def geometric_median(points: Tensor, tolerance: float = 1e-5, most_steps: int = 
     for _ in range(most_steps):
         distances = (squares - 2 * points @ median + median @ median).clamp(min=(1e-4 * spread) ** 2).sqrt()
         weights = spread / distances
-        median, before = weights @ points / weights.sum(), median
+        before = median
+        median = weights @ points / weights.sum()
         if (median - before).norm() <= tolerance * spread:
             break
     return (median + mean).float()
@@ -61,7 +62,8 @@ class Normalizer:
             origin[site] = own.mean if config.b_dec_init == "mean" else shift[site]
             if config.b_dec_init == "geometric_median":
                 origin[site] = geometric_median(sample[:8192, site])
-            scale[site], to_unit[site] = factor, own.scale
+            scale[site] = factor
+            to_unit[site] = own.scale
             deviations.append(factor / own.scale)
         read = wiring.inputs
         preconditioner = (
@@ -91,7 +93,8 @@ class Normalizer:
     @torch.no_grad()
     def fold(self, sae: Sae) -> None:
         """Makes `sae` give the same codes and predictions for raw rows that it gave for inputs."""
-        read, predicted = self.wiring.inputs, self.wiring.targets
+        read = self.wiring.inputs
+        predicted = self.wiring.targets
         if self.preconditioner is not None:
             for part in (*sae.encoder.split(8192), *([sae.W_skip] if sae.config.skip else ())):
                 part.copy_(part @ self.preconditioner.float())

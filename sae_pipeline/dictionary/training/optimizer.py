@@ -12,12 +12,16 @@ from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.deferred import Deferred
 from sae_pipeline.kernels.pattern import AdamState, AdamStep, Gradient
 
-BETA1, BETA2, _EPSILON = 0.9, 0.99, 1e-10
+BETA1 = 0.9
+BETA2 = 0.99
+_EPSILON = 1e-10
 
 
 class Optimizer:
     def __init__(self, sae: Sae, recipe: Recipe, dtype: torch.dtype, deviation: float, ranks: Ranks) -> None:
-        self._recipe, self._clip, self._ranks = recipe, sae.config.clip, ranks
+        self._recipe = recipe
+        self._clip = sae.config.clip
+        self._ranks = ranks
         self._backend = backend_for(sae.b_dec.device)
         self._parameters = {name: parameter for name, parameter in sae.named_parameters() if parameter.requires_grad}
         self._deferred = {name: Deferred(self._parameters[name], dtype) for name in ("encoder", "W_dec")}
@@ -53,7 +57,8 @@ class Optimizer:
     def _take(self, name: str) -> Gradient:
         if name in self._deferred:
             return self._deferred[name].take()
-        grad, self._parameters[name].grad = self._parameters[name].grad, None
+        grad = self._parameters[name].grad
+        self._parameters[name].grad = None
         return Gradient(dense=None if grad is None else grad.reshape(self._states[name].weight.shape))
 
     def _joined(self, gradients: dict[str, Gradient]) -> dict[str, Gradient]:

@@ -70,18 +70,22 @@ def _for_update(
     job: Job, update: Update, previous: Sae, whole: Recipe, mixture: Mixture, sample: Tensor
 ) -> tuple[Recipe, WarmStart]:
     """Also turns the mixture towards the new rows."""
-    config, fraction = job.config, update.new_fraction(job.config)
+    config = job.config
+    fraction = update.new_fraction(job.config)
     usage = Usage.of(previous, sample)
     # Every row of a model that has moved is new, however little it has changed. The rise in error tells how much.
     old_error = None if update.fvu_before is None else update.fvu_before * usage.variance
     change = fraction if old_error is None else min(max(2 * (1 - old_error / usage.error), _LEAST_CHANGE), 1)
-    recipe, new_rows, random = whole.for_update(change), [], np.random.default_rng(config.seed)
+    recipe = whole.for_update(change)
+    new_rows = []
+    random = np.random.default_rng(config.seed)
     for source, quota in config.quotas(whole.batch_size).items():
         length = recipe.steps * config.accumulate * quota
         blend = Blend.of(update.new[source], recipe.steps / whole.steps, length, update.number)
         new = mixture.blend_in(source, blend, update.seen[source].path if source in update.seen else None)
         count = round(_NEW_ROWS * quota / whole.batch_size * update.new[source] / (fraction or 1))
         new_rows.append(new[np.sort(random.choice(len(new), min(count, len(new)), replace=False))])
-    drawn, dead_rows = torch.cat(new_rows), whole.dead_steps * whole.batch_size * config.accumulate
+    drawn = torch.cat(new_rows)
+    dead_rows = whole.dead_steps * whole.batch_size * config.accumulate
     drawn = drawn[random.permutation(len(drawn))]
     return recipe, WarmStart.from_own(previous, usage, drawn, fraction, old_error, dead_rows, update)

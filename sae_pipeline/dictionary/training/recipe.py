@@ -8,11 +8,16 @@ from sae_pipeline.config.saes import Training
 from sae_pipeline.dictionary.base import Defaults, Sae
 from sae_pipeline.dictionary.registry import BUILT_IN
 
-_STAIRS, _FALLING_SHARE = 8, 0.8
+_STAIRS = 8
+_FALLING_SHARE = 0.8
 _SKIP_RATE = 0.3
 """Every row moves all of a skip, and only a few latents."""
-_SHORTEST_UPDATE, _UPDATE_PER_NEW, _FEWEST_UPDATE_STEPS = 0.1, 2.5, 32
-_LOWEST_UPDATE_RATE, _USUAL_UPDATE_RATE, _UPDATE_ENCODER_RATE = 0.015, 0.05, 4
+_SHORTEST_UPDATE = 0.1
+_UPDATE_PER_NEW = 2.5
+_FEWEST_UPDATE_STEPS = 32
+_LOWEST_UPDATE_RATE = 0.015
+_USUAL_UPDATE_RATE = 0.05
+_UPDATE_ENCODER_RATE = 4
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,10 @@ class Recipe:
         rows_per_step = batch_size * config.accumulate
         steps = math.ceil(rows / rows_per_step)
         cosine = config.schedule == "cosine"
-        warmup = (
-            (0.1 if cosine else min(0.02, 1000 / steps)) if config.warmup_fraction is None else config.warmup_fraction
-        )
+        if config.warmup_fraction is None:
+            warmup = 0.1 if cosine else min(0.02, 1000 / steps)
+        else:
+            warmup = config.warmup_fraction
         # Adam moves each weight by about lr, so a row moves by lr·√d; longer runs want smaller steps.
         lr = 3e-3 * math.sqrt(768 / width) * (512 / max(steps, 128)) ** 0.4 * (rows_per_step / 1024) ** 0.2
         latents = config.latents or 8 * width
@@ -101,5 +107,6 @@ class Recipe:
                 return self.lr * (0.1 + 0.9 * step / self.warmup_steps)
             done = min((step - self.warmup_steps) / max(self.steps - self.warmup_steps, 1), 1)
             return self.lr * (0.1 + 0.45 * (1 + math.cos(math.pi * done)))
-        rising, falling = (step + 1) / max(self.warmup_steps, 1), (self.steps - step) / max(self.decay_steps, 1)
+        rising = (step + 1) / max(self.warmup_steps, 1)
+        falling = (self.steps - step) / max(self.decay_steps, 1)
         return self.lr * max(min(1, rising, falling), 0)

@@ -23,11 +23,16 @@ class RowScales:
 
     def __init__(self, typical: Sample, normalizer: Normalizer, share: slice, balance: bool, device: str) -> None:
         parts = [normalizer.normalized(rows[:8192]) for rows in typical.by_source()]
-        spreads, quotas = [Spread.of(part) for part in parts], torch.tensor(typical.quotas)
+        spreads = [Spread.of(part) for part in parts]
+        quotas = torch.tensor(typical.quotas)
         source = torch.repeat_interleave(quotas)[share]
         variances = torch.stack([part.var(0, correction=0).mean() for part in parts])
-        scales = normalizer.deviation / variances.sqrt() if balance else torch.ones(len(parts))
-        self._source, self._scales = source[:, None].to(device), scales.nan_to_num(posinf=1)[source].to(device)
+        if balance:
+            scales = normalizer.deviation / variances.sqrt()
+        else:
+            scales = torch.ones(len(parts))
+        self._source = source[:, None].to(device)
+        self._scales = scales.nan_to_num(posinf=1)[source].to(device)
         self._centres = torch.stack([spread.centre for spread in spreads], 1).to(device)
         self._offsets = self._centres.square().sum(0)
         self._typical = torch.tensor([spread.typical for spread in spreads])[source].to(device)

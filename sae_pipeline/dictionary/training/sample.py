@@ -33,7 +33,9 @@ class Sample:
         return cls(rows, stats, sources, [batch_size], wiring or Wiring.sae(rows.shape[1]))
 
     def by_source(self) -> list[Tensor]:
-        return [self.rows[self.sources == n] for n in range(len(self.quotas))] if self.quotas[1:] else [self.rows]
+        if self.quotas[1:]:
+            return [self.rows[self.sources == n] for n in range(len(self.quotas))]
+        return [self.rows]
 
     def typical(self, standardized: bool) -> "Sample":
         """Without outliers. If those weigh on the stored statistics, it has statistics of its own."""
@@ -41,7 +43,8 @@ class Sample:
         for number, rows in enumerate(self.by_source()):
             rows = standardize(rows) if standardized else rows
             kept[self.sources == number] = ~outliers_at_any(rows, self.wiring.sites)
-        rows, stats = self.rows if kept.all() else self.rows[kept], self.stats
+        rows = self.rows if kept.all() else self.rows[kept]
+        stats = self.stats
         variance, mean = (each.double() for each in torch.var_mean(rows, 0, correction=0))
         # Outliers may also be too rare for the sample to hold one.
         is_skewed = any(stats.variance[site].sum() > 1.5 * variance[site].sum() for site in self.wiring.sites)

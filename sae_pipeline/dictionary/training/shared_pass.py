@@ -60,8 +60,11 @@ class _SharedPass:
     def __init__(
         self, shared: Pass, devices: list[str], runtime: Runtime, ranks: Ranks, interrupts: HeldInterrupts
     ) -> None:
-        self._shared, self._devices, self._runtime = shared, devices, runtime
-        self._ranks, self._interrupts = ranks, interrupts
+        self._shared = shared
+        self._devices = devices
+        self._runtime = runtime
+        self._ranks = ranks
+        self._interrupts = interrupts
         self._sites = {name: each for job in shared.jobs.values() for name, each in provenances(job.metadata).items()}
         self._runs: dict[str, Run] = {}
         self._rounds: dict[tuple[str, int | None], Rounds] = {}
@@ -109,13 +112,16 @@ class _SharedPass:
         return {self._request(run, source) for run in self._runs.values() for source in run.lacking()}
 
     def _request(self, run: Run, source: str) -> _Request:
-        rows, sites = run.mixture.streamed[source], tuple(run.job.config.paired(source))
+        rows = run.mixture.streamed[source]
+        sites = tuple(run.job.config.paired(source))
         seen = run.job.update.seen[source].digest if run.job.update and source in run.job.update.seen else ""
         wanted = _Round(source.partition("/")[0], rows.stream.span(rows.next_visit), rows.blend, seen)
         return _Request(rows.next_visit, wanted, sites, rows.stream.needed, rows.stream.units)
 
     def _compute(self, requests: list[_Request]) -> dict[str, Tensor]:
-        (leader, span, blend, seen), needed, ranks = requests[0].round, requests[0].needed, self._ranks
+        leader, span, blend, seen = requests[0].round
+        needed = requests[0].needed
+        ranks = self._ranks
         if any(request.units != self._rounds_of(leader, needed).digest for request in requests):
             raise StoreError(f"The dataset has changed since shards/{leader} was built. Materialize '*'.")
         by_model: dict[tuple[str, str], dict[str, Provenance]] = {}
@@ -128,7 +134,8 @@ class _SharedPass:
         def agreed(names: list[str]) -> list[str]:
             return sorted({name for own in ranks.gather_objects(names) for name in own})
 
-        loaded, found = self._rounds_of(leader, needed).load(span, blend, self._seen.get(seen)), dict[str, Tensor]()
+        loaded = self._rounds_of(leader, needed).load(span, blend, self._seen.get(seen))
+        found = dict[str, Tensor]()
         for (name, precision), sites in by_model.items():
             model = self._model(name, precision)
             found |= self._rounds_of(name, needed).compute(model, sites, loaded, is_mine, self._runtime.log, agreed)
@@ -183,7 +190,10 @@ class _SharedPass:
             raise
         except Exception as error:
             is_ours = isinstance(error, PipelineError)
-            said = str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}."
+            if is_ours:
+                said = str(error)
+            else:
+                said = f"{type(error).__name__}: {first_line(error)}."
             self._runtime.log.error(
                 f"{key} failed, and the others go on: {said if is_ours else traceback.format_exc()}"
             )

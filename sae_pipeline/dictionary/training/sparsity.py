@@ -12,7 +12,8 @@ class SparsityController:
     """Proportional-integral control of the coefficient's logarithm. Its tensors change in place, for CUDA graphs."""
 
     def __init__(self, sae: Sae, device: str, known: float | None = None) -> None:
-        fixed, self._k = sae.config.coefficient, sae.k
+        fixed = sae.config.coefficient
+        self._k = sae.k
         self.active = sae.penalty_start is not None and fixed is None
         start = (known or (sae.penalty_start or 1) / len(sae.b_dec)) if fixed is None else fixed
         self.coefficient = torch.tensor(float(start), device=device)

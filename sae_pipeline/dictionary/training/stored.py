@@ -15,7 +15,9 @@ from sae_pipeline.engine.store.store import published_ns
 class StoredTrainings:
     def __init__(self, draft: Draft, memmaps: Mapping[str, Artifact], former_keys: Iterable[str]) -> None:
         """`former_keys` are the SAEs that this one may have been, before it was renamed."""
-        self._draft, self._memmaps, self._former_keys = draft, memmaps, list(former_keys)
+        self._draft = draft
+        self._memmaps = memmaps
+        self._former_keys = list(former_keys)
 
     def newest(self) -> Artifact | None:
         """Of this SAE's sound trainings, with any settings."""
@@ -43,7 +45,8 @@ class StoredTrainings:
 
     def _alike(self) -> Iterator[Artifact]:
         """This SAE's own versions come first, and the newest first."""
-        store, wanted = self._draft.store, self._draft.manifest
+        store = self._draft.store
+        wanted = self._draft.manifest
 
         def is_alike(version: Artifact) -> bool:
             has_code = version.manifest.inputs.get("architecture") == wanted.inputs.get("architecture")

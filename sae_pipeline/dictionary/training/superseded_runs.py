@@ -28,7 +28,8 @@ def set_other_runs_aside(draft: Draft, job: Job, log: logging.Logger) -> None:
         if run == job.folder or not _RUN_NAME.fullmatch(run.name):
             continue
         saved = [*checkpoints.saved_steps(run), run / checkpoints.FINAL]
-        if (last := next((each for each in reversed(saved) if (each / CONFIG).exists()), None)) is None:
+        last = next((each for each in reversed(saved) if (each / CONFIG).exists()), None)
+        if last is None:
             remove_work(draft.work, run)
             continue
         record = (durable.read_json(last / CONFIG) or {}).get("metadata", {}).get("sae_pipeline", {})
@@ -52,7 +53,8 @@ def _move(run: Path, target: Path) -> Path:
 
 
 def _what_changed(record: dict[str, Any], job: Job) -> str:
-    before, now = record.get("config", {}), job.config.model_dump(mode="json", exclude_none=True)
+    before = record.get("config", {})
+    now = job.config.model_dump(mode="json", exclude_none=True)
     now = dict(BUILT_IN.get(job.config.architecture, Sae).defaults.recorded) | now
     changed = [f"`{key}`" for key in Training.model_fields if before.get(key) != now.get(key)]
     rows = record.get("data", {})

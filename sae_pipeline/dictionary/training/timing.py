@@ -21,26 +21,27 @@ def time_training(
     config: SaeConfig, widths: tuple[int, ...], rows: int, batch_size: int, root: Path, device: str
 ) -> dict[str, float]:
     """Seconds to `start`, to `train` on a row and to `encode` one, on random rows."""
-    wiring, width = Wiring.of(config, widths), sum(widths)
+    wiring = Wiring.of(config, widths)
+    width = sum(widths)
     keys = config.model_dump(include=set(Training.model_fields))
     training = Training.model_validate(keys | {"latents": config.latents or 8 * widths[0]})
     sample = torch.randn((max(SAMPLE_ROWS, batch_size), width), generator=torch.Generator().manual_seed(0))
-    stats, recipe = (
-        Stats(np.zeros(width), np.ones(width), len(sample)),
-        Recipe.of(training, wiring.input_width, rows, batch_size),
-    )
+    stats = Stats(np.zeros(width), np.ones(width), len(sample))
+    recipe = Recipe.of(training, wiring.input_width, rows, batch_size)
     with on_device(device):
         began = time.perf_counter()
         architecture = architecture_class(config.architecture, root)
         trainer = Trainer(
             architecture, training, recipe, Sample.of_one_source(sample, stats, batch_size, wiring), device
         )
-        start, batches = time.perf_counter() - began, sample[: len(sample) // batch_size * batch_size].to(device)
+        start = time.perf_counter() - began
+        batches = sample[: len(sample) // batch_size * batch_size].to(device)
         batches = batches.view(-1, batch_size, width)
         step = seconds_each(
             lambda: trainer.step([batches[trainer.steps_done % len(batches)]] * config.accumulate), device
         )
-        sae, some = trainer.export().to(device), wiring.shaped(batches[0, :1024, wiring.inputs])
+        sae = trainer.export().to(device)
+        some = wiring.shaped(batches[0, :1024, wiring.inputs])
         with torch.no_grad():
             encode = seconds_each(lambda: sae.encode(some).nonzero(), device, 0.5) / len(some)
     return {"start": start, "train": step / batch_size / config.accumulate, "encode": encode}

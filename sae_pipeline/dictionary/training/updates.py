@@ -53,12 +53,16 @@ def training_data(config: SaeConfig, memmaps: Mapping[str, Artifact]) -> dict[st
 
 def obstacle(previous: Artifact, draft: Draft, widths: list[int]) -> str | None:
     """Why it cannot continue from that version."""
-    old, new = previous.manifest, draft.manifest
-    if changed := sorted(key for key in {*old.config, *new.config} if old.config.get(key) != new.config.get(key)):
+    old = previous.manifest
+    new = draft.manifest
+    changed = sorted(key for key in {*old.config, *new.config} if old.config.get(key) != new.config.get(key))
+    if changed:
         return f"`{changed[0]}` has changed"
     if old.inputs.get("architecture") != new.inputs.get("architecture"):
         return "the architecture's code has changed"
-    return None if widths_of(previous) == widths else "the rows have another width"
+    if widths_of(previous) == widths:
+        return None
+    return "the rows have another width"
 
 
 def plan_update(
@@ -68,15 +72,23 @@ def plan_update(
     tables: Mapping[str, units.Table],
     labelled: list[int],
 ) -> Update:
-    record, data, new, seen, changed = record_of(previous), training_data(config, memmaps), {}, {}, set[str]()
+    record = record_of(previous)
+    data = training_data(config, memmaps)
+    new = {}
+    seen = {}
+    changed = set[str]()
     for number, (source, table) in enumerate(tables.items()):
-        before, now = record["sources"][source], MemmapDetails.of(memmaps[source]).source
-        if keys := {key for key in MAKES_ROWS if before.get(key) != now.get(key)}:
-            new[source], changed = 1.0, changed | keys
+        before = record["sources"][source]
+        now = MemmapDetails.of(memmaps[source]).source
+        keys = {key for key in MAKES_ROWS if before.get(key) != now.get(key)}
+        if keys:
+            new[source] = 1.0
+            changed = changed | keys
         elif source not in config.sources and now["kind"] != IMPORTED:  # it has the units of the one that it follows
             new[source] = 0.0
         elif found := _seen_units(previous, number):
-            is_new, seen[source] = are_new(table["id"], found.path, 0), found
+            is_new = are_new(table["id"], found.path, 0)
+            seen[source] = found
             new[source] = float(table["count"][is_new].sum() / table["count"].sum())
         else:
             new[source] = float(record["data"][source] != data[source])
@@ -85,7 +97,8 @@ def plan_update(
             new[source] = 1.0  # rows that it has seen have other partners now
             seen.pop(source, None)
     number = record.get("lineage", {}).get("update", 0) + 1
-    metrics, has_moved = Measured.of(previous).metrics, config.crosscode and changed == {"identity"}
+    metrics = Measured.of(previous).metrics
+    has_moved = config.crosscode and changed == {"identity"}
     return Update(
         number=number,
         labelled=labelled,
@@ -107,7 +120,8 @@ def advice(lineage: Mapping[str, Any], changes: Mapping[str, Any], key: str) -> 
     """For a version that continued, if so much changed that retraining is better."""
     if "continues" not in lineage:
         return None
-    kept, gone = changes.get("kept", 1), changes.get("lost", 0) + changes.get("moved", 0)
+    kept = changes.get("kept", 1)
+    gone = changes.get("lost", 0) + changes.get("moved", 0)
     if lineage["new_fraction"] > MOST_NEW and not lineage.get("model_moved"):
         cause = f"{lineage['new_fraction']:.0%} of the rows were new"
     elif gone > kept:

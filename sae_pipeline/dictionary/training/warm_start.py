@@ -17,7 +17,8 @@ from sae_pipeline.dictionary.training.normalizer import Normalizer
 from sae_pipeline.dictionary.wiring import Wiring
 from sae_pipeline.errors import ConfigError
 
-_FEWEST_ROWS, _FIRINGS_PER_LATENT = 8192, 64
+_FEWEST_ROWS = 8192
+_FIRINGS_PER_LATENT = 64
 _FAMILIAR = 1.25
 """New rows of the same kind have up to this many times the error of rows that were trained on."""
 _MOST_REBORN = 0.25
@@ -41,10 +42,12 @@ class Usage:
     def of(cls, sae: Sae, rows: Tensor) -> "Usage":
         rows = rows[: max(_FEWEST_ROWS, _FIRINGS_PER_LATENT * sae.latents // sae.k)]
         rows = standardize(rows) if sae.config.standardize else rows
-        rows, residuals = rows[~outliers_at_any(rows, sae.wiring.sites)], []
+        rows = rows[~outliers_at_any(rows, sae.wiring.sites)]
+        residuals = []
         fired, squares = torch.zeros((2, sae.latents), device=sae.b_dec.device)
         for part in rows.to(sae.b_dec.device).split(max((1 << 22) // sae.latents, 64)):
-            x, targets = part[:, sae.wiring.inputs], part[:, sae.wiring.targets]
+            x = part[:, sae.wiring.inputs]
+            targets = part[:, sae.wiring.targets]
             codes = sae.encode(sae.wiring.shaped(x))
             row, latent = codes.nonzero(as_tuple=True)
             starts = torch.searchsorted(row, torch.arange(len(part), device=row.device))
@@ -130,18 +133,25 @@ class WarmStart:
 
     def normalizer(self, fitted: Normalizer) -> Normalizer:
         decoder = self.sae.W_dec.cpu() * fitted.scale[fitted.wiring.targets]
-        return fitted.grown(1 / float(decoder.norm(dim=1).mean())) if self.keeps_scale else fitted
+        if not self.keeps_scale:
+            return fitted
+        return fitted.grown(1 / float(decoder.norm(dim=1).mean()))
 
     @torch.no_grad()
     def load_into(self, sae: Sae, normalizer: Normalizer, sample: Tensor) -> None:
         """Undoes `Normalizer.fold`. Any further latents of `sae` stay as they are."""
-        old, first = {name: each.cpu() for name, each in self.sae.state_dict().items()}, slice(self.sae.latents)
-        read, predicted = sae.wiring.inputs, sae.wiring.targets
-        decoder, origin, scale = old["W_dec"] * normalizer.scale[predicted], normalizer.origin, normalizer.scale
+        old = {name: each.cpu() for name, each in self.sae.state_dict().items()}
+        first = slice(self.sae.latents)
+        read = sae.wiring.inputs
+        predicted = sae.wiring.targets
+        decoder = old["W_dec"] * normalizer.scale[predicted]
+        origin = normalizer.origin
+        scale = normalizer.scale
         growth = decoder.norm(dim=1).clamp(min=1e-12)  # of each code, once its decoder row has unit norm
         self._copy_other_tensors(sae, growth)
         sae.b_dec.copy_((old["b_dec"] - origin[predicted]) * scale[predicted])
-        sae.W_dec[first], sae.encoder[first] = decoder / growth[:, None], old["encoder"] * growth[:, None]
+        sae.W_dec[first] = decoder / growth[:, None]
+        sae.encoder[first] = old["encoder"] * growth[:, None]
         sae.b_enc[first] += sae.encoder[first] @ (origin[read] - (old["b_dec"] if sae.wiring.reconstructs else 0))
         readers = [sae.encoder[first]]
         if sae.config.skip:
@@ -177,7 +187,8 @@ class WarmStart:
     def _rebirth(self, sae: Sae, normalizer: Normalizer) -> None:
         """Each points at what one new row has left over, and fires on the few rows that are most like that."""
         assert self.unexplained is not None
-        residuals, random = self.unexplained.residuals, torch.Generator().manual_seed(sae.config.seed)
+        residuals = self.unexplained.residuals
+        random = torch.Generator().manual_seed(sae.config.seed)
         picks = torch.multinomial(residuals.square().sum(1) + 1e-20, len(self.reborn), generator=random)
         directions = normalize(residuals[picks])
         inputs = normalizer.inputs(normalizer.normalized(self.unexplained.rows[:2048]), torch.float32)
@@ -189,7 +200,8 @@ class WarmStart:
         weakest = (inputs[:256] @ sae.encoder.T + sae.b_enc).topk(sae.k).values[:, -1].median()
         rank = max(round(len(inputs) * sae.k / sae.latents), 1)
         sae.b_enc[self.reborn] = weakest - (encoder @ inputs.T).topk(min(rank, len(inputs))).values[:, -1]
-        sae.W_dec[self.reborn], sae.encoder[self.reborn] = directions, encoder
+        sae.W_dec[self.reborn] = directions
+        sae.encoder[self.reborn] = encoder
 
 
 @torch.no_grad()

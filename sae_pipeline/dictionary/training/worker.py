@@ -20,7 +20,8 @@ from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
 from sae_pipeline.errors import PipelineError
 
-DEVICES_VARIABLE, OWNER_VARIABLE = "SAE_RANK_DEVICES", "SAE_RANK_OWNER"
+DEVICES_VARIABLE = "SAE_RANK_DEVICES"
+OWNER_VARIABLE = "SAE_RANK_OWNER"
 
 
 def _leave_with(processes: list[int]) -> None:

@@ -45,7 +45,8 @@ class RawFile:
 class _LocalFile(RawFile):
     def __init__(self, listed: ListedFile, folder: "RawFolder") -> None:
         super().__init__(listed)
-        self._path, self._stamp = listed.locate(folder.files.roots), folder.stamps.get(listed.digest)
+        self._path = listed.locate(folder.files.roots)
+        self._stamp = folder.stamps.get(listed.digest)
 
     def __str__(self) -> str:
         return str(self._path)
@@ -66,7 +67,8 @@ class _RemoteFile(RawFile):
 
     def __init__(self, listed: ListedFile, remote: Remote, path: str) -> None:
         super().__init__(listed)
-        self._remote, self._path = remote, path
+        self._remote = remote
+        self._path = path
         self._faults: list[RemoteError] = []
         self._content: bytes | None = None
         self._first_blocks: dict[int, bytes] = {}
@@ -103,11 +105,13 @@ class RawFolder:
     """All the roots of a dataset."""
 
     def __init__(self, scanner: Scanner) -> None:
-        self.files, self._remotes = scanner.files, scanner.remotes
+        self.files = scanner.files
+        self._remotes = scanner.remotes
         self.stamps = scanner.stamps(_SMALL)
 
     def file(self, listed: ListedFile) -> RawFile:
-        if (remote := self._remotes.get(listed.root)) is None:
+        remote = self._remotes.get(listed.root)
+        if remote is None:
             return _LocalFile(listed, self)
         is_whole_url = listed.path == remote.name and [entry.path for entry in remote.entries()] == [""]
         return _RemoteFile(listed, remote, "" if is_whole_url else listed.path)

@@ -21,7 +21,8 @@ FIRST_WAIT_SECONDS = 0.5
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
 _VERSION_KEYS = ("blob_id", "md5Hash", "ETag", "etag", "xet_hash", "Content-MD5", "Last-Modified", "mtime", "created")
 
-_SMALLEST_REQUEST, _LARGEST_REQUEST = 1 << 18, 1 << 24
+_SMALLEST_REQUEST = 1 << 18
+_LARGEST_REQUEST = 1 << 24
 _MOST_FIRST_BLOCKS = 64
 
 
@@ -42,7 +43,10 @@ class Remote:
     """One URL. A repository of the hub is pinned to a commit."""
 
     def __init__(self, url: str, where: str, store: Store, *, read_only: bool) -> None:
-        self._url, self._where, self._store, self._read_only = url, where, store, read_only
+        self._url = url
+        self._where = where
+        self._store = store
+        self._read_only = read_only
         self._protocol = url.partition(":")[0].lower()
         self.is_http = self._protocol in ("http", "https")
         self._gives_ranges: bool | None = None
@@ -86,7 +90,10 @@ class Remote:
             return fsspec.url_to_fs(self._base, skip_instance_cache=True, **options)[0]
         except (ImportError, ValueError) as error:
             extra = _EXTRAS.get(self._protocol)
-            fix = f"Install `sae-pipeline[{extra}]`" if extra else f"{first_line(error)}. Correct the URL"
+            if extra:
+                fix = f"Install `sae-pipeline[{extra}]`"
+            else:
+                fix = f"{first_line(error)}. Correct the URL"
             raise RemoteError(f"{self._where}: there is no driver for {self._protocol}://. {fix}.") from None
 
     def entries(self, folder: str = "") -> list[Entry]:
@@ -108,7 +115,8 @@ class Remote:
             yield self._entry("", info)
             return
         for info in self._system.ls(url, detail=True):
-            name, is_folder = info["name"].rstrip("/").rpartition("/")[2], info["type"] == "directory"
+            name = info["name"].rstrip("/").rpartition("/")[2]
+            is_folder = info["type"] == "directory"
             if self.is_http:  # an index page gives only links
                 if "?" in name or "#" in name or info["name"].rstrip("/") != url + name:
                     continue
@@ -119,7 +127,8 @@ class Remote:
                 yield self._entry(folder + name, info)
 
     def _entry(self, path: str, info: dict[str, Any]) -> Entry:
-        size, version = info.get("size") or 0, next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+        size = info.get("size") or 0
+        version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
         return Entry(path, size, fingerprint(path, size, version), _changed_ns(info), bool(version))
 
     @property
@@ -182,7 +191,8 @@ class Remote:
 
 def _changed_ns(info: dict[str, Any]) -> int:
     moment = info.get("LastModified") or info.get("mtime") or 0
-    if text := info.get("Last-Modified"):
+    text = info.get("Last-Modified")
+    if text:
         moment = parsedate_to_datetime(text)
     return int(1e9 * (moment.timestamp() if isinstance(moment, datetime) else moment))
 
@@ -195,9 +205,13 @@ class RemoteStream(io.RawIOBase):
     ) -> None:
         """`first_blocks` has the first answer from each place, by its start. A cap comes back to those places."""
         self._first_blocks = first_blocks
-        self._remote, self._path, self._size, self._faults = remote, path, size, faults
+        self._remote = remote
+        self._path = path
+        self._size = size
+        self._faults = faults
         self._position = self._start = 0
-        self._block, self._request = b"", _SMALLEST_REQUEST
+        self._block = b""
+        self._request = _SMALLEST_REQUEST
         self._handle: Any = None
         self.is_streamed = remote.is_http and not size
 
@@ -239,7 +253,8 @@ class RemoteStream(io.RawIOBase):
         return self._position, block
 
     def _fetch(self, count: int) -> bytes:
-        handle, self._handle = self._handle, None  # a failure leaves none behind
+        handle = self._handle
+        self._handle = None  # a failure leaves none behind
         if handle is None or (self.is_streamed and handle.tell() > self._position):
             handle = self._remote.open(self._path, self.is_streamed)
         try:
@@ -261,5 +276,6 @@ class RemoteStream(io.RawIOBase):
     def close(self) -> None:
         if self._handle is not None:
             self._handle.close()
-        self._block, self._handle = b"", None
+        self._block = b""
+        self._handle = None
         super().close()

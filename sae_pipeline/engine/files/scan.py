@@ -50,7 +50,9 @@ class Scan:
 
 class Scanner:
     def __init__(self, store: Store, cache_name: str, files: RawFiles, *, read_only: bool = False) -> None:
-        self._store, self._name, self.files = store, cache_name, files
+        self._store = store
+        self._name = cache_name
+        self.files = files
         self.remotes = {
             label: Remote(url, f"{files.where}.{label}", store, read_only=read_only)
             for label, url in files.urls.items()
@@ -76,7 +78,10 @@ class Scanner:
         return Walk(self.files, self.remotes, self._selections)
 
     def _survey(self, read_at_most: int) -> Scan:
-        scan, walk, content, complete = Scan(), self._walk(), xxhash.xxh3_128(), True
+        scan = Scan()
+        walk = self._walk()
+        content = xxhash.xxh3_128()
+        complete = True
         for found, digest in self._merge(walk):
             scan.files += 1
             scan.roots.add(found.root)
@@ -88,7 +93,8 @@ class Scanner:
                 digest = _read(found, scan)[0] if complete else ""
             content.update(_line(found.root, found.path, digest))
         scan.digest = content.hexdigest() if complete else None
-        scan.ignored, scan.newest_ns = walk.ignored, walk.newest_ns
+        scan.ignored = walk.ignored
+        scan.newest_ns = walk.newest_ns
         scan.warnings = [warning for selection in self._selections.values() for warning in selection.warnings()]
         scan.warnings += [
             f"{url} is listed with no hash and no time, so only a change of its size is noticed."
@@ -129,7 +135,8 @@ class Scanner:
 
     def _hashed(self, progress: Progress, scan: Scan) -> Iterator[list[Any]]:
         for found, digest in self._merge(self._walk()):
-            error, trusted = found.error, True
+            error = found.error
+            trusted = True
             if digest is None:
                 digest, error, trusted = _read(found, scan)
                 progress.advance(found.stamp[0])
@@ -161,7 +168,8 @@ def _read(found: Found, scan: Scan) -> tuple[str, str, bool]:
     # A write within the same tick of the file system's clock would leave the stamp as it is.
     changed_ns = found.stamp[2]
     tick_ns = 2_000_000_000 if changed_ns % 10**9 == 0 else 20_000_000
-    if 0 <= (age_ns := time.time_ns() - changed_ns) < tick_ns:
+    age_ns = time.time_ns() - changed_ns
+    if 0 <= age_ns < tick_ns:
         time.sleep((tick_ns - age_ns) / 1e9)
     try:
         digest = digest_file(found.location)

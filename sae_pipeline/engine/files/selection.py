@@ -50,7 +50,8 @@ class Selection:
 
     def takes(self, path: str) -> bool | None:
         """False for a file that is ignored, and None for one that the user left out or that is no data."""
-        files, name = self.files, path.rpartition("/")[2]
+        files = self.files
+        name = path.rpartition("/")[2]
         if not files.formats:
             return files.accepts(name)
         asked = ""
@@ -84,7 +85,10 @@ class Selection:
 
     def settled(self) -> "Selection":
         """A fresh one, that knows what this one has seen."""
-        cards = real_cards(self._named_as_cards, self._published_folders) if self._forms else frozenset()
+        if self._forms:
+            cards = real_cards(self._named_as_cards, self._published_folders)
+        else:
+            cards = frozenset()
         has_both = suffixes.TAR in self._forms and not self._forms.isdisjoint(suffixes.TABLES)
         return Selection(self.files, self.label, cards, has_both and not self._is_asked)
 
@@ -94,8 +98,10 @@ class Selection:
 
     def notices(self) -> list[str]:
         """Of what is passed over as a matter of course."""
-        where, found = f"{self.files.where}.{self.label}", []
-        if described := sorted([*self.cards, *self._skipped_tables]):
+        where = f"{self.files.where}.{self.label}"
+        found = []
+        described = sorted([*self.cards, *self._skipped_tables])
+        if described:
             more = f" and {len(described) - _MOST_NAMED:,} more" if len(described) > _MOST_NAMED else ""
             found.append(
                 f"{where}: not read, since they describe the data: {', '.join(described[:_MOST_NAMED])}{more}. "
@@ -121,4 +127,6 @@ class Selection:
 
 
 def _ending(path: str) -> str:
-    return ".tgz" if path.lower().endswith(".tgz") else "".join(suffixes.split_suffix(path))
+    if path.lower().endswith(".tgz"):
+        return ".tgz"
+    return "".join(suffixes.split_suffix(path))

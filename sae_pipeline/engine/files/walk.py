@@ -26,7 +26,9 @@ class Found(NamedTuple):
 
 class Walk:
     def __init__(self, files: RawFiles, remotes: dict[str, Remote], selections: dict[str, Selection]) -> None:
-        self.files, self._remotes, self._selections = files, remotes, selections
+        self.files = files
+        self._remotes = remotes
+        self._selections = selections
         self.unversioned: list[str] = []
         """Remote files whose listing gives no hash and no time."""
         self.ignored = 0
@@ -58,14 +60,16 @@ class Walk:
                 raise DataError(f"{self.files.where}: {root} is a pipe or a device. Name a folder or a file.")
 
     def _remote(self, label: str, folder: str) -> Iterator[Found]:
-        remote, selection = self._remotes[label], self._selections[label]
+        remote = self._remotes[label]
+        selection = self._selections[label]
         for entry in remote.entries(folder):
             if is_litter(entry.path.removeprefix(folder).rstrip("/")):
                 continue
             if entry.path.endswith("/"):
                 yield from self._remote(label, entry.path) if selection.enters(entry.path) else ()
                 continue
-            if (taken := not entry.path or selection.takes(entry.path)) is not None:
+            taken = not entry.path or selection.takes(entry.path)
+            if taken is not None:
                 selection.count(entry.path, entry.size, taken)
             if taken:
                 self.newest_ns = max(self.newest_ns, entry.changed_ns)
@@ -78,7 +82,8 @@ class Walk:
         try:
             with os.scandir(folder) as entries:
                 # The slash makes this the order of whole paths.
-                names = sorted(entry.name + "/" * _is_folder(entry) for entry in entries if not is_litter(entry.name))
+                wanted = (entry for entry in entries if not is_litter(entry.name))
+                names = sorted(f"{entry.name}/" if _is_folder(entry) else entry.name for entry in wanted)
         except OSError as error:
             raise self._unlistable(folder, error) from None
         selection = self._selections[label]

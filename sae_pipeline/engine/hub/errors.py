@@ -18,11 +18,13 @@ def refusal(error: BaseException, repository: str) -> str | None:
     """The cause and the fix, if the hub refused access. `repository` is as in its address, such as `datasets/a/b`."""
     from huggingface_hub.errors import GatedRepoError
 
-    page, causes = f"https://huggingface.co/{repository}", list(_causes(error))
+    page = f"https://huggingface.co/{repository}"
+    causes = list(_causes(error))
     if any(isinstance(cause, GatedRepoError) for cause in causes):
         return f"it is gated. Accept its licence at {page}, and then run `hf auth login`."
     statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
-    if refused := statuses & {401, 403}:
+    refused = statuses & {401, 403}
+    if refused:
         return (
             f"the hub refused access ({min(map(str, refused))}). Check the name. If it is gated or private, accept its "
             f"licence at {page}, and then run `hf auth login`."

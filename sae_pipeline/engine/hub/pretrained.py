@@ -69,7 +69,8 @@ class Pretrained:
         """For a model without one, the tokenizer that writes each of its ids as a number."""
         from transformers import AutoTokenizer
 
-        if count := id_count(self.name):
+        count = id_count(self.name)
+        if count:
             return id_tokenizer(count)
         try:
             tokenizer = self.load(AutoTokenizer, trust_remote_code=False)
@@ -114,7 +115,8 @@ class Pretrained:
 
     def _look_up(self, name: str) -> "Path | _Absent":
         if Path(self.location).is_dir() or Path(self.location).is_absolute():
-            return path if (path := Path(self.location, name)).is_file() else _Absent.FOR_CERTAIN
+            path = Path(self.location, name)
+            return path if path.is_file() else _Absent.FOR_CERTAIN
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import RemoteEntryNotFoundError
 
@@ -170,7 +172,8 @@ def quiet_transformers() -> Iterator[None]:
     """Its progress bars and notices would fill the run log. Missing weights are checked by the callers."""
     from transformers.utils import logging
 
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -200,9 +203,11 @@ class Template:
         """The tokenizer's own template. Where it adds nothing: its BOS in front, or else `start`, or else its EOS."""
         if knows_only_ids(tokenizer):
             return cls([], [], [], 0)
-        bare, framed = tokenizer("a", add_special_tokens=False)["input_ids"], tokenizer("a")["input_ids"]
+        bare = tokenizer("a", add_special_tokens=False)["input_ids"]
+        framed = tokenizer("a")["input_ids"]
         first = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
-        prefix, suffix = framed[:first], framed[first + len(bare) :]
+        prefix = framed[:first]
+        suffix = framed[first + len(bare) :]
         if not prefix and not suffix:
             choices = (tokenizer.bos_token_id, start, tokenizer.eos_token_id)
             prefix = [token for token in choices if token is not None][:1]
@@ -228,5 +233,6 @@ class Template:
 
     def windows(self, ids: NDArray[np.int32], room: int) -> list[NDArray[np.int32]]:
         """Each with up to `room` of the ids."""
-        prefix, suffix = np.array(self.prefix, np.int32), np.array(self.suffix, np.int32)
+        prefix = np.array(self.prefix, np.int32)
+        suffix = np.array(self.suffix, np.int32)
         return [np.concatenate([prefix, ids[at : at + room], suffix]) for at in range(0, len(ids), room)]

@@ -39,7 +39,9 @@ class HubAddress(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "HubAddress | None":
         found = _ADDRESS.fullmatch(text)
-        return cls(found["kind"], found["name"], found["revision"], found["rest"] or "") if found else None
+        if not found:
+            return None
+        return cls(found["kind"], found["name"], found["revision"], found["rest"] or "")
 
     @property
     def repository(self) -> str:
@@ -66,7 +68,8 @@ class HubUrl:
         """None for what is no `hf://` URL."""
         if not text.startswith("hf://"):
             return None
-        if not (address := HubAddress.parse(text)) or address.kind:
+        address = HubAddress.parse(text)
+        if not address or address.kind:
             raise ConfigError(f"{where}: {text!r} names no model's repository. Write hf://owner/repository/folder.")
         revision = address.revision and unquote(address.revision)
         return cls(address.name, revision, without_file(address.rest.strip("/")), where)

@@ -20,11 +20,13 @@ def restated(stored: Manifest, wanted: Manifest, store: Store) -> Manifest:
     if stored.format >= FORMAT:
         return stored
     inputs = {name: value for name, value in stored.inputs.items() if name not in (RULES_INPUT, _RECIPE_INPUT)}
-    # The first release read all of a corpus, whatever `max_rows` needed.
-    taken_over = (RULES_INPUT, NEEDED_INPUT) if is_of_first_release(stored) else (RULES_INPUT,)
+    taken_over = [RULES_INPUT]
+    if is_of_first_release(stored):  # it read all of a corpus, whatever `max_rows` needed
+        taken_over.append(NEEDED_INPUT)
     inputs |= {name: wanted.inputs[name] for name in taken_over if name in wanted.inputs}
     for key in [name for name in inputs if name.startswith("files/") and inputs[name] != wanted.inputs.get(name)]:
-        if (files := store.current(key)) and inputs[key] == _as_the_second_release_listed(files.manifest):
+        files = store.current(key)
+        if files and inputs[key] == _as_the_second_release_listed(files.manifest):
             inputs[key] = files.manifest.fingerprint
     config = dict(stored.config)
     if config.get("dtype") == "float16" and "dtype" not in wanted.config:  # it was the default

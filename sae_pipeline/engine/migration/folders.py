@@ -25,7 +25,8 @@ def folder_identity(scanner: Scanner, store: Store, digest: str, expected: str |
     question = ["earlier identity", scanner.files.wanted, digest]
     if digest == expected:
         return digest
-    if pinned := store.pinned(question):
+    pinned = store.pinned(question)
+    if pinned:
         return str(pinned)
     recorded = {expected} if expected else _recorded_identities(store)
     if not recorded:
@@ -34,7 +35,9 @@ def folder_identity(scanner: Scanner, store: Store, digest: str, expected: str |
     if digest not in recorded:
         earlier = scanner.of(_as_hashed_earlier(scanner.files)).survey(sys.maxsize).digest
         identity = earlier if earlier and earlier in recorded else digest
-    return str(store.pin(question, lambda: identity)) if pins else identity
+    if not pins:
+        return identity
+    return str(store.pin(question, lambda: identity))
 
 
 def _as_hashed_earlier(files: RawFiles) -> RawFiles:

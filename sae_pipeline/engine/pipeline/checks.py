@@ -29,7 +29,9 @@ def blockage(checks: Iterable[Check], manifest: Manifest) -> str | None:
     """What the blocking checks that fail have found, and the fix."""
     verdicts = [(check, *check.judge(manifest)) for check in checks if check.level == "block"]
     failed = [(note, check.fix) for check, passed, note in verdicts if not passed]
-    return f"{'; '.join(note for note, _ in failed)}. {failed[0][1]}".strip() if failed else None
+    if not failed:
+        return None
+    return f"{'; '.join(note for note, _ in failed)}. {failed[0][1]}".strip()
 
 
 def _not_empty(manifest: Manifest) -> Verdict:

@@ -75,9 +75,13 @@ def lease(device: str, count: int, store: Path, log: logging.Logger) -> Iterator
     _fit_threads_to_quota()
     if not on_cpu and count > len(locks):
         raise DeviceError(f"`devices: {count}` needs that many GPUs, and {device} gives {len(locks)}. Lower it.")
-    folder = store / ".locks" / "devices" / socket.gethostname() if on_cpu else _shared_folder()
+    if on_cpu:
+        folder = store / ".locks" / "devices" / socket.gethostname()
+    else:
+        folder = _shared_folder()
     folder.mkdir(parents=True, exist_ok=True)
-    needed, waited = 1 if on_cpu else count or len(locks), False
+    needed = 1 if on_cpu else count or len(locks)
+    waited = False
     while True:
         with ExitStack() as held:
             taken: list[str] = []

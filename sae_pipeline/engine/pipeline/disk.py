@@ -19,7 +19,8 @@ def free_disk(plan: Plan) -> int:
 
 def needing_room(plan: Plan, selected: Container[str]) -> list[str]:
     """The selected assets that are written whole. The others reuse an unknown share of their last version."""
-    graph, store = plan.pipeline.graph, plan.pipeline.store
+    graph = plan.pipeline.graph
+    store = plan.pipeline.store
     return [
         key
         for key, reason in plan.reasons.items()
@@ -30,7 +31,8 @@ def needing_room(plan: Plan, selected: Container[str]) -> list[str]:
 def check_disk(plan: Plan, estimates: dict[str, Estimate], selected: Container[str]) -> None:
     store = plan.pipeline.store
     sizes = {key: max((estimates[key].size or 0) - _size(store.work(key)), 0) for key in needing_room(plan, selected)}
-    needed, free = sum(sizes.values()), free_disk(plan)
+    needed = sum(sizes.values())
+    free = free_disk(plan)
     if needed > free:
         largest = plan.pipeline.graph[max(sizes, key=sizes.__getitem__)]
         raise StoreError(

@@ -28,11 +28,14 @@ def why_stale(pipeline: Pipeline, wanted: Manifest, current: Artifact | None) ->
     """The reason to build, or None if the published version is the wanted one and is whole."""
     if current is None:
         return NOT_BUILT
-    if changes := _changes(pipeline, wanted, current.manifest):
+    changes = _changes(pipeline, wanted, current.manifest)
+    if changes:
         return changes
-    if damaged := sorted(pipeline.store.known_damage(current)):
+    damaged = sorted(pipeline.store.known_damage(current))
+    if damaged:
         return f"damaged: {', '.join(damaged[:3])}"
-    if fault := pipeline.known_fault(current):
+    fault = pipeline.known_fault(current)
+    if fault:
         return f"an earlier release {fault}"
     return RETRY if WANTED in current.details else None
 
@@ -48,7 +51,8 @@ class EditedAssets:
     """Finds assets that an edit of the project file has left behind. New raw files alone leave none behind."""
 
     def __init__(self, pipeline: Pipeline, identities: Identities) -> None:
-        self._pipeline, self._identities = pipeline, identities
+        self._pipeline = pipeline
+        self._identities = identities
         self._found: dict[str, tuple[str, str] | None] = {}
 
     def first_up_to(self, key: str) -> tuple[str, str] | None:
@@ -58,11 +62,13 @@ class EditedAssets:
         return self._found[key]
 
     def _look(self, node: Node) -> tuple[str, str] | None:
-        pipeline, store = self._pipeline, self._pipeline.store
+        pipeline = self._pipeline
+        store = self._pipeline.store
         current = store.current(node.key)
         if current is None or current.manifest.code_version == pipeline.code_versions[node.key]:
             return None
-        if earlier := next(filter(None, map(self.first_up_to, node.fingerprinted)), None):
+        earlier = next(filter(None, map(self.first_up_to, node.fingerprinted)), None)
+        if earlier:
             return earlier
         stored = current.manifest
         # The edit may have been harmless, as a new site is to the others. Only its inputs can tell.
@@ -86,7 +92,8 @@ def check_parents_agree(node: Node, graph: Mapping[str, Node], parents: Mapping[
 
 
 def _differences(old: Manifest, new: Manifest) -> str:
-    before, after = _flatten(old.config), _flatten(new.config)
+    before = _flatten(old.config)
+    after = _flatten(new.config)
     changes = [
         f"{key} changed from {before.get(key, 'unset')} to {after.get(key, 'unset')}"
         for key in sorted(before.keys() | after.keys())

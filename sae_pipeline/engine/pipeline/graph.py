@@ -18,7 +18,8 @@ FaultFinder = Callable[[Artifact, Project], str | None]
 class Pipeline:
     def __init__(self, project: Project, stages: Iterable[Stage], find_fault: FaultFinder) -> None:
         self._find_fault = find_fault
-        self.project, self.store = project, Store(project.store_path)
+        self.project = project
+        self.store = Store(project.store_path)
         self.stages = {stage.name: stage for stage in sorted(stages, key=lambda stage: stage.order)}
         self.graph = _parents_first({node.key: node for each in self.stages.values() for node in each.nodes(project)})
         """Every asset by key, parents before children."""
@@ -66,9 +67,11 @@ class Pipeline:
         return any(path.is_relative_to(resolved) for path in self.raw_paths)
 
     def ancestors(self, key: str) -> set[str]:
-        found, waiting = set[str](), list(self.graph[key].parents)
+        found = set[str]()
+        waiting = list(self.graph[key].parents)
         while waiting:
-            if (parent := waiting.pop()) not in found:
+            parent = waiting.pop()
+            if parent not in found:
                 found.add(parent)
                 waiting += self.graph[parent].parents
         return found

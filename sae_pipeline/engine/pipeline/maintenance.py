@@ -29,7 +29,9 @@ def stored_keys(pipeline: Pipeline) -> list[str]:
 
 def disk_use(pipeline: Pipeline) -> dict[str, int]:
     """Bytes by stage, of versions and unfinished work. A file that several versions share counts once."""
-    store, seen, sizes = pipeline.store, set(), dict.fromkeys(pipeline.stages, 0)
+    store = pipeline.store
+    seen = set()
+    sizes = dict.fromkeys(pipeline.stages, 0)
     for stage in sizes:
         for folder in (store.versions(stage), store.work(stage), store.set_aside(stage)):
             for path in folder.rglob("*"):
@@ -43,7 +45,8 @@ def disk_use(pipeline: Pipeline) -> dict[str, int]:
 
 def verify(pipeline: Pipeline, runtime: Runtime) -> Iterator[str]:
     """Yields each fault, and notes it in the store, so that the next build repairs just that."""
-    store, graph = pipeline.store, pipeline.graph
+    store = pipeline.store
+    graph = pipeline.graph
     occupied = occupied_paths(pipeline)
     for key in sorted({*stored_keys(pipeline), *graph}):
         if key in occupied:
@@ -61,15 +64,18 @@ def verify(pipeline: Pipeline, runtime: Runtime) -> Iterator[str]:
         except StoreError:
             yield f"{key}: {MANIFEST} is missing, damaged or from a later release"
             continue
-        progress, faults = Progress(runtime.log, f"Verifying {key}", artifact.manifest.size, "bytes"), {}
+        progress = Progress(runtime.log, f"Verifying {key}", artifact.manifest.size, "bytes")
+        faults = {}
         for name, record in artifact.manifest.files.items():
-            if fault := artifact.fault(name, deep=True):
+            fault = artifact.fault(name, deep=True)
+            if fault:
                 faults[name] = fault
             progress.advance(record["size"])
         store.note_damage(artifact, list(faults))
         orphan = "" if key in graph else " (no longer in the project, so `gc` is the only cure)"
         yield from (f"{key}: {name} {fault}{orphan}" for name, fault in faults.items())
-        if (external := artifact.manifest.external) and key in graph:
+        external = artifact.manifest.external
+        if external and key in graph:
             path = pipeline.project.path(external["path"])
             if not path.is_file() or digest_file(path) != external["digest"]:
                 yield f"{key}: the imported {path} is missing or has changed"
@@ -102,10 +108,13 @@ class Garbage:
 
 def collect_garbage(pipeline: Pipeline, *, dry_run: bool = False, checkpoints: bool = False) -> Garbage:
     """`checkpoints` also removes irreplaceable assets that have left the project."""
-    store, plan, garbage = pipeline.store, make_plan(pipeline), Garbage()
+    store = pipeline.store
+    plan = make_plan(pipeline)
+    garbage = Garbage()
     if store.read_only and not dry_run:
         raise StoreError(f"{store.root} is read-only, so nothing can be removed. Make it writable, or use --dry-run.")
-    others, occupied = OtherProjects.of(pipeline, with_unbuilt=True), occupied_paths(pipeline)
+    others = OtherProjects.of(pipeline, with_unbuilt=True)
+    occupied = occupied_paths(pipeline)
     for key in stored_keys(pipeline):
         listed = key in pipeline.graph
         if not listed and (file := others.user_of(key)):
@@ -136,8 +145,10 @@ def collect_garbage(pipeline: Pipeline, *, dry_run: bool = False, checkpoints: b
 
 
 def _unwanted_versions(plan: Plan, others: OtherProjects, key: str, checkpoints: bool) -> list[Path]:
-    store, stage = plan.pipeline.store, plan.pipeline.stages[key.partition("/")[0]]
-    if node := plan.pipeline.graph.get(key):
+    store = plan.pipeline.store
+    stage = plan.pipeline.stages[key.partition("/")[0]]
+    node = plan.pipeline.graph.get(key)
+    if node:
         spared = stage.spared_versions(store, key, others.earlier_versions(node) if stage.irreplaceable else 0)
         return retention.expired_versions(store, key, spared)
     staying = {path.resolve() for path in ([] if checkpoints else stage.spared_versions(store, key, 0))}
@@ -148,7 +159,9 @@ def _unwanted_work(plan: Plan, key: str) -> list[Path]:
     store = plan.pipeline.store
     is_stale = key in plan.errors or plan.reasons.get(key, LOST_LINK) != LOST_LINK
     is_forced = key in plan.pipeline.graph and store.forced_note(key).exists()
-    return [store.set_aside(key)] if is_stale or is_forced else [store.work(key), store.set_aside(key)]
+    if is_stale or is_forced:
+        return [store.set_aside(key)]
+    return [store.work(key), store.set_aside(key)]
 
 
 def _forget(store: Store, key: str) -> None:

@@ -12,7 +12,8 @@ from sae_pipeline.errors import ConfigError, StoreError
 
 def occupied_paths(pipeline: Pipeline) -> dict[str, str]:
     """By key, why an asset cannot be put in its place."""
-    store, problems = pipeline.store, {}
+    store = pipeline.store
+    problems = {}
     raw_folders = [path for path in pipeline.raw_paths if path.is_dir()]
     inside_raw = {
         parent: next((raw for raw in raw_folders if parent.resolve().is_relative_to(raw)), None)
@@ -23,7 +24,8 @@ def occupied_paths(pipeline: Pipeline) -> dict[str, str]:
             store.check_replaceable(key)
         except StoreError as error:
             problems[key] = str(error)
-        if raw := inside_raw[store.path(key).parent]:
+        raw = inside_raw[store.path(key).parent]
+        if raw:
             problems[key] = (
                 f"{key} would be put into {raw}, which the project reads and never writes to. "
                 "Move the data, or set `store` to another folder."
@@ -50,7 +52,8 @@ class OtherProjects:
     @classmethod
     def of(cls, pipeline: Pipeline, *, with_unbuilt: bool = False) -> "OtherProjects":
         """`with_unbuilt` adds the project files beside this one that name the store, and are not recorded in it."""
-        own, recorded = pipeline.project.file, pipeline.store.project_files()
+        own = pipeline.project.file
+        recorded = pipeline.store.project_files()
         beside = sorted(own.parent.resolve().glob("*.y*ml")) if with_unbuilt else []
         others = cls()
         for file in dict.fromkeys([*recorded, *beside]):

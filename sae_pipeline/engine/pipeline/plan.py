@@ -54,7 +54,8 @@ class Plan:
 def make_plan(pipeline: Pipeline, *, no_retry: Container[str] = ()) -> Plan:
     """`no_retry` has assets that count as up to date although some of their files could not be read."""
     project = pipeline.project
-    plan = Plan(pipeline, identities := Identities(project.root, pipeline.store, read_only=True))
+    identities = Identities(project.root, pipeline.store, read_only=True)
+    plan = Plan(pipeline, identities)
     edited_ns = project.file.stat().st_ctime_ns if project.file.exists() else 0
     plan.errors = occupied_paths(pipeline)
     for key, node in pipeline.graph.items():
@@ -62,7 +63,8 @@ def make_plan(pipeline: Pipeline, *, no_retry: Container[str] = ()) -> Plan:
         try:
             node.outside_inputs(identities)
             plan.notices += node.notices(identities)
-            if reason := _reason(node, plan, retry=key not in no_retry):
+            reason = _reason(node, plan, retry=key not in no_retry)
+            if reason:
                 plan.reasons[key] = reason
         except PipelineError as error:
             plan.errors[key] = str(error)

@@ -31,13 +31,17 @@ def plan_lines(plan: Plan, estimates: dict[str, Estimate], *, shorten: bool = Fa
     if not plan.reasons:
         yield "Nothing needs building." if plan.failing else "Everything is up to date."
         return
-    size, free = sum(each.size or 0 for each in stale.values()), free_disk(plan)
+    size = sum(each.size or 0 for each in stale.values())
+    free = free_disk(plan)
     yield f"\n{len(plan.reasons)} to build: about {format_bytes(size)} before reuse, with {format_bytes(free)} free."
-    if memory := max((each.memory or 0 for each in stale.values()), default=0):
+    memory = max((each.memory or 0 for each in stale.values()), default=0)
+    if memory:
         yield f"Device memory: about {format_bytes(memory)} at the peak."
-    if requests := sum(each.requests or 0 for each in stale.values()):
+    requests = sum(each.requests or 0 for each in stale.values())
+    if requests:
         yield f"Requests to an endpoint: up to {requests:,}, retries aside."
-    if seconds := sum(each.seconds or 0 for each in stale.values()):
+    seconds = sum(each.seconds or 0 for each in stale.values())
+    if seconds:
         yield f"Time: about {format_duration(seconds)}, one step after another."
 
 

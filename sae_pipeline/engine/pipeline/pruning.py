@@ -10,11 +10,14 @@ from sae_pipeline.engine.store import retention
 
 
 def drop_earlier_versions(pipeline: Pipeline, node: Node, log: Logger) -> None:
-    store, key = pipeline.store, node.key
-    if not (earlier := store.earlier_versions(key)):
+    store = pipeline.store
+    key = node.key
+    earlier = store.earlier_versions(key)
+    if not earlier:
         return
     others = OtherProjects.of(pipeline, with_unbuilt=node.stage.irreplaceable)
-    count, projects = others.earlier_versions(node), [pipeline, *others.pipelines]
+    count = others.earlier_versions(node)
+    projects = [pipeline, *others.pipelines]
     spared = node.stage.spared_versions(store, key, count)
     spared += [version for version in earlier if any(each.imports_from(version) for each in projects)]
     before = _results(pipeline, node)

@@ -42,7 +42,8 @@ class SomeFailed(PipelineError):
     def __init__(self, errors: dict[str, PipelineError], outcomes: dict[str, Outcome]) -> None:
         others = f"\nThe step's other assets ({len(outcomes)}) are built." if outcomes else ""
         super().__init__("\n".join(map(str, errors.values())) + others)
-        self.failed, self.outcomes = list(errors), outcomes
+        self.failed = list(errors)
+        self.outcomes = outcomes
 
 
 def materialize(pipeline: Pipeline, key: str, runtime: Runtime) -> Outcome:
@@ -78,7 +79,9 @@ class _Step:
     """The `Build` that a node is given."""
 
     def __init__(self, pipeline: Pipeline, keys: Sequence[str], runtime: Runtime, stack: ExitStack) -> None:
-        self._pipeline, self._store, self._stack = pipeline, pipeline.store, stack
+        self._pipeline = pipeline
+        self._store = pipeline.store
+        self._stack = stack
         self.project = pipeline.project
         self._lead = pipeline.graph[pipeline.graph[keys[0]].step]
         self._nodes = {node.key: node for node in _inseparable(pipeline.steps[self._lead.key], keys)}
@@ -114,7 +117,8 @@ class _Step:
                 self._check_parents(node)
                 if not any(map(self._reasons.get, node.parents)):  # or else it is judged when its draft is opened
                     self._judge(node)
-        if stale := {key: reason for key, reason in self._reasons.items() if reason}:
+        stale = {key: reason for key, reason in self._reasons.items() if reason}
+        if stale:
             self._build(stale)
         sound = [key for key in self._nodes if key not in self._errors]
         outcomes = {key: Outcome(self._store.require(key), self._reasons[key]) for key in sound}
@@ -151,7 +155,10 @@ class _Step:
 
     def former_keys(self, stage: Stage) -> list[str]:
         left = [key for key in self._store.keys(stage.name, stage.key_parts) if key not in self._pipeline.graph]
-        others = OtherProjects.of(self._pipeline, with_unbuilt=True) if left else OtherProjects()
+        if left:
+            others = OtherProjects.of(self._pipeline, with_unbuilt=True)
+        else:
+            others = OtherProjects()
         return [key for key in left if not others.user_of(key)]
 
     def _parent_manifests(self, node: Node) -> dict[str, Manifest]:
@@ -162,13 +169,16 @@ class _Step:
 
     def _check_parents(self, node: Node) -> None:
         for key in (key for key in node.fingerprinted if key not in self._nodes):
-            parent, manifest = self._pipeline.graph[key], self.parent(key).manifest
-            if behind := self._edited.first_up_to(key):
+            parent = self._pipeline.graph[key]
+            manifest = self.parent(key).manifest
+            behind = self._edited.first_up_to(key)
+            if behind:
                 raise StoreError(
                     f"{node.key} is not built, since {behind[0]} is older than the project file: {behind[1]}. "
                     f"Materialize it with all that is upstream: '*{node.key}'."
                 )
-            if failure := blockage(parent.checks(), manifest):
+            failure = blockage(parent.checks(), manifest)
+            if failure:
                 raise CheckError(f"{parent.where}: {failure} Until then {node.key} is not built.")
 
     def _judge(self, node: Node) -> None:
@@ -200,7 +210,8 @@ class _Step:
                 self.publish(key)
 
     def publish(self, key: str) -> None:
-        node, draft = self._nodes[key], self._drafts[key]
+        node = self._nodes[key]
+        draft = self._drafts[key]
         if draft.previous and not draft.follows_edit and not self._pipeline.known_fault(draft.previous):
             node.check_replacement(draft.previous.manifest, draft.manifest)
         self._published.add(key)

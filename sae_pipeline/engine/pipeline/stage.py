@@ -122,7 +122,9 @@ class Node(ABC):
     """What to call each value that its step observes while it runs. The UI orders plots by name."""
 
     def __init__(self, stage: Stage, name: str, settings: dict[str, Any], parents: Iterable[str] = ()) -> None:
-        self.stage, self.name, self.key = stage, name, f"{stage.name}/{name}"
+        self.stage = stage
+        self.name = name
+        self.key = f"{stage.name}/{name}"
         self.settings = settings
         """What decides the result, apart from the inputs' content."""
         self.parents = tuple(parents)

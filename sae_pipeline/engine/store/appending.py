@@ -13,7 +13,8 @@ _SENT_AT_ONCE = 8 << 20
 
 class AppendedFile:
     def __init__(self, path: Path) -> None:
-        self._file, self._hash = path.open("wb"), xxhash.xxh3_128()
+        self._file = path.open("wb")
+        self._hash = xxhash.xxh3_128()
         self.size = self._sent = 0
         weakref.finalize(self, _abandon, self._file)
 

@@ -19,7 +19,8 @@ class Artifact:
         path = Path(path).expanduser()
         while True:
             self.folder = path.resolve()
-            if (data := self._hold()) is not None:
+            data = self._hold()
+            if data is not None:
                 break
             if path.resolve() == self.folder:
                 raise StoreError(f"There is no finished artifact at {path}. Check the path, or materialize it first.")
@@ -52,7 +53,8 @@ class Artifact:
 
     def fault(self, name: str, *, deep: bool) -> str | None:
         """What is wrong with one file, if anything. Only a deep check reads it."""
-        if (recorded := self.manifest.files.get(name)) is None:
+        recorded = self.manifest.files.get(name)
+        if recorded is None:
             return "is missing"
         try:
             size = (self.folder / name).stat().st_size
@@ -66,7 +68,8 @@ class Artifact:
 
     def checked(self, name: str, *, deep: bool = True) -> Path:
         """The path of a file that is as it was published."""
-        if fault := self.fault(name, deep=deep):
+        fault = self.fault(name, deep=deep)
+        if fault:
             raise StoreError(
                 f"{self.folder / name} {fault}. Run `sae-pipeline verify`, then materialize {self.manifest.key} again."
             )

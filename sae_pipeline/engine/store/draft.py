@@ -27,8 +27,11 @@ class Draft:
     ) -> None:
         """With `keeps_work`, it is no build, and leaves an unfinished one as it is."""
         self._keeps_work = keeps_work
-        self.store, self.manifest, self.key = store, manifest, manifest.key
-        self.force, self.segment_bytes = force, segment_bytes
+        self.store = store
+        self.manifest = manifest
+        self.key = manifest.key
+        self.force = force
+        self.segment_bytes = segment_bytes
         self.work = store.work(self.key)
         """It outlasts an interrupted build."""
         self.starts_afresh = not keeps_work and self._note_force()

@@ -51,7 +51,8 @@ def write_origins(folder: Path, table: Table, paths: Iterable[Place]) -> str:
 
 class Origins:
     def __init__(self, artifact: Artifact, collection: str = "") -> None:
-        self._artifact, self._prefix = artifact, f"{collection}/" if collection else ""
+        self._artifact = artifact
+        self._prefix = f"{collection}/" if collection else ""
 
     @cached_property
     def table(self) -> Table:

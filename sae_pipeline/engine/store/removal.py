@@ -78,7 +78,8 @@ def _remove_listed(version: Path, list_name: str, dry_run: bool) -> Removal:
 
 def remove_work(work: Path, part: Path | None = None, *, dry_run: bool = False) -> Removal:
     """Deletes what builds left in an asset's work folder, or in the `part` of it."""
-    own, others = [], []
+    own = []
+    others = []
     for path in _files_under(part or work):
         if _WORK_FILE.fullmatch(path.relative_to(work).as_posix()):
             own.append(path)

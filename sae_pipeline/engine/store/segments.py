@@ -77,7 +77,9 @@ class SegmentSink(Generic[Payload]):
     """Writes new units into segments under `folder`. Several threads may each have one on the same folder."""
 
     def __init__(self, folder: Path, form: SegmentFormat[Payload], segment_bytes: int) -> None:
-        self.folder, self.form, self.segment_bytes = folder, form, segment_bytes
+        self.folder = folder
+        self.form = form
+        self.segment_bytes = segment_bytes
         self.finished: list[str] = []
         self._open: dict[int, tuple[Path, SegmentWriter[Payload], list[tuple[Any, ...]], float]] = {}
 
@@ -124,7 +126,10 @@ class Collection(Generic[Payload]):
         self, draft: Draft, name: str, producer: str, form: SegmentFormat[Payload], largest_segment: int | None = None
     ) -> None:
         segment_bytes = min(draft.segment_bytes, largest_segment or draft.segment_bytes)
-        self._draft, self._name, self._producer, self._form = draft, name, producer, form
+        self._draft = draft
+        self._name = name
+        self._producer = producer
+        self._form = form
         self.sink = SegmentSink(draft.work / "segments" / name / producer, form, segment_bytes)
         for unusable in self.sink.folder.glob("*" if draft.starts_afresh else "open-*"):
             remove_work(draft.work, unusable)
@@ -142,7 +147,8 @@ class Collection(Generic[Payload]):
         return list(self._segments.values())
 
     def read(self, ids: units.Ids) -> Iterator[Payload]:
-        segments, stored = self.segments(), self.available()
+        segments = self.segments()
+        stored = self.available()
         for entry in stored[units.find(stored["id"], ids)]:
             yield self._form.read(segments[entry["segment"]].paths, int(entry["offset"]), int(entry["count"]))
 
@@ -221,7 +227,9 @@ class Collection(Generic[Payload]):
                 taken[place[start:end]] = True
                 kept.append(segment)
         large = [segment for segment in kept if segment.size >= self.sink.segment_bytes // 16]
-        return large if len(kept) - len(large) > _MAX_SMALL_SEGMENTS else kept
+        if len(kept) - len(large) > _MAX_SMALL_SEGMENTS:
+            return large
+        return kept
 
     def _copy(self, survivors: Table) -> list[Segment]:
         """Writes stored units into new segments."""
@@ -247,7 +255,10 @@ class Collection(Generic[Payload]):
 
 
 def _joined(segments: list[Segment]) -> Table:
-    table = np.concatenate([segment.table for segment in segments]) if segments else units.new_table([])
+    if segments:
+        table = np.concatenate([segment.table for segment in segments])
+    else:
+        table = units.new_table([])
     table["segment"] = np.repeat(np.arange(len(segments)), [len(segment.table) for segment in segments])
     return table
 

@@ -137,7 +137,8 @@ class Store:
             return None
 
     def require(self, key: str) -> Artifact:
-        if artifact := self.current(key):
+        artifact = self.current(key)
+        if artifact:
             return artifact
         raise StoreError(f"{key} has not been built in {self.root}. Materialize it first, or select '*'.")
 
@@ -248,7 +249,9 @@ class Store:
         """Of the project file when a build last found the version up to date. It is empty if that is not known."""
         note = durable.read_json(self._up_to_date_note(artifact.manifest.key)) or {}
         is_noted = note.get("version") == self._identity(artifact)
-        return str(note["code_version"]) if is_noted else artifact.manifest.code_version
+        if not is_noted:
+            return artifact.manifest.code_version
+        return str(note["code_version"])
 
     def _up_to_date_note(self, key: str) -> Path:
         return self.cache("up_to_date") / f"{key}.json"
@@ -265,9 +268,11 @@ class Store:
         return (durable.read_json(self._pin_file(question)) or {}).get("value")
 
     def pin(self, question: list[Any], resolve: Callable[[], Any]) -> Any:
-        if (value := self.pinned(question)) is None:
+        value = self.pinned(question)
+        if value is None:
             with self.file_lock(f"pins/{fingerprint(question)}"):
-                if (value := self.pinned(question)) is None:
+                value = self.pinned(question)
+                if value is None:
                     value = resolve()
                     durable.write_json(
                         self._pin_file(question), {"format": NOTE_FORMAT, "subject": question, "value": value}
@@ -281,7 +286,8 @@ class Store:
 def project_root_of(path: Path) -> Path:
     """The folder of the project whose store holds `path`, or the working folder for a path in no store."""
     for folder in path.resolve().parents:
-        if marker := durable.read_json(folder / MARKER):
+        marker = durable.read_json(folder / MARKER)
+        if marker:
             return Path(folder / marker["project"]).resolve()
     return Path.cwd()
 
@@ -293,4 +299,6 @@ def store_of(path: Path) -> Store | None:
 def published_ns(version: Artifact) -> int:
     """A copy of the store that followed the links has lost the current version's name."""
     stamp = version.folder.name.partition("-")[0]
-    return int(stamp) if len(stamp) == 20 and stamp.isdigit() else (version.folder / MANIFEST).stat().st_mtime_ns
+    if len(stamp) == 20 and stamp.isdigit():
+        return int(stamp)
+    return (version.folder / MANIFEST).stat().st_mtime_ns

@@ -11,7 +11,8 @@ from sae_pipeline.engine.store.digests import digest_bytes
 from sae_pipeline.errors import ConfigError, DataError
 
 SPLITS = ("train", "val")
-TRAIN, VAL = 0, 1
+TRAIN = 0
+VAL = 1
 ID = np.dtype("S16")
 UNIT = np.dtype([("id", ID), ("split", "u1"), ("count", "<i8"), ("segment", "<i4"), ("offset", "<i8")])
 """`count` is in items or rows. What `offset` means is up to the segment's format."""

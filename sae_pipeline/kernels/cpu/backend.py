@@ -68,7 +68,8 @@ class Cpu(Portable):
         self, x: Tensor, weight: Tensor, bias: Tensor, k: int, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
         """[rows, k] latents, and their values in the tiles' `dtype`."""
-        latents, values = torch.empty((len(x), k), dtype=torch.int64), torch.empty((len(x), k), dtype=dtype)
+        latents = torch.empty((len(x), k), dtype=torch.int64)
+        values = torch.empty((len(x), k), dtype=dtype)
         for start, tile in self._tiles(x, weight, bias):
             rows = slice(start, start + len(tile))
             selection.top_k(_bits(tile), latents[rows].numpy(), _bits(values[rows]))
@@ -80,7 +81,10 @@ class Cpu(Portable):
 
     def _above(self, x: Tensor, weight: Tensor, bias: Tensor, wanted_per_row: float | None) -> Selection:
         """Entries above zero, or above a cut that the first rows suggest will leave that many per row."""
-        counts, latents, values, cut = torch.empty(len(x), dtype=torch.int64), [], [], None
+        counts = torch.empty(len(x), dtype=torch.int64)
+        latents = []
+        values = []
+        cut = None
         for start, tile in self._tiles(x, weight, bias):
             bits = _bits(tile)
             cut = _estimate_cut(bits, wanted_per_row) if cut is None else cut
@@ -140,7 +144,10 @@ class Cpu(Portable):
     def adam(self, state: AdamState, gradient: Gradient, step: Tensor) -> None:
         height, width = state.weight.shape
         outer, dense, dense_rows = gradient
-        low = np.empty((0, width), np.uint16) if state.low is None else _floats(state.low)
+        if state.low is None:
+            low = np.empty((0, width), np.uint16)
+        else:
+            low = _floats(state.low)
         no_rows = np.empty((0, width), np.float32 if state.low is None else np.uint16)  # as an outer's: one compiling
         nothing = np.zeros(height + 1, np.int64), np.empty(0, np.int64), np.empty(0, np.float32), no_rows
         slots = np.full(height, -1)

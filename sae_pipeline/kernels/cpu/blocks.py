@@ -69,13 +69,16 @@ def write_block(context: Any, x_words: Any, x_terms: Any, words: Any, starts: An
 
 class _Block:
     def __init__(self, builder: Any, instructions: Instructions) -> None:
-        self._builder, self._is_vnni = builder, instructions is VNNI
-        self._rows, self._lanes = instructions.rows, instructions.lanes
-        self._multiply_bytes, self._add_pairs = (
-            ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd")
-            if instructions is AVX2
-            else ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
-        )
+        self._builder = builder
+        self._is_vnni = instructions is VNNI
+        self._rows = instructions.rows
+        self._lanes = instructions.lanes
+        if instructions is AVX2:
+            self._multiply_bytes = "x86.avx2.pmadd.ub.sw"
+            self._add_pairs = "x86.avx2.pmadd.wd"
+        else:
+            self._multiply_bytes = "x86.avx512.pmaddubs.w.512"
+            self._add_pairs = "x86.avx512.pmaddw.d.512"
         self._places = list(itertools.product(range(self._rows), range(2)))
         self._bytes, self._pairs, self._words = (
             ir.VectorType(ir.IntType(bits), 32 * self._lanes // bits) for bits in (8, 16, 32)
@@ -90,7 +93,8 @@ class _Block:
         return lines
 
     def sums(self, x_words: Any, words: Any, starts: Any) -> list[Any]:
-        builder, kind = self._builder, self._words if self._is_vnni else self._pairs
+        builder = self._builder
+        kind = self._words if self._is_vnni else self._pairs
         sums = [cgutils.alloca_once_value(builder, self._words(None)) for _ in self._places]
         chunks, length, _ = cgutils.unpack_tuple(builder, words.shape)
         with cgutils.for_range(builder, chunks) as chunk:
@@ -116,7 +120,8 @@ class _Block:
         return sums
 
     def write(self, sums: list[Any], x_terms: Any, terms: Any, lines: list[Any]) -> None:
-        builder, floats = self._builder, ir.VectorType(ir.FloatType(), self._lanes)
+        builder = self._builder
+        floats = ir.VectorType(ir.FloatType(), self._lanes)
         halves = ir.VectorType(ir.IntType(16), self._lanes)
 
         def fused(*arguments: Any) -> Any:

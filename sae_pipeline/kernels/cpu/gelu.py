@@ -19,7 +19,8 @@ def _table() -> Any:
 @threaded
 def _look_up(table: Any, bits: Any, out: Any) -> None:
     for i in prange(len(bits)):
-        row, target = bits[i], out[i]
+        row = bits[i]
+        target = out[i]
         for j in range(len(row)):
             target[j] = table[row[j]]
 

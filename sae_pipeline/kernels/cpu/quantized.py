@@ -44,9 +44,11 @@ class Packed(NamedTuple):
 
 def pack_inputs(x: Tensor, instructions: Instructions) -> Packed:
     packed = _packed(x, instructions.rows, np.int32, 127, 128)
-    steps, norms = packed.terms[:, 0], packed.terms[:, 1]
+    steps = packed.terms[:, 0]
+    norms = packed.terms[:, 1]
     # Each side's rounding error is its step times the other side's norm.
-    packed.terms[:, 1], packed.terms[:, 2] = _SLACK * norms, _SLACK * steps
+    packed.terms[:, 1] = _SLACK * norms
+    packed.terms[:, 2] = _SLACK * steps
     return packed
 
 
@@ -60,10 +62,12 @@ def pack_weights(weight: Tensor, bias: Tensor, instructions: Instructions) -> Pa
 
 def _packed(matrix: Tensor, rows: int, sums: Any, top: int, zero: int) -> Packed:
     """With steps and norms as the first two terms."""
-    panels, chunks = -(-len(matrix) // rows), -(-matrix.shape[1] // (2 * _STRETCH))
+    panels = -(-len(matrix) // rows)
+    chunks = -(-matrix.shape[1] // (2 * _STRETCH))
     length = -(-matrix.shape[1] // (4 * chunks))
     words = torch.empty((panels, chunks, length, rows), dtype=torch.int32).numpy()  # torch aligns to cache lines
-    starts, terms = np.zeros((panels, chunks, rows, 2), np.int32), np.empty((panels, 3, rows), np.float32)
+    starts = np.zeros((panels, chunks, rows, 2), np.int32)
+    terms = np.empty((panels, 3, rows), np.float32)
     _pack(matrix.contiguous().numpy(), np.float32(top), np.int32(zero), words.view(np.uint16), starts, terms)
     whole = np.dtype(sums).itemsize == 4
     return Packed(words, (starts[..., :1] + starts[..., 1:] if whole else starts).astype(sums), terms)
@@ -71,35 +75,47 @@ def _packed(matrix: Tensor, rows: int, sums: Any, top: int, zero: int) -> Packed
 
 @inner
 def _step_and_norm(padded: Any, stretches: int, top: Any) -> Any:
-    largest, longest, total, size = np.int32(1 << 24), np.float32(0), np.float32(0), len(padded) // stretches
+    largest = np.int32(1 << 24)
+    longest = np.float32(0)
+    total = np.float32(0)
+    size = len(padded) // stretches
     for j in range(len(padded)):
         bits = np.float32(padded[j]).view(np.int32)
         largest = max(largest, np.int32(bits & 0x7FFFFFFF))  # on the bits, which vectorizes
     for number in range(stretches):
-        stretch, square = padded[number * size :], np.float32(0)
+        stretch = padded[number * size :]
+        square = np.float32(0)
         for j in range(size):
             square += stretch[j] * stretch[j]
-        longest, total = max(longest, square), total + square
+        longest = max(longest, square)
+        total = total + square
     return max(np.int32(largest).view(np.float32) / top, np.sqrt(longest) / _LONGEST), np.sqrt(total)
 
 
 @inner
 def _pack_panel(matrix: Any, first: int, top: Any, zero: Any, halves: Any, starts: Any, terms: Any) -> None:
-    (chunks, length, _), rows = halves.shape, terms.shape[1]
-    padded, levels = np.empty(4 * chunks * length, np.float32), np.empty(2 * length, np.uint8)
+    chunks, length, _ = halves.shape
+    rows = terms.shape[1]
+    padded = np.empty(4 * chunks * length, np.float32)
+    levels = np.empty(2 * length, np.uint8)
     for j in range(len(padded)):
         padded[j] = 0
     for place in range(rows):
-        row, kept = matrix[min(first + place, len(matrix) - 1)], np.float32(first + place < len(matrix))
+        row = matrix[min(first + place, len(matrix) - 1)]
+        kept = np.float32(first + place < len(matrix))
         for j in range(len(row)):
             padded[j] = row[j] * kept
         terms[0, place], terms[1, place] = _step_and_norm(padded, 2 * chunks, top)
         scale = np.float32(1) / terms[0, place]
         for number in range(2 * chunks):
-            stretch, added, chunk, half = padded[2 * length * number :], np.int32(0), number // 2, number % 2
+            stretch = padded[2 * length * number :]
+            added = np.int32(0)
+            chunk = number // 2
+            half = number % 2
             for j in range(len(levels)):
                 level = np.int32(np.rint(stretch[j] * scale))
-                levels[j], added = level + zero, np.int32(added + level)
+                levels[j] = level + zero
+                added = np.int32(added + level)
             starts[chunk, place, half] = -128 * added
             for j in range(length):
                 halves[chunk, j, 2 * place + half] = levels[2 * j] | levels[2 * j + 1] << 8
@@ -121,8 +137,10 @@ def upper_bounds(x: Packed, weight: Packed, instructions: Instructions, tile: Te
 
 @threaded
 def _upper_bounds(x: Any, weight: Any, per_task: int, tile: Any) -> None:
-    (x_words, _, x_terms), (words, starts, terms) = x, weight
-    rows, latents = x_words.shape[3], words.shape[3]
+    x_words, _, x_terms = x
+    words, starts, terms = weight
+    rows = x_words.shape[3]
+    latents = words.shape[3]
     for task in prange(-(-len(words) // per_task)):
         for block in range(len(x_words)):
             for panel in range(task * per_task, min((task + 1) * per_task, len(words))):

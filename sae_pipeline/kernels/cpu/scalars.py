@@ -64,4 +64,6 @@ def _narrow(value, like):  # type: ignore[no-untyped-def]
         bits = np.float32(value).view(np.uint32)
         return np.uint16(np.uint32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
 
-    return to_bfloat16 if like.dtype == numba.uint16 else lambda value, like: value
+    if like.dtype == numba.uint16:
+        return to_bfloat16
+    return lambda value, like: value

@@ -15,7 +15,8 @@ from sae_pipeline.kernels.cpu.blocks import Instructions
 from sae_pipeline.kernels.pattern import Pattern
 from sae_pipeline.kernels.portable import Selection
 
-_TILE_ENTRIES, _FEWEST_TILE_ROWS = 12 << 20, 192
+_TILE_ENTRIES = 12 << 20
+_FEWEST_TILE_ROWS = 192
 _LATENTS_PER_ENTRY = 32
 """With denser codes, computing the candidates again costs more than screening saves."""
 
@@ -25,12 +26,14 @@ class Screened(Cpu):
 
     def __init__(self, instructions: Instructions) -> None:
         super().__init__()
-        self._instructions, self._unscreened = instructions, Cpu()
+        self._instructions = instructions
+        self._unscreened = Cpu()
         self._tile = torch.empty((0, 0), dtype=torch.bfloat16)
 
     def _tiles(self, x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[tuple[int, Tensor]]:
         instructions = self._instructions
-        inputs, weights = quantized.pack_inputs(x, instructions), quantized.pack_weights(weight, bias, instructions)
+        inputs = quantized.pack_inputs(x, instructions)
+        weights = quantized.pack_weights(weight, bias, instructions)
         fitting = _TILE_ENTRIES // weights.height // instructions.rows * instructions.rows
         height = min(max(fitting, _FEWEST_TILE_ROWS), instructions.tile_rows)
         if self._tile.shape != (height, weights.height):
@@ -47,7 +50,8 @@ class Screened(Cpu):
         if k * _LATENTS_PER_ENTRY > len(weight):
             return self._unscreened.top_k(x, weight, bias, k)
         candidates, bounds = self._top_of_tiles(x, weight, bias, k + k // 2 + 4, self._tile.dtype)
-        latents, values = torch.empty((len(x), k), dtype=torch.int64), torch.empty((len(x), k))
+        latents = torch.empty((len(x), k), dtype=torch.int64)
+        values = torch.empty((len(x), k))
         tensors = x, weight, bias, candidates, bounds.view(torch.int16), latents, values
         selection.exact_top_k(*(each.contiguous().numpy() for each in tensors))
         return Pattern.of_grid(latents, len(weight)), values.flatten()

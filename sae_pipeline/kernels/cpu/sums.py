@@ -7,7 +7,8 @@ import numpy as np
 from sae_pipeline.kernels.cpu.scalars import inner, narrow, prange, threaded, widen
 
 _ROWS_PER_TASK = 16
-_ZERO, _ONE = np.float32(0), np.float32(1)
+_ZERO = np.float32(0)
+_ONE = np.float32(1)
 _TINY = np.float32(1e-30)
 """Moments below this become 0: those of unused latents would decay into denormals, which some processors crawl on."""
 
@@ -25,12 +26,22 @@ def _add_rows(total: Any, matrix: Any, indexes: Any, values: Any, start: int, en
         if found < 3:
             first, second, third, found = at, first, second, found + 1
             continue
-        a, b, c, d = matrix[indexes[first]], matrix[indexes[second]], matrix[indexes[third]], matrix[indexes[at]]
-        p, q, r, s, found = values[first], values[second], values[third], values[at], 0
+        a = matrix[indexes[first]]
+        b = matrix[indexes[second]]
+        c = matrix[indexes[third]]
+        d = matrix[indexes[at]]
+        p = values[first]
+        q = values[second]
+        r = values[third]
+        s = values[at]
+        found = 0
         for j in range(len(total)):
             total[j] += p * widen(a[j]) + q * widen(b[j]) + r * widen(c[j]) + s * widen(d[j])
     for _ in range(found):
-        a, p, first, second = matrix[indexes[first]], values[first], second, third
+        a = matrix[indexes[first]]
+        p = values[first]
+        first = second
+        second = third
         for j in range(len(total)):
             total[j] += p * widen(a[j])
 
@@ -39,14 +50,20 @@ def _add_rows(total: Any, matrix: Any, indexes: Any, values: Any, start: int, en
 def dot_rows(vector: Any, matrix: Any, indexes: Any, dots: Any, start: int, end: int) -> None:
     at = start
     while at + 4 <= end:
-        a, b, c, d = matrix[indexes[at]], matrix[indexes[at + 1]], matrix[indexes[at + 2]], matrix[indexes[at + 3]]
+        a = matrix[indexes[at]]
+        b = matrix[indexes[at + 1]]
+        c = matrix[indexes[at + 2]]
+        d = matrix[indexes[at + 3]]
         p = q = r = s = _ZERO
         for j in range(len(vector)):
             p += vector[j] * widen(a[j])
             q += vector[j] * widen(b[j])
             r += vector[j] * widen(c[j])
             s += vector[j] * widen(d[j])
-        dots[at], dots[at + 1], dots[at + 2], dots[at + 3] = p, q, r, s
+        dots[at] = p
+        dots[at + 1] = q
+        dots[at + 2] = r
+        dots[at + 3] = s
         at += 4
     while at < end:
         dots[at] = _dot(vector, matrix[indexes[at]])
@@ -102,14 +119,20 @@ def residuals(
 
 @inner
 def _adam_row(grad: Any, weight: Any, mean: Any, square: Any, unit: bool, step: Any) -> None:
-    rate, beta1, beta2, epsilon = step[0], step[1], step[2], step[3]
-    along, length = _dot(grad, weight) if unit else _ZERO, _ZERO
+    rate = step[0]
+    beta1 = step[1]
+    beta2 = step[2]
+    epsilon = step[3]
+    along = _dot(grad, weight) if unit else _ZERO
+    length = _ZERO
     for j in range(len(grad)):
         g = grad[j] - along * weight[j]
         m = beta1 * mean[j] + (_ONE - beta1) * g
         v = beta2 * square[j] + (_ONE - beta2) * g * g
         w = weight[j] - rate * m / (np.sqrt(v) + epsilon)
-        mean[j], square[j], weight[j] = _ZERO if abs(m) < _TINY else m, _ZERO if v < _TINY else v, w
+        mean[j] = _ZERO if abs(m) < _TINY else m
+        square[j] = _ZERO if v < _TINY else v
+        weight[j] = w
         length += w * w
     if unit:
         scale = _ONE / max(np.sqrt(length), np.float32(1e-12))

@@ -53,11 +53,14 @@ class Cuda(Portable):
 
 def _launching_beside(tensor: Tensor) -> AbstractContextManager[object]:
     """Triton launches on the current GPU, whichever its tensors are on. Its interpreter takes those of the CPU."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+    if tensor.is_cuda:
+        return torch.cuda.device(tensor.device)
+    return nullcontext()
 
 
 def _weighted_sums(offsets: Tensor, order: Tensor | None, indexes: Tensor, values: Tensor, matrix: Tensor) -> Tensor:
-    height, width = len(offsets) - 1, matrix.shape[1]
+    height = len(offsets) - 1
+    width = matrix.shape[1]
     if not len(values):
         return torch.zeros((height, width), device=matrix.device)
     out = torch.empty((height, width), device=matrix.device)

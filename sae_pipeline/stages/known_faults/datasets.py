@@ -27,15 +27,21 @@ from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.listing import ListedFile, read_listing
 from sae_pipeline.engine.store.store import Store
 
-_UNITS_LOOKED_AT, _FILES_LOOKED_AT, _CHATS_LOOKED_AT, _ROWS_LOOKED_AT = 4096, 16, 2000, 200_000
+_UNITS_LOOKED_AT = 4096
+_FILES_LOOKED_AT = 16
+_CHATS_LOOKED_AT = 2000
+_ROWS_LOOKED_AT = 200_000
 
 
 def dataset_fault(stored: Artifact, project: Project, name: str) -> str | None:
-    config, dataset = project.datasets[name], DatasetUnits(stored)
+    config = project.datasets[name]
+    dataset = DatasetUnits(stored)
     listing = list(read_listing(Store(project.store_path).require(f"files/{name}")))
-    if fault := _trained_on_holdout(dataset, config, listing):
+    fault = _trained_on_holdout(dataset, config, listing)
+    if fault:
         return fault
-    sides, is_held_out = units.sides(dataset.table["id"]), dataset.table["split"] == units.VAL
+    sides = units.sides(dataset.table["id"])
+    is_held_out = dataset.table["split"] == units.VAL
     if config.val_path and np.isin(sides[is_held_out], sides[~is_held_out]).any():
         return "trained on copies of held-out texts"
     if not isinstance(config, TokenDataset):
@@ -55,7 +61,8 @@ def dataset_fault(stored: Artifact, project: Project, name: str) -> str | None:
 
 def _misread_records(dataset: DatasetUnits, decoder: Decoder, files: Iterable[RawFile]) -> str | None:
     """Reads the starts of sheets and chats again, and compares. Other formats are read as they were."""
-    manifest, is_chat = dataset.artifact.manifest, dataset.kind == "chat"
+    manifest = dataset.artifact.manifest
+    is_chat = dataset.kind == "chat"
     is_whole = not (manifest.config.get("max_tokens") or DatasetDetails.of(manifest).is_partial)
     chosen = [file for file in files if is_chat or file.form in SHEETS][:_FILES_LOOKED_AT]
     for file in chosen:
@@ -65,16 +72,18 @@ def _misread_records(dataset: DatasetUnits, decoder: Decoder, files: Iterable[Ra
             pieces += itertools.islice(found, most)
         numbers = units.find(dataset.table["id"], np.array([piece.unit for piece in pieces], units.ID))
         # A cap took the first records of the files that it came to.
-        must_be_stored = (
-            len(pieces) if is_whole else int(file.listed.path in dataset.origins.paths and len(chosen) == 1)
-        )
+        if is_whole:
+            must_be_stored = len(pieces)
+        else:
+            must_be_stored = int(file.listed.path in dataset.origins.paths and len(chosen) == 1)
         lacking = [piece for piece, number in zip(pieces[:must_be_stored], numbers, strict=False) if number < 0]
         if lacking and any(decoder.make([piece.content for piece in lacking[:_CHATS_LOOKED_AT]])):
             return f"misread or passed over records of {file.listed.path}"
         stored = [(piece, number) for piece, number in zip(pieces, numbers, strict=True) if number >= 0 and is_chat]
         made = decoder.make([piece.content for piece, _ in stored]) if stored else []
         for (_, number), items in zip(stored, made, strict=True):
-            (old,), (new,) = dataset.items(number), cast(list[Item], items)
+            (old,) = dataset.items(number)
+            (new,) = cast(list[Item], items)
             if not all(np.array_equal(old[key], new[key]) for key in ("input_ids", "roles")):
                 return f"gave conversations of {file.listed.path} wrong tokens or roles"
     return None
@@ -85,7 +94,8 @@ def _trained_on_holdout(dataset: DatasetUnits, config: Dataset, listing: list[Li
     held_out = {file.path for file in listing if file.root == "path" and splits.is_held_out(file)}
     training_files = np.unique(dataset.origins.table["file"][dataset.table["split"] == units.TRAIN])
     for number in training_files.tolist():
-        if (path := dataset.origins.paths[number]) in held_out:
+        path = dataset.origins.paths[number]
+        if path in held_out:
             return f"trained on {path}, which is held out"
     return None
 

@@ -23,8 +23,10 @@ from sae_pipeline.engine.store.store import Store
 from sae_pipeline.models.pixels import pixel_map
 
 _JOINT_BLOCK = re.compile(r"(transformer\.)?(single_)?transformer_blocks\.\d+")
-_MOST_ROUNDING, _MOST_LEAKED = 0.001, 0.01
-"""Shares of the rows' variance, and of the held-out items. Less is no reason to train again."""
+_MOST_ROUNDING = 0.001
+"""Rounding that is less than this share of the rows' variance is no reason to train again."""
+_MOST_LEAKED = 0.01
+"""Nor is a leak of less than this share of the held-out items."""
 _ITEMS_AT_ONCE = 4096
 
 
@@ -53,14 +55,18 @@ def _is_rounded_away(memmap: Artifact) -> bool:
 
 
 def _trained_on_holdout(shards: Artifact, site: str, config: ShardSet) -> str | None:
-    origins, is_training = Origins(shards, site), load_table(shards, site)["split"] == units.TRAIN
+    origins = Origins(shards, site)
+    is_training = load_table(shards, site)["split"] == units.TRAIN
     trained_on = {origins.paths[number] for number in np.unique(origins.table["file"][is_training])}
     leaked = sorted(trained_on & published_holdout(origins.paths, config.val_fraction))
-    return f"trained on {leaked[0]}, which is held out" if leaked else None
+    if not leaked:
+        return None
+    return f"trained on {leaked[0]}, which is held out"
 
 
 def _wrong_signal(source: dict[str, Any], config: HarvestedSet, project: Project) -> str | None:
-    where, site = f"activations.{source['set']}.model", source["site"]
+    where = f"activations.{source['set']}.model"
+    site = source["site"]
     model = Pretrained.of(config.model, source["identity"], project.path(config.model), where)
     could_be_joint = source["kind"] == "prompts" and _JOINT_BLOCK.fullmatch(site["module"])
     if could_be_joint and "stream" not in site and site["signal"] != "input":

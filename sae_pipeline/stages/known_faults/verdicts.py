@@ -33,7 +33,8 @@ def _once(stored: Artifact, project: Project, look: Callable[[], str | None]) ->
     """Looking reads the data, which is too slow for every tick. So even `plan` leaves the verdict in the cache."""
     store = Store(project.store_path)
     path = store.cache(f"migration/{stored.manifest.key}-{stored.manifest.fingerprint}.json")
-    if verdict := durable.read_json(path):
+    verdict = durable.read_json(path)
+    if verdict:
         check_format(verdict["format"], NOTE_FORMAT, path)
         return verdict["fault"] or None
     fault = look()

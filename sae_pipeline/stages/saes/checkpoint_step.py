@@ -17,7 +17,9 @@ def checkpoint_step(build: Build, node: SaeAsset) -> None:
     from sae_pipeline.dictionary.training.build import rows_record
     from sae_pipeline.dictionary.wiring import Wiring
 
-    config, root, where = node.config, build.identities.root, f"{node.where}.checkpoint"
+    config = node.config
+    root = build.identities.root
+    where = f"{node.where}.checkpoint"
     location = str(config.checkpoint)
     folder = build.identities.checkpoint_folder(location, where)
     try:
@@ -39,7 +41,8 @@ def checkpoint_step(build: Build, node: SaeAsset) -> None:
                 f"{where}: it takes rows of width {sae.width}, and {source} has {given.widths[0]}. "
                 "Set `data` to the model and site that it was trained on."
             )
-    draft, foreign = build.draft(node.key), foreign_record(sae)
+    draft = build.draft(node.key)
+    foreign = foreign_record(sae)
     sae.metadata = {key: value for key, value in sae.metadata.items() if key == "code"} | {
         "foreign": foreign.record(),
         "checkpoint": location,

@@ -26,17 +26,16 @@ def _beats_pca(manifest: Manifest) -> Verdict:
 
 def _beats_linear_map(manifest: Manifest) -> Verdict:
     fvu, linear = (Measured.of(manifest).metrics[key] for key in ("fvu", "linear_fvu"))
-    advice = (
-        ""
-        if fvu < linear
-        else f". Train on more rows, or {'raise `k`' if manifest.config.get('skip') else 'set `skip: true`'}"
-    )
+    remedy = "raise `k`" if manifest.config.get("skip") else "set `skip: true`"
+    advice = "" if fvu < linear else f". Train on more rows, or {remedy}"
     return fvu < linear, f"FVU {fvu:.4f}, against {linear:.4f} for the best linear map{advice}"
 
 
 def _l0_near_k(manifest: Manifest) -> Verdict:
-    metrics, k = Measured.of(manifest).metrics, manifest.config["k"]
-    l0, without = metrics.get("l0_typical", metrics["l0"]), " without outliers" * bool(metrics.get("outlier_fraction"))
+    metrics = Measured.of(manifest).metrics
+    k = manifest.config["k"]
+    l0 = metrics.get("l0_typical", metrics["l0"])
+    without = " without outliers" if metrics.get("outlier_fraction") else ""
     others = SaeDoubts.of(manifest).l0_without_repeats
     if others is None:
         others = l0

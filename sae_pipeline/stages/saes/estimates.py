@@ -15,7 +15,10 @@ _ROWS_JUDGED = 32768
 """After training: the held-out rows, and the check for repeated ones."""
 _VOCABULARY = 50_000
 """Finding the promoted tokens costs as much as encoding this many rows."""
-_FEATURE_BYTES, _LABEL_BYTES, _BYTES_PER_ROW, _SECONDS_PER_FEATURE = 1800, 330, 8, 0.001
+_FEATURE_BYTES = 1800
+_LABEL_BYTES = 330
+_BYTES_PER_ROW = 8
+_SECONDS_PER_FEATURE = 0.001
 
 
 class Forecast(NamedTuple):
@@ -73,16 +76,21 @@ def _passes(node: SaeAsset, asked: Estimating, room: int) -> dict[str, tuple[str
 def estimate_sae(node: SaeAsset, asked: Estimating) -> Estimate:
     from sae_pipeline.engine.hardware import device_memory
 
-    if (footprint := _footprint(node, asked)) is None:
+    footprint = _footprint(node, asked)
+    if footprint is None:
         return Estimate(node.config.rows)
-    config, device = node.config, asked.device()
-    room, (rows, quotas) = node.project.device_memory or device_memory(device), _length(config, asked)
+    config = node.config
+    device = asked.device()
+    room = node.project.device_memory or device_memory(device)
+    rows, quotas = _length(config, asked)
     check_fit(node.where, footprint, device, room)
     widths = paired_widths(config, footprint.sources)
     if (node.step, "passes") not in asked.timings:
         asked.timings[node.step, "passes"] = _passes(node, asked, room)
     first_of_pass, memory = asked.timings[node.step, "passes"][node.key]
-    latents, seconds, saved = config.latents or 8 * widths[0], None, 0
+    latents = config.latents or 8 * widths[0]
+    seconds = None
+    saved = 0
     timing = None
     if asked.measures:
         timing = _timing(node, asked, widths, rows, sum(quotas.values()))
@@ -126,7 +134,8 @@ def _set_timing(node: SaeAsset, asked: Estimating, name: str) -> dict[str, float
 def _model_seconds(node: SaeAsset, asked: Estimating, rows: int, quotas: dict[str, int]) -> float:
     seconds = {}
     for source, quota in quotas.items():
-        if stream := _rows_of(source, asked).stream:
+        stream = _rows_of(source, asked).stream
+        if stream:
             items = rows * quota / sum(quotas.values()) * stream["items"] / stream["rows"]
             for name in {site.partition("/")[0] for site in node.config.paired(source)}:
                 timing = _set_timing(node, asked, name)
@@ -145,7 +154,8 @@ def estimate_evaluation(node: SaeAsset, asked: Estimating) -> Estimate:
     # Clean, spliced and ablated, and for paired rows a pass that reads each input.
     runs = 3.5 + (len(node.config.crosscode or ()) or bool(node.config.target))
     for site in node.config.crosscode or node.config.sources:
-        if node.project.activations[name := site.partition("/")[0]].dataset_name():
+        name = site.partition("/")[0]
+        if node.project.activations[name].dataset_name():
             timing = _set_timing(node, asked, name)
             seconds += timing["load"] + runs * timing["whole"] * node.config.eval_items
     return Estimate(seconds=seconds)
@@ -155,10 +165,12 @@ def estimate_features(node: SaeAsset, asked: Estimating) -> Estimate:
     forecast: Forecast | None = asked.earlier[node.key].forecast
     if not forecast:
         return Estimate()
-    config, latents = node.config, forecast.latents
+    config = node.config
+    latents = forecast.latents
     stored = sum(asked.earlier[f"memmaps/{each}"].rows or 0 for each in config.sources)
     rows = min(stored, config.report_rows)
-    size, seconds = round(_FEATURE_BYTES * latents + _BYTES_PER_ROW * rows), None
+    size = round(_FEATURE_BYTES * latents + _BYTES_PER_ROW * rows)
+    seconds = None
     if forecast.timing:
         further = min(stored - rows, config.rare_rows) * ("topk" in config.architecture.split("_"))
         seconds = forecast.timing["encode"] * (rows + further + _VOCABULARY) + _SECONDS_PER_FEATURE * latents

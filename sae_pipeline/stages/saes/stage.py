@@ -28,7 +28,9 @@ from sae_pipeline.stages.saes.training_step import train_step
 
 
 class Saes(Stage):
-    name, order, icon = "saes", 5, "pytorch"
+    name = "saes"
+    order = 5
+    icon = "pytorch"
     irreplaceable = True
 
     def nodes(self, project: Project) -> Iterator[Node]:
@@ -42,7 +44,8 @@ class Saes(Stage):
 
     def spared_versions(self, store: Store, key: str, count: int) -> list[Path]:
         """The newest copy of each of the last `count` other trainings. A copy of the current one counts for none."""
-        current, trainings = store.current_version(key), dict[str, Path]()
+        current = store.current_version(key)
+        trainings = dict[str, Path]()
         for version in store.readable_versions(key):
             if version.folder == current or not store.known_damage(version):
                 trainings.setdefault(self.result_of(version.manifest), version.folder)
@@ -104,10 +107,13 @@ class SaeNode(SaeAsset):
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
         inputs = {"architecture": identities.code(self.config.architecture)} if self._is_custom else {}
-        return inputs | self._outside_start(identities) if self.config.init_from else inputs
+        if not self.config.init_from:
+            return inputs
+        return inputs | self._outside_start(identities)
 
     def _outside_start(self, identities: Identities) -> dict[str, str]:
-        location, where = str(self.config.init_from), f"{self.where}.init_from"
+        location = str(self.config.init_from)
+        where = f"{self.where}.init_from"
         if location in self.project.saes:
             return {}
         if not location.startswith("hf://") and not self.project.path(location).exists():
@@ -119,7 +125,9 @@ class SaeNode(SaeAsset):
 
     def raw_paths(self) -> list[Path]:
         start = self.config.init_from
-        return [self.project.path(start)] if start and start not in self.project.saes else []
+        if start and start not in self.project.saes:
+            return [self.project.path(start)]
+        return []
 
     def parent_input(self, parent: Manifest) -> str:
         if parent.key.startswith("saes/"):
@@ -139,7 +147,8 @@ class SaeNode(SaeAsset):
     def metadata(self, artifact: Artifact) -> dict[str, Any]:
         training = {f"training_{key}": value for key, value in Trained.of(artifact).training.stored().items()}
         changes = {f"features_{key}": value for key, value in SaeHistory.of(artifact).changes.items()}
-        if shifted := changes.pop("features_shifted", None):
+        shifted = changes.pop("features_shifted", None)
+        if shifted:
             changes["density_shifted_most"] = ", ".join(
                 f"#{each['feature']}: {each['before']:.2%} to {each['now']:.2%}" for each in shifted
             )
@@ -152,11 +161,13 @@ class SaeNode(SaeAsset):
 class CheckpointNode(SaeNode):
     """One that was trained elsewhere."""
 
-    op, plots = None, MappingProxyType({})
+    op = None
+    plots = MappingProxyType({})
 
     def __init__(self, name: str, project: Project) -> None:
         super().__init__(name, project)
-        self.description, self.location = "An SAE that was trained elsewhere.", str(self.config.checkpoint)
+        self.description = "An SAE that was trained elsewhere."
+        self.location = str(self.config.checkpoint)
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
         where = f"{self.where}.checkpoint"

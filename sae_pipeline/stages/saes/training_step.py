@@ -55,7 +55,8 @@ def _start(node: SaeAsset, build: Build) -> "SaeBuild":
     from sae_pipeline.dictionary.training.stored import StoredTrainings
     from sae_pipeline.dictionary.training.updates import units_of
 
-    config, tables = node.config, {}
+    config = node.config
+    tables = {}
     memmaps = {site: build.parent(f"memmaps/{site}") for site in config.sites}
     for site, memmap in memmaps.items():
         if (site.partition("/")[0] in node.streamed) != bool(MemmapDetails.of(memmap).stream):
@@ -72,7 +73,8 @@ def _start(node: SaeAsset, build: Build) -> "SaeBuild":
             return build.parent(f"saes/{config.init_from}").checked(WEIGHTS).parent
         return build.identities.checkpoint_folder(str(config.init_from), f"{node.where}.init_from")
 
-    root, log = build.identities.root, build.runtime.log
+    root = build.identities.root
+    log = build.runtime.log
     draft = build.draft(node.key)
     stored = StoredTrainings(
         draft, memmaps, build.former_keys(node.stage) + ([] if draft.previous else _reused_keys(node))
@@ -105,7 +107,8 @@ def _unpaired(config: SaeConfig, memmaps: dict[str, Artifact], sources: "dict[st
     for name, source in sources.items():
         paired = len(source.train) + len(source.held_out) * (source.held_out is not source.train)
         for site in config.paired(name) if not source.train.stream else ():
-            if (stored := sum(memmaps[site].manifest.counts.values())) > paired:
+            stored = sum(memmaps[site].manifest.counts.values())
+            if stored > paired:
                 yield (
                     f"Only {paired:,} of the {stored:,} rows of {site} have a partner, and the others are left out. "
                     "Give the paired sets the same `max_rows` and `max_val_rows`."
@@ -118,7 +121,9 @@ def _streamed_sets(node: SaeAsset, build: Build) -> "dict[str, StreamedSet]":
 
     found = {}
     for source in node.config.sites:
-        if config := node.streamed.get(name := source.partition("/")[0]):
+        name = source.partition("/")[0]
+        config = node.streamed.get(name)
+        if config:
             dataset = build.parent(f"datasets/{config.dataset}")
             datasets = {config.dataset: (node.project.datasets[config.dataset], dataset)}
             trace = trace_rows(build.parent(f"memmaps/{source}"), config, datasets, build.identities)
@@ -132,7 +137,8 @@ def named_site(metadata: dict[str, Any], root: Path, log: Logger) -> dict[str, A
     from sae_pipeline.dictionary.formats.saelens_metadata import site_names
 
     try:
-        return {"site_names": names} if (names := site_names(metadata, root)) else {}
+        names = site_names(metadata, root)
+        return {"site_names": names} if names else {}
     except ConfigError as error:
         log.warning(f"{error} SAELens will not find this SAE's site until you run `export --format saelens`.")
         return {}
@@ -145,7 +151,9 @@ def _finish(trained: "SaeBuild", device: str) -> None:
     from sae_pipeline.web.pictures import draw_curves
 
     trained.fill_draft()
-    draft, manifest, job = trained.draft, trained.draft.manifest, trained.job
+    draft = trained.draft
+    manifest = trained.draft.manifest
+    job = trained.job
     sae = read_sae(draft.folder, job.project_root, named_code=job.named_code).to(device)
     earlier = chain(filter(None, [trained.previous]), draft.store.readable_versions(draft.key))
     judge_draft(draft, sae, trained.memmaps, job.config, trained.reborn, earlier)
@@ -153,7 +161,8 @@ def _finish(trained: "SaeBuild", device: str) -> None:
         check_not_far_worse(draft, draft.previous, trained.memmaps, job, device)
     draw_curves(read_history(draft.folder), draft.folder / "curves.png")
     trained.release()
-    if said := advice(sae.metadata.get("lineage", {}), SaeHistory.of(manifest).changes, draft.key):
+    said = advice(sae.metadata.get("lineage", {}), SaeHistory.of(manifest).changes, draft.key)
+    if said:
         SaeDoubts(retraining_is_better=said).add_to(manifest)
         manifest.warnings.append(f"{said}.")
 
@@ -173,12 +182,15 @@ def judge_draft(
     from sae_pipeline.analysis.evaluation.sources import open_sources
     from sae_pipeline.analysis.features.lineage import record_version
 
-    manifest, sources = draft.manifest, open_sources(memmaps, config)
+    manifest = draft.manifest
+    sources = open_sources(memmaps, config)
 
     def judged(each: Any) -> dict[str, Any]:
         return {name: judge(each, source, QUICK_ROWS) for name, source in sources.items()}
 
-    metrics, repeats = summarize(sae, sources, own := judged(sae)), l0_without_repeats(sae, sources)
+    own = judged(sae)
+    metrics = summarize(sae, sources, own)
+    repeats = l0_without_repeats(sae, sources)
     quick = {key: metrics[key] for key in (*_QUICK_METRICS, "linear_fvu") if key in metrics}
     Measured(metrics=quick).add_to(manifest)
     manifest.warnings += _unpaired(config, memmaps, sources)

@@ -32,9 +32,12 @@ class Version:
 
 def versions_of(store: Store, key: str) -> list[Version]:
     """The current one, and then the newest first. Of several copies of one training, only the first is listed."""
-    current, found, listed = store.current_version(key), [], set()
+    current = store.current_version(key)
+    found = []
+    listed = set()
     for version in store.readable_versions(key):
-        weights, is_kept = STAGE.result_of(version.manifest), retention.is_kept(version.folder)
+        weights = STAGE.result_of(version.manifest)
+        is_kept = retention.is_kept(version.folder)
         if weights in listed and not is_kept:
             continue
         listed.add(weights)
@@ -56,8 +59,11 @@ def versions_of(store: Store, key: str) -> list[Version]:
 def rows_of(version: Artifact) -> dict[str, str]:
     """The models and sites whose rows it was trained on."""
     sources = [each for each in record_of(version).get("sources", {}).values() if each.get("site")]
-    models, sites = (each["model"] for each in sources), (each["site"]["module"] for each in sources)
-    return {"model": " and ".join(dict.fromkeys(models)), "site": " and ".join(sites)} if sources else {}
+    models = (each["model"] for each in sources)
+    sites = (each["site"]["module"] for each in sources)
+    if not sources:
+        return {}
+    return {"model": " and ".join(dict.fromkeys(models)), "site": " and ".join(sites)}
 
 
 def _trained_ns(version: Artifact) -> int:
@@ -67,7 +73,9 @@ def _trained_ns(version: Artifact) -> int:
 def _how(version: Artifact) -> str:
     if "checkpoint" in version.manifest.config:
         return "imported"
-    return "continued" if "continues" in record_of(version).get("lineage", {}) else "trained"
+    if "continues" in record_of(version).get("lineage", {}):
+        return "continued"
+    return "trained"
 
 
 def restore_version(store: Store, key: str, name: str | None, log: Logger) -> Artifact:
@@ -78,7 +86,10 @@ def restore_version(store: Store, key: str, name: str | None, log: Logger) -> Ar
     store.check_replaceable(key)
     with store.lock(key, log):
         current = store.current(key)
-        chosen = retention.named_version(store, key, name) if name else _training_before(store, key, current)
+        if name:
+            chosen = retention.named_version(store, key, name)
+        else:
+            chosen = _training_before(store, key, current)
         manifest = copy.deepcopy(chosen.manifest)
         SaeHistory(trained_ns=_trained_ns(chosen)).add_to(manifest)
         if current:
@@ -86,7 +97,8 @@ def restore_version(store: Store, key: str, name: str | None, log: Logger) -> Ar
             SaeHistory(restored_for=data).add_to(manifest)
         with Draft(store, manifest, keeps_work=True) as draft:
             for file, record in chosen.manifest.files.items():
-                if fault := chosen.fault(file, deep=True):
+                fault = chosen.fault(file, deep=True)
+                if fault:
                     raise StoreError(f"{chosen.folder / file} {fault}, so it is not restored. Name another --version.")
                 draft.link(chosen.folder / file, file, record)
             draft.publish().close()

@@ -30,16 +30,19 @@ def check_not_far_worse(
     from sae_pipeline.dictionary.training.updates import obstacle
 
     widths = [MemmapDetails.of(memmaps[site]).width for site in job.config.paired(job.config.sources[0])]
-    fvu, recorded = _fvu(Measured.of(draft.manifest).metrics), _fvu(Measured.of(published).metrics)
+    fvu = _fvu(Measured.of(draft.manifest).metrics)
+    recorded = _fvu(Measured.of(published).metrics)
     if fvu <= recorded + _NOISE or not draft.reusable(CONFIG, WEIGHTS) or obstacle(published, draft, widths):
         return
     is_like_data = has_rows_made_alike(published, memmaps) and not draft.follows_edit
     if is_like_data and fvu > _MOST_ON_ITS_OWN_ROWS * (recorded + _NOISE):
         comparison = f"the published one had {recorded:.3f} on its own data"
-    elif fvu > _MOST_ON_THE_SAME_ROWS * (rival := _fvu_on_todays_rows(published, memmaps, job, device)) + _NOISE:
-        comparison = f"the published one has {rival:.3f} on the same rows"
     else:
-        return
+        rival = _fvu_on_todays_rows(published, memmaps, job, device)
+        is_worse = fvu > _MOST_ON_THE_SAME_ROWS * rival + _NOISE
+        if not is_worse:
+            return
+        comparison = f"the published one has {rival:.3f} on the same rows"
     raise TrainingError(
         f"{draft.key.replace('/', '.')}: the new version has an FVU of {fvu:.3f}, and {comparison}, so that one stays. "
         f"Check what has changed in the data, or train anew with `sae-pipeline build --force --select {draft.key}`."

@@ -29,7 +29,8 @@ class SetForecast(NamedTuple):
 def estimate_harvest(name: str, project: Project, asked: Estimating) -> Estimate:
     config = project.activations[name]
     assert isinstance(config, HarvestedSet)
-    data, dataset = asked.earlier[f"datasets/{config.dataset}"], project.datasets[config.dataset]
+    data = asked.earlier[f"datasets/{config.dataset}"]
+    dataset = project.datasets[config.dataset]
     if not data.rows:
         return Estimate()
     layouts, parameters = _layouts(name, config, project, asked.identities)
@@ -37,9 +38,14 @@ def estimate_harvest(name: str, project: Project, asked: Estimating) -> Estimate
     timing = model_timing(name, project, asked, tokens / data.rows) if asked.measures else {}
     likely = "bfloat16" if asked.device().startswith("cuda") else "float32"
     precision = timing.get("precision") or config.precision.replace("auto", likely)
-    model_bytes, sites, items_run = 0 if config.device_map else parameters * item_size(precision), {}, 0.0
+    model_bytes = 0 if config.device_map else parameters * item_size(precision)
+    sites = {}
+    items_run = 0.0
     for site, layout in layouts.items():
-        each = layout["positions"] - layout["leading"] if layout["positions"] else max(tokens / data.rows - 1, 1)
+        if layout["positions"]:
+            each = layout["positions"] - layout["leading"]
+        else:
+            each = max(tokens / data.rows - 1, 1)
         each *= _SHARE_WITH_ROLES if config.roles else 1
         each = 1 if config.positions in ("class", "pooled") else min(each, config.sample_positions or each)
         each *= layout["timesteps"]
@@ -92,10 +98,12 @@ def _spec(name: str, config: HarvestedSet, project: Project, identities: Identit
     from sae_pipeline.models.adapter import ModelSpec
     from sae_pipeline.models.loading import native_resolution
 
-    where, dataset = f"activations.{name}", project.datasets[config.dataset]
+    where = f"activations.{name}"
+    dataset = project.datasets[config.dataset]
     identity = loadable(identities.model(config, where), config.model, config.revision, project.path(config.model))
     spec = ModelSpec(config, identity, project.root, where, dataset.kind, {})
-    if not (listed := dataset.image_sizes()):
+    listed = dataset.image_sizes()
+    if not listed:
         return spec
     size = config.resolution or native_resolution(spec)
     return dataclasses.replace(spec, resolution=size if size in listed else listed[0])

@@ -28,9 +28,12 @@ class Harvest(Node):
 
     def __init__(self, name: str, config: HarvestedSet, project: Project) -> None:
         super().__init__(shards.STAGE, name, config.settings(), [f"datasets/{config.dataset}"])
-        self.config, self.project, self.where = config, project, f"activations.{name}"
+        self.config = config
+        self.project = project
+        self.where = f"activations.{name}"
         self.input_names = config.model_dump(include={"dataset", "model", "revision", "weights"})
-        self.devices, self.earlier_versions = config.leased_devices or 1, int(config.keep_shards)
+        self.devices = config.leased_devices or 1
+        self.earlier_versions = int(config.keep_shards)
         self.less_disk = (
             "set `cache: false`, or `max_rows`" if config.cache else "lower `sample_rows` and `max_val_rows`"
         )
@@ -70,9 +73,11 @@ class Harvest(Node):
 class HarvestedRows(MemmapNode):
     def __init__(self, harvest: Harvest, site: str) -> None:
         super().__init__(harvest.name, site, harvest.key)
-        self._harvest, self.less_disk = harvest, harvest.less_disk
+        self._harvest = harvest
+        self.less_disk = harvest.less_disk
         if not harvest.config.keep_shards:
-            self.step, self.earlier_versions = harvest.key, 0
+            self.step = harvest.key
+            self.earlier_versions = 0
 
     def estimate(self, asked: Estimating) -> Estimate:
         return estimate_site(asked.earlier[self._harvest.key], self.site)

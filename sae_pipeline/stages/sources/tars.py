@@ -25,7 +25,8 @@ class TarIndex(Node):
 
     def __init__(self, name: str, config: ShardSet) -> None:
         super().__init__(shards.STAGE, name, config.settings(), [f"files/{name}"])
-        self._config, self.where = config, f"activations.{name}"
+        self._config = config
+        self.where = f"activations.{name}"
 
     def check_replacement(self, current: Manifest, new: Manifest) -> None:
         check_data_not_lost(self, current, new)
@@ -40,7 +41,9 @@ class TarIndex(Node):
 class TarRows(MemmapNode):
     def __init__(self, name: str, site: str, config: ShardSet, root: Path) -> None:
         super().__init__(name, site, f"shards/{name}")
-        self._files, self._config, self._root = f"files/{name}", config, root
+        self._files = f"files/{name}"
+        self._config = config
+        self._root = root
 
     def imported_folders(self) -> dict[str, Path]:
         return labelled_paths(self._root, self._config.shards)
