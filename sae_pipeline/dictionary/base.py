@@ -110,13 +110,17 @@ class Sae(nn.Module):
 
     def __init__(self, width: int, config: Training) -> None:
         super().__init__()
+        if isinstance(config, WiredTraining):
+            self.wiring = config.wiring
+            config = Training.model_construct(**_settings_of(config))
+        else:
+            self.wiring = Wiring.sae(width)
         self.config = config
         self.width = width
         self.latents = config.latents or 8 * width
         self.k = config.k
         if self.k > self.latents:
             raise ConfigError(f"`k` is {self.k}, and there are {self.latents} latents. Lower it, or set `latents`.")
-        self.wiring = config.wiring if isinstance(config, WiredTraining) else Wiring.sae(width)
         self.metadata: dict[str, Any] = {}
         """Where the checkpoint's rows came from."""
         self.home = Home()
@@ -309,10 +313,14 @@ def _side_by_side(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
+def _settings_of(config: Training) -> dict[str, Any]:
+    """The training settings alone, without the keys that a subclass adds."""
+    return {key: value for key, value in config if key in Training.model_fields}
+
+
 def new_sae(architecture: type[Sae], wiring: Wiring, config: Training) -> Sae:
     """A dictionary of zeros with those blocks."""
-    settings = {key: value for key, value in config if key in Training.model_fields}
-    return architecture(wiring.input_width, WiredTraining.model_construct(wiring=wiring, **settings))
+    return architecture(wiring.input_width, WiredTraining.model_construct(wiring=wiring, **_settings_of(config)))
 
 
 def evened(sae: Sae, targets: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ from sae_pipeline.dictionary.registry import BUILT_IN
 from sae_pipeline.dictionary.wiring import DecoderBlock, EncoderBlock, Wiring
 
 
-def with_random_weights(architecture, wiring, **settings):
+def with_random_weights(kind, wiring, **settings):
     torch.manual_seed(0)
-    sae = new_sae(architecture, wiring, Training(**settings)).requires_grad_(False)
+    sae = new_sae(kind, wiring, Training(**settings)).requires_grad_(False)
     for tensor in sae.parameters():
         tensor.normal_(std=0.3)
     return sae

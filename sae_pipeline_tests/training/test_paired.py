@@ -97,16 +97,18 @@ def test_outliers_in_the_target_cost_a_transcoder_little():
     assert spoiled < 1.2 * clean
 
 
-def test_what_each_family_takes_and_refuses():
+def test_what_each_family_takes_and_refuses(tmp_path):
     crosscoder, skip = (
         make_trainer(rows, wiring=wiring, **own).export()
         for rows, wiring, own in map(FAMILIES.get, ("crosscoder", "skip"))
     )
     codes = crosscoder.encode(PAIR[:6].view(2, 3, 2, 32))
     assert (codes.shape, crosscoder.decode(codes).shape) == ((2, 3, 64), (2, 3, 2, 32))
+    save_sae(crosscoder, tmp_path)
     for call, said in (
         (lambda: crosscoder.encode(PAIR[:6].flatten(1)), r"takes \[..., 2, 32\], not the shape \[6, 64\]"),
-        (crosscoder.attach, "cannot be attached"),
+        (crosscoder.attach, "Save it, and load it"),
+        (load_sae(tmp_path).attach, "cannot be attached"),
         (lambda: skip.decode(skip.encode(X[:2])), r"decode\(codes, like=x\)"),
     ):
         with pytest.raises(ConfigError, match=said):

@@ -146,7 +146,8 @@ def test_forcing_resumes_an_unfinished_training_too(array_bench, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "failing", ["evaluation.reconstruction.summarize", "reports.pictures.draw_curves", "store.draft.Draft.publish"]
+    "failing",
+    ["analysis.evaluation.reconstruction.summarize", "web.pictures.draw_curves", "engine.store.draft.Draft.publish"],
 )
 def test_a_failure_after_the_last_step_costs_no_training(array_bench, monkeypatch, failing):
     array_bench.build("memmaps")
@@ -331,7 +332,7 @@ def test_new_held_out_rows_keep_the_weights(text_bench):
 @pytest.mark.parametrize(("rows", "advised"), [(1000, False), (6000, True)])
 def test_a_high_l0_on_repeated_data_asks_for_more(array_bench, rows, advised):
     (check,) = (each for each in array_bench.pipeline().graph["saes/s"].checks() if each.name == "l0_near_k")
-    details = {"metrics": {"l0": 36.0}, "training": {"rows": rows}}
+    details = {"metrics": {"l0": 36.0}, "training": {"rows": rows, "latents": 64, "steps": 10}}
     passed, said = check.judge(SimpleNamespace(details=details, config={"k": 32}, counts={"train": 1000, "val": 50}))
     assert not passed
     assert ("saw each training row 6 times" in said and "add data" in said) == advised

@@ -12,7 +12,7 @@ from transformers import AutoModel
 
 from sae_pipeline import build, load_sae, open_activations, open_dataset
 from sae_pipeline.activations.batches.streamed_rows import StreamedRows
-from sae_pipeline.activations.details import stored_size
+from sae_pipeline.activations.details import RowFormat
 from sae_pipeline.activations.harvest.streaming import Rounds
 from sae_pipeline.activations.storage.stream import Stream, item_order
 from sae_pipeline.config.architectures import ARCHITECTURES
@@ -182,7 +182,8 @@ def test_saes_that_do_not_fit_together_take_as_few_passes_as_fit(text_bench, lm,
     lm["layers"] = "0-2"
     text_bench.build("saes")
     expected, project = weights(text_bench), text_bench.write()
-    sizes = {f"lm/resid_{at}": stored_size(text_bench.manifest(f"memmaps/lm/resid_{at}")["details"]) for at in (0, 1)}
+    details = {site: text_bench.manifest(f"memmaps/{site}")["details"] for site in ("lm/resid_0", "lm/resid_1")}
+    sizes = {site: RowFormat.model_validate(each).size() for site, each in details.items()}
     two = {name: Footprint.of(project.saes["s__layer0"], {name: size}, False) for name, size in sizes.items()}
     assert len(passes(two, 1, together(two))) == 2  # a device is never filled to the brim
     text_bench.settings["compute"] = {"device_memory_gb": (together(two) + 1) / 0.85e9}
