@@ -176,9 +176,10 @@ def run(root: Path, kills: int, seed: int) -> dict[str, Any]:
     chance = random.Random(seed)
     keys = list(pipeline_of(project).steps)
     hits = Counter[str]()
+    stage_hits = Counter[str]()
     tally = Counter[str]()
     while hits.total() < kills:
-        key = min(keys, key=lambda key: hits[key])
+        key = min(keys, key=lambda key: (stage_hits[key.partition("/")[0]] > 0, hits[key]))  # each stage comes first
         start = chance.choice([saved, None])
         reset(store, start)
         delay = chance.uniform(0, seconds[start][key])
@@ -189,6 +190,7 @@ def run(root: Path, kills: int, seed: int) -> dict[str, Any]:
         if reached != key:
             seconds[start][key] *= 0.8
         hits[reached] += 1
+        stage_hits[reached.partition("/")[0]] += 1
         try:
             for each, found in fingerprints(project).items():
                 require(found in (new[start][each], old[each] if start else None), f"{each} is neither old nor new")

@@ -123,7 +123,7 @@ class Checks:
             step(trainer, batches)
 
         for name in ("lm", "streamed"):
-            sae = {"data": f"{name}/resid"}
+            sae = {"data": f"{name}/resid", "seed": 1}  # or an earlier part's SAE would be taken over
             whole = f"{name}_whole"
             resumed = f"{name}_resumed"
             self._build("saes", **{whole: sae})

@@ -15,7 +15,13 @@ from sae_pipeline.cli.versions import keep, restore, status
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import PipelineError
 
-app = typer.Typer(help="From raw folders to trained sparse autoencoders.", no_args_is_help=True, add_completion=False)
+app = typer.Typer(
+    help="From raw folders to trained sparse autoencoders.",
+    no_args_is_help=True,
+    add_completion=False,
+    # Dagster chains a step's error to itself, and Typer's traceback would follow that circle for ever.
+    pretty_exceptions_enable=False,
+)
 _COMMANDS_BY_PURPOSE: dict[str, list[Callable[..., None]]] = {
     "Start with one command": [train, diff, demo],
     "Write and build a project": [init, sites, plan, build],

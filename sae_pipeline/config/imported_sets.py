@@ -90,4 +90,11 @@ class ArraySet(SetSection):
     def raw_files(self, root: Path, where: str) -> RawFiles:
         paths = {site: array.path for site, array in self.arrays.items()}
         roots = {site: resolve_path(root, path) for site, path in paths.items()}
-        return RawFiles(f"{where}.arrays", roots, lambda file: False, "array", "arrays", paths)
+        return RawFiles(
+            where=f"{where}.arrays",
+            roots=roots,
+            accepts=lambda file: False,  # each root is one file, so nothing within a folder is wanted
+            wanted="array",
+            kind="arrays",
+            as_written=paths,
+        )

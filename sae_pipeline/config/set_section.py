@@ -14,7 +14,7 @@ StorageType = Literal["auto", "float16", "bfloat16", "float32"]
 
 
 class SetSection(Section):
-    """What every kind of set answers."""
+    """What every kind of set answers. A subclass also has `sites`, a mapping with each site's name as a key."""
 
     def settings(self) -> dict[str, Any]:
         return {key: value for key, value in super().settings().items() if (key, value) != ("dtype", "auto")}

@@ -119,3 +119,19 @@ def test_the_saes_of_a_streamed_set_are_one_step_with_an_asset_each(text_bench, 
     assert len(re.findall(r"STEP_START - Started execution of step .train_saes_on_lm", log)) == 1
     assert all(f"Materialized value saes s__layer{layer}" in log for layer in (0, 1))
     assert (text_bench.store / "reports/s/index.html").exists()
+
+
+WITH_A_BUG = """
+from sae_pipeline.cli import main
+from sae_pipeline.stages.sources.arrays import ImportedArray
+
+ImportedArray.import_file = lambda *arguments: 1 / 0
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_bug_in_a_step_ends_the_command_with_its_traceback(bench):
+    with_arrays(bench).write()
+    output = run([sys.executable, "-c", WITH_A_BUG, "build"], bench.root, succeeds=False)
+    assert "ZeroDivisionError: division by zero" in output

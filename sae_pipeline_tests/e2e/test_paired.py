@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from sae_pipeline import build, load_sae, open_features
 from sae_pipeline.cli import app
 from sae_pipeline.engine.pipeline.plan import make_plan
+from sae_pipeline_tests.reports.contents import assert_shows_its_sae
 
 
 def with_pairs(bench):
@@ -29,7 +30,7 @@ def test_on_pictures_both_get_labels_and_reports(image_bench):
         live = [each for each in open_features(image_bench.store / "features" / name) if each.density > 0.05]
         assert live
         assert all(each.label and each.examples[0].image for each in live)
-        assert (image_bench.store / "reports" / name / "index.html").exists()
+        assert_shows_its_sae(image_bench, name)
 
 
 @pytest.mark.slow

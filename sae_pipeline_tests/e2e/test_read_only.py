@@ -10,6 +10,7 @@ import pytest
 import sae_pipeline
 from sae_pipeline_tests.e2e.processes import BIN, run
 from sae_pipeline_tests.orchestration.projects import with_arrays, with_pixels
+from sae_pipeline_tests.reports.contents import assert_shows_its_sae
 from testbed import tiny
 
 
@@ -64,4 +65,4 @@ def test_a_read_only_installation_with_no_home_trains(bench, tmp_path, unprivile
     output = run([*unprivileged, sys.executable, "-c", code], with_arrays(bench).root, environment)
     assert str(installed / "sae_pipeline") in output
     assert output.count("Set NUMBA_CACHE_DIR") == 1
-    assert (bench.store / "reports/s/index.html").exists()
+    assert_shows_its_sae(bench, "s")

@@ -93,7 +93,7 @@ def test_a_newcomer_builds_edits_watches_and_cancels(ui, bench):
     page.visit("assets/saes/s")
     training = materialize(page, instance, "Materialize")
     page.visit(f"runs/{training}")
-    page.get_by_text(re.compile(r"step [\d,]+, about .* left")).first.wait_for()
+    page.get_by_text(re.compile(r"Training: \d+% of .* rows/s, about .* left")).first.wait_for()
     page.keep("run")
     page.until(lambda: instance.all_logs(training, dg.DagsterEventType.ASSET_OBSERVATION))
     page.visit("assets/saes/s")

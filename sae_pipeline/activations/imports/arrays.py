@@ -16,14 +16,11 @@ from sae_pipeline.activations.storage.memmaps import finish_memmap
 from sae_pipeline.activations.storage.moments import Moments
 from sae_pipeline.activations.storage.rows import STORED_AS, Rows
 from sae_pipeline.config.imported_sets import ArraySet
-from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable, units
-from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.digests import fingerprint, stamp
 from sae_pipeline.engine.store.draft import Draft
-from sae_pipeline.engine.store.listing import read_listing
 from sae_pipeline.engine.store.origins import ORIGIN, write_origins
 from sae_pipeline.engine.store.segments import Collection
 from sae_pipeline.errors import DataError
@@ -89,16 +86,13 @@ def _units(
     return cuts, cut_ids
 
 
-def import_array(draft: Draft, config: ArraySet, site: str, root: Path, files: Artifact, runtime: Runtime) -> None:
-    path = resolve_path(root, config.arrays[site].path)
-    listed = next(file for file in read_listing(files) if file.root == site)
+def import_array(draft: Draft, config: ArraySet, site: str, path: Path, digest: str, runtime: Runtime) -> None:
     file = find_array(path, config.arrays[site].tensor)
     external: dict[str, Any] | None = None
     if file.maps_in_place:
-        external = {"path": config.arrays[site].path, "digest": listed.digest, "stamp": stamp(path.stat())}
+        external = {"path": config.arrays[site].path, "digest": digest, "stamp": stamp(path.stat())}
         external["offset"] = file.offset
     import_rows(draft, file.map(), file.dtype, path, config.val_fraction, runtime, config.normalized, external)
-    listed.confirm(path)
 
 
 def import_rows(
@@ -113,8 +107,11 @@ def import_rows(
 ) -> None:
     """Fills a memmap's draft from an array [items, ..., width] that was read from `path`.
 
-    The rows are copied into the store as `dtype`, unless `external` says where they lie in that file.
+    The rows are copied into the store as `dtype`, which is a key of `STORED_AS` such as "float32". They are not
+    copied if `external` says where they lie in that file.
     """
+    if not array.size:
+        raise DataError(f"{path} holds no rows. Write it again, or name another file.")
     manifest = draft.manifest
     items = array.shape[0]
     positions = math.prod(array.shape[1:-1])
