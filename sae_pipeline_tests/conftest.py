@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from importlib.util import find_spec
@@ -55,12 +56,31 @@ def siglip(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def blank_curves(request):
-    """Drawing them takes as long as a small training, so only the tests of whole runs do."""
+def blank_plots(request):
+    """Drawing them takes as long as a small training, so only modules that set `DRAWS_PLOTS` do."""
+
+    def draw_blank(*arguments):
+        Image.new("1", (1, 1)).save(arguments[-1])
+
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.name != "test_runs.py" and request.path.parent.name != "e2e" and find_spec("matplotlib"):
-            patch.setattr("sae_pipeline.web.pictures.draw_curves", lambda _, path: Image.new("1", (1, 1)).save(path))
+        if not getattr(request.module, "DRAWS_PLOTS", False) and find_spec("matplotlib"):
+            patch.setattr("sae_pipeline.web.pictures.draw_curves", draw_blank)
+            patch.setattr("sae_pipeline.web.pictures.draw_preview", draw_blank)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """A flush only matters when the power fails. What a killed process wrote is kept without one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
+def pytest_collection_finish():
+    # Or each full garbage collection would walk through all of torch, transformers and Dagster.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Small random models and made-up data, so that most tests need no download."""
 
+from functools import cache
+
 import numpy as np
 from PIL import Image
 
@@ -7,6 +9,7 @@ WIDTH = 32
 _SYLLABLES = ["ka", "lo", "mi", "ne", "su", "ta", "ri", "vo", "pe", "du", "xa", "bo"]
 
 
+@cache
 def prose(seed, size=3000):
     """About `size` bytes of lines of made-up words."""
     random = np.random.default_rng(seed)

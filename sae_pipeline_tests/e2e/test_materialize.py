@@ -58,6 +58,7 @@ def test_converting_shards_imports_no_torch(text_bench):
     assert text_bench.manifest(key)["work"]["computed"] > 0
 
 
+@pytest.mark.slow
 def test_an_unchanged_rerun_imports_no_torch_and_rewrites_nothing(text_bench, tmp_path):
     text_bench.build()
     before = stamps(text_bench.root)

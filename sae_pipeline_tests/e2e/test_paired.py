@@ -11,6 +11,8 @@ from sae_pipeline.cli import app
 from sae_pipeline.engine.pipeline.plan import make_plan
 from sae_pipeline_tests.reports.contents import assert_shows_its_sae
 
+DRAWS_PLOTS = True
+
 
 def with_pairs(bench):
     own = {key: value for key, value in bench.settings["saes"]["s"].items() if key != "data"} | {"rows": 1024}
