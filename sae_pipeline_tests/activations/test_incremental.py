@@ -1,9 +1,12 @@
+import itertools
 import shutil
 
 import pytest
 import torch
 
 from sae_pipeline import ShardLoader
+from sae_pipeline.activations.harvest import run
+from sae_pipeline.engine.store.segments import SegmentSink
 from sae_pipeline.errors import StoreError
 from sae_pipeline_tests.activations.references import origins, stored
 from testbed import tiny
@@ -126,3 +129,42 @@ def test_shards_can_be_dropped_later_without_harvesting(bench, lm, loads):
     bench.build("memmaps")
     assert len(loads) == 1
     assert not list(bench.store.rglob("*tar"))
+
+
+@pytest.mark.parametrize("written", [3, 4, 9])
+def test_a_resumed_harvest_runs_the_batches_of_an_uninterrupted_one(bench, lm, monkeypatch, written):
+    bench.settings["segment_mb"] = 0.002
+    lm["batch_size"] = 16
+    groups = []
+    compute = run._compute
+
+    def recorded(batcher, adapter, missing, group, *more):
+        groups.append(group)
+        return compute(batcher, adapter, missing, group, *more)
+
+    monkeypatch.setattr(run, "_compute", recorded)
+    bench.build("memmaps")
+    whole = list(groups)
+    clean = snapshot(bench)[0]
+    assert max(map(len, whole)) > 1
+
+    shutil.rmtree(bench.store)
+    bench.build("datasets")
+    add = SegmentSink.add
+    calls = itertools.count()
+
+    def interrupted(sink, *arguments):
+        if next(calls) == written:
+            raise KeyboardInterrupt
+        add(sink, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SegmentSink, "add", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            bench.build("shards")
+    groups.clear()
+    bench.build("memmaps")
+    assert bench.manifest("shards/lm")["work"]["reused"] > 0
+    assert groups
+    assert all(group in whole for group in groups)
+    torch.testing.assert_close(snapshot(bench)[0], clean, atol=0, rtol=0)

@@ -138,7 +138,7 @@ def _harvest(
             own = {
                 name: lack
                 for name, lack in missing.items()
-                if computed[name] and lack.plan.provenance.precision == precision
+                if lack.planned.any() and lack.plan.provenance.precision == precision
             }
             slots = range(1 if config.device_map else len(models.devices))
             loaders = [functools.partial(models.load, precision, slot) for slot in slots]
@@ -173,7 +173,9 @@ def _earlier_tables(draft: Draft) -> dict[str, units.Table | None]:
 def _missing_rows(batcher: InputBatcher, plan: SitePlan, collection: Collection[Rows]) -> MissingRows:
     rows = np.zeros(len(batcher.dataset.table), np.int64)
     rows[plan.numbers] = plan.wanted["count"] * collection.lacks(plan.wanted)
-    return MissingRows(plan, rows, collection.sink)
+    planned = np.zeros_like(rows)
+    planned[plan.numbers] = plan.wanted["count"] * collection.unpublished(plan.wanted)
+    return MissingRows(plan, rows, np.maximum(planned, rows), collection.sink)
 
 
 def _check_disk(draft: Draft, spec: ModelSpec, missing: dict[str, MissingRows]) -> None:

@@ -30,6 +30,11 @@ class MissingRows:
     plan: SitePlan
     rows: np.ndarray
     """The rows to compute from each of the dataset's units: 0 for most."""
+    planned: np.ndarray
+    """Like `rows`, with those that an interrupted build has finished.
+
+    A row's last bits depend on its batch. So batches are made from these, and a resumed build gets the same ones.
+    """
     sink: SegmentSink[Rows]
 
 
@@ -42,7 +47,8 @@ def harvest_units(
     log: Logger,
 ) -> None:
     """One thread per loader takes groups of units in turn, and writes segments of its own."""
-    groups = _groups(batcher, np.flatnonzero(sum(lack.rows for lack in missing.values())), device)
+    planned = _groups(batcher, np.flatnonzero(sum(lack.planned for lack in missing.values())), device)
+    groups = (group for group in planned if any(lack.rows[group].any() for lack in missing.values()))
     turn = threading.Lock()
     stop = threading.Event()
 
@@ -97,7 +103,7 @@ def _wanted_items(
     wanted = np.ones(len(group), np.int64)
     for name, lack in missing.items():
         own = units.starts(counts[sites[name].layout])
-        wanted = np.maximum(wanted, np.searchsorted(own, own[firsts[:-1]] + lack.rows[group]) - firsts[:-1])
+        wanted = np.maximum(wanted, np.searchsorted(own, own[firsts[:-1]] + lack.planned[group]) - firsts[:-1])
     kept = [at for first, count in zip(firsts, wanted, strict=False) for at in range(first, first + count)]
     loaded = [items[at] for at in kept], [seeds[at] for at in kept]
     return loaded, {layout: own[kept] for layout, own in counts.items()}, units.starts(wanted)
@@ -111,7 +117,7 @@ def _compute(
     buffers: RowBuffers,
     log: Logger,
 ) -> _Computed:
-    missing = {name: lack for name, lack in missing.items() if lack.rows[group].any()}
+    missing = {name: lack for name, lack in missing.items() if lack.planned[group].any()}
     sites = {name: lack.plan.provenance for name, lack in missing.items()}
     loaded, counts, firsts = _wanted_items(batcher, missing, sites, group)
     computed = {}

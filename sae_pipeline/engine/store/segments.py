@@ -133,7 +133,8 @@ class Collection(Generic[Payload]):
         self.sink = SegmentSink(draft.work / "segments" / name / producer, form, segment_bytes)
         for unusable in self.sink.folder.glob("*" if draft.starts_afresh else "open-*"):
             remove_work(draft.work, unusable)
-        self._segments = self._published_segments()
+        self._published = self._published_segments()
+        self._segments = dict(self._published)
         self._adopt_finished(check=True)
 
     def available(self) -> Table:
@@ -155,6 +156,10 @@ class Collection(Generic[Payload]):
     def lacks(self, wanted: Table) -> NDArray[np.bool_]:
         """Which of the wanted units must be computed. A count of 0 accepts a unit of any size."""
         return _match(self.available(), wanted) < 0
+
+    def unpublished(self, wanted: Table) -> NDArray[np.bool_]:
+        """Like `lacks`, but with the units that an interrupted build has already finished."""
+        return _match(_joined(list(self._published.values())), wanted) < 0
 
     def assemble(self, wanted: Table) -> Table:
         """Puts exactly the wanted units into the draft, and returns where each lies, in the order of `wanted`."""
