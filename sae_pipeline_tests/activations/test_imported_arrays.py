@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 
 from sae_pipeline import open_activations
 from sae_pipeline.activations.batches.row_stream import RowStream
+from sae_pipeline.activations.imports.arrays import import_rows
+from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import DataError, StoreError
 from sae_pipeline_tests.activations.references import origins, stored
 
@@ -158,3 +160,9 @@ def test_bad_arrays_fail_the_build_by_name(bench, name, write, message):
     with pytest.raises(DataError, match=message) as caught:
         build(bench, name)
     assert name in str(caught.value)
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 8)])
+def test_a_source_that_gives_no_rows_is_named(tmp_path, shape):
+    with pytest.raises(DataError, match=r"rows\.db holds no rows"):
+        import_rows(None, np.zeros(shape, np.float32), "float32", tmp_path / "rows.db", 0.05, Runtime())

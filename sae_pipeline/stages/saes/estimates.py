@@ -58,18 +58,24 @@ def _length(config: SaeConfig, asked: Estimating) -> tuple[int, dict[str, int]]:
     return default_rows(config, batches_per_epoch * sum(quotas.values())), quotas
 
 
-def _passes(node: SaeAsset, asked: Estimating, room: int) -> dict[str, tuple[str, int]]:
-    """For each SAE of the node's step: the first SAE of its pass, and the memory of that pass."""
+class _Pass(NamedTuple):
+    first_sae: str
+    """The model's time is counted once, for the SAE with this key."""
+    memory: int
+
+
+def _passes(node: SaeAsset, asked: Estimating, room: int) -> dict[str, _Pass]:
+    """The pass that each SAE of the node's step trains in, by the SAE's key."""
     footprints = {}
     for each in node.trained_together:
         footprint = _footprint(each, asked) if each.key in asked.stale else None
         if footprint:
             footprints[each.key] = footprint
     devices = max(each.devices for each in node.trained_together) if node.streamed else 1
-    found: dict[str, tuple[str, int]] = {}
+    found: dict[str, _Pass] = {}
     for keys in passes(footprints, devices, room):
         memory = together({key: footprints[key] for key in keys}, devices)
-        found |= dict.fromkeys(keys, (keys[0], memory))
+        found |= dict.fromkeys(keys, _Pass(keys[0], memory))
     return found
 
 
@@ -85,9 +91,11 @@ def estimate_sae(node: SaeAsset, asked: Estimating) -> Estimate:
     rows, quotas = _length(config, asked)
     check_fit(node.where, footprint, device, room)
     widths = paired_widths(config, footprint.sources)
-    if (node.step, "passes") not in asked.timings:
-        asked.timings[node.step, "passes"] = _passes(node, asked, room)
-    first_of_pass, memory = asked.timings[node.step, "passes"][node.key]
+    question = (node.step, "passes")
+    if question not in asked.timings:
+        asked.timings[question] = _passes(node, asked, room)
+    pass_by_sae = asked.timings[question]
+    own_pass = pass_by_sae[node.key]
     latents = config.latents or 8 * widths[0]
     seconds = None
     saved = 0
@@ -100,11 +108,11 @@ def estimate_sae(node: SaeAsset, asked: Estimating) -> Estimate:
         )
         model = _model_seconds(node, asked, rows, quotas)
         saved = int((seconds * len(node.trained_together) + model) // CHECKPOINT_SECONDS)
-        seconds += model if node.key == first_of_pass else 0
+        seconds += model if node.key == own_pass.first_sae else 0
     if config.checkpoint_every:
         saved = (rows - 1) // (sum(quotas.values()) * config.accumulate * config.checkpoint_every)
     size = weight_bytes(config, widths) * (1 + min(saved, config.keep_checkpoints))
-    return Estimate(rows, size, widths[0], memory=memory, seconds=seconds, forecast=Forecast(latents, timing))
+    return Estimate(rows, size, widths[0], memory=own_pass.memory, seconds=seconds, forecast=Forecast(latents, timing))
 
 
 def _timing(node: SaeAsset, asked: Estimating, widths: tuple[int, ...], rows: int, batch_size: int) -> dict[str, float]:
