@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from sae_pipeline.activations.shard_loader import ShardLoader
     from sae_pipeline.activations.storage.reader import open_activations
     from sae_pipeline.analysis.features.reader import open_features
-    from sae_pipeline.analysis.inference.attach import Attached
+    from sae_pipeline.analysis.inference.attached import Attached
     from sae_pipeline.api import build, load_definitions, load_sae
     from sae_pipeline.datasets.loaders.images import ImageLoader, PixelHead, PixelStem
     from sae_pipeline.datasets.loaders.mixed import MixedLoader
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from sae_pipeline.errors import PipelineError
 
 _HOMES = {
-    "Attached": "analysis.inference.attach",
+    "Attached": "analysis.inference.attached",
     "ImageLoader": "datasets.loaders.images",
     "MixedLoader": "datasets.loaders.mixed",
     "PipelineError": "errors",

@@ -42,6 +42,13 @@ class LabelDetails(Details):
     """People's labels that have no feature."""
 
 
+class EmbedderDetails(Details):
+    """The sentence embedder that the features' meanings are from."""
+
+    embedder: str | None = None
+    embedder_identity: str | None = None
+
+
 class ChatRequests(Details):
     unanswered: int | None = None
     """The features that the chat model has yet to label."""
@@ -49,6 +56,10 @@ class ChatRequests(Details):
 
 class ReportDetails(Details):
     alive: int
+    dead: float | None = None
+    """The share of the latents."""
+    stamp: str | None = None
+    """Its pages and their data carry this, so that two versions are never mixed."""
 
 
 class SweepDetails(Details):

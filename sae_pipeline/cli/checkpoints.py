@@ -1,13 +1,15 @@
 """The commands that take a trained SAE."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote
 
 import typer
 
 from sae_pipeline import api
-from sae_pipeline.cli.names import is_checkpoint, memmap_of, named, own_data, several
+from sae_pipeline.cli.names import is_checkpoint, memmap_of, named, own_data, report_of, several
 from sae_pipeline.cli.options import Device, ProjectFile
 from sae_pipeline.config.finding import existing_project
 from sae_pipeline.config.project import Project
@@ -109,7 +111,10 @@ def compare(
     for name, location in zip((a, b), locations, strict=True):
         sae = api.load_sae(location, next(iter(candidates(device))))
         features = sae.home.features()
-        sides.append(Side(name, sae, features.table["label"].to_pylist() if features else None))
+        labels = features.table["label"].to_pylist() if features else None
+        report = report_of(location)
+        address = quote(os.path.relpath(report / "index.html", out.resolve())) if report else None
+        sides.append(Side(name, sae, labels, address))
     wiring = sides[0].sae.wiring
     given = data and (data.split(",") if wiring.is_paired else [data])
     memmaps, traces = zip(

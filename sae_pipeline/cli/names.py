@@ -13,6 +13,7 @@ from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.manifest import MANIFEST
 from sae_pipeline.engine.store.store import Store, project_root_of, store_of
 from sae_pipeline.errors import ConfigError, StoreError, suggest
+from sae_pipeline.stages.saes.as_parent import version_of
 
 if TYPE_CHECKING:
     from sae_pipeline.analysis.evaluation.tracing import TracedRows
@@ -47,6 +48,18 @@ def several(given: str, project: Path | None) -> dict[str, str]:
     if not names:
         raise ConfigError(f"{given!r} names no SAE of {loaded.file}. {suggest(given, [*loaded.sweeps, *loaded.saes])}")
     return {name: str(Store(loaded.store_path).require(f"saes/{name}").folder) for name in names}
+
+
+def report_of(location: str) -> Path | None:
+    """The folder of the report on that very version of an SAE, if its store has one."""
+    folder = Path(location).expanduser()
+    store = store_of(folder) if (folder / MANIFEST).exists() else None
+    if store is None:
+        return None
+    checkpoint = Artifact(folder).manifest
+    reports = store.readable_versions(checkpoint.key.replace("saes/", "reports/", 1))
+    same = (each for each in reports if each.manifest.inputs.get(checkpoint.key) == version_of(checkpoint))
+    return next((each.folder.resolve() for each in same), None)
 
 
 def own_data(locations: list[str], saes: "list[Sae]") -> list[str]:

@@ -1,6 +1,6 @@
 """An SAE's `labels`."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from sae_pipeline.config.fields import Count, Positive, Section, Text, Whole
 
 DEFAULT_CLIP = "google/siglip-base-patch16-224"
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Labels(Section):
@@ -29,6 +30,8 @@ class Labels(Section):
     """Seconds for one request."""
     max_features: Count | None = None
     """The chat model labels only so many, with the largest activations. The rest get embedded labels."""
+    embedder: Text | Literal[False] | None = None
+    """The sentence embedder that names themes and searches by meaning: a hub name or a folder. False uses none."""
     clip: Text | None = None
     """The SigLIP or CLIP model that names pictures' features: the SAE's own model if it is one."""
     vocabulary: Text | Annotated[list[Text], Field(min_length=2)] | None = None

@@ -215,6 +215,12 @@ class Sae(nn.Module):
         deviation, mean = torch.std_mean(self._given(like, self.width, "rows").to(decoded.dtype), -1, keepdim=True)
         return decoded * (deviation + ROW_EPSILON) + mean
 
+    def decoded_scale(self, x: Tensor) -> Tensor:
+        """[..., 1]: the factor that a decoder row gets in the reconstruction of each of these rows."""
+        if self.config.standardize and not self.config.skip:
+            return x.std(-1, keepdim=True) + ROW_EPSILON
+        return torch.ones_like(x[..., :1])
+
     def forward(self, x: Tensor) -> Tensor:
         return self.decode(self.encode(x), like=x)
 

@@ -33,6 +33,7 @@ class Labels(Stage):
     name = "labels"
     order = 6.2
     icon = "parquet"
+    version = 2
 
     def nodes(self, project: Project) -> Iterator[Node]:
         return (LabelNode(name, project) for name in project.saes)
@@ -70,6 +71,7 @@ class LabelNode(Node):
         self.edges = self.parents[:1]
         self._file = project.root / f"{name}{people.SUFFIX}"
         self._runs_chat = bool(self.config.generate and self.config.model and not self.config.url)
+        self._embeds = self.config.generate and self.config.embedder is not False and any(datasets.values())
         self.devices = int(self._runs_chat or bool(self._pictures))
 
     def parent_input(self, parent: Manifest) -> str:
@@ -87,6 +89,8 @@ class LabelNode(Node):
         inputs = {self._file.name: fingerprint(entries)}
         if self._runs_chat:
             inputs["model"] = identities.named_model(str(self.config.model), f"{self.where}.model")
+        if self._embeds and self.config.embedder:
+            inputs["embedder"] = identities.named_model(self.config.embedder, f"{self.where}.embedder")
         if self._pictures and self.config.clip:
             inputs["clip"] = identities.named_model(self.config.clip, f"{self.where}.clip")
         return inputs | ({"vocabulary": fingerprint(self._words())} if self._pictures else {})
@@ -125,13 +129,21 @@ class LabelNode(Node):
         draft.manifest.warnings += self.notices(build.identities)
         chat = self._pretrained("model", draft.manifest) if self._runs_chat else None
         pictures = self._for_pictures(build, draft.manifest) if self._pictures else None
+        embedding = self._embedding(draft.manifest) if self._embeds else None
         with build.runtime.lease(1) if self.devices else nullcontext(["cpu"]) as (device, *_):
-            makers = Makers(draft, self.config, self.where, features, chat, pictures, device, build.runtime)
+            makers = Makers(draft, self.config, self.where, features, chat, pictures, embedding, device, build.runtime)
             build_labels(makers, build.parent(self.parents[1]), self._entries, self._file.name)
 
     def _pretrained(self, key: str, manifest: Manifest) -> Pretrained:
         name = getattr(self.config, key)
         return Pretrained.of(name, manifest.inputs[key], self._project.path(name), f"{self.where}.{key}")
+
+    def _embedding(self, manifest: Manifest) -> tuple[Pretrained, str]:
+        """The embedder, and its identity."""
+        if self.config.embedder:
+            return self._pretrained("embedder", manifest), manifest.inputs["embedder"]
+        default = label_config.DEFAULT_EMBEDDER
+        return Pretrained(default, None, f"{self.where}.embedder", default), f"{default}@"
 
     def _for_pictures(self, build: Build, manifest: Manifest) -> "Pictures":
         from sae_pipeline.activations.storage.reader import Activations

@@ -23,7 +23,7 @@ class Reports(Stage):
     name = "reports"
     order = 7
     icon = "html"
-    version = 2
+    version = 3
 
     def nodes(self, project: Project) -> Iterator[Node]:
         sweeps = {variant: name for name, variants in project.sweeps.items() for variant in variants}

@@ -24,8 +24,9 @@ from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.details import Measured
 from sae_pipeline.engine.store.digests import fingerprint
 from sae_pipeline.engine.store.draft import Draft
+from sae_pipeline.models.provenance import Provenance
 from sae_pipeline.web import pictures
-from sae_pipeline.web.data import write_features
+from sae_pipeline.web.data import write_features, write_word_matches
 from sae_pipeline.web.pages import Site, write_links
 
 _SCRIPTS = [
@@ -67,6 +68,8 @@ def build_report(
         "rows": FeatureDetails.of(features).rows,
         "rareRows": FeatureDetails.of(features).rare_rows,
         "dense": DENSE,
+        "wordFiles": write_word_matches(site, labels),
+        "isOfWholeItems": any(map(_is_of_whole_items, sources.values())),
         "kinds": sorted({"text" if source.get("text") else source["kind"] for source in sources.values()}),
         "atoms": _draw_atoms(sae, draft.folder / f"atoms-{site.stamp}.png") if is_pixels else None,
         "metrics": metrics,
@@ -98,8 +101,17 @@ def build_report(
     write_links(draft.folder, sweep, is_inside=False)
     pictures.draw_preview(points, metrics, draft.folder / "preview.png")
     draft.manifest.work = {"computed": description["d_sae"], "reused": 0}
-    ReportDetails(alive=FeatureDetails.of(features).alive).add_to(draft.manifest)
+    alive = FeatureDetails.of(features).alive
+    ReportDetails(alive=alive, dead=1 - alive / len(table), stamp=site.stamp).add_to(draft.manifest)
     Measured.of(parents["evals"]).add_to(draft.manifest)
+
+
+def _is_of_whole_items(source: dict[str, Any]) -> bool:
+    """Whether a row may stand for a whole text or picture, so that a feature of a class fires on many rows."""
+    provenance = Provenance.read(source)
+    if provenance is None:
+        return True
+    return provenance.policy.get("positions") in ("class", "pooled") or provenance.layout.positions == 1
 
 
 def _diff(table: pyarrow.Table, sources: list[str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import pyarrow
 
 from sae_pipeline.analysis.features import schemas, search, tables
 from sae_pipeline.analysis.features.matching import STATUSES
+from sae_pipeline.analysis.features.meanings import MOST_RELATED
 from sae_pipeline.analysis.features.selection import RANGES
 from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.runtime import Runtime
@@ -17,6 +18,7 @@ from sae_pipeline.web.pages import Site
 
 _FEATURES_PER_FILE = 64
 _CONTEXTS_PER_FILE = 16
+_WORD_FILES = 32
 
 
 def write_features(site: Site, table: pyarrow.Table, features: Artifact, runtime: Runtime) -> dict[str, Any]:
@@ -46,12 +48,14 @@ def write_features(site: Site, table: pyarrow.Table, features: Artifact, runtime
     ):
         site.write_data(f"contexts-{file}", {row["context"]: _context(row) for row in own})
 
-    keys = ("density", "max", "score", "reproduced", "relative_norm", "by", "reliable", "status")
+    keys = ("density", "max", "score", "steers", "reproduced", "by", "reliable", "status")
     columns = {key: table[key].to_pylist() for key in keys if key in table.column_names}
     states = [_state(*pair) for pair in zip(columns.pop("by"), columns.pop("reliable"), strict=True)]
     statuses = [STATUSES.index(status) for status in columns.pop("status")]
     return {
         "perFile": {"features": _FEATURES_PER_FILE, "contexts": _CONTEXTS_PER_FILE},
+        "wordFileCount": _WORD_FILES,
+        "mostRelated": MOST_RELATED,
         "ranges": RANGES,
         "statuses": STATUSES,
         "columns": {
@@ -61,6 +65,20 @@ def write_features(site: Site, table: pyarrow.Table, features: Artifact, runtime
         }
         | {"labelled": states, "status": statuses},
     }
+
+
+def write_word_matches(site: Site, labels: Artifact) -> list[int]:
+    """Each word's related features, in one file for each first letter. Returns the files' numbers."""
+    if schemas.WORD_MATCHES not in labels.manifest.files:
+        return []
+    files: dict[int, dict[str, list[int]]] = {}
+    for row in tables.read(labels.checked(schemas.WORD_MATCHES)).to_pylist():
+        pairs = zip(row["features"], row["closeness"], strict=True)
+        flat = [value for feature, closeness in pairs for value in (feature, round(100 * closeness))]
+        files.setdefault(ord(row["word"][0]) % _WORD_FILES, {})[row["word"]] = flat
+    for number, words in files.items():
+        site.write_data(f"words-{number}", words)
+    return sorted(files)
 
 
 def _state(by: str | None, reliable: bool | None) -> int:

@@ -13,6 +13,10 @@ LINKS = "links.js"
 _TEMPLATES = Environment(loader=PackageLoader("sae_pipeline.web", "site"), autoescape=True, undefined=StrictUndefined)
 
 
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(**values)
+
+
 @dataclass(frozen=True)
 class Site:
     folder: Path
@@ -25,7 +29,7 @@ class Site:
         path.write_text(f'receive("{self.stamp}","{name}",{json.dumps(value, separators=(",", ":"))});\n')
 
     def write_page(self, template: str, static: list[str], **values: Any) -> None:
-        page = _TEMPLATES.get_template(template).render(stamp=self.stamp, static=static, **values)
+        page = render(template, stamp=self.stamp, static=static, **values)
         (self.folder / "index.html").write_text(page, encoding="utf-8")
         for name in ("style.css", *static):
             content = resources.files("sae_pipeline.web").joinpath("site", name).read_bytes()

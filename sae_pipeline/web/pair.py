@@ -28,6 +28,8 @@ class Side(NamedTuple):
     name: str
     sae: Sae
     labels: list[str | None] | None
+    report: str | None = None
+    """The address of this very version's report, as seen from the page."""
 
 
 def build_pair_page(
@@ -58,7 +60,7 @@ def build_pair_page(
     for key, table in zip("ab", paired, strict=True):
         tables.write(table, folder / f"{key}.parquet")
     durable.write_json(folder / RECORD, record)
-    figure, axes = pictures.panels(1, 2, 6, 2.2)
+    axes = pictures.separate_panels(2)
     for each, key, table in zip(axes, ("A", "B"), paired, strict=True):
         each.hist(table["cosine"].to_numpy().clip(0, 1), np.linspace(0, 1, 41), color=pictures.BLUE)
         each.axvline(SAME_FEATURE, color=pictures.GREY, linestyle=":")
@@ -66,7 +68,7 @@ def build_pair_page(
     values = {"sides": sides, "metrics": metrics, "data": data, "matched": record["matched"], "cosine": SAME_FEATURE}
     values |= {"pairs": _densest(paired[0], True, _PAIRS), "alone": [_densest(each, False, _ALONE) for each in paired]}
     values["baseline"] = pictures.baseline(metrics[0])
-    pages.Site(folder, "").write_page("pair.html", ["sorting.js"], chart=pictures.as_svg(figure), **values)
+    pages.Site(folder, "").write_page("pair.html", ["sorting.js"], chart=pictures.as_svg(axes), **values)
     return record
 
 

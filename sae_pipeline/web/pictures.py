@@ -15,7 +15,7 @@ CURVES = {
     "loss": "Loss",
     "fvu": "FVU",
     "l0": "L0",
-    "dead_fraction": "Dead share",
+    "dead_fraction": "Share idle in training",
     "lr": "Learning rate",
     "rows_per_second": "Rows per second",
 }
@@ -35,6 +35,11 @@ def panels(
         each.grid(alpha=0.2)
         each.set_axisbelow(True)
     return figure, axes
+
+
+def separate_panels(count: int) -> list[Any]:
+    """Each in a figure of its own, so that a narrow page can put one below the other."""
+    return [panels(1, 1, 3.9, 3.0)[1][0] for _ in range(count)]
 
 
 def _curve(axes: Any, history: list[dict[str, float]], key: str) -> None:
@@ -77,7 +82,11 @@ def draw_preview(history: list[dict[str, float]], metrics: dict[str, Any], path:
     figure.savefig(path)
 
 
-def as_svg(figure: Figure) -> str:
-    stream = io.StringIO()
-    figure.savefig(stream, format="svg", metadata={"Date": None})
-    return stream.getvalue()[stream.getvalue().index("<svg") :]
+def as_svg(axes: list[Any]) -> str:
+    """An element for each of the `separate_panels`."""
+    elements = []
+    for each in axes:
+        stream = io.StringIO()
+        each.figure.savefig(stream, format="svg", metadata={"Date": None})
+        elements.append(stream.getvalue()[stream.getvalue().index("<svg") :])
+    return "".join(elements)

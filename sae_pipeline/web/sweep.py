@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sae_pipeline.analysis.details import SweepDetails
+from sae_pipeline.analysis.details import ReportDetails, SweepDetails
 from sae_pipeline.analysis.features.matching import SAME_FEATURE, nearest
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
@@ -18,6 +18,8 @@ from sae_pipeline.web import pages, pictures
 
 _MOST_SEEDS = 8
 _TITLES = {"ce_recovered": "CE recovered", "output_change": "Change in the model's output"}
+Panels = Callable[[int], list[Any]]
+"""Makes so many axes to draw in."""
 
 
 def reappearing_share(first: Tensor, second: Tensor) -> float:
@@ -65,17 +67,20 @@ def build_comparison(
     rows = [{"name": name, "swept": values, **metrics[name]} for name, values in variants.items()]
     for row in rows:
         row["on_front"] = is_on_front(row, rows)
+        row["dead"] = ReportDetails.of(reports[row["name"]]).dead
     layers = {values.get("layer") for values in variants.values()}
     by_layer = None not in layers and len(layers) > 1
-    figure = _draw_layers(rows) if by_layer else _draw(rows)
-    figure.savefig(draft.folder / "preview.png")
+    draw = _draw_layers if by_layer else _draw
+    side_by_side = draw(rows, lambda count: pictures.panels(1, count, 4.4, 3.3)[1])
+    side_by_side[0].figure.savefig(draft.folder / "preview.png")
+    chart = pictures.as_svg(draw(rows, pictures.separate_panels))
     durable.write_json(draft.folder / "comparison.json", {"format": 1, "variants": rows, "reappearing": stability})
     values = {"name": draft.key.split("/")[1], "rows": rows, "stability": stability, "cosine": SAME_FEATURE}
     values |= {"layers": len(layers) * by_layer, "has_rivals": len(set(map(_data, rows))) < len(rows)}
     values["has_outliers"] = any(row["outlier_fraction"] for row in rows)
     values |= {"baseline": _baseline(rows), "all_layers": [(_label(each["swept"]), each) for each in all_layers]}
     site = pages.Site(draft.folder, draft.manifest.fingerprint[:12])
-    site.write_page("sweep.html", ["sorting.js"], chart=pictures.as_svg(figure), judged_on=_judged_on(rows), **values)
+    site.write_page("sweep.html", ["sorting.js"], chart=chart, judged_on=_judged_on(rows), **values)
     SweepDetails(variants=len(rows), best_fvu=min(row["fvu"] for row in rows)).add_to(draft.manifest)
 
 
@@ -99,17 +104,17 @@ def _titles(rows: list[dict[str, Any]]) -> dict[str, str]:
     return ({"fvu_typical": f"{fvu}, without outliers"} if has_outliers else {"fvu": fvu}) | _TITLES
 
 
-def _draw_layers(rows: list[dict[str, Any]]) -> Any:
-    titles = _titles(rows) | {"dead_fraction": "Share of dead latents"}
+def _draw_layers(rows: list[dict[str, Any]], panels: Panels) -> list[Any]:
+    titles = _titles(rows) | {"dead": "Share of dead latents"}
     keys = [key for key in titles if any(key in row for row in rows)]
-    figure, axes = pictures.panels(1, len(keys), 3.8, 3.2)
+    axes = panels(len(keys))
     series = defaultdict(list)
     for row in sorted(rows, key=lambda row: row["swept"]["layer"]):
         series[_label(row["swept"], "layer") or "Dictionary"].append(row)
     for each, key in zip(axes, keys, strict=True):
         for label, own in series.items():
             each.plot([row["swept"]["layer"] for row in own], [row.get(key) for row in own], marker="o", label=label)
-        each.set_title(titles[key], loc="left")
+        each.set_title(titles[key], loc="left", fontsize=10)
         each.set_xlabel("Layer")
         each.xaxis.get_major_locator().set_params(integer=True)
     if len(series) == 1 and "fvu" in titles:
@@ -122,15 +127,15 @@ def _draw_layers(rows: list[dict[str, Any]]) -> Any:
         )
     if len(series) <= 12:
         axes[0].legend(fontsize=8, frameon=False)
-    return figure
+    return axes
 
 
-def _draw(rows: list[dict[str, Any]]) -> Any:
+def _draw(rows: list[dict[str, Any]], panels: Panels) -> list[Any]:
     """Sparsity against fidelity."""
     titles = _titles(rows)
     rows = sorted(rows, key=_place)
     keys = [key for key in titles if any(key in row for row in rows)]
-    figure, axes = pictures.panels(1, len(keys), 5, 3.4)
+    axes = panels(len(keys))
     series = defaultdict(list)
     front = [row for row in rows if row["on_front"]]
     for row in rows:
@@ -143,11 +148,11 @@ def _draw(rows: list[dict[str, Any]]) -> Any:
         for label, own in series.items():
             errors = [row.get(f"{key}_se", 0) for row in own]
             each.errorbar(*points(own, key), errors, marker="o", label=label, alpha=0.85)
-        each.set_title(titles[key], loc="left")
+        each.set_title(titles[key], loc="left", fontsize=10)
         each.set_xlabel("L0")
     axes[0].plot(*points(front, keys[0]), "o", markersize=12, fillstyle="none", color="black", label="unbeaten")
     if "fvu" in titles:
         axes[0].plot(*points(rows, _baseline(rows)[0]), ":.", color=pictures.GREY, label=_baseline(rows)[1])
     if len(series) <= 12:
         axes[0].legend(fontsize=8, frameon=False)
-    return figure
+    return axes

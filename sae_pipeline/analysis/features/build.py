@@ -17,6 +17,7 @@ from sae_pipeline.analysis.features import schemas, tables
 from sae_pipeline.analysis.features.corpus import Corpus
 from sae_pipeline.analysis.features.diff import diff_columns, verdicts
 from sae_pipeline.analysis.features.firings import Firings
+from sae_pipeline.analysis.features.output_score import output_scores
 from sae_pipeline.analysis.features.relations import relations
 from sae_pipeline.analysis.features.selection import STRONGEST, Samples, Selector
 from sae_pipeline.analysis.features.words import excerpt, whole_tokens, words_of
@@ -43,9 +44,11 @@ def build_features(
     """`sites` are the paired ones. `latents` is the SAE's own table, with each feature's id."""
     folder = draft.folder
     statistics = []
+    related = relations(sae, corpus, list(sites.values()), other_seeds)
     with ExitStack() as stack:
         firings = Firings(sae, corpus, Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder))), runtime)
-        describer = _Describer(corpus, firings.is_active)
+        neighbours = related["neighbours"].flatten().field("feature").to_numpy().reshape(sae.latents, -1)
+        describer = _Describer(corpus, firings, neighbours)
         progress = Progress(runtime.log, "Describing", sae.latents, "features")
         examples = stack.enter_context(tables.writer(folder / schemas.EXAMPLES, schemas.EXAMPLE))
         samples = stack.enter_context(tables.writer(folder / schemas.SAMPLES, schemas.SAMPLE))
@@ -62,10 +65,9 @@ def build_features(
 
     table = pyarrow.concat_tables(statistics)
     columns = {name: latents[name] for name in ("feature", "id")}
-    columns |= {"density": firings.counts / firings.searched, "count": firings.counts, "rows": firings.searched}
-    columns |= {name: table[name] for name in table.column_names} | relations(
-        sae, corpus, list(sites.values()), other_seeds
-    )
+    columns |= {"density": firings.densities, "count": firings.counts, "rows": firings.searched}
+    columns |= {name: table[name] for name in table.column_names} | related
+    columns["steers"] = output_scores(sae, corpus, list(sites.values()), firings.densities > 0, runtime)
     columns |= {name: latents[name] for name in ("status", "previous", "cosine")}
     if len(sae.wiring.decoders) > 1:
         batches = (coded for part in corpus.main for coded in encode_rows(sae, part.rows, part.indexes))
@@ -77,7 +79,7 @@ def build_features(
     tables.write(pyarrow.table(columns), folder / schemas.FEATURES)
     FeatureDetails(
         latents=sae.latents,
-        alive=int((firings.counts > 0).sum()),
+        alive=int((firings.densities > 0).sum()),
         rows=corpus.main_rows,
         rare_rows=int(firings.searched.max()) - corpus.main_rows,
     ).add_to(draft.manifest)
@@ -88,16 +90,16 @@ class _Terms:
     """A token or a word for each row."""
 
     def __init__(self, rows: int) -> None:
-        self._of_row = np.zeros(rows, np.int32)
+        self.of_row = np.zeros(rows, np.int32)
         self._numbers = {"": 0}
         self._terms: list[str] = []
 
     def set(self, rows: slice, terms: Iterable[str]) -> None:
-        self._of_row[rows] = [self._numbers.setdefault(term, len(self._numbers)) for term in terms]
+        self.of_row[rows] = [self._numbers.setdefault(term, len(self._numbers)) for term in terms]
 
     def commonest(self, rows: np.ndarray, weights: np.ndarray, most: int) -> list[str]:
         self._terms = self._terms or list(self._numbers)
-        numbers, inverse = np.unique(self._of_row[rows], return_inverse=True)
+        numbers, inverse = np.unique(self.of_row[rows], return_inverse=True)
         totals = np.bincount(inverse, weights)
         order = np.argsort(-totals, kind="stable")[:most]
         return [self._terms[each] for each in numbers[order[totals[order] >= 0.03 * totals.max()]].tolist() if each]
@@ -106,9 +108,9 @@ class _Terms:
 class _Describer:
     """Gives each feature's statistics, and collects its examples and samples until they are taken."""
 
-    def __init__(self, corpus: Corpus, is_active: np.ndarray) -> None:
+    def __init__(self, corpus: Corpus, firings: Firings, neighbours: np.ndarray) -> None:
         self._corpus = corpus
-        self._selector = Selector(corpus)
+        is_active = firings.is_active
         self._tokens = _Terms(len(is_active))
         self._words = _Terms(len(is_active))
         active = np.unique(corpus.context_of[is_active]).tolist()
@@ -125,6 +127,10 @@ class _Describer:
                     terms.set(rows, [found[at] for at in positions])
             else:
                 self._tokens.set(rows, [context["class"] or ""] * len(positions))
+        self._selector = Selector(corpus, neighbours, self._words.of_row)
+        for bucket in firings.buckets():
+            for each in bucket:
+                self._selector.lend(*each)
 
     def add(self, latent: int, rows: np.ndarray, values: np.ndarray) -> dict[str, Any]:
         if not len(rows):

@@ -34,6 +34,7 @@ class Corpus:
     def __init__(
         self, sources: dict[str, Source], traces: dict[str, TracedRows | None], main_rows: int, rare_rows: int
     ) -> None:
+        self.sources = sources
         self.main: list[Part] = []
         self.further: list[Part] = []
         for name, source in sources.items():

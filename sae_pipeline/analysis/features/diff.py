@@ -77,10 +77,12 @@ def diff_columns(sae: Sae, names: list[str], mean: Tensor, batches: Iterable[Cod
 
 def verdicts(table: pyarrow.Table) -> list[str | None]:
     """For each feature: `own`, `shared` or None; or `artefact` or `rare` if its norms alone make it one source's."""
-    rows = table.select(["owner", "relative_norms", "error_ratio", "count"]).to_pylist()
+    rows = table.select(["owner", "relative_norms", "error_ratio", "count", "density"]).to_pylist()
 
-    def verdict(owner: str | None, relative_norms: list[float], error_ratio: float | None, count: int) -> str | None:
-        if owner or not count:
+    def verdict(
+        owner: str | None, relative_norms: list[float], error_ratio: float | None, count: int, density: float
+    ) -> str | None:
+        if owner or not density:
             return owner and "own"
         if max(relative_norms) > ONLY:
             if error_ratio is None and count < FEWEST_FIRINGS:

@@ -11,6 +11,7 @@ from sae_pipeline.activations.storage.outliers import FIRING
 from sae_pipeline.analysis.evaluation.coding import Coded, encode_rows
 from sae_pipeline.analysis.evaluation.sources import Source
 from sae_pipeline.analysis.features.corpus import Corpus, Part
+from sae_pipeline.analysis.features.density import even_sample, splits_of
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.latent_axes import only_latents
 from sae_pipeline.dictionary.registry import BUILT_IN
@@ -20,6 +21,7 @@ from sae_pipeline.engine.runtime import Runtime
 BUCKET = 256
 RARE = 32
 """A latent that fires on fewer of the main rows also searches the further ones."""
+_FEWEST_SAMPLED = 16
 _ENTRY = np.dtype([("latent", "<i4"), ("row", "<i8"), ("value", "<f4")])
 _SPILL_ENTRIES = 1 << 20
 
@@ -36,6 +38,7 @@ class Firings:
         """By row: whether it may be an example."""
         numbers = np.arange(sae.latents)
         self._spill(sae, numbers, corpus.main, 0, "Finding examples")
+        main_counts = self.counts.copy()
         if corpus.further and len(rare := numbers[self.counts < RARE]):
             task = f"Finding examples of {len(rare):,} rare features"
             self.searched[rare] = len(corpus.context_of)
@@ -44,6 +47,36 @@ class Firings:
                 self._spill(only_latents(sae, torch.from_numpy(rare)), rare, corpus.further, corpus.main_rows, task)
             else:
                 self._spill(sae, np.where(self.counts < RARE, numbers, -1), corpus.further, corpus.main_rows, task)
+        self.densities = self._densities(sae, corpus, self.counts - main_counts)
+        """By latent: the share of all the data's rows that it fires on. It is zero for a dead latent alone."""
+
+    def _densities(self, sae: Sae, corpus: Corpus, further_counts: np.ndarray) -> np.ndarray:
+        """The main rows are mostly the holdout, so they tell a density only if they are all that there is."""
+        stored_rows = sum(len(rows) for source in corpus.sources.values() for rows in splits_of(source))
+        is_exact = (self.searched == stored_rows) & (len(corpus.sources) == 1)
+        if is_exact.all():
+            return np.asarray(self.counts / stored_rows)
+        sampled = np.zeros(sae.latents)
+        progress = Progress(self._runtime.log, "Measuring densities", corpus.main_rows, "rows")
+        for source in corpus.sources.values():
+            counts = np.zeros(sae.latents)
+            drawn = 0
+            for rows, indexes in even_sample(source, round(corpus.main_rows * source.share)):
+                drawn += len(indexes)
+                for coded in encode_rows(sae, rows, indexes):
+                    latents = coded.pattern.latents.cpu().numpy()
+                    counted = latents[~_is_minor_firing_on_outlier(sae, coded, source)]
+                    counts += np.bincount(counted, minlength=sae.latents)
+                    progress.advance(len(coded.x))
+            sampled += source.share * counts / drawn
+        # Where the sample has too few firings to tell, the further rows are added to it.
+        sampled_counts = sampled * corpus.main_rows
+        with_further = (sampled_counts + further_counts) / self.searched
+        is_too_few = (sampled_counts < _FEWEST_SAMPLED) & (self.searched > corpus.main_rows)
+        estimated = np.where(is_too_few, with_further, sampled)
+        known_at_least = self.counts / stored_rows
+        was_missed = estimated == 0
+        return np.where(is_exact | was_missed, known_at_least, estimated)
 
     def _spill(self, sae: Sae, numbers: np.ndarray, parts: list[Part], first_row: int, task: str) -> None:
         """`numbers` has what to file each of the SAE's latents under, or -1."""

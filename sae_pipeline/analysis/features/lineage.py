@@ -88,11 +88,13 @@ def record_version(
     draft: Draft,
     sae: Sae,
     restarted: list[int],
-    densities_of: Callable[[Sae], Any],
-    rows: int,
+    densities_of: Callable[[Sae], tuple[np.ndarray, int]],
     earlier: Iterable[Artifact],
 ) -> None:
-    """Matches `sae` against the first sound one of the `earlier` versions. Densities are measured on so many rows."""
+    """Matches `sae` against the first sound one of the `earlier` versions.
+
+    `densities_of` measures an SAE on today's data, and also says on how many rows.
+    """
     weights = digest_file(draft.folder / WEIGHTS)
     origin = sae.metadata.get("lineage", {})
 
@@ -114,7 +116,8 @@ def record_version(
     entry = _entry(weights, origin, Trained.of(draft.manifest).training)
     matches = Matches.of_first(sae.latents)
     before = np.zeros(1)
-    densities = densities_of(sae)
+    densities, rows = densities_of(sae)
+    entry["density_rows"] = rows
     lineage: dict[str, Any] = {"format": FORMAT, "versions": [], "lost": [], "shifted": []}
     if previous:
         table = read_latents(previous)
@@ -125,17 +128,17 @@ def record_version(
         else:
             matches = match(old, sae.W_dec.data)
         before = np.nan_to_num(table["density"].to_numpy())
-        if table["density"].null_count and old.shape[1] == len(sae.b_dec):
+        lineage["versions"] = read_lineage(previous)["versions"]
+        rows_before = lineage["versions"][-1].get("density_rows")
+        if not rows_before and old.shape[1] == len(sae.b_dec):  # it has no densities that compare with today's
             with suppress(PipelineError):  # the code of a user's architecture may be gone
-                before = densities_of(
-                    read_sae(previous.folder, sae.home.project_root, named_code=sae.home.named_code).to(old.device)
-                )
+                old_sae = read_sae(previous.folder, sae.home.project_root, named_code=sae.home.named_code)
+                before, rows_before = densities_of(old_sae.to(old.device))
         inherited = matches.previous[matches.heirs]
         ids[matches.heirs] = table["id"].to_numpy()[inherited]
         lost = np.setdiff1d(np.arange(len(old)), inherited)
-        lineage["versions"] = read_lineage(previous)["versions"]
         lineage["lost"] = lost[np.argsort(-before[lost], kind="stable")].tolist()
-        lineage["shifted"] = _shifted(matches, before, densities, rows)
+        lineage["shifted"] = _shifted(matches, before, rows_before or rows, densities, rows)
         counts = dict(zip(STATUSES, np.bincount(matches.status, minlength=len(STATUSES)).tolist(), strict=True))
         entry["changes"] = counts | {"lost": len(lost)}
         SaeHistory(changes=entry["changes"] | {"shifted": lineage["shifted"][:5]}).add_to(draft.manifest)
@@ -144,11 +147,11 @@ def record_version(
     durable.write_json(draft.folder / LINEAGE, lineage)
 
 
-def _shifted(matches: Matches, before: Any, now: Any, rows: int) -> list[dict[str, Any]]:
+def _shifted(matches: Matches, before: Any, rows_before: int, now: Any, rows: int) -> list[dict[str, Any]]:
     heirs = np.flatnonzero(matches.heirs)
     old = before[matches.previous[heirs]]
     new = now[heirs]
     return [
         {"feature": int(heirs[at]), "before": float(old[at]), "now": float(new[at])}
-        for at in density_shifts(old, rows, new, rows)
+        for at in density_shifts(old, rows_before, new, rows)
     ]

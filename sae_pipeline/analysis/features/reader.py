@@ -9,14 +9,24 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow
 from PIL import Image
 
+from sae_pipeline.analysis.details import EmbedderDetails
 from sae_pipeline.analysis.features import display, schemas, search, tables
+from sae_pipeline.analysis.features.embedder import Embedder
+from sae_pipeline.analysis.features.meanings import Meanings, closest
+from sae_pipeline.analysis.features.search import Match
+from sae_pipeline.analysis.features.words import content_words
+from sae_pipeline.config.paths import resolve_path
+from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline.engine.store.artifact import Artifact
-from sae_pipeline.engine.store.store import store_of
+from sae_pipeline.engine.store.store import project_root_of, store_of
+from sae_pipeline.errors import ConfigError
 
 _FROM_LABELS = ("label", "by", "score", "reliable", "note", "generated")
+_OF_SOME_SAES = ("relative_norm", "owner", "steers")
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,8 @@ class Feature:
     promotes: dict[str, float] = field(repr=False)
     suppresses: dict[str, float] = field(repr=False)
     neighbours: dict[int, float] = field(repr=False)
+    steers: float | None = field(repr=False)
+    """From 0 to 1: how far adding it moves a causal model's output to the tokens that it promotes."""
     reproduced: float | None = field(repr=False)
     status: str = field(repr=False)
     relative_norm: float | None = field(repr=False)
@@ -97,6 +109,7 @@ class Features:
 
     def __init__(self, features: Artifact, labels: Artifact | None) -> None:
         self._artifact = features
+        self._labels = labels
         self.table = tables.read(features.checked(schemas.FEATURES))
         """One row per feature, with its label, as a PyArrow table."""
         labelled = tables.read(labels.checked(schemas.LABELS)) if labels else None
@@ -127,15 +140,47 @@ class Features:
         (row,) = self.table.slice(operator.index(number) % len(self), 1).to_pylist()
         pairs = {key: dict(each.values() for each in row[key]) for key in ("promotes", "suppresses", "neighbours")}
         values: dict[str, Any] = (
-            {"relative_norm": None, "owner": None} | row | pairs | {"number": row["feature"], "_features": self}
+            dict.fromkeys(_OF_SOME_SAES) | row | pairs | {"number": row["feature"], "_features": self}
         )
         return Feature(**{name: values[name] for name in Feature.__dataclass_fields__})
 
     def search(self, query: str, limit: int | None = None) -> FeatureList:
-        """By number, label, note, the words that a feature fires on, and its examples' file names. Best first."""
-        ranks = ((search.rank(query.strip(), *entry[:4]), -entry[4], entry[0]) for entry in self._index)
-        found = sorted(each for each in ranks if each[0] < search.MISSED)[:limit]
-        return FeatureList(self[number] for _, _, number in found)
+        """By number, label, note, the words that a feature fires on, their meaning, and file names. Best first."""
+        return FeatureList(self[number] for number in list(self.matches(query))[:limit])
+
+    def matches(self, query: str, also_close: np.ndarray | float = 0.0) -> dict[int, Match]:
+        """The numbers of the features that `search` finds, in its order. `also_close` is added to each's closeness."""
+        query = query.strip()
+        related = closest(self._closeness(query) + also_close) if content_words(query) else {}
+        found = []
+        for number, label, words, files, largest in self._index:
+            match = search.match(search.rank(query, number, label, words, files), related.get(number))
+            if match.rank < search.MISSED:
+                found.append((match, -largest, number))
+        return {number: match for match, _, number in sorted(found)}
+
+    @property
+    def searches_by_meaning(self) -> bool:
+        """Whether its labels were built with a sentence embedder."""
+        return self._meanings is not None
+
+    def _closeness(self, query: str) -> np.ndarray:
+        if self._meanings:
+            try:
+                return self._meanings.closeness(query)
+            except ConfigError as error:
+                warnings.warn(f"This search goes by words alone, and not by meaning. {error}", stacklevel=4)
+        return np.zeros(len(self))
+
+    @cached_property
+    def _meanings(self) -> Meanings | None:
+        if not self._labels or schemas.MEANINGS not in self._labels.manifest.files:
+            return None
+        details = EmbedderDetails.of(self._labels)
+        name = str(details.embedder)
+        folder = resolve_path(project_root_of(self._labels.folder), name)
+        pretrained = Pretrained.of(name, str(details.embedder_identity), folder, "The labels' embedder")
+        return Meanings(self._labels.checked(schemas.MEANINGS), Embedder(pretrained))
 
     @cached_property
     def _index(self) -> list[tuple[int, str, list[str], list[str], float]]:

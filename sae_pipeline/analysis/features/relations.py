@@ -34,7 +34,7 @@ def relations(
     if len(sae.wiring.decoders) > 1:
         columns |= _token_effects(sae.wiring.shaped(directions), sites)
     else:
-        first = next(filter(_is_pretrained, (part.trace for part in corpus.main)), None)
+        first = next(filter(is_pretrained_on_text, (part.trace for part in corpus.main)), None)
         columns |= _token_effects(directions[:, None], sites[1:] or [first])
     found = [nearest(decoder, evened(sae, other.to(decoder.device)))[0].cpu().numpy() for other in other_seeds]
     for column, values in (("seed_cosine", found), ("reproduced", [each >= SAME_FEATURE for each in found])):
@@ -48,7 +48,7 @@ def _lists(count: int, **fields: Any) -> pyarrow.Array:
     return pyarrow.ListArray.from_arrays(np.arange(count + 1) * (len(entries) // count), entries)
 
 
-def _is_pretrained(trace: TracedRows | None) -> bool:
+def is_pretrained_on_text(trace: TracedRows | None) -> bool:
     return bool(trace and trace.batcher.spec.modality.has_tokens and trace.batcher.spec.config.is_pretrained)
 
 
@@ -60,7 +60,7 @@ def _token_effects(decoder: Tensor, traces: Sequence[TracedRows | None]) -> dict
     tokens = torch.zeros((2, len(decoder), count), dtype=torch.int64)
     for site, trace in enumerate(traces):
         matrix = None
-        if trace and _is_pretrained(trace):
+        if trace and is_pretrained_on_text(trace):
             tokenizer = trace.batcher.spec.pretrained_tokenizer().tokenizer()
             matrix = unembedding(trace.batcher.spec.pretrained, decoder.shape[2], len(tokenizer))
         count = 0 if matrix is None else min(count, len(matrix))

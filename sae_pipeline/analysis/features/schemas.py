@@ -8,6 +8,8 @@ CONTEXTS = "contexts.parquet"
 SAMPLES = "samples.parquet"
 LABELS = "labels.parquet"
 PEOPLE = "people.json"
+MEANINGS = "meanings.safetensors"
+WORD_MATCHES = "word_matches.parquet"
 _TEXTS = pa.list_(pa.string())
 _WHOLES = pa.list_(pa.int32())
 _FLOATS = pa.list_(pa.float32())
@@ -74,3 +76,4 @@ LABEL = pa.schema(
         "generated": pa.string(),
     }
 )
+WORD_MATCH = pa.schema({"word": pa.string(), "features": _WHOLES, "closeness": _FLOATS})

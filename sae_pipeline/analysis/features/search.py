@@ -1,10 +1,12 @@
-"""Finding features by words. `web/site/search.js` ranks them the same way."""
+"""Finding features by words and by meaning. `web/site/search.js` ranks them the same way."""
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-MISSED = 6
+BY_MEANING = 4
+"""The rank of a match by meaning: after whole words, and before parts of words."""
+MISSED = 7
 
 
 def rank(query: str, number: int, label: str, words: Sequence[str], files: Sequence[str]) -> int:
@@ -23,9 +25,9 @@ def rank(query: str, number: int, label: str, words: Sequence[str], files: Seque
         if in_label or term in words:
             return 3
         if term in label or any(term in word for word in words):
-            return 4
-        if any(term in file.lower() for file in files):
             return 5
+        if any(term in file.lower() for file in files):
+            return 6
         return MISSED
 
     return max(map(of_term, query.lower().split()), default=MISSED)
@@ -35,3 +37,18 @@ def entry(row: Mapping[str, Any]) -> tuple[str, list[str]]:
     """A feature's label with its note, and its words and tokens."""
     words = (word.strip() for word in (*row["words"], *row["tokens"]))
     return "; ".join(filter(None, (row["label"], row["note"]))), list(dict.fromkeys(filter(None, words)))
+
+
+class Match(NamedTuple):
+    """Better matches sort first."""
+
+    rank: int
+    distance: float
+    """One less its closeness in meaning, for a match by meaning, and otherwise zero."""
+
+
+def match(rank_by_words: int, closeness: float | None) -> Match:
+    """`closeness` is None for a feature that is not related to the query in meaning."""
+    if closeness is None or rank_by_words < BY_MEANING:
+        return Match(rank_by_words, 0.0)
+    return Match(BY_MEANING, 1 - closeness)

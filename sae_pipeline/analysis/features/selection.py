@@ -12,6 +12,10 @@ STRONGEST = 12
 _PER_RANGE = 3
 _SEEN = 64
 _UNSEEN = 24
+_FEWEST_UNSEEN = 6
+_PER_KIND_OF_MISS = 12
+_LENT = 4
+"""Each feature lends so many of its rows to its neighbours, as near misses."""
 
 
 class Samples(NamedTuple):
@@ -21,13 +25,30 @@ class Samples(NamedTuple):
 
 
 class Selector:
-    def __init__(self, corpus: Corpus) -> None:
+    """A label is scored against near misses: rows like those that the feature fires on, where it does not."""
+
+    def __init__(self, corpus: Corpus, neighbours: np.ndarray, word_of_row: np.ndarray) -> None:
+        """`neighbours` is [latents, count]. `word_of_row` numbers each row's word, with 0 for a row without one."""
         self._corpus = corpus
+        self._neighbours = neighbours
+        self._word_of_row = word_of_row
         unseen = np.flatnonzero(corpus.is_unseen[corpus.context_of[: corpus.main_rows]])
         is_text = corpus.is_text[corpus.context_of[unseen]]
         contexts = corpus.context_of[unseen]
         self._text_rows = unseen[is_text]
         self._whole_items = np.unique(contexts[~is_text])
+        self._rows_by_word = self._text_rows[np.argsort(word_of_row[self._text_rows], kind="stable")]
+        self._sorted_words = word_of_row[self._rows_by_word]
+        self._lent = np.full((len(neighbours), _LENT), -1)
+
+    def lend(self, latent: int, rows: np.ndarray, values: np.ndarray) -> None:
+        """Notes the feature's strongest unseen rows. Call it for every feature before the first `select`."""
+        corpus = self._corpus
+        contexts = corpus.context_of[rows]
+        # Every feature has searched the main rows, so it is known there whether a neighbour fires.
+        usable = (rows < corpus.main_rows) & corpus.is_unseen[contexts] & corpus.is_text[contexts]
+        strongest = rows[usable][np.argsort(-values[usable], kind="stable")[:_LENT]]
+        self._lent[latent, : len(strongest)] = strongest
 
     def select(self, latent: int, rows: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, Samples]:
         """The examples, as places in `rows`, the group of each, and the samples."""
@@ -55,18 +76,41 @@ class Selector:
         seen = _in_turns(alike[~is_unseen], ranges, _SEEN)
         unseen = alike[is_unseen]
         if is_text:
-            unseen = _in_turns(unseen, ranges, _UNSEEN)
-            if len(unseen) and len(self._text_rows):
-                silent = self._text_rows[random.integers(len(self._text_rows), size=4 * _UNSEEN)]
-            else:
-                silent = rows[:0]
-            silent = silent[rows[np.searchsorted(rows, silent).clip(max=len(rows) - 1)] != silent][:_UNSEEN]
+            # A label describes the strong firings. The weak ones are mostly noise, which no label could tell.
+            strong = _in_turns(unseen[ranges[unseen] < len(RANGES) // 2], ranges, _UNSEEN)
+            next_strongest = unseen[np.argsort(-values[unseen], kind="stable")[:_FEWEST_UNSEEN]]
+            unseen = strong if len(strong) >= _FEWEST_UNSEEN else next_strongest
+            silent = self._text_misses(latent, rows, rows[peaks[:STRONGEST]], random) if len(unseen) else rows[:0]
         else:
             unseen, silent = self._picture_trials(unseen, kind, contexts, values, ranges, random)
         chosen = np.r_[seen, unseen]
         activations = np.r_[values[chosen], np.zeros(len(silent), np.float32)]
         samples = Samples(np.r_[rows[chosen], silent], activations, np.arange(len(activations)) >= len(seen))
         return np.concatenate(groups), numbers, samples
+
+    def _text_misses(
+        self, latent: int, rows: np.ndarray, strongest: np.ndarray, random: np.random.Generator
+    ) -> np.ndarray:
+        """Rows where it does not fire: in turns, a neighbour's, one with the word of an example, and a random one."""
+        if not len(self._text_rows):
+            return rows[:0]
+        lent = self._lent[self._neighbours[latent]].T.flatten()
+        # One draw for each example, so these are few if the feature fires on its words wherever they stand.
+        words = self._word_of_row[strongest]
+        starts = np.searchsorted(self._sorted_words, words, "left")
+        ends = np.searchsorted(self._sorted_words, words, "right")
+        occurs = (ends > starts) & (words > 0)
+        same_word = self._rows_by_word[random.integers(starts[occurs], ends[occurs])]
+        anywhere = self._text_rows[random.integers(len(self._text_rows), size=8 * _PER_KIND_OF_MISS)]
+
+        def silent(candidates: np.ndarray) -> np.ndarray:
+            nearest = rows[np.searchsorted(rows, candidates).clip(max=len(rows) - 1)]
+            return np.asarray(candidates[nearest != candidates][:_PER_KIND_OF_MISS])
+
+        kinds = [silent(lent[lent >= 0]), silent(same_word), silent(anywhere)]
+        turns = np.concatenate([np.arange(len(kind)) for kind in kinds])
+        misses = np.concatenate(kinds)[np.argsort(turns, kind="stable")]
+        return np.array(list(dict.fromkeys(misses.tolist())), rows.dtype)
 
     def _picture_trials(
         self,

@@ -1,38 +1,85 @@
-"""How much each code adds to a logit at the last position."""
+"""How much each code adds to a logit."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sae_pipeline.analysis.inference.heads import Readout
 from sae_pipeline.config.activations import Site
-from sae_pipeline.models.adapter import Items, ModelAdapter
-from sae_pipeline.models.hooks import from_rows, intercept, run_checked, to_rows
+from sae_pipeline.dictionary.base import Sae
+from sae_pipeline.models.adapter import Items
+from sae_pipeline.models.hooks import from_rows, intercept, to_rows
+from sae_pipeline.models.positions import pool
 
 _LOGITS_PER_BATCH = 1 << 25
+_MOST_PER_BATCH = 32
+
+
+class Question(NamedTuple):
+    """What is explained."""
+
+    target: str
+    probability: float
+    versus: str | None
 
 
 class Attribution:
-    """Of one text. The score is the logit of `target`, less that of `versus`."""
+    """Of one input. The score is the logit of `target`, less that of `versus`."""
 
-    def __init__(self, adapter: ModelAdapter, site: Site, items: Items, target: int, versus: int | None) -> None:
-        self._adapter = adapter
+    def __init__(
+        self,
+        readout: Readout,
+        site: Site,
+        items: Items,
+        target: str | int | None,
+        versus: str | int | None,
+        pooled_positions: Tensor | None,
+    ) -> None:
+        """`pooled_positions` is the mask of those that a pooled SAE reads. Its codes move all of them alike."""
+        self._readout = readout
         self._site = site
         self._items = items
-        self._target = target
-        self._versus = versus
+        self._pooled_positions = pooled_positions
+        self._versus = None if versus is None else readout.number_of(versus)
+        wanted = None if target is None else readout.number_of(target)
+        probabilities = readout.logits(items)[0].softmax(0)
+        self._logit_count = len(probabilities)
+        self._target = int(probabilities.argmax()) if wanted is None else wanted
+        other = None if self._versus is None else readout.name_of(self._versus)
+        self.question = Question(readout.name_of(self._target), float(probabilities[self._target]), other)
+
+    def effects(self, sae: Sae, codes: Tensor, exact: int) -> tuple[Tensor, Tensor]:
+        """[positions, latents] like `codes`: the effects, and which of them were measured by ablation."""
+        x, gradient = (each.to(codes.device) for each in self._gradient())
+        if self._pooled_positions is not None:
+            mask = self._pooled_positions.to(codes.device)
+            x = pool(x, mask)
+            gradient = gradient[mask].sum(0, keepdim=True)
+        scales = sae.decoded_scale(x)
+        effects = codes * scales * (gradient @ sae.W_dec.T)
+        is_measured = torch.zeros_like(effects, dtype=torch.bool)
+        count = min(exact, int(effects.count_nonzero()))
+        if count:
+            at, number = torch.unravel_index(effects.abs().flatten().topk(count).indices, effects.shape)
+            removed = codes[at, number, None] * scales[at] * sae.W_dec[number]
+            effects[at, number] = self._ablations(at, removed).to(effects)
+            is_measured[at, number] = True
+        return effects, is_measured
 
     def _scores(self, change: Callable[[Tensor], Tensor], copies: int = 1) -> Tensor:
         def handler(signal: Tensor) -> Tensor:
             return from_rows(change(to_rows(signal, self._site).float()), signal, self._site)
 
-        assert self._items.lengths is not None
-        items = Items(self._items.inputs.expand(copies, -1), [0] * copies, self._items.lengths.expand(copies))
-        with intercept(self._adapter.find(self._site.module), self._site, handler):
-            logits = run_checked(self._adapter, items)[:, -1].float()
+        inputs = self._items.inputs
+        lengths = None if self._items.lengths is None else self._items.lengths.expand(copies)
+        items = Items(inputs.expand(copies, *inputs.shape[1:]), [0] * copies, lengths)
+        with intercept(self._readout.adapter.find(self._site.module), self._site, handler):
+            logits = self._readout.logits(items)
         return logits[:, self._target] - (0 if self._versus is None else logits[:, self._versus])
 
-    def gradient(self) -> tuple[Tensor, Tensor]:
+    def _gradient(self) -> tuple[Tensor, Tensor]:
         """The site's rows, and the score's gradient by them: both [positions, width]."""
         leaves = []
 
@@ -45,16 +92,20 @@ class Attribution:
         return leaves[0][0].detach(), found[0]
 
     @torch.no_grad()
-    def ablations(self, positions: Tensor, removed: Tensor) -> Tensor:
+    def _ablations(self, positions: Tensor, removed: Tensor) -> Tensor:
         """By how much the score falls when each of the vectors is taken from the row at its position."""
-        size = max(_LOGITS_PER_BATCH // (self._items.inputs.shape[1] * self._adapter.spec.text["vocabulary_size"]), 1)
+        logits_per_copy = self._items.inputs.shape[1] * self._logit_count
+        size = min(max(_LOGITS_PER_BATCH // logits_per_copy, 1), _MOST_PER_BATCH)
         clean = self._scores(lambda rows: rows)
         found = []
         for at, vectors in zip(positions.split(size), removed.split(size), strict=True):
 
             def without(rows: Tensor, at: Tensor = at, vectors: Tensor = vectors) -> Tensor:
+                vectors = vectors.to(rows.device)
+                if self._pooled_positions is not None:
+                    return rows - vectors[:, None] * self._pooled_positions.to(rows.device)[:, None]
                 places = torch.arange(len(at), device=rows.device), at.to(rows.device)
-                return rows.index_put(places, -vectors.to(rows.device), accumulate=True)
+                return rows.index_put(places, -vectors, accumulate=True)
 
             found.append(clean - self._scores(without, len(at)))
         return torch.cat(found)

@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow
 from safetensors.numpy import load_file, save
 
-from sae_pipeline.analysis.details import LabelDetails, LabelledVersion
+from sae_pipeline.analysis.details import EmbedderDetails, LabelDetails, LabelledVersion
 from sae_pipeline.analysis.features import schemas, tables
 from sae_pipeline.analysis.features.lineage import read_lineage
+from sae_pipeline.analysis.features.meanings import write_meanings
 from sae_pipeline.analysis.labels.generated import GENERATED, Generated, Row
 from sae_pipeline.analysis.labels.makers import Makers, chat_maker
 from sae_pipeline.analysis.labels.people import Entry
@@ -29,7 +30,7 @@ _MOST_LOST = 1000
 def build_labels(makers: Makers, sae: Artifact, entries: list[Entry], file_name: str) -> None:
     draft = makers.draft
     manifest = makers.draft.manifest
-    table = tables.read(makers.features.checked(schemas.FEATURES), ["id", "density", "count", "rows", "max"])
+    table = tables.read(makers.features.checked(schemas.FEATURES), ["id", "density", "count", "rows", "max", "words"])
     ids = table["id"].to_pylist()
     decoder = load_file(sae.checked(WEIGHTS))["W_dec"]
     directions = decoder / np.linalg.norm(decoder, axis=1, keepdims=True).clip(1e-30)
@@ -62,6 +63,7 @@ def build_labels(makers: Makers, sae: Artifact, entries: list[Entry], file_name:
         own = {"label": entry["label"], "by": "person", "score": None, "reliable": None} if entry["label"] else {}
         rows[entry["feature"]] = rows[entry["feature"]] | own | {"note": entry["note"]}
     tables.write(pyarrow.Table.from_pylist(rows, schemas.LABEL), draft.folder / schemas.LABELS)
+    _add_meanings(makers, rows, table["words"].to_pylist())
     record = {"format": FORMAT, "file": file_name, "entries": placed, "lost": _lost(_nearest(sound, lineage), lineage)}
     durable.write_json(draft.folder / schemas.PEOPLE, record)
 
@@ -81,6 +83,17 @@ def build_labels(makers: Makers, sae: Artifact, entries: list[Entry], file_name:
     manifest.work = {"computed": generated.made, "reused": len(generated.rows) - generated.made}
     for version in stored:
         version.close()
+
+
+def _add_meanings(makers: Makers, rows: list[dict[str, Any]], words: list[list[str]]) -> None:
+    """For search by meaning."""
+    embedder = makers.embedder
+    if embedder is None or makers.embedding is None:
+        return
+    described = [dict.fromkeys(("label", "by", "note")) | row | {"words": own} for row, own in zip(rows, words, strict=True)]
+    write_meanings(described, embedder, makers.draft.folder)
+    embedder.save()
+    EmbedderDetails(embedder=embedder.pretrained.name, embedder_identity=makers.embedding[1]).add_to(makers.draft.manifest)
 
 
 def _stored_versions(draft: Draft, sae: Artifact) -> list[Artifact]:

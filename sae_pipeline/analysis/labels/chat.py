@@ -146,14 +146,14 @@ class ChatLabeller:
     def label(self, sampled: Sampled) -> Label | None:
         """None if a reply was empty or malformed twice."""
         is_text = self._evidence.is_text(sampled)
-        fires = sampled.unseen.activations > 0
-        examples = self._shown(sampled.seen.only(slice(_SHOWN_TEXTS if is_text else _SHOWN_PICTURES)))
+        fires = sampled.trials.activations > 0
+        examples = self._shown(sampled.written_from.only(slice(_SHOWN_TEXTS if is_text else _SHOWN_PICTURES)))
         label = self._answers.get([self._maker, *examples], lambda: self._chat.write(examples))
         if label is None:
             return None
         count = _TEXT_TRIALS if is_text else _PICTURE_TRIALS
         picks = np.r_[np.flatnonzero(fires)[:count], np.flatnonzero(~fires)[:count]]
-        trials = sampled.unseen.only(np.random.default_rng(sampled.feature).permutation(picks))
+        trials = sampled.trials.only(np.random.default_rng(sampled.feature).permutation(picks))
         unscored = Label.judged(label, np.zeros(len(picks)), trials)
         if unscored.score is None:
             return unscored

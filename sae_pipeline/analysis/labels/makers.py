@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow
 
 from sae_pipeline.analysis.details import ChatRequests
-from sae_pipeline.analysis.labels import cues
+from sae_pipeline.analysis.features.embedder import Embedder
+from sae_pipeline.analysis.labels.text import labeller as text_labels
 from sae_pipeline.analysis.labels.chat import Answers, Chat, ChatLabeller
 from sae_pipeline.analysis.labels.endpoint import Endpoint
 from sae_pipeline.analysis.labels.generated import Generated, Row, at_once
@@ -45,12 +46,34 @@ class Makers:
     chat_model: Pretrained | None
     """One that runs here."""
     pictures: Pictures | None
+    embedding: tuple[Pretrained, str] | None
+    """The sentence embedder, and its identity."""
     device: str
     runtime: Runtime
 
     @cached_property
     def _evidence(self) -> Evidence:
         return Evidence(self.features)
+
+    @cached_property
+    def embedder(self) -> Embedder | None:
+        if self.embedding is None:
+            return None
+        pretrained, identity = self.embedding
+        embedder = Embedder(pretrained, self.draft.store.cache(f"embeddings/{fingerprint(identity)}.parquet"), self.runtime)
+        try:
+            embedder.load()
+        except ConfigError as error:
+            if self.config.embedder:
+                raise
+            # A project that names no such model must still build without the network.
+            self.draft.manifest.warnings.append(
+                f"The labels name no themes yet, and search goes by words alone. {error} "
+                f"To do without it for good, set `embedder: false` in {self.where}."
+            )
+            self.draft.manifest.mark_incomplete([pretrained.name])
+            return None
+        return embedder
 
     def fill(self, generated: Generated, table: pyarrow.Table, directions: np.ndarray, good: dict[int, Row]) -> None:
         """`good` has earlier labels that may be taken over, if the same maker would make them."""
@@ -69,14 +92,15 @@ class Makers:
             self._by_chat(generated, lacking(chosen, maker), maker)
             unanswered = sum(each not in generated.rows for each in chosen)
             ChatRequests(unanswered=unanswered).add_to(self.draft.manifest)
-        wanted = lacking(texts, cues.MAKER)
+        maker = f"{text_labels.VERSION} {self.embedding[1] if self.embedding and self.embedder else ''}"
+        wanted = lacking(texts, maker)
         if wanted:
-            labeller = cues.CueLabeller(self._evidence.texts)
+            labeller = text_labels.TextLabeller(self._evidence.texts, self.embedder)
             progress = Progress(self.runtime.log, "Labelling", len(wanted), "features")
             for feature in progress.track(wanted):
                 label = labeller.label(self._evidence.of(feature))
                 if label:
-                    generated.add(feature, label, "embedded", cues.MAKER)
+                    generated.add(feature, label, "embedded", maker)
         if self.pictures:
             maker = fingerprint(self.pictures.identity, self.pictures.words)
             wanted = lacking(pictures, maker)
@@ -85,10 +109,9 @@ class Makers:
 
     def _by_kind(self, features: list[int]) -> tuple[list[int], list[int]]:
         """Those whose samples are text, and pictures. Imported rows are neither."""
-        evidence = self._evidence
-        firsts = [(each, *evidence.of(each).seen.contexts[:1].tolist(), -1) for each in features]
-        texts = [feature for feature, context, *_ in firsts if context in evidence.texts]
-        return texts, [feature for feature, context, *_ in firsts if context in evidence.picture_numbers]
+        kinds = {feature: self._evidence.kind_of(feature) for feature in features}
+        texts = [feature for feature in features if kinds[feature] == "text"]
+        return texts, [feature for feature in features if kinds[feature] == "pictures"]
 
     def _by_chat(self, generated: Generated, wanted: list[int], maker: str) -> None:
         if not wanted:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sae_pipeline.analysis.labels.as_typed import as_yaml, check_nothing_dropped, key_places
+from sae_pipeline.analysis.labels.editing import LINE, with_entry
 from sae_pipeline.config.fields import Section, Text
 from sae_pipeline.config.loading import parse_section
 from sae_pipeline.config.typed_text import read_typed_text
@@ -23,7 +24,6 @@ UNKNOWN = "unknown"
 UNTRAINED = "untrained"
 """Stands for an id if the SAE had no version when the label was saved."""
 _KEY = re.compile(rf"#?(\d[\d,]{{0,11}})(?:@([0-9a-f]{{12}}|{UNKNOWN}|{UNTRAINED}))?")
-_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n|$)")
 
 
 class _Words(Section):
@@ -73,6 +73,43 @@ def commented_out(path: Path) -> list[str]:
     return [f"{path}: the line of {key} is a comment. Remove the #, or put a space behind it." for key in found]
 
 
+def _replace_unless_saved(path: Path, content: bytes, saved_ns: int) -> bool:
+    """Returns False, and leaves the file, if someone has saved it since that time."""
+    target = path.resolve()
+    temporary = durable.sibling(target)
+    durable.write_bytes(temporary, content)
+    shutil.copymode(target, temporary)
+    if path.stat().st_mtime_ns != saved_ns:
+        temporary.unlink()
+        return False
+    temporary.replace(target)
+    return True
+
+
+def set_label(path: Path, key: str, label: str) -> None:
+    """Gives the entry with that key this label, or adds such an entry. Notes, comments and other entries stay."""
+    try:
+        if not path.exists():
+            path.touch()
+        saved_ns = path.stat().st_mtime_ns
+        typed = read_typed_text(path)
+        text = _yaml_of(typed.text, path)
+        before = {entry.key: (entry.label, entry.note) for entry in _entries(text, path)}
+        note = before.get(key, (None, None))[1]
+        edited = with_entry(typed.text, text, key, {"label": label, "note": note} if note else label)
+        after = {entry.key: (entry.label, entry.note) for entry in _entries(_yaml_of(edited, path), path)}
+        if after != before | {key: (label, note)}:
+            raise ConfigError(
+                f"{path}: its layout leaves no safe place for the label. Write `{key}: {label}` yourself."
+            )
+        if not _replace_unless_saved(path, edited.encode(typed.encoding), saved_ns):
+            set_label(path, key, label)
+    except OSError as error:
+        raise ConfigError(
+            f"{path}: cannot save the label ({error.strerror}). Make it and its folder writable."
+        ) from None
+
+
 def pin_entries(path: Path, id_at: Callable[[int, int], str]) -> None:
     """Adds the missing ids, and changes nothing else. `id_at` gives a number's id at a time in nanoseconds."""
     if not path.exists():
@@ -86,7 +123,7 @@ def pin_entries(path: Path, id_at: Callable[[int, int], str]) -> None:
         return
     places = key_places(text)
     keys = {entry.key for entry in entries}
-    lines = _LINE.findall(typed.text)
+    lines = LINE.findall(typed.text)
     for entry in reversed(bare):
         key = f"{entry.number}@{id_at(entry.number, saved_ns)}"
         if key in keys:
@@ -95,14 +132,8 @@ def pin_entries(path: Path, id_at: Callable[[int, int], str]) -> None:
         line, start, end = places[entry.key]
         lines[line] = lines[line][:start] + key + lines[line][end:]
     try:
-        target = path.resolve()
-        temporary = durable.sibling(target)
-        durable.write_bytes(temporary, "".join(lines).encode(typed.encoding))
-        shutil.copymode(target, temporary)
-        if path.stat().st_mtime_ns != saved_ns:  # someone has just saved it
-            temporary.unlink()
-            return pin_entries(path, id_at)
-        temporary.replace(target)
+        if not _replace_unless_saved(path, "".join(lines).encode(typed.encoding), saved_ns):
+            pin_entries(path, id_at)
     except OSError as error:
         raise ConfigError(
             f"{path}: cannot add the features' ids to it ({error.strerror}). Make it and its folder writable, or write "

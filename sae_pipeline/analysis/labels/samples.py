@@ -4,11 +4,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow
 from scipy.stats import rankdata
 
 from sae_pipeline.analysis.features import schemas, tables
 from sae_pipeline.engine.store.artifact import Artifact
 
+LEAST_RELIABLE = 0.65
+"""With many trials, a label that says very little would still beat chance."""
 _FEWEST_TRIALS = 3
 _BEYOND_CHANCE = 1.645
 """Standard errors: a label that means nothing passes one time in twenty."""
@@ -21,6 +24,10 @@ class Spots(NamedTuple):
     positions: np.ndarray
     activations: np.ndarray
 
+    @classmethod
+    def of(cls, table: pyarrow.Table) -> "Spots":
+        return cls(*(table[name].to_numpy() for name in ("context", "position", "activation")))
+
     def only(self, chosen: np.ndarray | slice) -> "Spots":
         return Spots(*(column[chosen] for column in self))
 
@@ -30,6 +37,17 @@ class Sampled(NamedTuple):
     seen: Spots
     unseen: Spots
     """Where it fires, followed by where it does not."""
+    strongest: Spots
+    """Its strongest examples, which the report shows first. Some may lie in unseen contexts."""
+
+    @property
+    def written_from(self) -> Spots:
+        """The seen places. A very rare feature may have none, and is then labelled from its examples, unscored."""
+        return self.seen if len(self.seen.contexts) else self.strongest
+
+    @property
+    def trials(self) -> Spots:
+        return self.unseen if len(self.seen.contexts) else self.unseen.only(slice(0))
 
 
 class Label(NamedTuple):
@@ -48,7 +66,7 @@ class Label(NamedTuple):
         ranks = rankdata(fits)
         score = float((ranks[fires].mean() - (firing + 1) / 2) / silent)
         error = np.sqrt(ranks.var(ddof=1) / (len(ranks) * firing * silent))  # under chance, with ties
-        return cls(label, score, bool(score - 0.5 > _BEYOND_CHANCE * error))
+        return cls(label, score, bool(score >= LEAST_RELIABLE and score - 0.5 > _BEYOND_CHANCE * error))
 
 
 class Evidence:
@@ -57,6 +75,7 @@ class Evidence:
     def __init__(self, features: Artifact) -> None:
         self._features = features
         self._samples = tables.Keyed(features.checked(schemas.SAMPLES))
+        self._examples = tables.Keyed(features.checked(schemas.EXAMPLES))
         self._path = features.checked(schemas.CONTEXTS)
         rows = tables.read(self._path, ["context", "tokens", "prompt", "roles", "grid"]).to_pylist()
         self.texts = {row["context"]: row for row in rows if row["tokens"] or row["prompt"]}
@@ -69,9 +88,19 @@ class Evidence:
 
     def of(self, feature: int) -> Sampled:
         table = self._samples.rows(feature)
-        spots = Spots(*(table[name].to_numpy() for name in ("context", "position", "activation")))
+        spots = Spots.of(table)
         is_unseen = table["unseen"].to_numpy()
-        return Sampled(feature, spots.only(~is_unseen), spots.only(is_unseen))
+        examples = self._examples.rows(feature)
+        strongest = Spots.of(examples).only(examples["group"].to_numpy() == 0)
+        return Sampled(feature, spots.only(~is_unseen), spots.only(is_unseen), strongest)
+
+    def kind_of(self, feature: int) -> str | None:
+        """What its label is written from: `text` or `pictures`. Imported rows are neither."""
+        contexts = self._samples.rows(feature)["context"]
+        context = contexts[0].as_py() if len(contexts) else None
+        if context in self.texts:
+            return "text"
+        return "pictures" if context in self.picture_numbers else None
 
     def is_text(self, sampled: Sampled) -> bool:
-        return int(sampled.seen.contexts[0]) in self.texts
+        return int(sampled.written_from.contexts[0]) in self.texts

@@ -177,19 +177,16 @@ def judge_draft(
 ) -> None:
     """Adds quick metrics, and matches it against the first of the `earlier` versions that is sound."""
     from sae_pipeline.activations.batches.mixture import training_rows
-    from sae_pipeline.analysis.evaluation.reconstruction import densities, judge, summarize
+    from sae_pipeline.analysis.evaluation.reconstruction import judge, summarize
     from sae_pipeline.analysis.evaluation.repeats import l0_without_repeats
     from sae_pipeline.analysis.evaluation.sources import open_sources
+    from sae_pipeline.analysis.features.density import sampled_densities
     from sae_pipeline.analysis.features.lineage import record_version
 
     manifest = draft.manifest
     sources = open_sources(memmaps, config)
-
-    def judged(each: Any) -> dict[str, Any]:
-        return {name: judge(each, source, QUICK_ROWS) for name, source in sources.items()}
-
-    own = judged(sae)
-    metrics = summarize(sae, sources, own)
+    judged = {name: judge(sae, source, QUICK_ROWS) for name, source in sources.items()}
+    metrics = summarize(sae, sources, judged)
     repeats = l0_without_repeats(sae, sources)
     quick = {key: metrics[key] for key in (*_QUICK_METRICS, "linear_fvu") if key in metrics}
     Measured(metrics=quick).add_to(manifest)
@@ -202,7 +199,5 @@ def judge_draft(
     if metrics["split"] == "train" and not config.checkpoint:
         manifest.warnings.append("There is no holdout, so the FVU is that of training rows.")
 
-    def densities_of(each: Any) -> Any:
-        return densities(sources, own if each is sae else judged(each))
-
-    record_version(draft, sae, reborn, densities_of, metrics["rows"], earlier)
+    densities_of = partial(sampled_densities, sources=sources, most_rows=QUICK_ROWS)
+    record_version(draft, sae, reborn, densities_of, earlier)

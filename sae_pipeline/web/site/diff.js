@@ -4,10 +4,22 @@ const DIFF_LISTED = 8;
 
 const strongestSource = ({norms}, at) => norms.reduce((best, own, source) => own[at] > norms[best][at] ? source : best, 0);
 
-function diffFilters({diff}) {
-  const is = verdict => at => diff.verdicts[at] === verdict;
-  const own = diff.sources.map((name, source) => [`own-${source}`, [`Only in ${name}`, at => is("own")(at) && strongestSource(diff, at) === source]]);
-  return {...Object.fromEntries(own), shared: ["Shared by all sources", is("shared")], artefact: ["Artefacts", is("artefact")]};
+// A feature's relative norm is that of the source in which it is strongest.
+const largestNorms = diff => diff.verdicts.map((_, at) => diff.norms[strongestSource(diff, at)][at]);
+
+function relativeNorm(diff, at) {
+  const source = strongestSource(diff, at);
+  return [diff.norms[source][at].toFixed(2), " ", el("span", "note", `in ${diff.sources[source]}`)];
+}
+
+// Each feature that fires is in exactly one of these.
+function diffFilters({diff, columns: {density}}) {
+  const is = verdict => at => diff.verdicts[at] === verdict && density[at] > 0;
+  const bySource = (key, title, verdict) => diff.sources.map((name, source) => [`${key}-${source}`, [`${title} ${name}`, at => is(verdict)(at) && strongestSource(diff, at) === source]]);
+  return {
+    ...Object.fromEntries([...bySource("own", "Only in", "own"), ...bySource("leaning", "Stronger in", null)]),
+    shared: ["Shared by all sources", is("shared")], artefact: ["Artefacts", is("artefact")], unchecked: ["Too rare to check", is("rare")],
+  };
 }
 
 async function diffCards(summary) {
@@ -15,13 +27,14 @@ async function diffCards(summary) {
   const link = (filter, text) => el("a", {href: `#?filter=${filter}`, className: "to-table"}, text);
   const tile = (filter, note) => el("div", "card", el("h3", "", summary.filters[filter][0]), el("b", "", link(filter, whole(countOf(summary, filter)))), el("p", "note", note));
   const tiles = el("div", "tiles", sources.map((_, source) => tile(`own-${source}`, "By its norms, and by latent scaling")),
-    tile("shared", `Relative norm from ${short(1 - limits.shared)} to ${limits.shared}`), tile("artefact", "In one source by its norms, but latent scaling finds it in another"));
+    sources.map((_, source) => tile(`leaning-${source}`, "Neither its alone, nor equally shared")),
+    tile("shared", `Relative norm from ${short(1 - limits.shared)} to ${limits.shared}`), tile("artefact", "In one source by its norms, but latent scaling finds it in another"),
+    countOf(summary, "unchecked") > 0 && tile("unchecked", `In one source by its norms, on under ${limits.firings} rows`));
   const charts = sources.slice(sources.length === 2 ? 1 : 0).map(name => {
     const counts = Array(25).fill(0), own = norms[sources.indexOf(name)];
     for (const at of numbers) counts[Math.min(Math.floor(25 * own[at]), 24)]++;
     return logBarChart("Features by relative norm", counts, [`only ${sources.length === 2 ? sources[0] : "others"}`, "shared", `only ${name}`]);
   });
-  const rare = verdicts.filter(each => each === "rare").length;
   const lists = await Promise.all(sources.map(async (name, source) => {
     const own = numbers.filter(summary.filters[`own-${source}`][1]).sort((a, b) => density[b] - density[a]);
     const leaning = numbers.filter(at => norms[source][at] > limits.shared && !verdicts[at] && density[at] * summary.rows >= limits.firings).sort((a, b) => norms[source][b] - norms[source][a]);
@@ -32,8 +45,7 @@ async function diffCards(summary) {
     const none = !own.length && el("p", "", `No feature is only in ${name}.`, shown.length > 0 && " These lean towards it most, and are no finding by themselves.");
     return card(`Only in ${name}`, none, rows.length > 0 && el("table", "", head, el("tbody", "", rows)), own.length > DIFF_LISTED && el("p", "", link(`own-${source}`, `All ${whole(own.length)}`)));
   }));
-  const note = rare > 0 && el("p", "note", `${whole(rare)} more are in one source by their norms, and fire on under ${limits.firings} rows, which is too few to check.`);
-  return el("div", "diff", tiles, card("", el("div", "charts", charts), note), lists);
+  return el("div", "diff", tiles, card("", el("div", "charts", charts)), lists);
 }
 
 function diffFacts({diff}, feature, number) {

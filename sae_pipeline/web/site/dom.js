@@ -59,7 +59,10 @@ function load(name) {
   return loads.get(name);
 }
 
-const loadFeature = async ({perFile}, number) => (await load(`features-${Math.floor(number / perFile.features)}`))[number % perFile.features];
+async function loadFeature({perFile}, number) {
+  const feature = (await load(`features-${Math.floor(number / perFile.features)}`))[number % perFile.features];
+  return globalThis.live ? live.withName(feature, number) : feature;
+}
 
 function lazyLabel(summary, number) {
   const node = el("span", "");

@@ -8,23 +8,29 @@ async function featurePage(summary, number) {
   const examples = groups.map((group, at) => group.length > 0 && card(titles[at], !at && isShaded && legend(feature.max, hasMaps), exampleList(group, feature.max)));
   const step = (id, text, other) => other in summary.columns.density && Object.assign(featureLink(other, text), {id});
   const navigation = el("div", "controls", el("h2", "", `Feature #${number}`), step("previous", "‹ Previous", number - 1), step("next", "Next ›", number + 1), el("a", {href: lastTable, className: "to-table"}, "All"));
-  const facts = el("p", "", `Fires on ${whole(feature.count)} of ${whole(feature.rows)} rows (${percent(feature.density)}).`);
+  const facts = el("p", "", `Fires on ${percent(feature.density)} of all rows.`,
+    feature.steers !== null && ` Its output score, for how well it steers, is ${feature.steers.toFixed(2)}.`);
   const seeds = feature.reproduced !== null && el("p", "", `${percent(feature.reproduced)} of the other seeds reproduce it. The mean cosine to their nearest is ${feature.seed_cosine.toFixed(2)}.`);
-  const histogram = feature.count > 0 && barChart("Rows by activation", feature.histogram, ["0", short(feature.max / 2), short(feature.max)]);
+  const histogram = feature.count > 0 && barChart(`Its ${whole(feature.count)} firings in the ${whole(feature.rows)} rows searched`, feature.histogram, ["0", short(feature.max / 2), short(feature.max)]);
   const nearest = feature.neighbours.map(([other, cosine]) => el("div", "line",
     el("span", "clipped", featureLink(other), " ", summary.atoms && atom(summary, other), lazyLabel(summary, other)), el("span", "note", cosine.toFixed(2))));
-  const side = el("div", "",
-    card("", navigation, naming(feature), summary.atoms && el("div", "", atom(summary, number, "large")), feature.tokens.map(chip), facts, past(summary, feature), seeds, histogram),
+  const about = card("", navigation, naming(feature), summary.atoms && el("div", "", atom(summary, number, "large")), feature.tokens.map(chip), facts, globalThis.live?.featureActions(feature, number));
+  const details = el("div", "details",
     summary.diff && diffFacts(summary, feature, number),
-    card("Name it", el("p", "note", `Add this line to ${summary.people.file}, beside the project file, and build.`), el("code", "whole", `${number}@${feature.id}: your label`)),
+    (histogram || seeds || past(summary, feature)) && card("", past(summary, feature), seeds, histogram),
+    !globalThis.live && card("Name it", el("p", "note", `Add this line to ${summary.people.file}, beside the project file, and build.`), el("code", "whole", `${number}@${feature.id}: your label`)),
     feature.promotes.length > 0 && card("Effect on the next token", el("div", "pair", tokenList("promotes", feature), tokenList("suppresses", feature))),
     card("Nearest by decoder cosine", nearest));
-  return el("div", "columns", side, el("div", "", feature.count ? examples : card("", "This feature never fires on these rows.")));
+  const none = card("", feature.density ? "This feature fires too rarely for the search to have found an example." : "This feature is dead: it never fires.");
+  // In this order, a phone shows the examples before the details.
+  const page = el("div", "columns", about, el("div", "examples", feature.count ? examples : none), details);
+  page.dataset.title = `#${number} ${feature.label || feature.tokens.slice(0, 3).join(" ")}`.trim();
+  return page;
 }
 
 function naming(feature) {
   const {label, by, score, reliable, note, generated} = feature;
-  const scored = score === null ? "Too few unseen examples to score it." : `AUROC ${score.toFixed(2)} on unseen examples${reliable ? "" : ", which is no better than chance"}.`;
+  const scored = score === null ? "Too few unseen examples to score it." : `AUROC ${score.toFixed(2)} on unseen examples and near misses${reliable ? "" : ", which is too low to rely on"}.`;
   const origin = reliable === null ? generated && ["Generated: ", el("bdi", "", generated)] : `${by === "embedded" ? "From its examples" : `By ${by}`}. ${scored}`;
   return el("div", "naming", label && [el("p", "name", labelOf(feature)), el("p", "note", origin)], note && el("p", "text", note));
 }

@@ -26,14 +26,14 @@ function metricTiles(summary) {
     m.output_change !== null && tile("Output change", percent(m.output_change), `Mean ablation: ${percent(m.output_change_ablated)}`),
     tile("L0", m.l0.toFixed(1), `over ${whole(m.rows)} rows`),
     tile("Cosine", m.cosine.toFixed(3), `Shrinkage: ${m.shrinkage.toFixed(3)}`, m.cknna !== null && `CKNNA: ${m.cknna.toFixed(3)}`),
-    tile("Dead latents", share("dead"), `on ${whole(summary.rows + summary.rareRows)} rows`, ["Very dense: ", share("dense")]),
+    tile("Dead latents", share("dead"), `Never fired on ${whole(summary.rows + summary.rareRows)} rows`, ["Very dense: ", share("dense")]),
     tile("Near-duplicates", percent(m.duplicate_fraction), `Decoder overlap: ${short(m.decoder_overlap)}`),
     m.probe && tile("Sparse probe", percent(m.probe.accuracy), `On raw rows: ${percent(m.probe.raw_accuracy)}`));
 }
 
 function curves({history, curves: titles, columns}) {
   const steps = history.map(point => point.step);
-  const lines = (history.length ? ["fvu", "l0", "dead_fraction"] : []).map(key => lineChart(`Training ${titles[key].replace("Dead", "dead")}`, steps, history.map(point => point[key])));
+  const lines = (history.length ? ["fvu", "l0", "dead_fraction"] : []).map(key => lineChart(key === "dead_fraction" ? titles[key] : `Training ${titles[key]}`, steps, history.map(point => point[key])));
   const counts = Array(24).fill(0);
   for (const each of columns.density) if (each) counts[Math.min(Math.max(Math.floor(4 * Math.log10(each) + 24), 0), 23)]++;
   const density = barChart("Latents by share of rows", counts, ["10⁻⁶", "10⁻⁴", "10⁻²", "1"]);
@@ -42,7 +42,7 @@ function curves({history, curves: titles, columns}) {
 
 function metricTable(title, byName) {
   const baseline = "linear_fvu" in byName[0][1] ? {linear_fvu: "Linear map FVU"} : {pca_fvu: "PCA FVU"};
-  const columns = {fvu: "FVU", fvu_typical: "Without outliers", ...baseline, l0: "L0", dead_fraction: "Unused share", ce_recovered: "CE recovered", rows: "Rows"};
+  const columns = {fvu: "FVU", fvu_typical: "Without outliers", ...baseline, l0: "L0", dead_fraction: "Unused on these rows", ce_recovered: "CE recovered", rows: "Rows"};
   const rows = byName.map(([name, own]) => [name, ...Object.keys(columns).map(key => own[key] == null ? "–" : (key === "rows" ? whole : short)(own[key]))]);
   return table([title, ...Object.values(columns)], rows, [1, 2, 3, 4, 5, 6, 7]);
 }

@@ -1,6 +1,8 @@
 // Showing the page that the URL names. Each entry of the history keeps its scroll position and focus.
 
-let lastTable = "#", wantsTable = false, isRouting = false, hasRouted = false, saving;
+let lastTable = history.state?.lastTable ?? "#", wantsTable = false, isRouting = false, hasRouted = false, saving;
+
+const REPORT_TITLE = document.title;
 
 function remember(values, hash) {
   history.replaceState({...history.state, ...values}, "", hash);
@@ -9,17 +11,27 @@ function remember(values, hash) {
 
 const rememberPlace = () => isRouting || remember({scroll: scrollY, focus: document.activeElement.closest("main a")?.getAttribute("href")});
 
+function prepare(summary) {
+  if (summary.diff) summary.columns.relative_norm = largestNorms(summary.diff);
+  summary.filters = filtersOf(summary);
+}
+
 async function route() {
   isRouting = true;
   const hash = location.hash, summary = await load("summary"), number = /^#feature-(\d+)$/.exec(hash)?.[1];
-  const main = document.querySelector("main"), focused = document.activeElement.id, isTable = !number && hash !== "#changes";
-  summary.filters ||= filtersOf(summary);
+  const isLive = Boolean(globalThis.live) && /^#live(\?|$)/.test(hash), isTable = !number && !isLive && hash !== "#changes";
+  const main = document.querySelector("main"), focused = document.activeElement.id;
+  if (!summary.filters) prepare(summary);
+  await globalThis.live?.ready();
   let page;
   if (isTable) page = await overviewPage(summary, (lastTable = hash || "#").slice(2));
+  else if (isLive) page = await live.page(summary, hash.slice("#live?".length));
   else if (!number) page = await changesPage(summary);
   else page = +number in summary.columns.density ? await featurePage(summary, +number) : card("No such feature", `This SAE has ${whole(summary.columns.density.length)} features, numbered from 0.`);
   if (hash !== location.hash) return;
   if (main.firstChild !== page) main.replaceChildren(page);
+  document.title = page.dataset.title ? `${page.dataset.title} · ${REPORT_TITLE}` : REPORT_TITLE;
+  remember({lastTable});
   const {scroll, focus} = history.state || {}, top = (wantsTable && main.querySelector(".features")) || main;
   scrollTo(0, scroll ?? (top === main ? 0 : top.offsetTop));
   const target = [...main.querySelectorAll("a")].find(link => focus ? link.getAttribute("href") === focus : focused && link.id === focused);

@@ -1,6 +1,6 @@
-// Finding features by words. `features/search.py` ranks them the same way.
+// Finding features by words and by meaning. `features/search.py` ranks them the same way.
 
-const MISSED = 6;
+const BY_MEANING = 4, MISSED = 7;
 
 // A function from a feature's number to its rank. Lower is better, and every term must match.
 function ranker(query, {features, files}) {
@@ -13,12 +13,42 @@ function ranker(query, {features, files}) {
       if (inLabel && (words[0] === term || !label.includes('"'))) return 1;
       if (words[0] === term) return 2;
       if (inLabel || words.includes(term)) return 3;
-      if (label.includes(term) || words.some(word => word.includes(term))) return 4;
-      return own.some(file => inFile[file]) ? 5 : MISSED;
+      if (label.includes(term) || words.some(word => word.includes(term))) return 5;
+      return own.some(file => inFile[file]) ? 6 : MISSED;
     };
   });
   return feature => {
     const [label, words, own] = features[feature];
     return feature === number ? 0 : Math.max(...terms.map(rank => rank(label.toLowerCase(), words.map(word => word.toLowerCase()), own)));
   };
+}
+
+// The closeness of each feature that is related to the query in meaning. The page has no embedder, so the build has
+// listed the closest features of each common word, and of each word that a feature fires on.
+async function related(summary, query) {
+  const lists = [];
+  for (const word of new Set(query.toLowerCase().match(/[\p{L}\p{M}\p{N}]+/gu))) {
+    const file = word.codePointAt(0) % summary.wordFileCount;
+    const listed = summary.wordFiles.includes(file) ? await load(`words-${file}`) : {};
+    if (Object.hasOwn(listed, word)) lists.push(listed[word]);
+  }
+  const toWords = new Map();
+  for (const list of lists) {
+    for (let at = 0; at < list.length; at += 2) toWords.set(list[at], [...toWords.get(list[at]) || [], list[at + 1] / 100]);
+  }
+  const mean = values => values.reduce((sum, value) => sum + value) / lists.length;
+  const closeness = [...toWords].map(([feature, values]) => [feature, (mean(values) + Math.max(...values)) / 2]);
+  return new Map(closeness.sort((a, b) => b[1] - a[1]).slice(0, summary.mostRelated));
+}
+
+// By feature, a number that sorts better matches first: its rank, and its distance in meaning as the fraction.
+async function matchOrder(summary, query) {
+  const numbers = [...summary.columns.density.keys()];
+  if (!query) return numbers.map(() => 0);
+  if (globalThis.live) return live.matchOrder(numbers, query);
+  const [index, closeness] = await Promise.all([load("search"), related(summary, query)]), rankOf = ranker(query, index);
+  return numbers.map(number => {
+    const rank = rankOf(number);
+    return rank < BY_MEANING || !closeness.has(number) ? rank : BY_MEANING + Math.max(1 - closeness.get(number), 0);
+  });
 }

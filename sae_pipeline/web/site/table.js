@@ -27,11 +27,13 @@ const countOf = (summary, filter) => summary.columns.density.reduce((sum, _, at)
 
 function featureTable(summary) {
   const {columns, filters} = summary, numbers = [...columns.density.keys()];
-  const defaults = {q: "", filter: countOf(summary, "typical") ? "typical" : "alive", sort: "-max", page: "1"};
-  const titles = {number: "Feature", label: columns.labelled.some(Boolean) ? "Label" : "Fires on", score: "Score", density: "Density", max: "Largest", reproduced: "Reproduced", relative_norm: "Relative norm", example: "Strongest"};
-  const sortable = ["number", ...["score", "density", "max", "reproduced", "relative_norm"].filter(key => columns[key])];
+  const defaults = {q: "", filter: countOf(summary, "typical") && !summary.isOfWholeItems ? "typical" : "alive", sort: "", page: "1"};
+  const titles = {number: "Feature", label: columns.labelled.some(Boolean) ? "Label" : "Fires on", score: "Score", density: "Density", max: "Largest", steers: "Steers", reproduced: "Reproduced", relative_norm: "Relative norm", example: "Strongest"};
+  const sortable = ["number", ...["score", "density", "max", "steers", "reproduced", "relative_norm"].filter(key => columns[key])];
   const keys = Object.keys(titles).filter(key => sortable.includes(key) || key === "label" || key === "example");
   let state = defaults, drawing = 0;
+  // Until a column is chosen, a search lists its best matches first, and no heading claims the order.
+  const shownSort = () => state.sort || (state.q.trim() ? "" : "-max");
 
   function change(changes) {
     state = {...state, page: "1", ...changes};
@@ -40,24 +42,23 @@ function featureTable(summary) {
     draw();
   }
 
-  const search = el("input", {type: "search", placeholder: "Label, word, number or file", ariaLabel: "Search", oninput: () => change({q: search.value})});
+  const search = el("input", {type: "search", placeholder: summary.wordFiles.length ? "Meaning, word, number or file" : "Label, word, number or file", ariaLabel: "Search", oninput: () => change({q: search.value})});
   const filter = el("select", {ariaLabel: "Filter", onchange: () => change({filter: filter.value})}, Object.entries(filters).map(([value, [title]]) => el("option", {value}, title)));
   // A button that is really disabled would lose the focus.
   const turn = (label, by) => el("button", {onclick() { if (this.ariaDisabled !== "true") change({page: String(+state.page + by)}); }}, label);
   const back = turn("Previous", -1), next = turn("Next", 1), count = el("span", {className: "note", role: "status"}), body = el("tbody", "");
   const hidden = el("button", {onclick: () => { change({filter: "all"}); filter.focus(); }});
   const headings = keys.map(key => {
-    const onclick = () => change({sort: state.sort === key || (state.sort !== `-${key}` && key !== "number") ? `-${key}` : key});
+    const onclick = () => change({sort: shownSort() === key || (shownSort() !== `-${key}` && key !== "number") ? `-${key}` : key});
     return el("th", columns[key] ? "number" : sortable.includes(key) ? "" : "plain", sortable.includes(key) ? el("button", {onclick}, titles[key]) : titles[key]);
   });
 
   async function draw() {
-    const mine = ++drawing, query = state.q.trim(), ranks = new Uint8Array(numbers.length);
-    if (query) ranks.set(numbers.map(ranker(query, await load("search"))));
+    const mine = ++drawing, query = state.q.trim(), ranks = await matchOrder(summary, query);
     if (mine !== drawing) return;
-    const key = state.sort.replace("-", ""), sign = key === state.sort ? 1 : -1, values = columns[key] || numbers;
+    const sort = state.sort || "-max", key = sort.replace("-", ""), sign = key === sort ? 1 : -1, values = columns[key] || numbers;
     const matching = numbers.filter(at => ranks[at] < MISSED), found = matching.filter(filters[state.filter][1]);
-    const byRank = state.sort === defaults.sort; // a column that was chosen goes before the best match
+    const byRank = !state.sort;
     found.sort((a, b) => byRank * (ranks[a] - ranks[b]) || (values[a] === null) - (values[b] === null) || sign * (values[a] - values[b]) || a - b);
     state.page = String(Math.min(Math.max(parseInt(state.page) || 1, 1), Math.ceil(found.length / PAGE_ROWS) || 1));
     const first = (state.page - 1) * PAGE_ROWS, shown = found.slice(first, first + PAGE_ROWS);
@@ -67,7 +68,7 @@ function featureTable(summary) {
     filter.value = state.filter;
     back.ariaDisabled = String(!first);
     next.ariaDisabled = String(first + PAGE_ROWS >= found.length);
-    headings.forEach((heading, at) => heading.ariaSort = keys[at] !== key ? null : sign > 0 ? "ascending" : "descending");
+    headings.forEach((heading, at) => heading.ariaSort = keys[at] !== key || !shownSort() ? null : sign > 0 ? "ascending" : "descending");
     const rows = await Promise.all(shown.map(number => featureRow(summary, number, keys, titles)));
     if (mine === drawing) body.replaceChildren(...rows);
   }
@@ -94,8 +95,9 @@ async function featureRow(summary, number, keys, titles) {
     score: score?.toFixed(2) ?? "–",
     density: percent(density),
     max: short(max),
+    steers: feature.steers?.toFixed(2) ?? "–",
     reproduced: reproduced === null ? "–" : percent(reproduced),
-    relative_norm: feature.relative_norm?.toFixed(2),
+    relative_norm: summary.diff && relativeNorm(summary.diff, number),
     example: best && (best.tokens ? shadedText(best, max, 7, 3) : best.grid === undefined ? provenance(best) : el("div", "strip", examples.map(heatMap))),
   };
   return el("tr", "", keys.map(key => summary.columns[key] ? titled(el("td", "number", cells[key]), titles[key]) : el("td", `of-${key}`, cells[key])));

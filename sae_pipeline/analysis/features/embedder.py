@@ -1,0 +1,105 @@
+"""A small sentence embedder, which tells how close two words or phrases are in meaning."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow
+
+from sae_pipeline.analysis.features import tables
+from sae_pipeline.engine.hub.pretrained import Pretrained
+from sae_pipeline.engine.progress import Progress
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.engine.store import durable
+from sae_pipeline.errors import ConfigError
+
+_BATCH = 256
+_MOST_TOKENS = 128
+_MOST_CACHED = 200_000
+
+
+class Embedder:
+    def __init__(self, pretrained: Pretrained, cache: Path | None = None, runtime: Runtime | None = None) -> None:
+        """`cache` is a file that keeps the embeddings, for the next SAE or version."""
+        self.pretrained = pretrained
+        self._cache = cache
+        self._runtime = runtime or Runtime()
+        self._known: dict[str, np.ndarray] = {}
+        self._has_new = False
+        if cache and cache.exists():
+            table = tables.read(cache)
+            vectors = (np.frombuffer(each, np.float16) for each in table["vector"].to_pylist())
+            self._known = dict(zip(table["text"].to_pylist(), vectors, strict=True))
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return self.pretrained.tokenizer()
+
+    @cached_property
+    def _model(self) -> Any:
+        import torch
+        from transformers import AutoModel
+
+        from sae_pipeline.engine.torch_state import torch_defaults
+
+        with torch_defaults():
+            model = self.pretrained.load(AutoModel, dtype=torch.float32, use_kernels=False, trust_remote_code=False)
+        if model.config.is_encoder_decoder or not hasattr(model.config, "vocab_size"):
+            raise ConfigError(
+                f"{self.pretrained.where}: {self.pretrained.name} is no text encoder. "
+                "Name a sentence-transformers model."
+            )
+        return model.eval()
+
+    def load(self) -> None:
+        """Raises a `ConfigError` if the model cannot be had."""
+        self._model(**self._tokenizer("word", return_tensors="pt", return_token_type_ids=False))
+
+    def common_words(self, most: int) -> list[str]:
+        """The whole words of its own vocabulary, which has the commonest first."""
+        vocabulary = self._tokenizer.get_vocab()
+        tokens = sorted(vocabulary, key=vocabulary.get)
+        # WordPiece marks the tokens that go on with a word. The other kinds mark those that begin one.
+        if not any(token.startswith("##") for token in tokens):
+            tokens = [token[1:] for token in tokens if token[:1] in ("\u2581", "\u0120")] or tokens
+        words = dict.fromkeys(token.lower() for token in tokens if token.isalpha() and len(token) > 2)
+        return list(words)[:most]
+
+    def embed(self, texts: Sequence[str]) -> np.ndarray:
+        """[texts, width], of length one. There must be at least one text."""
+        missing = [text for text in dict.fromkeys(texts) if text not in self._known]
+        if missing:
+            self._embed_new(missing)
+        return np.array([self._known[text] for text in texts], np.float32)
+
+    def _embed_new(self, texts: list[str]) -> None:
+        import torch
+
+        encoded = self._tokenizer(texts, truncation=True, max_length=_MOST_TOKENS)["input_ids"]
+        by_length = sorted(zip(texts, encoded, strict=True), key=lambda pair: len(pair[1]))
+        progress = Progress(self._runtime.log, "Embedding", len(texts), "words")
+        # Texts of one length need no padding.
+        for _, alike in groupby(by_length, key=lambda pair: len(pair[1])):
+            pairs = list(alike)
+            for start in range(0, len(pairs), _BATCH):
+                batch = dict(pairs[start : start + _BATCH])
+                with torch.no_grad():
+                    states = self._model(input_ids=torch.tensor(list(batch.values()))).last_hidden_state
+                vectors = torch.nn.functional.normalize(states.float().mean(1)).half().numpy()
+                self._known |= zip(batch, vectors, strict=True)
+                progress.advance(len(batch))
+        self._has_new = True
+
+    def save(self) -> None:
+        """Writes the newest embeddings to the cache."""
+        if not self._cache or not self._has_new:
+            return
+        texts = list(self._known)[-_MOST_CACHED:]
+        table = pyarrow.table({"text": texts, "vector": [self._known[text].tobytes() for text in texts]})
+        self._cache.parent.mkdir(parents=True, exist_ok=True)
+        temporary = durable.sibling(self._cache)
+        tables.write(table, temporary)
+        temporary.replace(self._cache)

@@ -1,0 +1,1 @@
+"""The built-in labels for text: what a feature's strongest examples share."""

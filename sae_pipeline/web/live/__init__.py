@@ -1,0 +1,1 @@
+"""`sae-pipeline serve`: the reports, with the model behind them."""
