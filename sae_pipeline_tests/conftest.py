@@ -55,6 +55,14 @@ def siglip(tmp_path_factory):
         yield folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def embedder(tmp_path_factory):
+    folder = tiny.save_embedder(tmp_path_factory.mktemp("embedder"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sae_pipeline.config.labels.DEFAULT_EMBEDDER", str(folder))
+        yield folder
+
+
 @pytest.fixture(scope="module", autouse=True)
 def blank_plots(request):
     """Drawing them takes as long as a small training, so only modules that set `DRAWS_PLOTS` do."""

@@ -149,3 +149,28 @@ def planted_map(rows, seed=0):
     return x, (0.02 * (x @ random.normal(size=(32, 20)) + 9 * fires @ random.normal(size=(64, 20))) - 7).astype(
         np.float32
     )
+
+
+SYNONYMS = [("grief", "sadness", "sorrow"), ("anger", "rage", "fury"), ("whale", "leviathan"), ("danger", "peril")]
+
+
+def save_embedder(folder):
+    """A sentence embedder to which each group of `SYNONYMS` is close, and any other two words are unrelated."""
+    import torch
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    made_up = [a + b for a in _SYLLABLES for b in _SYLLABLES]
+    words = [*special, *(word for group in SYNONYMS for word in group), *made_up, "##s"]
+    BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder)
+    torch.manual_seed(0)
+    model = BertModel(BertConfig(vocab_size=len(words), hidden_size=256, num_hidden_layers=0, num_attention_heads=1))
+    vectors = torch.randn(len(words), 256)
+    vectors[: len(special)] = 0
+    for group in SYNONYMS:
+        vectors[[words.index(word) for word in group]] += 2 * torch.randn(256)
+    model.embeddings.word_embeddings.weight.data = vectors
+    model.embeddings.position_embeddings.weight.data.zero_()
+    model.embeddings.token_type_embeddings.weight.data.zero_()
+    model.save_pretrained(folder)
+    return folder

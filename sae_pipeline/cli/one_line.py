@@ -49,14 +49,18 @@ def train(
     ] = False,
     precision: ModelPrecision = None,
     dtype: Dtype = None,
+    llm_labels: Annotated[
+        bool, typer.Option("--llm-labels", help="Have a local instruction model write the labels. It needs a GPU.")
+    ] = False,
 ) -> None:
     """Train SAEs on a model's residual stream, or transcoders on its MLPs. Run it again to resume."""
     from sae_pipeline.cli.quickstart.request import Request
 
     options = (layers, max_tokens, max_items, context, latents, k, cache, architecture)
-    _write_and_build(
-        Request(model, data, *options, transcoders=transcoders, precision=precision, dtype=dtype), out, device
+    request = Request(
+        model, data, *options, transcoders=transcoders, precision=precision, dtype=dtype, llm_labels=llm_labels
     )
+    _write_and_build(request, out, device)
 
 
 def diff(

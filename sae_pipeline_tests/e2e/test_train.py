@@ -7,7 +7,7 @@ import yaml
 from typer.testing import CliRunner
 
 from sae_pipeline.cli import app
-from sae_pipeline.cli.quickstart import writing
+from sae_pipeline.cli.quickstart import label_model, writing
 from sae_pipeline.cli.quickstart.request import Request
 from sae_pipeline.config.loading import load_project
 from sae_pipeline.errors import PipelineError
@@ -102,3 +102,22 @@ def test_gemmas_transcoders_predict_what_follows_its_norm(tmp_path):
     request = Request(str(tmp_path / "model"), str(tmp_path / "text"), layers="1", transcoders=True)
     project = load_project(writing.write_project(request, tmp_path / "run", "cpu", lambda said: None))
     assert project.activations["model"].sites["mlp_out"].module == "model.layers.1.post_feedforward_layernorm"
+
+
+def test_one_flag_asks_for_an_instruction_model_where_a_gpu_has_room(tmp_path, gpt2, monkeypatch):
+    tiny.write_texts(tmp_path / "text", range(4))
+    chat_model = tmp_path / "chat"
+    tiny.save_chat_model(chat_model)
+    request = Request(str(gpt2), str(tmp_path / "text"), context=32, llm_labels=True)
+    with pytest.raises(PipelineError, match="needs a GPU"):
+        writing.write_project(request, tmp_path / "run", "cpu", print)
+    monkeypatch.setattr(label_model, "candidates", lambda device: ["cuda:0"])
+    monkeypatch.setattr(label_model, "LABEL_MODEL", str(chat_model))
+    monkeypatch.setattr(label_model, "device_memory", lambda device: 4e9)
+    with pytest.raises(PipelineError, match=r"cuda:0 has 4\.0 GB free"):
+        writing.write_project(request, tmp_path / "run", "cpu", print)
+    assert not (tmp_path / "run").exists()
+    monkeypatch.setattr(label_model, "device_memory", lambda device: 16e9)
+    file = writing.write_project(request, tmp_path / "run", "cpu", print)
+    assert load_project(file).saes["resid"].labels.model == str(chat_model)
+    assert "--llm-labels" in file.read_text().splitlines()[0]

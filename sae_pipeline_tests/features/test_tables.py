@@ -1,5 +1,7 @@
 """`features/<name>`, against the SAE run directly on the stored rows."""
 
+import json
+
 import duckdb
 import numpy as np
 import pandas as pd
@@ -86,6 +88,56 @@ def test_rare_features_search_further_rows(array_bench, architecture):
     assert set(table(array_bench, "examples").path) == {"rows.npy"}
 
 
+def write_digits(path):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(" ".join(map(str, range(1000, 1500))))
+
+
+def test_densities_are_those_of_all_the_data_and_not_of_the_holdout(text_bench):
+    write_digits(text_bench.root / "other/digits.txt")
+    del text_bench.settings["datasets"]["text"]["val_fraction"]
+    text_bench.settings["datasets"]["text"]["val_path"] = "other"
+    text_bench.settings["saes"]["s"] |= {"report_rows": 2048, "rare_rows": 0}
+    text_bench.build("features")
+    codes, places = all_codes(text_bench, "lm/resid")
+    fires, is_held_out = (codes != 0).numpy(), np.array([split == "val" for split, _ in places])
+    true, found = fires.mean(0), table(text_bench, "features").density.to_numpy()
+    error = np.sqrt(true / 2048)
+    assert (abs(fires[is_held_out].mean(0) - true) > 10 * error).any()
+    assert (abs(found - true) <= 4 * error).all()
+
+
+def test_a_shift_on_new_data_is_listed_though_none_of_it_is_held_out(text_bench):
+    tiny.write_texts(text_bench.root / "other", [99])
+    del text_bench.settings["datasets"]["text"]["val_fraction"]
+    text_bench.settings["datasets"]["text"]["val_path"] = "other"
+    text_bench.settings["saes"]["s"]["on_new_data"] = "continue"
+    text_bench.build("saes")
+    before = (all_codes(text_bench, "lm/resid")[0] != 0).float().mean(0)
+    write_digits(text_bench.root / "text/digits.txt")
+    text_bench.build("saes")
+    now = (all_codes(text_bench, "lm/resid")[0] != 0).float().mean(0)
+    top = json.loads((text_bench.store / "saes/s/lineage.json").read_text())["shifted"][0]
+    assert (top["before"], top["now"]) == pytest.approx((before[top["feature"]], now[top["feature"]]), abs=0.005)
+    assert top["now"] > 1.3 * top["before"]
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+@torch.no_grad()
+def test_the_output_score_is_that_of_a_whole_steered_pass(text_bench, gpt2, standardize):
+    text_bench.settings["saes"]["s"]["standardize"] = standardize
+    text_bench.build("features")
+    probe = load_sae(text_bench.store / "saes/s").attach(AutoModelForCausalLM.from_pretrained(gpt2))
+    amount = 10 * float(probe.codes("In my experience,")[0, -1].max())
+    for feature in [each for each in probe.features if each.density][:12]:
+        promoted = probe.model.lm_head(probe.model.transformer.ln_f(1000 * probe.sae.W_dec[feature.number])).topk(20)
+        probe.steer(feature, amount, positions=[-1])
+        probabilities = probe.run("In my experience,")[0, -1].double().softmax(0)
+        probe.reset()
+        best = probabilities[promoted.indices].max()
+        assert feature.steers == pytest.approx(float(best * (1 - (probabilities > best).float().mean())), rel=1e-3)
+
+
 def test_each_feature_says_how_well_other_seeds_reproduce_it(array_bench):
     array_bench.settings["saes"]["s"]["sweep"] = {"k": [2, 3], "seed": [0, 1, 2]}
     array_bench.build("saes")
@@ -103,6 +155,7 @@ def test_pictures_come_with_their_examples(image_bench):
     feature = max(features, key=lambda feature: feature.density)
     assert feature.examples[0].image.size == (32, 32)
     assert set(feature.tokens) <= {"red", "blue"}
+    assert feature.steers is None
     assert feature in features.search(feature.examples[0].path)
 
 
@@ -122,10 +175,10 @@ def test_a_word_of_several_tokens_is_found(text_bench):
 def test_the_order_of_matches():
     cases = [("sperm whale", []), ('"ship", "whale"', ["ship"]), ('"ship"; near "whale"', []), ("", ["whales"])]
     cases += [('"whale", "ship"', ["whale"]), ("starts of rare words", ["whale"])]
-    assert [rank("Whale", 5, label, words, []) for label, words in cases] == [1, 3, 4, 4, 1, 2]
+    assert [rank("Whale", 5, label, words, []) for label, words in cases] == [1, 3, 5, 5, 1, 2]
     assert [rank(query, 4312, "white whale", [], ["moby.txt"]) for query in ("4,312", "moby whale", "white shark")] == [
         0,
-        5,
+        6,
         MISSED,
     ]
 
@@ -139,6 +192,7 @@ def test_characters_split_over_tokens_read_properly(gpt2):
     assert [read_token(tokenizer, token) for token in tokenizer("é")["input_ids"]] == ["\\xc3", "\\xa9"]
     tokens = ["Que", "eque", "g", ",", " caf", "", "é", "", " 🙂", "\n", ""]
     assert words_of(tokens) == ["Queequeg"] * 3 + [","] + ["café"] * 3 + ["🙂"] * 2 + ["\n"] * 2
+    assert words_of(["हि", "ं", "दी", " में"]) == ["हिंदी"] * 3 + ["में"]
     assert excerpt(tokens, 5, 2, 2) == (", caf", "é", " 🙂")
 
 

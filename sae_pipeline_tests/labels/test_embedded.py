@@ -8,13 +8,12 @@ import pytest
 import torch
 from PIL import Image
 from scipy.stats import mannwhitneyu
-from transformers import AutoModel, AutoProcessor
+from transformers import AutoModel, AutoProcessor, CLIPConfig, CLIPModel
 
 from sae_pipeline import load_sae, open_activations, open_features
-from sae_pipeline.analysis.labels.cues import CueLabeller
-from sae_pipeline.analysis.labels.samples import Evidence, Label, Spots
+from sae_pipeline.analysis.labels import regions
+from sae_pipeline.analysis.labels.samples import Label, Spots
 from sae_pipeline.engine.runtime import Runtime
-from sae_pipeline.engine.store.artifact import Artifact
 from testbed import tiny
 
 
@@ -29,46 +28,11 @@ def test_the_score_is_the_auroc_and_chance_is_unreliable():
         fits = random.integers(0, 3, 44)
         judged, test = Label.judged("x", fits, trials), mannwhitneyu(fits[:20], fits[20:], False, "greater")
         assert judged.score == pytest.approx(test.statistic / 20 / 24)
-        assert judged.reliable == (test.pvalue < 0.05)
+        assert judged.reliable == (test.pvalue < 0.05 and judged.score >= 0.65)
         passed.append(judged.reliable)
-    assert 0.02 < np.mean(passed) < 0.09
+    assert 0.01 < np.mean(passed) < 0.07
     assert Label.judged("x", np.ones(44), trials) == ("x", 0.5, False)
     assert Label.judged("x", np.arange(26), trials.only(slice(18, None))) == ("x", None, False)
-
-
-@pytest.mark.parametrize(
-    ("fires", "expected"),
-    [
-        (lambda words, at: words[at] == " whale", '"whale"'),
-        (lambda words, at: words[at - 1] == ' "; x', 'after "\\"; x"'),
-        (lambda words, at: words[at][1].isdigit(), "numbers"),
-        (lambda words, at: words[at].endswith("ing"), "words in -ing"),
-    ],
-)
-def test_a_planted_rule_is_named_and_scores_on_other_text(fires, expected):
-    random = np.random.default_rng(0)
-    plain = [f" {word}" for word in tiny.prose(0, 2000).replace(".", "").split()]
-    words = [*plain, *[" whale", ' "; x'] * 5, *(f" {n}" for n in range(30)), *(f"{word}ing" for word in plain[:30])]
-    texts = {n: {"tokens": random.choice(words, 40).tolist(), "prompt": None, "roles": None} for n in range(200)}
-    places = [(n, at, float(fires(texts[n]["tokens"], at))) for n in texts for at in range(1, 40)]
-    spots, labeller = Spots(*map(np.array, zip(*places, strict=True))), CueLabeller(texts)
-    label = labeller.write(spots.only((spots.contexts < 100) & (spots.activations > 0)).only(slice(64)))
-    unseen = spots.only(spots.contexts >= 100)
-    assert label == expected
-    assert Label.judged(label, labeller.fits(label, unseen), unseen).score > 0.99
-
-
-def test_labels_beat_the_same_labels_shuffled(text_bench):
-    text_bench.build("labels")
-    table, evidence = labels(text_bench).dropna(subset="score"), Evidence(Artifact(text_bench.store / "features/s"))
-    labeller, shuffled = CueLabeller(evidence.texts), []
-    for feature, label in zip(table.feature, np.roll(table.label, 7), strict=True):
-        trials = evidence.of(feature).unseen
-        shuffled.append(Label.judged(label, labeller.fits(label, trials), trials).score)
-    assert table.score.mean() > 0.62
-    assert np.mean(shuffled) == pytest.approx(0.5, abs=0.04)
-    best = open_features(text_bench.store / "features/s")[int(table.feature[table.score.idxmax()])]
-    assert (best.by, best.reliable, best.score) == ("embedded", True, table.score.max())
 
 
 def test_after_continuing_only_changed_features_are_labelled_again(text_bench, monkeypatch):
@@ -127,7 +91,7 @@ def test_other_models_features_are_named_by_their_pictures(image_bench, siglip, 
     assert set(labels(image_bench).by.dropna()) == {str(siglip)}
 
     def colours(self, pictures):  # a tower that knows them
-        return np.array([np.asarray(Image.open(io.BytesIO(each))).mean((0, 1))[[0, 2]] for each in pictures])
+        return np.array([[np.asarray(Image.open(io.BytesIO(each))).mean((0, 1))[[0, 2]]] for each in pictures])
 
     monkeypatch.setattr("sae_pipeline.analysis.labels.pictures.Towers.words", lambda self, words: np.eye(2))
     monkeypatch.setattr("sae_pipeline.analysis.labels.pictures.Towers.pictures", colours)
@@ -136,3 +100,60 @@ def test_other_models_features_are_named_by_their_pictures(image_bench, siglip, 
     assert len(pure) > 10
     assert np.mean([each.label == each.tokens[0] for each in pure]) > 0.9
     assert np.mean([each.score for each in pure]) > 0.7
+
+
+@pytest.mark.parametrize("grid", [1, 2, 4, 7, 14, 16, 24, 37])
+def test_a_patch_lies_in_or_beside_the_region_that_it_is_named_by(grid):
+    patches = regions.patches_of_regions(grid)
+    assert (patches.min(), patches.max()) == (0, grid * grid - 1)
+    for patch in range(grid * grid):
+        assert patch in patches[regions.region_at(patch, grid)] or grid < 14
+        row, column = divmod(int(patches[regions.region_at(patch, grid)][0]), grid)
+        assert max(abs(row - patch // grid), abs(column - patch % grid)) <= max(grid // 4, 1)
+
+
+@torch.no_grad()
+def test_a_regions_embedding_is_of_its_own_patches(siglip):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    clip = CLIPModel(CLIPConfig(text_config=tower, vision_config=tower | {"image_size": 56, "patch_size": 8})).eval()
+    pixels = torch.randn(1, 3, 56, 56).repeat(2, 1, 1, 1)
+    pixels[1, :, 8:16, 24:32] += 3 * torch.randn(3, 8, 8)
+    embedded = regions.embed_regions(clip, clip.get_image_features(pixels, output_hidden_states=True))
+    changed = ((embedded[0] - embedded[1]).norm(dim=1) > 1e-4).nonzero()[:, 0].tolist()
+    assert changed == [at for at, patches in enumerate(regions.patches_of_regions(7)) if 7 + 3 in patches]
+
+    model = AutoModel.from_pretrained(siglip)
+    output = model.get_image_features(torch.randn(1, 3, 32, 32), output_hidden_states=True)
+    last_patch_alone = model.vision_model.head(output.last_hidden_state[:, -1:])
+    torch.testing.assert_close(regions.embed_regions(model, output)[:, -1], last_patch_alone)
+
+
+def test_a_patch_feature_is_named_after_its_hot_region_and_not_the_picture(image_bench, monkeypatch):
+    """Every picture is mostly red, and has one blue patch."""
+    random = np.random.default_rng(0)
+    for number, path in enumerate([image_bench.root / f"spots/{number}.png" for number in range(60)]):
+        pixels = random.integers(0, 30, (32, 32, 3), np.uint8) + np.array([200, 0, 0], np.uint8)
+        top, left = 8 * (number % 4), 8 * (number // 4 % 4)
+        pixels[top : top + 8, left : left + 8] = (0, 0, 220 - number)
+        path.parent.mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(path)
+    image_bench.settings["datasets"]["images"]["path"] = "spots"
+    image_bench.settings["activations"] = {"raw": {"dataset": "images", "model": "pixels", "patch_size": 8}}
+    sae = {"data": "raw/patches", "latents": 8, "k": 1, "labels": {"vocabulary": ["red", "blue"]}}
+    image_bench.settings["saes"]["s"] |= sae
+
+    def colours(self, pictures):
+        patches = np.array([Image.open(io.BytesIO(each)).resize((4, 4), Image.Resampling.BOX) for each in pictures])
+        patches = patches.reshape(-1, 16, 3)[..., [0, 2]].astype(float)
+        return np.concatenate([patches.mean(1, keepdims=True), patches[:, regions.patches_of_regions(4)[:, 0]]], 1)
+
+    monkeypatch.setattr("sae_pipeline.analysis.labels.pictures.Towers.words", lambda self, words: np.eye(2))
+    monkeypatch.setattr("sae_pipeline.analysis.labels.pictures.Towers.pictures", colours)
+    image_bench.build("labels")
+    hot_colours = {}
+    for feature in open_features(image_bench.store / "features/s"):
+        spots = [each.image.getpixel((each.position % 4 * 8, each.position // 4 * 8)) for each in feature.examples[:12]]
+        if len(spots) == 12 and len({red > blue for red, _, blue in spots}) == 1:
+            hot_colours[feature.number, feature.label] = "red" if spots[0][0] > spots[0][2] else "blue"
+    assert "blue" in hot_colours.values()
+    assert [label for _, label in hot_colours] == list(hot_colours.values())

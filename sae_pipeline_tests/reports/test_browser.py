@@ -55,7 +55,7 @@ def text(tmp_path_factory, gpt2):
     (bench.root / "text/years.txt").write_text(" ".join(["1851", "1852", "7"] * 400))
     bench.build()
     (bench.root / "s.labels.yaml").write_text(
-        f"5: {{label: '{MARKUP}sarcasm', note: <b>sure</b>}}\n9@{'0' * 12}: <i>gone</i>\n"
+        f"5: {{label: '{MARKUP}sarcasm', note: <b>sure</b>}}\n9@{'0' * 12}: <i>gone</i>\n7: grief\n"
     )
     bench.build()
     shutil.unpack_archive(
@@ -127,6 +127,18 @@ def test_the_url_keeps_the_table_and_back_keeps_the_place(text, page):
         move()
         expect_listed(page, expected)
         page.wait_for_function(f"Math.abs(scrollY - {scroll}) < 2")
+    link.click()
+    page.wait_for_selector(".columns")
+    page.reload()
+    page.get_by_role("link", name="All", exact=True).click()
+    expect_listed(page, expected)
+
+
+def test_a_feature_has_its_own_title_and_on_a_phone_its_examples_come_first(text, page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.goto(f"{text.url}#feature-7")
+    expect(page).to_have_title("#7 grief · s: feature report")
+    assert page.locator(".example").first.bounding_box()["y"] < 600
 
 
 def test_the_tiles_count_what_the_filters_list(text, page):
@@ -141,14 +153,26 @@ def test_the_tiles_count_what_the_filters_list(text, page):
 
 def test_search_finds_what_python_finds_and_keeps_to_the_filter(text, page):
     page.goto(f"{text.url}#?filter=all")
-    for query in ("Queequeg", "1851", "7", "#100", "years.txt", "sarcasm", "sure", "odd name", "(["):
+    for query in ("Queequeg", "1851", "7", "#100", "years.txt", "sarcasm", "sure", "odd name", "kalo", "(["):
         found = [each.number for each in text.features.search(query)]
         assert found or query == "(["
         page.fill("input", query)
         expect_listed(page, found)
+        expect(page.locator("th[aria-sort]")).to_have_count(0)
+    page.fill("input", "sadness")
+    expect_listed(page, [7])
+    page.fill("input", "kalo")
+    page.get_by_role("button", name="Largest").click()
+    expect_listed(page, [each.number for each in sorted(text.features.search("kalo"), key=lambda each: -each.max)])
+    expect(page.locator("th[aria-sort=descending]")).to_have_text("Largest")
+    page.goto(f"{text.url}#?filter=all&sort=-steers")
+    expect(page.locator(f"{ROWS} a").first).to_have_text(
+        f"#{max(text.features, key=lambda each: each.steers or 0).number}"
+    )
+    page.goto(f"{text.url}#?filter=all")
     page.fill("input", "text")
     page.select_option("select", "person")
-    expect_listed(page, [5])
+    expect_listed(page, [each.number for each in text.features.search("text") if each.by == "person"])
     page.get_by_role("button", name=re.compile("that the filter hides")).click()
     expect_listed(page, [each.number for each in text.features.search("text")])
 
@@ -240,6 +264,12 @@ def test_a_sweeps_links_work_wherever_it_lies(array_bench, tmp_path, page):
         page.reload()
         expect(page.locator("#variants td:nth-child(2)")).to_have_text(expected)
     fits_a_phone_and_has_a_dark_theme(page)
+    assert min(each.bounding_box()["width"] for each in page.locator(".figure > svg").all()) > 280
+    dead = page.locator("#variants tr", has_text="s__k2__seed1").locator("td").last.inner_text()
+    assert (
+        dead
+        == f"{np.mean([not each.density for each in open_features(array_bench.store / 'features/s__k2__seed1')]):.1%}"
+    )
     export_site(variant, tmp_path / "alone")
     page.goto((tmp_path / "alone/index.html").as_uri())
     page.wait_for_selector(ROWS)
@@ -290,6 +320,12 @@ def test_a_checkpoint_on_other_data_and_beside_another(array_bench, page, monkey
     densities = [float(each.rstrip("%")) for each in page.locator("#variants td:nth-child(6)").all_inner_texts()]
     assert densities == sorted(densities) != densities[::-1]
     fits_a_phone_and_has_a_dark_theme(page)
+    link = page.locator("#variants a").first
+    number = link.inner_text()
+    link.click()
+    expect(page.locator(".controls h2")).to_have_text(f"Feature {number}")
+    page.get_by_role("link", name="All", exact=True).click()
+    expect(page.get_by_label("Filter")).to_have_value("alive")  # imported rows may stand for whole documents
 
 
 def test_a_crosscoders_report_is_a_diff(bench, page):
@@ -304,6 +340,11 @@ def test_a_crosscoders_report_is_a_diff(bench, page):
     page.goto((bench.store / "reports/s/index.html").as_uri())
     expect(page.get_by_role("img", name="Features by relative norm")).to_be_visible()
     expect(page.locator(".card", has_text="By source").locator("tbody tr")).to_have_count(2)
+    counts = page.locator(".diff .tiles b").all_inner_texts()
+    assert sum(map(int, counts)) == sum(each.density > 0 for each in open_features(bench.store / "features/s"))
+    norms = page.locator(".diff td[data-title='Relative norm']").all_inner_texts()
+    assert {each[5:] for each in norms} == {"in rows/a", "in rows/b"}
+    assert min(float(each[:4]) for each in norms) >= 0.9
     page.locator(".diff .tiles .card", has_text="Only in rows/b").get_by_role("link", name=str(len(own))).click()
     expect(page.locator(ROWS)).to_have_count(len(own))
     assert sorted(int(text.strip("# ")) for text in page.locator(f"{ROWS} .of-number").all_inner_texts()) == own

@@ -18,7 +18,22 @@ from sae_pipeline.errors import ConfigError
 
 _BATCH = 256
 _MOST_TOKENS = 128
+_SHORTEST_SPELLED = 4
 _MOST_CACHED = 200_000
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-6))
+
+
+def centre_of(vectors: np.ndarray) -> np.ndarray:
+    """What any two words' embeddings share, and which so says nothing of either."""
+    return np.asarray(vectors.sum(0) / max(vectors.any(1).sum(), 1), np.float32)
+
+
+def centred(vectors: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """Of length one. A text that could not be read stays zero."""
+    return unit((vectors - centre) * vectors.any(1, keepdims=True))
 
 
 class Embedder:
@@ -69,7 +84,7 @@ class Embedder:
         return list(words)[:most]
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
-        """[texts, width], of length one. There must be at least one text."""
+        """[texts, width], of length one, or zero for a text that it cannot read. There must be at least one."""
         missing = [text for text in dict.fromkeys(texts) if text not in self._known]
         if missing:
             self._embed_new(missing)
@@ -79,8 +94,10 @@ class Embedder:
         import torch
 
         encoded = self._tokenizer(texts, truncation=True, max_length=_MOST_TOKENS)["input_ids"]
-        by_length = sorted(zip(texts, encoded, strict=True), key=lambda pair: len(pair[1]))
-        progress = Progress(self._runtime.log, "Embedding", len(texts), "words")
+        self._known |= dict.fromkeys(texts, np.zeros(self._model.config.hidden_size, np.float16))
+        readable = [pair for pair in zip(texts, encoded, strict=True) if self._can_read(*pair)]
+        by_length = sorted(readable, key=lambda pair: len(pair[1]))
+        progress = Progress(self._runtime.log, "Embedding", len(readable), "words")
         # Texts of one length need no padding.
         for _, alike in groupby(by_length, key=lambda pair: len(pair[1])):
             pairs = list(alike)
@@ -92,6 +109,15 @@ class Embedder:
                 self._known |= zip(batch, vectors, strict=True)
                 progress.advance(len(batch))
         self._has_new = True
+
+    def _can_read(self, text: str, ids: list[int]) -> bool:
+        """It has no tokens for a foreign script, or one for each letter. All such words would seem to mean the same."""
+        known = sum(token not in self._special_ids for token in ids)
+        return 0 < known < max(len(text), _SHORTEST_SPELLED)
+
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        return set(self._tokenizer.all_special_ids)
 
     def save(self) -> None:
         """Writes the newest embeddings to the cache."""

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.numpy import save
 
 from sae_pipeline.analysis.features import schemas, tables
-from sae_pipeline.analysis.features.embedder import Embedder
+from sae_pipeline.analysis.features.embedder import Embedder, centre_of, centred, unit
 from sae_pipeline.analysis.features.words import content_words, is_content_word
 from sae_pipeline.engine.store.manifest import check_format
 
@@ -53,10 +53,6 @@ def _weighted_terms(row: Mapping[str, Any]) -> dict[str, float]:
     return weights
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-6))
-
-
 def write_meanings(rows: Sequence[Mapping[str, Any]], embedder: Embedder, folder: Path) -> None:
     """Each row has a feature's `label`, `by`, `note` and `words`. It writes nothing if they are all empty."""
     weighted = list(map(_weighted_terms, rows))
@@ -66,15 +62,15 @@ def write_meanings(rows: Sequence[Mapping[str, Any]], embedder: Embedder, folder
     own_words = (word for term in terms for word in content_words(term))
     words = sorted({*common_words(embedder, len(rows)), *own_words}) or terms
     word_vectors = embedder.embed(words)
-    centre = word_vectors.mean(0)  # any two words share this much, which says nothing of either
-    term_vectors = dict(zip(terms, _unit(embedder.embed(terms) - centre), strict=True))
+    centre = centre_of(word_vectors)
+    term_vectors = dict(zip(terms, centred(embedder.embed(terms), centre), strict=True))
     vectors = np.zeros((len(rows), len(centre)), np.float32)
     for feature, own in enumerate(weighted):
         for term, weight in own.items():
             vectors[feature] += weight * term_vectors[term]
-    stored = _unit(vectors).astype(np.float16)
+    stored = unit(vectors).astype(np.float16)
     (folder / schemas.MEANINGS).write_bytes(save({"features": stored, "centre": centre}, {"format": str(FORMAT)}))
-    matches = _word_matches(words, _unit(word_vectors - centre), stored.astype(np.float32))
+    matches = _word_matches(words, centred(word_vectors, centre), stored.astype(np.float32))
     tables.write(matches, folder / schemas.WORD_MATCHES)
 
 
@@ -109,6 +105,6 @@ class Meanings:
     def closeness(self, query: str) -> np.ndarray:
         """By feature: the mean of its cosines to the whole query, and to the closest of the query's words."""
         texts = [query.lower(), *content_words(query)[:_MOST_QUERY_WORDS]]
-        cosines = _unit(self._embedder.embed(texts) - self._centre) @ self._vectors.T
+        cosines = centred(self._embedder.embed(texts), self._centre) @ self._vectors.T
         to_words = cosines[1:] if len(texts) > 1 else cosines
         return np.asarray((cosines[0] + to_words.max(0)) / 2)

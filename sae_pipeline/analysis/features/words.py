@@ -1,9 +1,9 @@
 """The words that tokens are part of, and the text around one."""
 
 import unicodedata
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
-from collections.abc import Sequence
 
 _LONGEST_WORD = 32
 _FUNCTION_WORDS_AS_TEXT = """

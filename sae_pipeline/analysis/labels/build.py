@@ -90,10 +90,14 @@ def _add_meanings(makers: Makers, rows: list[dict[str, Any]], words: list[list[s
     embedder = makers.embedder
     if embedder is None or makers.embedding is None:
         return
-    described = [dict.fromkeys(("label", "by", "note")) | row | {"words": own} for row, own in zip(rows, words, strict=True)]
+    described = [
+        dict.fromkeys(("label", "by", "note")) | row | {"words": own} for row, own in zip(rows, words, strict=True)
+    ]
     write_meanings(described, embedder, makers.draft.folder)
     embedder.save()
-    EmbedderDetails(embedder=embedder.pretrained.name, embedder_identity=makers.embedding[1]).add_to(makers.draft.manifest)
+    EmbedderDetails(embedder=embedder.pretrained.name, embedder_identity=makers.embedding[1]).add_to(
+        makers.draft.manifest
+    )
 
 
 def _stored_versions(draft: Draft, sae: Artifact) -> list[Artifact]:

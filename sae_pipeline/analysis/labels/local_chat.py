@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from sae_pipeline.analysis.labels.chat import Chat, Shown, prompt, quoted
 from sae_pipeline.engine.hub.pretrained import Pretrained, quiet_transformers
@@ -47,6 +48,14 @@ class LocalChat(Chat):
     def fits(self, label: str, examples: list[Shown]) -> list[float]:
         """By the odds of Yes against No, which a model gives even if it is too small to keep to a format."""
         yes, no = (self._tokenizer.encode(word, add_special_tokens=False)[0] for word in ("Yes", "No"))
-        prompts = (self._ids(prompt([example], _ASK.format(label=quoted(label)))) for example in examples)
-        logits = [self._model(**inputs, logits_to_keep=1).logits[0, -1] for inputs in prompts]
-        return [float(each[yes] - each[no]) for each in logits]
+        prompts = [
+            self._ids(prompt([example], _ASK.format(label=quoted(label))))["input_ids"][0] for example in examples
+        ]
+        # One pass for all. Padding on the right changes nothing before it, so it needs no mask.
+        ends = torch.tensor([len(each) - 1 for each in prompts], device=self._model.device)
+        kept, columns = ends.unique(return_inverse=True)
+        logits = self._model(
+            input_ids=pad_sequence(prompts, batch_first=True), logits_to_keep=kept, use_cache=False
+        ).logits
+        at_ends = logits[torch.arange(len(prompts)), columns].float()
+        return [float(each) for each in at_ends[:, yes] - at_ends[:, no]]

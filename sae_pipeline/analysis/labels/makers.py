@@ -8,13 +8,14 @@ import pyarrow
 
 from sae_pipeline.analysis.details import ChatRequests
 from sae_pipeline.analysis.features.embedder import Embedder
-from sae_pipeline.analysis.labels.text import labeller as text_labels
 from sae_pipeline.analysis.labels.chat import Answers, Chat, ChatLabeller
 from sae_pipeline.analysis.labels.endpoint import Endpoint
 from sae_pipeline.analysis.labels.generated import Generated, Row, at_once
 from sae_pipeline.analysis.labels.local_chat import LocalChat
+from sae_pipeline.analysis.labels.pictures import VERSION as PICTURE_VERSION
 from sae_pipeline.analysis.labels.pictures import PictureLabeller, Towers
 from sae_pipeline.analysis.labels.samples import Evidence
+from sae_pipeline.analysis.labels.text import labeller as text_labels
 from sae_pipeline.config.labels import Labels
 from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline.engine.progress import Progress
@@ -60,7 +61,9 @@ class Makers:
         if self.embedding is None:
             return None
         pretrained, identity = self.embedding
-        embedder = Embedder(pretrained, self.draft.store.cache(f"embeddings/{fingerprint(identity)}.parquet"), self.runtime)
+        embedder = Embedder(
+            pretrained, self.draft.store.cache(f"embeddings/{fingerprint(identity)}.parquet"), self.runtime
+        )
         try:
             embedder.load()
         except ConfigError as error:
@@ -102,7 +105,7 @@ class Makers:
                 if label:
                     generated.add(feature, label, "embedded", maker)
         if self.pictures:
-            maker = fingerprint(self.pictures.identity, self.pictures.words)
+            maker = fingerprint(PICTURE_VERSION, self.pictures.identity, self.pictures.words)
             wanted = lacking(pictures, maker)
             if wanted:
                 self._by_towers(generated, wanted, maker, self.pictures, directions)
@@ -142,7 +145,7 @@ class Makers:
         cache = self.draft.store.cache(f"embeddings/{fingerprint(pictures.identity, pictures.source)}")
         towers = Towers(pictures.towers, cache, self.device, self.runtime)
         try:
-            labeller = PictureLabeller(towers, pictures.words, self._evidence.pictures, directions, pictures.mean)
+            labeller = PictureLabeller(towers, pictures.words, self._evidence, directions, pictures.mean)
         except ConfigError as error:
             if self.config.clip:
                 raise

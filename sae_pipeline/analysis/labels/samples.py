@@ -77,9 +77,11 @@ class Evidence:
         self._samples = tables.Keyed(features.checked(schemas.SAMPLES))
         self._examples = tables.Keyed(features.checked(schemas.EXAMPLES))
         self._path = features.checked(schemas.CONTEXTS)
-        rows = tables.read(self._path, ["context", "tokens", "prompt", "roles", "grid"]).to_pylist()
+        rows = tables.read(self._path, ["context", "tokens", "prompt", "roles", "grid", "leading"]).to_pylist()
         self.texts = {row["context"]: row for row in rows if row["tokens"] or row["prompt"]}
         self.picture_numbers = {row["context"] for row in rows if row["grid"] is not None} - self.texts.keys()
+        self.grids = {row["context"]: (row["grid"], row["leading"]) for row in rows}
+        """Of a picture: the side of its square of patches, and the number of positions in front of them."""
 
     @cached_property
     def pictures(self) -> dict[int, bytes]:

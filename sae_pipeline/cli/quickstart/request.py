@@ -26,6 +26,7 @@ class Request:
     """The model that `model` is diffed against."""
     precision: str | None = None
     dtype: str | None = None
+    llm_labels: bool = False
 
     @property
     def command(self) -> str:
@@ -36,6 +37,7 @@ class Request:
         models = filter(None, (flags.pop("model"), flags.pop("tuned")))
         words = [self.command, *(seen_from(folder, model, may_be_a_name=True) for model in models)]
         words += [seen_from(folder, flags.pop("data")), *["--transcoders"] * flags.pop("transcoders")]
+        words += ["--llm-labels"] * flags.pop("llm_labels")
         words += {True: ["--cache"], False: ["--no-cache"], None: []}[flags.pop("cache")]
         words += [f"--{name.replace('_', '-')} {whole(value)}" for name, value in flags.items() if value is not None]
         return " ".join(words)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
+from sae_pipeline.cli.quickstart.label_model import label_settings
 from sae_pipeline.cli.quickstart.request import Request
 from sae_pipeline.cli.quickstart.settings import project_settings
 from sae_pipeline.config.loading import parse_project
@@ -34,6 +35,9 @@ def write_project(request: Request, folder: Path, device: str, say: Callable[[st
             )
         return file
     settings = project_settings(request, folder, say)
+    if request.llm_labels:
+        for sae in settings["saes"].values():
+            sae["labels"] = label_settings(settings["datasets"]["data"]["kind"], device)
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)  # paths lead out of it
     try:

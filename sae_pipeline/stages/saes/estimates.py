@@ -16,9 +16,10 @@ _ROWS_JUDGED = 32768
 _VOCABULARY = 50_000
 """Finding the promoted tokens costs as much as encoding this many rows."""
 _FEATURE_BYTES = 1800
-_LABEL_BYTES = 330
+_LABEL_BYTES = 1100
 _BYTES_PER_ROW = 8
 _SECONDS_PER_FEATURE = 0.001
+_SECONDS_PER_LABEL = 0.005
 
 
 class Forecast(NamedTuple):
@@ -180,8 +181,9 @@ def estimate_features(node: SaeAsset, asked: Estimating) -> Estimate:
     size = round(_FEATURE_BYTES * latents + _BYTES_PER_ROW * rows)
     seconds = None
     if forecast.timing:
+        sampled = rows if stored > rows else 0  # for the densities
         further = min(stored - rows, config.rare_rows) * ("topk" in config.architecture.split("_"))
-        seconds = forecast.timing["encode"] * (rows + further + _VOCABULARY) + _SECONDS_PER_FEATURE * latents
+        seconds = forecast.timing["encode"] * (rows + sampled + further + _VOCABULARY) + _SECONDS_PER_FEATURE * latents
     return Estimate(size=size, seconds=seconds, forecast=Forecast(latents))
 
 
@@ -195,7 +197,7 @@ def estimate_labels(name: str, config: Labels, asked: Estimating) -> Estimate:
         unanswered = ChatRequests.of(current).unanswered
         if is_alike and unanswered is not None:
             count = unanswered
-    seconds = _SECONDS_PER_FEATURE * latents if asked.measures else None
+    seconds = _SECONDS_PER_LABEL * latents if asked.measures else None
     return Estimate(size=_LABEL_BYTES * latents, seconds=seconds, requests=2 * count)
 
 

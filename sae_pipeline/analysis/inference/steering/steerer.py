@@ -21,7 +21,7 @@ from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import ModelAdapter
 
 AIMED_PERPLEXITY = 2.2
-MOST_PERPLEXITY = 3.0
+MOST_PERPLEXITY = 2.7
 """Both are multiples of the unsteered perplexity, under the unsteered model."""
 _LEAST_DISTINCT = 0.8
 """As a multiple of the unsteered texts' share of distinct tokens."""

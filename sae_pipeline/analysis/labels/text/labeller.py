@@ -51,7 +51,8 @@ class Description(NamedTuple):
 
     def fits(self, places: Sequence[Place]) -> np.ndarray:
         """How many of the clauses hold at each place, with the earlier ones counting for more."""
-        return np.sum([clause.fits(places) / order for order, clause in enumerate(self.clauses, 1)], 0)
+        by_clause = [clause.fits(places) / order for order, clause in enumerate(self.clauses, 1)]
+        return np.asarray(np.sum(by_clause, 0))
 
 
 class TextLabeller:
@@ -128,7 +129,9 @@ class TextLabeller:
         if role is None or count < _LEAST_SHARE_IN_ROLE * len(places):
             return None
         gain = count / len(places) - self._background.share_of_role(role)
-        return Clause(f"in the {role}'s turns", lambda trials: np.array([each.role == role for each in trials], float), gain)
+        return Clause(
+            f"in the {role}'s turns", lambda trials: np.array([each.role == role for each in trials], float), gain
+        )
 
     def _topic(self, spots: Spots, weights: np.ndarray, *, is_whole_text: bool) -> Clause | None:
         one_per_context = np.unique(spots.contexts, return_index=True)[1]

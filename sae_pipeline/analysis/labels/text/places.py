@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,16 +61,17 @@ class Places:
             Word(word.lower(), word, token.strip(" ").lower() or token)
             for word, token in zip(words_of(tokens), whole, strict=True)
         ]
-        starts = []
+        starts: list[int] = []
         for at, word in enumerate(words):
             goes_on = at > 0 and word.token != word.text == words[at - 1].text and not whole[at].startswith(" ")
             starts.append(starts[-1] if goes_on or (at > 0 and not tokens[at - 1]) else at)
         terms: list[tuple[str, ...]] = [() for _ in words]
-        for earlier, at in pairwise([None, *dict.fromkeys(starts)]):
-            if is_content_word(words[at].text):
-                ends_phrase = earlier is not None and is_content_word(words[earlier].text)
-                phrase = [f"{words[earlier].text} {words[at].text}"] if earlier is not None and ends_phrase else []
-                terms[at] = (words[at].text, *phrase)
+        earlier = ""
+        for at in dict.fromkeys(starts):
+            own = words[at].text
+            if is_content_word(own):
+                terms[at] = (own, f"{earlier} {own}") if is_content_word(earlier) else (own,)
+            earlier = own
         return _Text(words, starts, terms)
 
     def _at(self, context: int, position: int) -> Place:

@@ -6,7 +6,7 @@ from importlib import resources
 
 import numpy as np
 
-from sae_pipeline.analysis.features.embedder import Embedder
+from sae_pipeline.analysis.features.embedder import Embedder, centre_of, centred, unit
 from sae_pipeline.analysis.labels.text.places import Background, Place
 
 _MOST_WORDS = 24_000
@@ -14,10 +14,6 @@ _LEAST_COSINE_OF_MEMBER = 0.25
 _LEAST_COSINE_OF_KIND = 0.62
 _LEAST_COSINE_TO_KIND = 0.3
 """Of each word that a label lists under the kind's name."""
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-6))
 
 
 def _kinds() -> dict[str, list[str]]:
@@ -35,8 +31,7 @@ class Themes:
         of_kinds = [word for words in kinds.values() for word in words]
         words = list(dict.fromkeys([*background.commonest_words(_MOST_WORDS), *of_kinds]))
         embedded = embedder.embed(words)
-        centred = _unit(embedded - embedded.mean(0))  # any two words share the mean, which says nothing of either
-        self._vectors = np.vstack([centred, np.zeros_like(centred[:1])])
+        self._vectors = np.vstack([centred(embedded, centre_of(embedded)), np.zeros_like(embedded[:1])])
         self._numbers = {word: number for number, word in enumerate(words)}
         self._mean_of_words = lru_cache(1 << 16)(self._of_words)
         self._usual_mean = np.mean([self._mean_of_words(place.nearby) for place in usual], 0)
@@ -48,19 +43,19 @@ class Themes:
         """A phrase has the direction of its first and last word together."""
         ends = [(words[0], words[-1]) for words in (term.split(" ") for term in terms)]
         numbers = [[self._numbers.get(word, -1) for word in pair] for pair in ends]
-        return _unit(self._vectors[np.array(numbers, int).reshape(-1, 2)].sum(1))
+        return unit(self._vectors[np.array(numbers, int).reshape(-1, 2)].sum(1))
 
     def _of_words(self, terms: frozenset[str]) -> np.ndarray:
         numbers = sorted(self._numbers[term] for term in terms if term in self._numbers)
-        return _unit(self._vectors[numbers].sum(0))
+        return unit(self._vectors[numbers].sum(0))
 
     def gists(self, places: Iterable[Place]) -> np.ndarray:
         """What the text around each place is about: the mean of its words, less that of any text."""
         means = np.array([self._mean_of_words(place.nearby) for place in places]).reshape(-1, len(self._usual_mean))
-        return _unit(means - self._usual_mean)
+        return unit(means - self._usual_mean)
 
     def mean(self, terms: Sequence[str]) -> np.ndarray:
-        return _unit(self.vectors(terms).sum(0))
+        return unit(self.vectors(terms).sum(0))
 
     def members(self, weights: Mapping[str, float]) -> list[str]:
         """The terms that are close to the mean of the others, the weightiest first."""
@@ -70,7 +65,7 @@ class Themes:
                 return []
             vectors = self.vectors(terms)
             weighted = vectors * np.sqrt([weights[term] for term in terms])[:, None]
-            cosines = (vectors * _unit(weighted.sum(0) - weighted)).sum(1)
+            cosines = (vectors * unit(weighted.sum(0) - weighted)).sum(1)
             terms = [term for term, cosine in zip(terms, cosines, strict=True) if cosine >= _LEAST_COSINE_OF_MEMBER]
         return terms
 
