@@ -11,6 +11,7 @@ from sae_pipeline.analysis.features import schemas, search, tables
 from sae_pipeline.analysis.features.matching import STATUSES
 from sae_pipeline.analysis.features.meanings import MOST_RELATED
 from sae_pipeline.analysis.features.selection import RANGES
+from sae_pipeline.analysis.features.words import FUNCTION_WORDS
 from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.artifact import Artifact
@@ -39,7 +40,7 @@ def write_features(site: Site, table: pyarrow.Table, features: Artifact, runtime
         shown = [{key: _short(value) for key, value in row.items() if key != "words"} for row in rows]
         site.write_data(f"features-{file}", shown)
         progress.advance(len(rows))
-    site.write_data("search", {"features": index, "files": list(files)})
+    site.write_data("search", {"features": index, "files": list(files), "functionWords": sorted(FUNCTION_WORDS)})
     contexts = (
         row for group in tables.opened(features.checked(schemas.CONTEXTS)).iter_batches(64) for row in group.to_pylist()
     )

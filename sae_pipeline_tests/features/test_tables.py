@@ -175,7 +175,8 @@ def test_a_word_of_several_tokens_is_found(text_bench):
 def test_the_order_of_matches():
     cases = [("sperm whale", []), ('"ship", "whale"', ["ship"]), ('"ship"; near "whale"', []), ("", ["whales"])]
     cases += [('"whale", "ship"', ["whale"]), ("starts of rare words", ["whale"])]
-    assert [rank("Whale", 5, label, words, []) for label, words in cases] == [1, 3, 5, 5, 1, 2]
+    assert [rank("Whale", 5, label, words, []) for label, words in cases] == [1, 4, 5, 5, 1, 2]
+    assert rank("the whale", 5, "", ["whale"], []) == rank("the", 5, "", ["the"], []) == 2
     assert [rank(query, 4312, "white whale", [], ["moby.txt"]) for query in ("4,312", "moby whale", "white shark")] == [
         0,
         6,

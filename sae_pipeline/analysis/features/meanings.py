@@ -17,7 +17,7 @@ from sae_pipeline.analysis.features.words import content_words, is_content_word
 from sae_pipeline.engine.store.manifest import check_format
 
 FORMAT = 1
-RELATED = 0.4
+RELATED = 0.33
 """The least closeness at which a feature counts as a match."""
 MOST_RELATED = 32
 _COMMON_WORDS_PER_FEATURE = 32
@@ -26,7 +26,17 @@ _MOST_COMMON_WORDS = 20_000
 _WORDS_USED = 6
 _MOST_QUERY_WORDS = 64
 _PRODUCTS_PER_CHUNK = 1 << 24
+_WEIGHT_OF_SURROUNDINGS = 0.3
+_LENGTH_IF_UNRELIABLE = 0.85
+_SURROUNDINGS = re.compile(r",? (?:after|before|in text about|at the start of a|in the \w+'s turns)\b")
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
+
+
+def _split_label(label: str) -> tuple[str, str]:
+    """What a built-in label says the feature fires on, and what it says of the surroundings."""
+    outside_quotes = _QUOTED.sub(lambda quoted: "_" * len(quoted[0]), label)
+    found = _SURROUNDINGS.search(outside_quotes)
+    return (label[: found.start()], label[found.start() :]) if found else (label, "")
 
 
 def common_words(embedder: Embedder, latents: int) -> list[str]:
@@ -37,26 +47,30 @@ def common_words(embedder: Embedder, latents: int) -> list[str]:
 def _weighted_terms(row: Mapping[str, Any]) -> dict[str, float]:
     """The words and phrases that a feature's meaning is the mean of. Its label counts most."""
     label = row["label"] or ""
-    if row["by"] != "embedded":
-        named = [label, label, row["note"] or ""]
+    if row["by"] == "embedded":
+        own, surroundings = map(_terms_of, _split_label(label))
     else:
-        named = [json.loads(quoted) for quoted in _QUOTED.findall(label)]
-        theme, colon, _ = label.partition('"')[0].partition(":")
-        if colon or not named:
-            named.insert(0, theme.rpartition("about ")[2])
+        own = [label, label, row["note"] or ""]
+        surroundings = []
     weights = dict[str, float]()
-    for terms in (named, row["words"][:_WORDS_USED]):
-        for place, term in enumerate(terms, 1):
+    for terms, weight in ((own, 1.0), (row["words"][:_WORDS_USED], 1.0), (surroundings, _WEIGHT_OF_SURROUNDINGS)):
+        for place, term in enumerate(filter(None, terms), 1):
             term = term.strip().lower()
-            if any(map(str.isalnum, term)):
-                weights[term] = weights.get(term, 0) + 1 / place
+            weights[term] = weights.get(term, 0) + weight / place
     return weights
 
 
+def _terms_of(clause: str) -> list[str]:
+    """Of a built-in label: the name of its theme, if it has one, and its quoted words."""
+    theme, colon, _ = clause.partition('"')[0].partition(":")
+    quoted = [json.loads(each) for each in _QUOTED.findall(clause)]
+    return [theme.rpartition("about ")[2], *quoted] if colon else quoted
+
+
 def write_meanings(rows: Sequence[Mapping[str, Any]], embedder: Embedder, folder: Path) -> None:
-    """Each row has a feature's `label`, `by`, `note` and `words`. It writes nothing if they are all empty."""
+    """Each row has a feature's `label`, `by`, `reliable`, `note` and `words`. Without any words, it writes nothing."""
     weighted = list(map(_weighted_terms, rows))
-    terms = list(dict.fromkeys(term for own in weighted for term in own))
+    terms = list(dict.fromkeys(term for own in weighted for term in own if any(map(str.isalnum, term))))
     if not terms:
         return
     own_words = (word for term in terms for word in content_words(term))
@@ -67,8 +81,11 @@ def write_meanings(rows: Sequence[Mapping[str, Any]], embedder: Embedder, folder
     vectors = np.zeros((len(rows), len(centre)), np.float32)
     for feature, own in enumerate(weighted):
         for term, weight in own.items():
-            vectors[feature] += weight * term_vectors[term]
-    stored = unit(vectors).astype(np.float16)
+            vectors[feature] += weight / sum(own.values()) * term_vectors.get(term, 0)
+    # The mean of unrelated terms is short. It stays a little shorter, so that a feature of one meaning is found first.
+    lengths = np.linalg.norm(vectors, axis=1) ** 0.35
+    lengths[[row["reliable"] is False for row in rows]] *= _LENGTH_IF_UNRELIABLE
+    stored = (unit(vectors) * lengths[:, None]).astype(np.float16)
     (folder / schemas.MEANINGS).write_bytes(save({"features": stored, "centre": centre}, {"format": str(FORMAT)}))
     matches = _word_matches(words, centred(word_vectors, centre), stored.astype(np.float32))
     tables.write(matches, folder / schemas.WORD_MATCHES)

@@ -4,13 +4,20 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-BY_MEANING = 4
-"""The rank of a match by meaning: after whole words, and before parts of words."""
+from sae_pipeline.analysis.features.words import FUNCTION_WORDS
+
+BY_MEANING = 3
+"""The rank of a match by meaning: after the features that are named by the query, and before all other matches."""
+_HAS_WORDS = 4
 MISSED = 7
+_CLOSER_WITH_WORDS = 0.2
 
 
 def rank(query: str, number: int, label: str, words: Sequence[str], files: Sequence[str]) -> int:
-    """Lower is better. `label` includes the note, and `words` has the strongest first. Every term must match."""
+    """Lower is better. `label` includes the note, and `words` has the strongest first.
+
+    Every term must match, but for function words beside others.
+    """
     if re.fullmatch(r"#?\d[\d,]*", query) and int(re.sub(r"\D", "", query)) == number:
         return 0
     label = label.lower()
@@ -23,14 +30,15 @@ def rank(query: str, number: int, label: str, words: Sequence[str], files: Seque
         if term in words[:1]:
             return 2
         if in_label or term in words:
-            return 3
+            return _HAS_WORDS
         if term in label or any(term in word for word in words):
             return 5
         if any(term in file.lower() for file in files):
             return 6
         return MISSED
 
-    return max(map(of_term, query.lower().split()), default=MISSED)
+    terms = query.lower().split()
+    return max(map(of_term, [term for term in terms if term not in FUNCTION_WORDS] or terms), default=MISSED)
 
 
 def entry(row: Mapping[str, Any]) -> tuple[str, list[str]]:
@@ -44,11 +52,12 @@ class Match(NamedTuple):
 
     rank: int
     distance: float
-    """One less its closeness in meaning, for a match by meaning, and otherwise zero."""
+    """In meaning, for a match by meaning, and otherwise zero."""
 
 
 def match(rank_by_words: int, closeness: float | None) -> Match:
     """`closeness` is None for a feature that is not related to the query in meaning."""
     if closeness is None or rank_by_words < BY_MEANING:
         return Match(rank_by_words, 0.0)
-    return Match(BY_MEANING, 1 - closeness)
+    has_words = rank_by_words == _HAS_WORDS
+    return Match(BY_MEANING, round(1 + _CLOSER_WITH_WORDS * (not has_words) - closeness, 2))

@@ -91,7 +91,8 @@ def _add_meanings(makers: Makers, rows: list[dict[str, Any]], words: list[list[s
     if embedder is None or makers.embedding is None:
         return
     described = [
-        dict.fromkeys(("label", "by", "note")) | row | {"words": own} for row, own in zip(rows, words, strict=True)
+        dict.fromkeys(("label", "by", "reliable", "note")) | row | {"words": own}
+        for row, own in zip(rows, words, strict=True)
     ]
     write_meanings(described, embedder, makers.draft.folder)
     embedder.save()

@@ -1,18 +1,19 @@
 // Finding features by words and by meaning. `features/search.py` ranks them the same way.
 
-const BY_MEANING = 4, MISSED = 7;
+const BY_MEANING = 3, HAS_WORDS = 4, MISSED = 7, CLOSER_WITH_WORDS = 0.2;
 
-// A function from a feature's number to its rank. Lower is better, and every term must match.
-function ranker(query, {features, files}) {
+// A function from a feature's number to its rank. Lower is better, and every term but a function word must match.
+function ranker(query, {features, files, functionWords}) {
   const number = /^#?\d[\d,]*$/.test(query) ? +query.replace(/\D/g, "") : -1;
-  const terms = query.toLowerCase().split(/\s+/).map(term => {
+  const written = query.toLowerCase().split(/\s+/), meant = written.filter(term => !functionWords.includes(term));
+  const terms = (meant.length ? meant : written).map(term => {
     const asWord = new RegExp(`(?<![\\p{L}\\p{N}_])${term.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}(?![\\p{L}\\p{N}_])`, "u");
     const inFile = files.map(file => file.toLowerCase().includes(term));
     return (label, words, own) => {
       const inLabel = label.includes(term) && asWord.test(label.split(";")[0]);
       if (inLabel && (words[0] === term || !label.includes('"'))) return 1;
       if (words[0] === term) return 2;
-      if (inLabel || words.includes(term)) return 3;
+      if (inLabel || words.includes(term)) return HAS_WORDS;
       if (label.includes(term) || words.some(word => word.includes(term))) return 5;
       return own.some(file => inFile[file]) ? 6 : MISSED;
     };
@@ -41,7 +42,7 @@ async function related(summary, query) {
   return new Map(closeness.sort((a, b) => b[1] - a[1]).slice(0, summary.mostRelated));
 }
 
-// By feature, a number that sorts better matches first: its rank, and its distance in meaning as the fraction.
+// By feature, a number that sorts better matches first: its rank, and half its distance in meaning as the fraction.
 async function matchOrder(summary, query) {
   const numbers = [...summary.columns.density.keys()];
   if (!query) return numbers.map(() => 0);
@@ -49,6 +50,8 @@ async function matchOrder(summary, query) {
   const [index, closeness] = await Promise.all([load("search"), related(summary, query)]), rankOf = ranker(query, index);
   return numbers.map(number => {
     const rank = rankOf(number);
-    return rank < BY_MEANING || !closeness.has(number) ? rank : BY_MEANING + Math.max(1 - closeness.get(number), 0);
+    if (rank < BY_MEANING || !closeness.has(number)) return rank;
+    const distance = 1 + CLOSER_WITH_WORDS * (rank !== HAS_WORDS) - closeness.get(number);
+    return BY_MEANING + distance.toFixed(2) / 2;
   });
 }
