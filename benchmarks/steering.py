@@ -51,7 +51,7 @@ PROMPTS += (
     "Today I want to",
 )
 NEW_TOKENS = 30
-MEANS_STRENGTHS = (0.7, 1.0, 1.4, 2.0)
+MEANS_STRENGTHS = (0.8, 1.2, 1.7, 2.4)
 """Multiples of the length of the vector that `steer` adds."""
 
 
@@ -60,9 +60,9 @@ def prompt_ids(probe: Attached, start: str = "") -> Tensor:
     return torch.stack([ids[: min(map(len, each))] for ids in each])
 
 
-def sample(probe: Attached, start: str = "") -> Tensor:
-    """[prompts, new tokens], by transformers' own sampling."""
-    ids = prompt_ids(probe, start)
+def sample(probe: Attached, start: str = "", copies: int = 1) -> Tensor:
+    """[copies × prompts, new tokens], by transformers' own sampling."""
+    ids = prompt_ids(probe, start).repeat(copies, 1)
     torch.manual_seed(0)
     options = {"do_sample": True, "top_k": 50, "top_p": 1.0, "temperature": 1.0, "pad_token_id": 0}
     lengths = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
@@ -83,13 +83,13 @@ def mean_row(probe: Attached, texts: list[str]) -> Tensor:
     return torch.cat(list(rows)).mean(0)
 
 
-def sample_with_vector(probe: Attached, vector: Tensor) -> Tensor:
+def sample_with_each(probe: Attached, vectors: Tensor) -> tuple[Tensor, ...]:
     def add(signal: Tensor) -> Tensor:
         is_steered = torch.arange(signal.shape[1]) >= (signal.shape[1] > 1)  # all but the first position
-        return signal + is_steered[:, None] * vector
+        return signal + is_steered[:, None] * vectors.repeat_interleave(len(PROMPTS), 0)[:, None]
 
     with intercept(probe._adapter.find(probe._site.module), probe._site, add):
-        return sample(probe)
+        return sample(probe, copies=len(vectors)).split(len(PROMPTS))
 
 
 @torch.no_grad()
@@ -124,9 +124,10 @@ def main() -> None:
         results["steer(search's first hit)"].append(judge(probe, concept, sample(probe)))
         about = [text for text in excerpts if re.search(rf"\b({pattern})", text, re.I)][:32]
         difference = mean_row(probe, [*about, f"This is about {concept}."]) - usual_row
-        length = (torch.tensor(list(steering.values())) @ probe.sae.W_dec[list(steering)]).norm()
-        for strength in MEANS_STRENGTHS:
-            new = sample_with_vector(probe, strength * length * difference / difference.norm())
+        if steering:  # or else the last concept's length serves
+            length = (torch.tensor(list(steering.values())) @ probe.sae.W_dec[list(steering)]).norm()
+        vectors = torch.tensor(MEANS_STRENGTHS)[:, None] * length * difference / difference.norm()
+        for strength, new in zip(MEANS_STRENGTHS, sample_with_each(probe, vectors), strict=True):
             results[f"difference of means × {strength}"].append(judge(probe, concept, new))
     for method, rows in results.items():
         found, surprise, distinct = np.mean(rows, 0)

@@ -206,8 +206,8 @@ def test_a_mixture_needs_its_source_named(built):
 
 def test_the_steering_example_changes_the_text(built, monkeypatch, capsys):
     script = str(Path(__file__).parents[2] / "examples/steer_gpt2.py")
-    options = ["--concept", "kalo", "--prompt", "mine", "--tokens", "12", "--strength", "20"]
+    options = ["--concept", "rivo", "--prompt", "mine", "--tokens", "12"]
     monkeypatch.setattr(sys, "argv", [script, str(built.store / "saes/output"), *options])
     runpy.run_path(script, run_name="__main__")
-    lines = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines()[1:])
-    assert lines["Plain"].strip() != lines["Steered"].strip()
+    plain, *_, steered = capsys.readouterr().out.splitlines()
+    assert plain.removeprefix("Plain:").strip() != steered.removeprefix("Steered:").strip()

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import minimize
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BertTokenizer
 
 from sae_pipeline import load_sae
 from sae_pipeline.analysis.inference.steering import choosing
-from sae_pipeline.analysis.inference.steering.concept import mentions
+from sae_pipeline.analysis.inference.steering.concept import Concept, mentions
 from sae_pipeline.errors import ConfigError
 
 PROMPT = "kalo mine"
@@ -110,3 +110,9 @@ def test_the_amounts_are_the_best_ones_that_are_not_negative(seed):
 
 def test_a_mention_is_a_whole_word():
     assert mentions(["sea", "ocean"], ["The Seas rose", "a season", "research", "oceanic", "overseas"]) == 2
+
+
+def test_a_concept_has_its_words_forms_and_no_other_word_that_is_near():
+    words = ["[UNK]", "wine", "wines", "music", "beer", "w"]
+    tokenizer = BertTokenizer(vocab={word: number for number, word in enumerate(words)})
+    assert Concept("the wine", tokenizer, torch.ones(len(tokenizer), 4)).words == ["wine", "wines"]

@@ -29,6 +29,7 @@ from testbed import tiny
 from testbed.workbench import Workbench
 
 _SAE = {"latents": 32, "k": 3, "rows": 1280, "batch_size": 32, "eval_items": 2, "report_rows": 64}
+_SAE["labels"] = {"embedder": "embedder"}
 
 
 def readings(store):
@@ -58,6 +59,9 @@ def readings(store):
         facts = [(f.number, f.id, f.label, f.note, f.status, f.owner, f.examples[0].text) for f in features]
         found[f"features/{path.name}"] = torch.tensor(list(json.dumps(facts).encode()))
         found[f"features/{path.name} densities"] = torch.tensor([each.density for each in features])
+        if (store / "labels" / path.name / "meanings.safetensors").exists():
+            found[f"features/{path.name} steers"] = torch.tensor([each.steers or 0.0 for each in features])
+            found[f"features/{path.name} found"] = torch.tensor([each.number for each in open_features(path).search("sorrow")])
     with load_sae(store / "saes/text").attach() as attached:
         found["attached"] = attached.codes("kalo mine")
     loader = TextLoader(store / "datasets/text", batch_size=2)
@@ -70,6 +74,7 @@ def _write_inputs(root):
     tiny.write_texts(root / "text", range(6), size=200)
     tiny.write_images(root / "images", range(8), size=(8, 8))
     tiny.save_gpt2(root / "gpt2", width=8)
+    tiny.save_embedder(root / "embedder")
     (root / "gpt2/eval_results.json").write_text('{"loss": 1.5}')
     (root / "sheet.csv").write_text("id,text\n" + "".join(f"{at},{tiny.prose(at, 1)}" for at in range(24)))
     (root / "book.txt").write_text(tiny.prose(99, 120_000))
@@ -112,7 +117,7 @@ def _build(bench):
         "diff": {"crosscode": ["lm/resid", "mlp/y"], **_SAE},
     }
     bench.build()
-    (bench.root / "living.labels.yaml").write_text("3: {label: a name of my own, note: and a note}\n")
+    (bench.root / "living.labels.yaml").write_text("3: {label: a name of my own, note: and a note}\n4: grief\n")
     bench.build()
     tiny.write_texts(bench.root / "text", range(6, 9), size=200)
     bench.build()

@@ -67,9 +67,15 @@ def test_an_interrupted_training_of_the_first_release_still_opens(first, caplog)
     assert load_sae(aside).metadata["step"] == 20
 
 
-def test_the_second_releases_reports_and_labels_stand(bench):
+def test_the_second_releases_reports_are_made_again_once_and_keep_peoples_labels(bench):
     saes = thawed("release-2", bench).settings["saes"]
     bench.settings["saes"] = {name: saes[name] for name in ("living", "diff")}
+    (mine,) = (each for each in open_features(bench.store / "features/living") if each.by == "person")
+    assert mine.steers is None
+    remade = {f"{stage}/{name}" for stage in ("features", "labels", "reports") for name in ("living", "diff")}
+    assert set(bench.build()) == remade
+    now = open_features(bench.store / "features/living")[mine.number]
+    assert (now.id, now.label, now.note) == (mine.id, mine.label, mine.note)
     (bench.root / "gpt2/eval_results.json").touch()
     assert bench.build() == []
     (bench.root / "gpt2/eval_results.json").write_text("{}")
@@ -90,6 +96,7 @@ def test_only_saes_on_wrong_rows_are_trained_again(bench, name):
 def test_effects_that_were_measured_in_bfloat16_are_measured_again(bench):
     saes = thawed("release-2", bench).settings["saes"]
     bench.settings["saes"] = {"living": saes["living"]}
+    bench.build()
     memmap = bench.pipeline().store.require("memmaps/lm/resid")
     memmap.details["source"]["precision"] = "bfloat16"
     memmap.manifest.write(memmap.folder)

@@ -13,7 +13,7 @@ import sae_pipeline
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.analysis.features.reader import Example, Feature, Features
-from sae_pipeline.analysis.inference.attach import Attached
+from sae_pipeline.analysis.inference.attached import Attached
 from sae_pipeline.cli import app
 from sae_pipeline.config import activations, datasets, imported_sets, labels, project, saes
 from sae_pipeline.config.fields import Section

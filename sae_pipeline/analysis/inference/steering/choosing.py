@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 MOST_FEATURES = 16
-_CANDIDATES = 512
+_CANDIDATES = 1024
 _DAMPING = 0.3
 """Added to the Fisher matrix's diagonal, as a share of its mean, since it is estimated from few rows."""
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import partial
+from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from sae_pipeline.analysis.inference.steering.neutral import NeutralTexts
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.tokens import read_token
 
-_RELATED_TOKENS = 6
+_NEAREST_TOKENS = 16
+_SHORTEST_FORM = 3
 _MOST_WORDS = 6
 _TEXTS_FOR_GRADIENT = 8
 _MOST_WORD_TOKENS = 4
@@ -23,25 +25,26 @@ _SHORTEST_STEM = 5
 
 class Concept:
     def __init__(self, text: str, tokenizer: Any, token_vectors: Tensor | None) -> None:
-        """`token_vectors` are the model's output embeddings. Near a word's lie its plural and its synonyms."""
+        """`token_vectors` are the model's output embeddings. Near a word's lie its other forms."""
         written = re.findall(r"\w+", text)
         meant = [word for word in written if is_content_word(word.lower())] or written or text.split()
         if not meant:
             raise ConfigError("The concept is empty. Give a word or a phrase, such as 'the sea'.")
         meant = list(dict.fromkeys(meant))[:_MOST_WORDS]
         self._spellings = [tokenizer(f" {word}", add_special_tokens=False)["input_ids"] for word in meant]
-        self._related = {ids[0]: _nearest(ids[0], token_vectors) for ids in self._spellings if len(ids) == 1}
-        related = (read_token(tokenizer, token) for tokens in self._related.values() for token in tokens)
-        self.words = list(dict.fromkeys([*map(str.lower, meant), *content_words(" ".join(related))]))
+        self._forms = {ids[0]: _forms(ids[0], tokenizer, token_vectors) for ids in self._spellings if len(ids) == 1}
+        forms = (read_token(tokenizer, token) for tokens in self._forms.values() for token in tokens)
+        self.words = list(dict.fromkeys([*map(str.lower, meant), *content_words(" ".join(forms))]))
         """A text that has one of these brings the concept up."""
 
-    def direction(self, texts: NeutralTexts) -> Tensor:
-        """[width]. Each of its words counts alike."""
-        return torch.stack([normalize(self._gradient(ids, texts), dim=0) for ids in self._spellings]).sum(0)
+    def direction(self, texts: NeutralTexts, *, anywhere: bool) -> Tensor:
+        """[width], of length one. It makes the words likelier at every position, or else `anywhere` in a text."""
+        of_each_word = [normalize(self._gradient(ids, texts, anywhere), dim=0) for ids in self._spellings]
+        return normalize(torch.stack(of_each_word).sum(0), dim=0)
 
-    def _gradient(self, spelling: list[int], texts: NeutralTexts) -> Tensor:
+    def _gradient(self, spelling: list[int], texts: NeutralTexts, anywhere: bool) -> Tensor:
         if len(spelling) == 1:
-            score = partial(_of_any_token, self._related[spelling[0]])
+            score = partial(_of_any_token, self._forms[spelling[0]], anywhere)
             return texts.gradients(texts.plain[:_TEXTS_FOR_GRADIENT], score).sum(0)
         word = torch.tensor(spelling[:_MOST_WORD_TOKENS])
         starts = texts.plain[:, : max(texts.plain.shape[1] // 4, 2)]
@@ -49,15 +52,26 @@ class Concept:
         return texts.gradients(ending_in_word, partial(_of_last_tokens, len(word))).sum(0)
 
 
-def _nearest(token: int, vectors: Tensor | None) -> list[int]:
+def _forms(token: int, tokenizer: Any, vectors: Tensor | None) -> list[int]:
+    """The token, and those near it that are forms of the same word, such as ` Seas` for ` sea`.
+
+    Other near tokens may be of another concept: ` music` is near ` wine`, and would be far easier to steer to.
+    """
     if vectors is None:
         return [token]
-    cosines = vectors @ vectors[token]
-    return cosines.topk(min(_RELATED_TOKENS, len(cosines))).indices.tolist()
+    word = read_token(tokenizer, token).lower()
+
+    def is_form(other: str) -> bool:
+        shared = len(commonprefix([word, other]).strip())
+        return shared >= min(_SHORTEST_STEM, len(word.strip()), max(len(other.strip()), _SHORTEST_FORM))
+
+    nearest = (vectors @ vectors[token]).topk(min(_NEAREST_TOKENS, len(vectors))).indices.tolist()
+    return list(dict.fromkeys([token, *(each for each in nearest if is_form(read_token(tokenizer, each).lower()))]))
 
 
-def _of_any_token(tokens: list[int], log_probabilities: Tensor, _: Tensor) -> Tensor:
-    return log_probabilities[:, 1:, tokens].logsumexp(-1).sum()
+def _of_any_token(tokens: list[int], anywhere: bool, log_probabilities: Tensor, _: Tensor) -> Tensor:
+    by_position = log_probabilities[:, 1:, tokens].logsumexp(-1)
+    return by_position.logsumexp(1).sum() if anywhere else by_position.sum()
 
 
 def _of_last_tokens(count: int, log_probabilities: Tensor, ids: Tensor) -> Tensor:

@@ -20,10 +20,10 @@ from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import ModelAdapter
 
-AIMED_PERPLEXITY = 2.2
-MOST_PERPLEXITY = 2.7
+AIMED_PERPLEXITY = 2.4
+MOST_PERPLEXITY = 2.8
 """Both are multiples of the unsteered perplexity, under the unsteered model."""
-_LEAST_DISTINCT = 0.8
+_LEAST_DISTINCT = 0.85
 """As a multiple of the unsteered texts' share of distinct tokens."""
 _BACKING_OFF = 0.8
 _MOST_TRIALS = 4
@@ -78,9 +78,13 @@ class Steerer:
     def for_concept(self, text: str) -> tuple[dict[int, float], str]:
         """The same for the features that bring up a concept."""
         concept = Concept(text, self._tokenizer, self._token_vectors)
-        decoder = self._sae.W_dec.data
-        direction = concept.direction(self._texts).to(decoder.device)
-        amounts = choose_features(decoder, self._is_alive, direction, self._likelihood_gradients)
+        direction = concept.direction(self._texts, anywhere=False)
+        amounts = self._features_along(direction)
+        if amounts:
+            # A direction that raises a whole topic gains less and less. The gradient under steering shows what is left.
+            with self._steered(_times(amounts, self._aimed_strength(amounts, bisections=1))):
+                direction = direction + concept.direction(self._texts, anywhere=True)
+            amounts = self._features_along(direction)
         trial = self._fluent(amounts) if amounts else None
         found = mentions(concept.words, trial.texts) if trial else 0
         if trial is None or found < _FEWEST_MENTIONS:
@@ -88,12 +92,16 @@ class Steerer:
                 f"This dictionary has nothing for {text!r}: with its best features, {found} of the sampled texts "
                 "brought it up. Try a commoner word, or train on text about it."
             )
-        check = self._check(trial, concept.words, f"{text!r} or a close word")
+        check = self._check(trial, concept.words, f"a word of {text!r}")
         if self._features and self._features.searches_by_meaning and not self._features.search(text, limit=1):
             lack = f"No single feature is about {text!r}, so these only add up to its direction."
             warnings.warn(lack, stacklevel=3)
             check = f"{check} {lack}"
         return trial.amounts, check
+
+    def _features_along(self, direction: Tensor) -> dict[int, float]:
+        decoder = self._sae.W_dec.data
+        return choose_features(decoder, self._is_alive, direction.to(decoder.device), self._likelihood_gradients)
 
     def _check(self, trial: Trial, words: list[str], wanted: str) -> str:
         fluency = f"Steered samples have {trial.perplexity:.1f} times the unsteered perplexity."
@@ -141,7 +149,7 @@ class Steerer:
             strength *= _BACKING_OFF
         return Trial(amounts, texts.written(samples), perplexity)
 
-    def _aimed_strength(self, proportions: Amounts) -> float:
+    def _aimed_strength(self, proportions: Amounts, bisections: int = _BISECTIONS) -> float:
         """Found on fixed texts, where one pass tells the perplexity to expect, with no noise from sampling."""
         texts = self._texts
         ids = texts.plain[:_TEXTS_FOR_STRENGTH]
@@ -161,7 +169,7 @@ class Steerer:
                 break
             strength *= step
         weak, strong = sorted((strength, strength * step))
-        for _ in range(_BISECTIONS):
+        for _ in range(bisections):
             middle = math.sqrt(weak * strong)
             if is_too_strong(middle):
                 strong = middle
