@@ -40,6 +40,8 @@ class FeatureNode(SaeReader):
     def __init__(self, name: str, other_seeds: list[str], project: Project) -> None:
         self._others = [f"saes/{each}" for each in other_seeds]
         settings = project.saes[name].model_dump(include={"report_rows", "rare_rows"})
+        self._runs_model = project.saes[name].eval_items > 0
+        settings |= {} if self._runs_model else {"runs_model": False}
         super().__init__(STAGE, name, settings, project, self._others)
         self.edges = (self.checkpoint, *self._others)  # the SAE has its rows as parents, so more would only tangle
 
@@ -60,4 +62,6 @@ class FeatureNode(SaeReader):
         with self.opened(build) as (sae, sources, traces):
             corpus = Corpus(sources, traces, self.config.report_rows, self.config.rare_rows)
             sites = {site: traces[site] for site in self.config.paired(self.config.sources[0])}
-            build_features(build.draft(self.key), sae, corpus, sites, latents, others, build.runtime)
+            build_features(
+                build.draft(self.key), sae, corpus, sites, latents, others, build.runtime, runs_model=self._runs_model
+            )

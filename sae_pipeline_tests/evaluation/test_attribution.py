@@ -35,7 +35,7 @@ def test_it_prints_a_ranked_labelled_table_and_stays_a_tensor(text_bench):
     assert torch.equal(torch.load(io.BytesIO(file.getvalue())), effects)
 
 
-def on_bert(bench, embedder, model_class, **policy):
+def on_bert(bench, embedder, model_class, layer=0, **policy):
     """The probe, and the saved model with its head."""
     folder = bench.root / "bert"
     tokenizer = transformers.AutoTokenizer.from_pretrained(embedder)
@@ -44,7 +44,7 @@ def on_bert(bench, embedder, model_class, **policy):
     model = model_class(transformers.BertConfig(vocab_size=len(tokenizer), intermediate_size=32, **SHAPE, **CLASSES))
     model.save_pretrained(folder)
     bench.settings["datasets"]["text"]["tokenizer"] = folder
-    bench.settings["activations"]["lm"] |= {"model": folder, "sites": {"resid": "encoder.layer.0"}, **policy}
+    bench.settings["activations"]["lm"] |= {"model": folder, "sites": {"resid": f"encoder.layer.{layer}"}, **policy}
     bench.settings["saes"]["s"] |= {"rows": 1024, "batch_size": 32}
     bench.build("saes")
     return load_sae(bench.store / "saes/s").attach(), model.eval()
@@ -85,6 +85,22 @@ def test_a_masked_token(text_bench, embedder):
     check_against_ablations(effects, probe.sae, model, lambda: model(ids).logits[0, 2, token])
     with pytest.raises(ConfigError, match=r"Write \[MASK\] once"):
         probe.attribute(TEXT, "mine")
+
+
+def test_a_prediction_from_a_position_that_the_sae_does_not_read_is_said_to_be_so(text_bench, embedder):
+    probe, _ = on_bert(text_bench, embedder, transformers.BertForMaskedLM, layer=1)
+    with pytest.warns(UserWarning, match="mostly on positions that the SAE was not trained on"):
+        assert not probe.attribute("kalo [MASK] suta").any()
+
+
+def test_a_decoder_with_a_classifiers_head_or_with_none(built, gpt2):
+    sae = load_sae(built.store / "saes/output")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(gpt2).eval()
+    with sae.attach(model) as probe:
+        effects, ids = probe.attribute(TEXT, 1), probe.token_ids(TEXT)
+    check_against_ablations(effects, sae, model, lambda: model(ids).logits[0, 1])
+    with pytest.raises(ConfigError, match="no language-model head"):
+        sae.attach(transformers.AutoModel.from_pretrained(gpt2)).attribute(TEXT)
 
 
 def test_a_pictures_class(image_bench):

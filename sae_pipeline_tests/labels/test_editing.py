@@ -7,8 +7,8 @@ from sae_pipeline.errors import ConfigError
 
 KEY = "7@0123456789ab"
 LABEL = 'new: "é" #1'
-NEW = f'{KEY}: "new: \\"é\\" #1"'
-WITH_NOTE = f'{KEY}: {{"label": "new: \\"é\\" #1", "note": "sure"}}'
+QUOTED = '"new: \\"é\\" #1"'
+NEW = f"{KEY}: {QUOTED}"
 
 
 @pytest.mark.parametrize(
@@ -20,8 +20,11 @@ WITH_NOTE = f'{KEY}: {{"label": "new: \\"é\\" #1", "note": "sure"}}'
         ("---\n  3: a\n", f"---\n  3: a\n  {NEW}\n"),
         (f"{KEY}: old  # why\n\n# next\n3: a\n", f"{NEW}  # why\n\n# next\n3: a\n"),
         (f"{KEY}: 'old  # not why'\n", f"{NEW}\n"),
-        (f"{KEY}:\n  label: old\n  note: sure\n# next\n3: a\n", f"{WITH_NOTE}\n# next\n3: a\n"),
-        (f"{KEY}: {{note: sure}}\n", f"{WITH_NOTE}\n"),
+        (f'{KEY}: "old" # why\n', f"{NEW} # why\n"),
+        (f"{KEY}:\n  label: old  # Anna's\n  note: a  # b\n", f"{KEY}:\n  label: {QUOTED}  # Anna's\n  note: a  # b\n"),
+        (f"{KEY}:\n  #todo\n  note: sure\n", f"{KEY}:\n  #todo\n  label: {QUOTED}\n  note: sure\n"),
+        (f"{KEY}: {{note: sure}}\n", f'{KEY}: {{"label": {QUOTED}, note: sure}}\n'),
+        (f"{KEY}: {{label: old, note: sure}}\n", f"{KEY}: {{label: {QUOTED}, note: sure}}\n"),
         (f"{KEY}: >-\n  old\n  words\n3: a\n", f"{NEW}\n3: a\n"),
         ('{"3": "a"}', f'{{"{KEY}": "new: \\"é\\" #1", "3": "a"}}'),
         (f'{{\n "{KEY}": "old"\n}}', f'{{\n "{KEY}": "new: \\"é\\" #1"\n}}'),

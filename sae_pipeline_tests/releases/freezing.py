@@ -61,7 +61,9 @@ def readings(store):
         found[f"features/{path.name} densities"] = torch.tensor([each.density for each in features])
         if (store / "labels" / path.name / "meanings.safetensors").exists():
             found[f"features/{path.name} steers"] = torch.tensor([each.steers or 0.0 for each in features])
-            found[f"features/{path.name} found"] = torch.tensor([each.number for each in open_features(path).search("sorrow")])
+            found[f"features/{path.name} found"] = torch.tensor(
+                [each.number for each in open_features(path).search("sorrow")]
+            )
     with load_sae(store / "saes/text").attach() as attached:
         found["attached"] = attached.codes("kalo mine")
     loader = TextLoader(store / "datasets/text", batch_size=2)

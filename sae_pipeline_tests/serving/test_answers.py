@@ -144,7 +144,7 @@ def test_a_name_is_found_at_once_and_survives_a_rebuild_which_is_picked_up(serve
     tab, file = server.tab("s"), project.root / "s.labels.yaml"
     file.write_text("# Mine\n")
     for label in ("first try", "<b>grief</b>"):
-        assert tab.ask("name", feature=5, label=label) == {"names": {"5": label}}
+        assert tab.ask("name", feature=5, label=label)["names"] == {"5": label}
     assert tab.ask("search", query="grief")["order"][0] == 5
     assert file.read_text() == f'# Mine\n5@{open_features(project.store / "features/s")[5].id}: "<b>grief</b>"\n'
     assert project.build() == ["labels/s", "reports/s"]

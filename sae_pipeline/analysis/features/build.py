@@ -40,8 +40,13 @@ def build_features(
     latents: pyarrow.Table,
     other_seeds: Iterable[Tensor],
     runtime: Runtime,
+    *,
+    runs_model: bool,
 ) -> None:
-    """`sites` are the paired ones. `latents` is the SAE's own table, with each feature's id."""
+    """`sites` are the paired ones. `latents` is the SAE's own table, with each feature's id.
+
+    Output scores are measured only with `runs_model`, since they need the whole model in memory.
+    """
     folder = draft.folder
     statistics = []
     related = relations(sae, corpus, list(sites.values()), other_seeds)
@@ -67,7 +72,8 @@ def build_features(
     columns = {name: latents[name] for name in ("feature", "id")}
     columns |= {"density": firings.densities, "count": firings.counts, "rows": firings.searched}
     columns |= {name: table[name] for name in table.column_names} | related
-    columns["steers"] = output_scores(sae, corpus, list(sites.values()), firings.densities > 0, runtime)
+    is_scored = (firings.densities > 0) & runs_model
+    columns["steers"] = output_scores(sae, corpus, list(sites.values()), is_scored, runtime)
     columns |= {name: latents[name] for name in ("status", "previous", "cosine")}
     if len(sae.wiring.decoders) > 1:
         batches = (coded for part in corpus.main for coded in encode_rows(sae, part.rows, part.indexes))

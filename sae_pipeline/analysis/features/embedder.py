@@ -1,5 +1,6 @@
 """A small sentence embedder, which tells how close two words or phrases are in meaning."""
 
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
@@ -20,6 +21,8 @@ _BATCH = 256
 _MOST_TOKENS = 128
 _SHORTEST_SPELLED = 4
 _MOST_CACHED = 200_000
+_ONE_AT_A_TIME = threading.Lock()
+"""The server searches in several threads, and a tokenizer can be used by one."""
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
@@ -85,16 +88,18 @@ class Embedder:
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """[texts, width], of length one, or zero for a text that it cannot read. There must be at least one."""
-        missing = [text for text in dict.fromkeys(texts) if text not in self._known]
-        if missing:
-            self._embed_new(missing)
+        with _ONE_AT_A_TIME:
+            missing = [text for text in dict.fromkeys(texts) if text not in self._known]
+            if missing:
+                self._known |= self._embed_new(missing)
+                self._has_new = True
         return np.array([self._known[text] for text in texts], np.float32)
 
-    def _embed_new(self, texts: list[str]) -> None:
+    def _embed_new(self, texts: list[str]) -> dict[str, np.ndarray]:
         import torch
 
         encoded = self._tokenizer(texts, truncation=True, max_length=_MOST_TOKENS)["input_ids"]
-        self._known |= dict.fromkeys(texts, np.zeros(self._model.config.hidden_size, np.float16))
+        found = dict.fromkeys(texts, np.zeros(self._model.config.hidden_size, np.float16))
         readable = [pair for pair in zip(texts, encoded, strict=True) if self._can_read(*pair)]
         by_length = sorted(readable, key=lambda pair: len(pair[1]))
         progress = Progress(self._runtime.log, "Embedding", len(readable), "words")
@@ -106,9 +111,9 @@ class Embedder:
                 with torch.no_grad():
                     states = self._model(input_ids=torch.tensor(list(batch.values()))).last_hidden_state
                 vectors = torch.nn.functional.normalize(states.float().mean(1)).half().numpy()
-                self._known |= zip(batch, vectors, strict=True)
+                found |= zip(batch, vectors, strict=True)
                 progress.advance(len(batch))
-        self._has_new = True
+        return found
 
     def _can_read(self, text: str, ids: list[int]) -> bool:
         """It has no tokens for a foreign script, or one for each letter. All such words would seem to mean the same."""

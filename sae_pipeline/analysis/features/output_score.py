@@ -37,15 +37,21 @@ _MOST_PER_BATCH = 256
 
 @torch.no_grad()
 def output_scores(
-    sae: Sae, corpus: Corpus, sites: Sequence[TracedRows | None], is_alive: np.ndarray, runtime: Runtime
+    sae: Sae, corpus: Corpus, sites: Sequence[TracedRows | None], is_wanted: np.ndarray, runtime: Runtime
 ) -> pyarrow.Array:
-    """The column `steers`. It is null for a dead feature, and unless the SAE is on a causal model's single tokens."""
+    """The column `steers`. It is null where it is not wanted, and unless the SAE is on a causal model's single tokens."""
     scores = np.full(sae.latents, np.nan, np.float32)
     read = next(filter(is_pretrained_on_text, (part.trace for part in corpus.main)), None)
     written = sites[1] if len(sites) > 1 else read
-    if read and written and len(sae.wiring.decoders) == 1 and _is_one_model_on_tokens(read, written):
-        alive = np.flatnonzero(is_alive)
-        scores[alive] = _scores(sae, read, written.provenance.site, torch.from_numpy(alive), runtime)
+    if (
+        is_wanted.any()
+        and read
+        and written
+        and len(sae.wiring.decoders) == 1
+        and _is_one_model_on_tokens(read, written)
+    ):
+        wanted = np.flatnonzero(is_wanted)
+        scores[wanted] = _scores(sae, read, written.provenance.site, torch.from_numpy(wanted), runtime)
     return pyarrow.array(scores, mask=np.isnan(scores))
 
 
@@ -62,7 +68,7 @@ def _scores(sae: Sae, read: TracedRows, written: Site, latents: Tensor, runtime:
         return np.nan
     matrix = unembedding(spec.pretrained, sae.W_dec.shape[1], len(tokenizer))
     prompt = [*spec.text["prefix"], *tokenizer(PROMPT, add_special_tokens=False)["input_ids"]][: spec.text["context"]]
-    if matrix is None or len(prompt) < 2 or not len(latents):
+    if matrix is None or len(prompt) < 2:
         return np.nan
     directions = sae.W_dec.data[latents]
     promoted = largest_products(normalize(directions), matrix.to(device), min(PROMOTED_TOKENS, len(matrix)))[1]

@@ -131,8 +131,7 @@ class Attached:
 
     @cached_property
     def _steerer(self) -> Steerer:
-        is_on_tokens = self._spec.config.positions not in ("class", "pooled")
-        if not self.can_generate or not is_on_tokens or knows_only_ids(self.tokenizer):
+        if not self.can_choose_steering:
             raise ConfigError(
                 "`steer` chooses for itself only with an SAE on the single tokens of a model that writes text. "
                 "Give the features and their amount, as in `steer(123, 8.0)`."
@@ -152,6 +151,12 @@ class Attached:
             with torch.no_grad(), self._unedited():  # the user's own model shows that only by its output
                 run_checked(self._adapter, Items.of(self._spec, [self._spec.modality.made_up_item(self._spec)], [0]))
         return self._adapter.predicts_tokens
+
+    @property
+    def can_choose_steering(self) -> bool:
+        """Whether `steer` works without an amount."""
+        is_on_tokens = self._spec.config.positions not in ("class", "pooled")
+        return self.can_generate and is_on_tokens and not knows_only_ids(self.tokenizer)
 
     @property
     def can_attribute(self) -> bool:
@@ -206,11 +211,13 @@ class Attached:
         items = self._one(text, "attribute", asks=True)
         readout = self._heads.readout(items, lambda: self.tokenizer)
         pooled = self._spec.config.positions == "pooled"
-        mask = eligible(self._spec, self._layout, items)[0] if pooled else None
+        mask = eligible(self._spec, self._layout, items)[0]
         with self._unedited():
-            job = Attribution(readout, self._edited, items, target, versus, mask)
+            job = Attribution(readout, self._edited, items, target, versus, mask, pooled)
             codes = self._codes(items)[0]
             effects, measured = job.effects(self.sae, codes, exact)
+        if job.question.caveat:
+            warnings.warn(job.question.caveat, stacklevel=3)
         return Effects.of(effects, codes, measured, job.question, self._tokens(items, len(codes)), self.features)
 
     def _tokens(self, items: Items, positions: int) -> list[str] | None:

@@ -14,7 +14,11 @@ from sae_pipeline.models.hooks import from_rows, intercept, to_rows
 from sae_pipeline.models.positions import pool
 
 _LOGITS_PER_BATCH = 1 << 25
-_MOST_PER_BATCH = 32
+_LEAST_SHARE_READ = 0.2
+_MOSTLY_UNREAD = (
+    "At this site, the prediction depends mostly on positions that the SAE was not trained on, such as a class or mask "
+    "token, so these effects explain little of it. Use an earlier layer, or train with `keep` or `positions: class`."
+)
 
 
 class Question(NamedTuple):
@@ -23,6 +27,7 @@ class Question(NamedTuple):
     target: str
     probability: float
     versus: str | None
+    caveat: str | None = None
 
 
 class Attribution:
@@ -35,13 +40,15 @@ class Attribution:
         items: Items,
         target: str | int | None,
         versus: str | int | None,
-        pooled_positions: Tensor | None,
+        read_positions: Tensor,
+        is_pooled: bool,
     ) -> None:
-        """`pooled_positions` is the mask of those that a pooled SAE reads. Its codes move all of them alike."""
+        """`read_positions` is the mask of those that the SAE reads. A pooled SAE's codes move all of them alike."""
         self._readout = readout
         self._site = site
         self._items = items
-        self._pooled_positions = pooled_positions
+        self._read_positions = read_positions
+        self._is_pooled = is_pooled
         self._versus = None if versus is None else readout.number_of(versus)
         wanted = None if target is None else readout.number_of(target)
         probabilities = readout.logits(items)[0].softmax(0)
@@ -53,8 +60,10 @@ class Attribution:
     def effects(self, sae: Sae, codes: Tensor, exact: int) -> tuple[Tensor, Tensor]:
         """[positions, latents] like `codes`: the effects, and which of them were measured by ablation."""
         x, gradient = (each.to(codes.device) for each in self._gradient())
-        if self._pooled_positions is not None:
-            mask = self._pooled_positions.to(codes.device)
+        mask = self._read_positions.to(codes.device)
+        if gradient[mask].square().sum() <= _LEAST_SHARE_READ * gradient.square().sum():
+            self.question = self.question._replace(caveat=_MOSTLY_UNREAD)
+        if self._is_pooled:
             x = pool(x, mask)
             gradient = gradient[mask].sum(0, keepdim=True)
         scales = sae.decoded_scale(x)
@@ -95,15 +104,15 @@ class Attribution:
     def _ablations(self, positions: Tensor, removed: Tensor) -> Tensor:
         """By how much the score falls when each of the vectors is taken from the row at its position."""
         logits_per_copy = self._items.inputs.shape[1] * self._logit_count
-        size = min(max(_LOGITS_PER_BATCH // logits_per_copy, 1), _MOST_PER_BATCH)
+        size = min(max(_LOGITS_PER_BATCH // logits_per_copy, 1), self._readout.most_per_batch)
         clean = self._scores(lambda rows: rows)
         found = []
         for at, vectors in zip(positions.split(size), removed.split(size), strict=True):
 
             def without(rows: Tensor, at: Tensor = at, vectors: Tensor = vectors) -> Tensor:
                 vectors = vectors.to(rows.device)
-                if self._pooled_positions is not None:
-                    return rows - vectors[:, None] * self._pooled_positions.to(rows.device)[:, None]
+                if self._is_pooled:
+                    return rows - vectors[:, None] * self._read_positions.to(rows.device)[:, None]
                 places = torch.arange(len(at), device=rows.device), at.to(rows.device)
                 return rows.index_put(places, -vectors, accumulate=True)
 

@@ -74,7 +74,7 @@ class Effects(Tensor):
         return self.clone()
 
     def _title(self) -> str:
-        target, probability, versus = self.question
+        target, probability, versus, _ = self.question
         against = "" if versus is None else f", against that of {versus!r}"
         return f"What each feature adds to the logit of {target!r} (probability {probability:.1%}){against}"
 

@@ -43,8 +43,9 @@ class Sampler:
 
     def _next_logits(self) -> Tensor:
         if not self._adapter.spec.config.is_pretrained:
-            count, length = self.ids.shape
-            items = Items(self.ids.cpu(), [0] * count, torch.full((count,), length))
+            window = self.ids[:, -self._adapter.spec.text["context"] :]  # it may take no more than it was harvested on
+            count, length = window.shape
+            items = Items(window.cpu(), [0] * count, torch.full((count,), length))
             return run_checked(self._adapter, items)[:, -1]
         unread = self.ids if self._cache is None else self.ids[:, -1:]
         output = self._adapter.module(input_ids=unread, use_cache=True, cache=self._cache)

@@ -3,7 +3,7 @@
 import copy
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -29,6 +29,7 @@ class Readout:
     """Where in the output they stand. None for a classifier, which has one set of logits."""
     number_of: Callable[[str | int], int]
     name_of: Callable[[int], str]
+    most_per_batch: int = 32
 
     def logits(self, items: Items) -> Tensor:
         """[items, tokens or classes]"""
@@ -93,10 +94,14 @@ class Heads:
             )
         if self._class_name.endswith(_CLASSIFIERS):
             classes = self._model.config.id2label
-            return Readout(self._with_head, None, partial(_class_number, classes), classes.__getitem__)
+            readout = Readout(self._with_head, None, partial(_class_number, classes), classes.__getitem__)
+            # A decoder finds each text's last token by its padding, and refuses a batch if it has no such token.
+            return replace(readout, most_per_batch=1) if self._predicts_tokens else readout
         number_of = partial(as_token, tokenizer=tokenizer())
         name_of = partial(read_token, tokenizer())
         if not self._class_name:
+            if self._adapter.spec.config.is_pretrained and self._model.get_output_embeddings() is None:
+                raise ConfigError("This model has no language-model head. Load it with AutoModelForCausalLM.")
             return Readout(self._adapter, -1, number_of, name_of)
         masked = (items.inputs[0] == tokenizer().mask_token_id).nonzero()[:, 0].tolist()
         if len(masked) != 1:

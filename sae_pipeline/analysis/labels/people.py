@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sae_pipeline.analysis.labels.as_typed import as_yaml, check_nothing_dropped, key_places
-from sae_pipeline.analysis.labels.editing import LINE, with_entry
+from sae_pipeline.analysis.labels.editing import LINE, with_label
 from sae_pipeline.config.fields import Section, Text
 from sae_pipeline.config.loading import parse_section
 from sae_pipeline.config.typed_text import read_typed_text
@@ -96,7 +96,7 @@ def set_label(path: Path, key: str, label: str) -> None:
         text = _yaml_of(typed.text, path)
         before = {entry.key: (entry.label, entry.note) for entry in _entries(text, path)}
         note = before.get(key, (None, None))[1]
-        edited = with_entry(typed.text, text, key, {"label": label, "note": note} if note else label)
+        edited = with_label(typed.text, text, key, label)
         after = {entry.key: (entry.label, entry.note) for entry in _entries(_yaml_of(edited, path), path)}
         if after != before | {key: (label, note)}:
             raise ConfigError(

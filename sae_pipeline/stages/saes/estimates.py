@@ -184,7 +184,19 @@ def estimate_features(node: SaeAsset, asked: Estimating) -> Estimate:
         sampled = rows if stored > rows else 0  # for the densities
         further = min(stored - rows, config.rare_rows) * ("topk" in config.architecture.split("_"))
         seconds = forecast.timing["encode"] * (rows + sampled + further + _VOCABULARY) + _SECONDS_PER_FEATURE * latents
+        seconds += _output_score_seconds(node, asked, latents)
     return Estimate(size=size, seconds=seconds, forecast=Forecast(latents))
+
+
+def _output_score_seconds(node: SaeAsset, asked: Estimating, latents: int) -> float:
+    """One token's pass for each feature."""
+    name = next(iter(node.config.sources)).partition("/")[0]
+    dataset = node.project.datasets.get(node.project.activations[name].dataset_name() or "")
+    context = getattr(dataset, "context", None)
+    if not context or not node.config.eval_items or node.config.crosscode:
+        return 0.0
+    timing = _set_timing(node, asked, name)
+    return float(timing["load"] + timing["whole"] * latents / context)
 
 
 def estimate_labels(name: str, config: Labels, asked: Estimating) -> Estimate:

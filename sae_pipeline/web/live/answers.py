@@ -17,7 +17,8 @@ from sae_pipeline.datasets.decoder import BadFileError
 from sae_pipeline.datasets.images.decoding import decode
 from sae_pipeline.datasets.images.squares import square
 from sae_pipeline.datasets.modalities import MODALITIES
-from sae_pipeline.errors import ConfigError
+from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline.errors import ConfigError, PipelineError
 from sae_pipeline.models.provenance import Provenance
 from sae_pipeline.web.live import guard, questions
 from sae_pipeline.web.live.edition import Edition
@@ -51,7 +52,7 @@ class Answers:
             yield probe
 
     def names(self, _: questions.Question) -> Json:
-        return {"names": self._edition.new_names()}
+        return {"names": self._edition.new_names(), "written": self._edition.written_labels()}
 
     def name(self, asked: questions.Naming) -> Json:
         self._edition.name(asked.feature, asked.label)
@@ -66,7 +67,9 @@ class Answers:
             with self._probe(of_pictures=not takes_text) as probe:
                 found |= {"generate": probe.can_generate, "attribute": probe.can_attribute}
                 found["chat"] = self._has_tokens() and bool(getattr(probe.tokenizer, "chat_template", None))
-        return found | {"mostBytes": guard.MOST_BYTES}
+        used = filter(None, (self._source(of_pictures=False), self._source(of_pictures=True)))
+        mixture = " and ".join(used) if len(self._edition.inputs) > 1 else None
+        return found | {"mostBytes": guard.MOST_BYTES, "sourcesOfMixture": mixture}
 
     def _has_tokens(self) -> bool:
         source = self._source(of_pictures=False)
@@ -77,13 +80,19 @@ class Answers:
         features = self._edition.features()
         also_close = np.zeros(len(features))
         if self._has_tokens() and len(asked.query.split()) > 1 and content_words(asked.query):
-            with self._probe() as probe:
-                strongest = probe.codes(f" {asked.query}")[0].amax(0).cpu().numpy()
-            shares = (strongest / features.table["max"].to_numpy().clip(1e-9)).clip(0, 1)
-            also_close = (
-                _CLOSENESS_OF_FULL_FIRING * shares * (features.table["density"].to_numpy() < _DENSEST_FOUND_BY_FIRING)
-            )
+            try:
+                also_close = self._closeness_by_firing(asked.query)
+            except PipelineError as error:
+                Runtime().log.warning(f"This search does not use the model. {error}")
         return {"order": list(features.matches(asked.query, also_close))}
+
+    def _closeness_by_firing(self, query: str) -> np.ndarray:
+        table = self._edition.features().table
+        with self._probe() as probe:
+            strongest = probe.codes(f" {query}")[0].amax(0).cpu().numpy()
+        shares = (strongest / table["max"].to_numpy().clip(1e-9)).clip(0, 1)
+        is_specific = table["density"].to_numpy() < _DENSEST_FOUND_BY_FIRING
+        return np.asarray(_CLOSENESS_OF_FULL_FIRING * shares * is_specific)
 
     def _provenance(self, asked: questions.Input) -> Provenance:
         """Ask for the probe first, which checks that there is such a source."""
@@ -131,7 +140,10 @@ class Answers:
 
     def steer(self, asked: questions.Steer) -> Json:
         with self._probe() as probe:
-            steering = probe.steer(asked.wanted)
+            if probe.can_choose_steering or isinstance(asked.wanted, str):
+                steering = probe.steer(asked.wanted)
+            else:
+                steering = probe.steer(asked.wanted, self._edition.features()[asked.wanted].max)
         return {"amounts": list(steering.items()), "check": steering.check}
 
     def generate(self, asked: questions.Generate) -> Iterator[Json]:

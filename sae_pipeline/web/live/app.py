@@ -22,7 +22,7 @@ from starlette.responses import (
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from sae_pipeline.errors import PipelineError
+from sae_pipeline.errors import PipelineError, first_line
 from sae_pipeline.web import pages
 from sae_pipeline.web.live import questions
 from sae_pipeline.web.live.answers import Answers, Json
@@ -94,9 +94,17 @@ async def _question(request: Request) -> Response:
         found = answer(Answers(library, edition), asked)
         if isinstance(found, dict):
             return JSONResponse(found)
-        return StreamingResponse((json.dumps(each) + "\n" for each in found), media_type="application/x-ndjson")
+        return StreamingResponse(_as_lines(found), media_type="application/x-ndjson")
 
     return await run_in_threadpool(answered)
+
+
+def _as_lines(parts: Iterator[Json]) -> Iterator[str]:
+    """The status has been sent by then, so an error is one more line."""
+    try:
+        yield from (json.dumps(part) + "\n" for part in parts)
+    except (PipelineError, RuntimeError) as error:
+        yield json.dumps({"error": first_line(error)}) + "\n"
 
 
 def _users_error(request: Request, error: Exception) -> Response:

@@ -72,6 +72,10 @@ class Edition:
         pairs = zip(numbers, entries, strict=True)
         return {number: entry for number, entry in pairs if number is not None and number < len(self._built)}
 
+    def written_labels(self) -> dict[int, str]:
+        """All that the file has for these features, also those that the build doubts, since the feature has drifted."""
+        return {number: entry.label for number, entry in self._entries().items() if entry.label}
+
     def new_names(self) -> dict[int, str]:
         """The labels that people have saved since the report was built."""
         built = durable.read_json(self._parents["labels"].folder / schemas.PEOPLE)["entries"]
@@ -97,6 +101,9 @@ class Edition:
             raise ConfigError(f"There is no feature {feature}. This SAE has {len(self._built):,}, numbered from 0.")
         with self._naming:
             entry = self._entries().get(feature)
+            is_in_doubt = self.features()[feature].by != "person"
+            if entry and entry.label == label and is_in_doubt:
+                raise ConfigError("This feature has drifted since it got that name. Reword the name to confirm it.")
             people.set_label(self._labels_file, entry.key if entry else f"{feature}@{self._built[feature].id}", label)
 
 

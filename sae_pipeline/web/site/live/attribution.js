@@ -21,6 +21,7 @@ function attributionCard(view) {
       const largest = Math.max(...answer.effects.map(each => Math.abs(each[3])), 1e-9);
       const lacksSpace = given.text && /^\p{L}/u.test(answer.target) && /\p{L}$/u.test(given.text) && answer.probability < 1e-3;
       show(el("p", "", "The model gives ", chip(answer.target), `a probability of ${percent(answer.probability)}. Each effect is how far its logit falls without that feature.`),
+        answer.caveat && problem({message: answer.caveat}),
         lacksSpace && el("p", "note", "If you meant a new word, type a space in front of it."),
         table(["Effect", "At", "Feature"], answer.effects.map(each => effectRow(each, answer.features, largest)), [0]));
     });

@@ -11,7 +11,7 @@ function firingsCards(summary, view, steerWith) {
   function choose(key, value) {
     view.set({[key]: chosen(key) === value ? null : value});
     const focused = document.activeElement.id;
-    shaded.run(async show => draw(show));
+    draw((...children) => shaded.node.replaceChildren(...children.filter(Boolean))); // a request under way goes on
     if (focused) document.getElementById(focused)?.focus();
   }
 

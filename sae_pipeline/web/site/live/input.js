@@ -79,5 +79,6 @@ function inputCard(can, view, changed) {
 
   const chooser = el("select", {ariaLabel: "Kind of input", onchange: () => open(chooser.value)}, kinds.map(name => el("option", {selected: name === kind}, name)));
   open(kind);
-  return card("", el("div", "controls", el("h2", "", "Your input"), kinds.length > 1 && chooser), editor);
+  return card("", el("div", "controls", el("h2", "", "Your input"), kinds.length > 1 && chooser), editor,
+    can.sourcesOfMixture && el("p", "note", `This SAE was trained on several sites. Your input runs at ${can.sourcesOfMixture}.`));
 }

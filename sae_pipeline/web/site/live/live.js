@@ -20,6 +20,10 @@ const problem = error => el("p", {className: "problem", role: "alert"}, error.me
 const button = (text, onclick) => el("button", {type: "button", onclick}, text);
 const form = (submit, ...children) => el("form", {className: "controls", onsubmit(event) { event.preventDefault(); submit(); }}, children);
 
+// Whatever a view has asked for is cancelled when the person leaves it.
+let onThisView = new AbortController();
+addEventListener("hashchange", () => { onThisView.abort(); onThisView = new AbortController(); });
+
 // A place for the result of some work. Newer work cancels the older, so a late answer never replaces a newer one.
 function resultArea() {
   const node = el("div", "result");
@@ -27,7 +31,8 @@ function resultArea() {
 
   async function run(work) {
     running?.abort();
-    const {signal} = running = new AbortController();
+    running = new AbortController();
+    const signal = AbortSignal.any([running.signal, onThisView.signal]);
     const show = (...children) => signal.aborted || node.replaceChildren(...children.flat().filter(Boolean));
     node.ariaBusy = "true";
     await work(show, signal).catch(error => show(problem(error)));
@@ -37,14 +42,17 @@ function resultArea() {
   return {node, run, clear: () => run(async show => show())};
 }
 
-let savedNames = {}, namesAsked, lastView = sessionStorage.getItem(API) || "";
+let savedNames = {}, writtenLabels = {}, namesAsked, searches = 0, lastView = sessionStorage.getItem(API) || "";
+
+const takeNames = answer => ({names: savedNames, written: writtenLabels} = answer);
 
 // The state of the live page, as the URL's query.
 function viewOf(query) {
-  const values = new URLSearchParams(query);
+  const values = new URLSearchParams(query), {signal} = onThisView;
   return {
     get: key => values.get(key),
     set(changes) {
+      if (signal.aborted) return;
       for (const [key, value] of Object.entries(changes)) value === null ? values.delete(key) : values.set(key, value);
       lastView = String(values);
       if (location.hash.startsWith("#live")) history.replaceState(history.state, "", `#live?${lastView}`);
@@ -78,10 +86,10 @@ async function livePage(summary, query) {
 }
 
 function featureActions(feature, number) {
-  const label = el("input", {ariaLabel: "Your name for it", placeholder: "Your name for it", required: true, maxLength: 200, value: feature.by === "person" ? feature.label : ""});
+  const label = el("input", {ariaLabel: "Your name for it", placeholder: "Your name for it", required: true, maxLength: 200, value: writtenLabels[number] ?? ""});
   const outcome = resultArea();
   const save = () => outcome.run(async () => {
-    savedNames = (await ask("name", {feature: number, label: label.value})).names;
+    takeNames(await ask("name", {feature: number, label: label.value}));
     await route();
   });
   const link = (text, changes) => el("a", {href: liveAddress({feature: number, ...changes})}, text);
@@ -93,10 +101,14 @@ function featureActions(feature, number) {
 globalThis.live = {
   page: livePage,
   featureActions,
-  ready: () => namesAsked ||= ask("names").then(({names}) => savedNames = names, error => askForReload(error.message)),
+  ready: () => namesAsked ||= ask("names").then(takeNames, error => askForReload(error.message)),
   withName: (feature, number) => number in savedNames ? {...feature, label: savedNames[number], by: "person", reliable: null, score: null} : feature,
 
   async matchOrder(numbers, query) {
+    // The table shows only its latest search, so one that more typing has replaced is not sent.
+    const mine = ++searches;
+    await new Promise(resolve => setTimeout(resolve, TYPING_PAUSE));
+    if (mine !== searches) return [];
     const {order} = await ask("search", {query}).catch(error => (askForReload(error.message), {order: []}));
     const places = numbers.map(() => MISSED);
     order.forEach((number, place) => places[number] = place / order.length);

@@ -13,7 +13,7 @@ function steeringCard(summary, view) {
   function slider(name, value, limit, changed) {
     const shown = el("output", "number", short(value));
     const input = el("input", {type: "range", ariaLabel: name, min: -limit, max: limit, step: "any"});
-    Object.assign(input, {value, oninput: () => shown.value = short(+input.value), onchange() { changed(+short(+input.value)); generate(); }});
+    Object.assign(input, {value, oninput: () => shown.value = short(+input.value), onchange() { changed(+(+input.value).toPrecision(3)); generate(); }});
     return [input, shown];
   }
 
@@ -61,7 +61,9 @@ function steeringCard(summary, view) {
       const response = await request("generate", {...given, steering, seed}, signal);
       show(el("div", "pair generated", Object.values(sides)));
       for await (const line of linesOf(response)) {
-        for (const [name, piece] of Object.entries(JSON.parse(line))) sides[name].lastChild.append(piece);
+        const {error, ...pieces} = JSON.parse(line);
+        if (error) throw new Error(error);
+        for (const [name, piece] of Object.entries(pieces)) sides[name].lastChild.append(piece);
       }
     });
   }
