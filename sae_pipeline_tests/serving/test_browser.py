@@ -90,10 +90,10 @@ def test_a_chat_and_a_name_stay_text(project, server, page):
 
     page.get_by_role("link", name="Features").click()
     page.get_by_label("Filter").select_option("all")
-    page.get_by_label("Search").fill("onerror")
+    page.get_by_role("searchbox").fill("onerror")
     expect(page.locator(".features tbody tr")).to_have_count(1)
     project.build()
-    page.get_by_label("Search").fill("kalo")
+    page.get_by_role("searchbox").fill("kalo")
     expect(page.locator("#notice")).to_contain_text("has been rebuilt")
 
 

@@ -39,7 +39,7 @@ _MOST_PER_BATCH = 256
 def output_scores(
     sae: Sae, corpus: Corpus, sites: Sequence[TracedRows | None], is_wanted: np.ndarray, runtime: Runtime
 ) -> pyarrow.Array:
-    """The column `steers`. It is null where it is not wanted, and unless the SAE is on a causal model's single tokens."""
+    """The column `steers`. It is null where not wanted, and unless the SAE is on a causal model's single tokens."""
     scores = np.full(sae.latents, np.nan, np.float32)
     read = next(filter(is_pretrained_on_text, (part.trace for part in corpus.main)), None)
     written = sites[1] if len(sites) > 1 else read

@@ -21,7 +21,9 @@ def with_label(typed: str, as_yaml: str, key: str, label: str) -> str:
         return text.with_first_pair(root, f'"{key}": {quoted}')
     if entry is None:
         return text.with_last_line(f"{' ' * root.start_mark.column}{key}: {quoted}")
-    old_label = _value_of(entry, "label") if isinstance(entry, yaml.MappingNode) else entry
+    if not isinstance(entry, yaml.MappingNode):
+        return text.with_scalar(entry, quoted)
+    old_label = _value_of(entry, "label")
     if old_label is None:
         return text.with_first_pair(entry, f'"label": {quoted}' if entry.flow_style else f"label: {quoted}")
     return text.with_scalar(old_label, quoted)

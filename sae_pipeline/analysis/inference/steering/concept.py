@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import partial
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -62,7 +62,8 @@ def _forms(token: int, tokenizer: Any, vectors: Tensor | None) -> list[int]:
     word = read_token(tokenizer, token).lower()
 
     def is_form(other: str) -> bool:
-        shared = len(commonprefix([word, other]).strip())
+        same_letters = takewhile(lambda pair: pair[0] == pair[1], zip(word, other, strict=False))
+        shared = sum(not letter.isspace() for letter, _ in same_letters)
         return shared >= min(_SHORTEST_STEM, len(word.strip()), max(len(other.strip()), _SHORTEST_FORM))
 
     nearest = (vectors @ vectors[token]).topk(min(_NEAREST_TOKENS, len(vectors))).indices.tolist()

@@ -21,7 +21,8 @@ function firingsCards(summary, view, steerWith) {
 
   function shadeAt(position) {
     const own = answer.firings[position].filter(([number]) => chosen("feature") === null || number === chosen("feature"));
-    return Math.ceil(100 * Math.max(0, ...own.map(shareOf)));
+    // Some feature is strong on nearly every token, so the full shade is kept for a chosen one.
+    return Math.ceil((chosen("feature") === null ? 30 : 100) * Math.max(0, ...own.map(shareOf)));
   }
 
   function positionButton(position, ...children) {

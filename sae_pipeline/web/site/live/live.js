@@ -70,7 +70,6 @@ async function livePage(summary, query) {
   const page = el("div", "live"), content = resultArea(), view = viewOf(query);
   page.dataset.title = "Try it";
   page.append(content.node);
-  view.set({});
   content.run(async show => {
     show(card("", "Loading the model…"));
     const can = await ask("abilities");
