@@ -25,7 +25,8 @@ def rank(query: str, number: int, label: str, words: Sequence[str], files: Seque
 
     def of_term(term: str) -> int:
         in_label = term in label and re.search(rf"(?<!\w){re.escape(term)}(?!\w)", label.partition(";")[0])
-        if in_label and (term in words[:1] or '"' not in label):
+        leads_label = term in words[:1] and label.split('"')[1:2] == [term]
+        if in_label and (leads_label or '"' not in label):
             return 1
         if term in words[:1]:
             return 2

@@ -76,10 +76,7 @@ class Selector:
         seen = _in_turns(alike[~is_unseen], ranges, _SEEN)
         unseen = alike[is_unseen]
         if is_text:
-            # A label describes the strong firings. The weak ones are mostly noise, which no label could tell.
-            strong = _in_turns(unseen[ranges[unseen] < len(RANGES) // 2], ranges, _UNSEEN)
-            next_strongest = unseen[np.argsort(-values[unseen], kind="stable")[:_FEWEST_UNSEEN]]
-            unseen = strong if len(strong) >= _FEWEST_UNSEEN else next_strongest
+            unseen = _strong(unseen, values, ranges)
             silent = self._text_misses(latent, rows, rows[peaks[:STRONGEST]], random) if len(unseen) else rows[:0]
         else:
             unseen, silent = self._picture_trials(unseen, kind, contexts, values, ranges, random)
@@ -126,7 +123,15 @@ class Selector:
         silent = np.setdiff1d(pictures, contexts[peaks], assume_unique=True)
         weakest = peaks[np.argsort(values[peaks])[: max(len(pictures) // 3 - len(silent), 0)]]
         silent = random.permutation(np.r_[silent, contexts[weakest]])[:_UNSEEN]
-        return _in_turns(peaks[~np.isin(peaks, weakest)], ranges, _UNSEEN), self._corpus.first_rows[silent]
+        return _strong(peaks[~np.isin(peaks, weakest)], values, ranges), self._corpus.first_rows[silent]
+
+
+def _strong(places: np.ndarray, values: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """A label describes the strong firings. The weak ones are mostly noise, which no label could tell."""
+    in_upper_half = _in_turns(places[ranges[places] < len(RANGES) // 2], ranges, _UNSEEN)
+    if len(in_upper_half) >= _FEWEST_UNSEEN:
+        return in_upper_half
+    return places[np.argsort(-values[places], kind="stable")[:_FEWEST_UNSEEN]]
 
 
 def _in_turns(places: np.ndarray, ranges: np.ndarray, count: int) -> np.ndarray:
