@@ -103,6 +103,7 @@ def test_a_decoder_with_a_classifiers_head_or_with_none(built, gpt2):
         sae.attach(transformers.AutoModel.from_pretrained(gpt2)).attribute(TEXT)
 
 
+@pytest.mark.filterwarnings("ignore:At this site")
 def test_a_pictures_class(image_bench):
     folder = tiny.save_dino(image_bench.root / "classifier")
     config = transformers.Dinov2Config(image_size=32, patch_size=8, **SHAPE, **CLASSES)

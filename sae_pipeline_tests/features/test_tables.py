@@ -113,10 +113,10 @@ def test_a_shift_on_new_data_is_listed_though_none_of_it_is_held_out(text_bench)
     text_bench.settings["datasets"]["text"]["val_path"] = "other"
     text_bench.settings["saes"]["s"]["on_new_data"] = "continue"
     text_bench.build("saes")
-    before = (all_codes(text_bench, "lm/resid")[0] != 0).float().mean(0)
+    before = (all_codes(text_bench, "lm/resid")[0] != 0).numpy().mean(0)
     write_digits(text_bench.root / "text/digits.txt")
     text_bench.build("saes")
-    now = (all_codes(text_bench, "lm/resid")[0] != 0).float().mean(0)
+    now = (all_codes(text_bench, "lm/resid")[0] != 0).numpy().mean(0)
     top = json.loads((text_bench.store / "saes/s/lineage.json").read_text())["shifted"][0]
     assert (top["before"], top["now"]) == pytest.approx((before[top["feature"]], now[top["feature"]]), abs=0.005)
     assert top["now"] > 1.3 * top["before"]

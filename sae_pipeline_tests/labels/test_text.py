@@ -116,8 +116,9 @@ def test_the_trials_hold_near_misses_and_labels_beat_shuffled_ones(text_bench):
     labeller = TextLabeller(evidence.texts, None)
     own = [evidence.of(each.number) for each in scored]
     shuffled = [labeller.judge(labeller.describe(other), each).score for each, other in zip(own, own[7:], strict=False)]
-    assert np.mean([labeller.label(against_random_text(each, evidence)).score for each in own]) > 0.62
-    assert np.mean([each.score for each in scored]) > np.mean(shuffled)
+    against_random = np.mean([labeller.label(against_random_text(each, evidence)).score for each in own])
+    # A random model's features have little to name, and near misses are harder than random text.
+    assert against_random - 0.03 > np.mean([each.score for each in scored]) > np.mean(shuffled) + 0.02
     assert np.mean(shuffled) == pytest.approx(0.5, abs=0.04)
     assert {each.by for each in scored} == {"embedded"}
 

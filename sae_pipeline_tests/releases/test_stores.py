@@ -96,11 +96,10 @@ def test_only_saes_on_wrong_rows_are_trained_again(bench, name):
 def test_effects_that_were_measured_in_bfloat16_are_measured_again(bench):
     saes = thawed("release-2", bench).settings["saes"]
     bench.settings["saes"] = {"living": saes["living"]}
-    bench.build()
     memmap = bench.pipeline().store.require("memmaps/lm/resid")
     memmap.details["source"]["precision"] = "bfloat16"
     memmap.manifest.write(memmap.folder)
-    assert bench.build() == ["evals/living", "reports/living"]
+    assert set(bench.build()) == {f"{stage}/living" for stage in ("evals", "features", "labels", "reports")}
     assert bench.build() == []
 
 

@@ -95,7 +95,9 @@ def surface():
 def test_no_released_name_argument_flag_key_or_asset_is_gone():
     released = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
     assert len(released) > 100
-    assert released - set(surface()) == set()
+    offered = set(surface())
+    offered |= {line.partition(", default ")[0] for line in offered}  # an argument may gain a default
+    assert released - offered == set()
 
 
 if __name__ == "__main__":

@@ -46,7 +46,8 @@ class Effects(Tensor):
         features: Any,
     ) -> Self:
         """`features` has the labels, if there are any."""
-        result = effects.as_subclass(cls)
+        plain = effects if type(effects) is Tensor else effects.cpu()  # a tensor can be of only one subclass
+        result = plain.as_subclass(cls)
         result.question = question
         result.ranked = []
         largest = effects.abs().flatten().topk(min(_RANKED, int(effects.count_nonzero()))).indices
