@@ -54,7 +54,9 @@ function featureTable(summary) {
   });
 
   async function draw() {
-    const mine = ++drawing, query = state.q.trim(), ranks = await matchOrder(summary, query);
+    const mine = ++drawing, query = state.q.trim();
+    if (query) count.textContent = "Searching…";
+    const ranks = await matchOrder(summary, query);
     if (mine !== drawing) return;
     const sort = state.sort || "-max", key = sort.replace("-", ""), sign = key === sort ? 1 : -1, values = columns[key] || numbers;
     const matching = numbers.filter(at => ranks[at] < MISSED), found = matching.filter(filters[state.filter][1]);
