@@ -97,7 +97,7 @@ def test_densities_are_those_of_all_the_data_and_not_of_the_holdout(text_bench):
     write_digits(text_bench.root / "other/digits.txt")
     del text_bench.settings["datasets"]["text"]["val_fraction"]
     text_bench.settings["datasets"]["text"]["val_path"] = "other"
-    text_bench.settings["saes"]["s"] |= {"report_rows": 2048, "rare_rows": 0}
+    text_bench.settings["saes"]["s"] |= {"report_rows": 2048}
     text_bench.build("features")
     codes, places = all_codes(text_bench, "lm/resid")
     fires, is_held_out = (codes != 0).numpy(), np.array([split == "val" for split, _ in places])

@@ -75,7 +75,8 @@ class Firings:
         is_too_few = (sampled_counts < _FEWEST_SAMPLED) & (self.searched > corpus.main_rows)
         estimated = np.where(is_too_few, with_further, sampled)
         known_at_least = self.counts / stored_rows
-        was_missed = estimated == 0
+        # A feature that the search never met has no examples, and so counts as dead.
+        was_missed = (estimated == 0) | (self.counts == 0)
         return np.where(is_exact | was_missed, known_at_least, estimated)
 
     def _spill(self, sae: Sae, numbers: np.ndarray, parts: list[Part], first_row: int, task: str) -> None:

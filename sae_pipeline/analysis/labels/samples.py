@@ -43,7 +43,9 @@ class Sampled(NamedTuple):
     @property
     def written_from(self) -> Spots:
         """The seen places. A very rare feature may have none, and is then labelled from its examples, unscored."""
-        return self.seen if len(self.seen.contexts) else self.strongest
+        if len(self.seen.contexts):
+            return self.seen
+        return self.strongest if len(self.strongest.contexts) else self.unseen.only(self.unseen.activations > 0)
 
     @property
     def trials(self) -> Spots:
@@ -94,12 +96,16 @@ class Evidence:
         is_unseen = table["unseen"].to_numpy()
         examples = self._examples.rows(feature)
         strongest = Spots.of(examples).only(examples["group"].to_numpy() == 0)
+        kind = self.kind_of(feature)  # in a mixture, some examples may be of another
+        strongest = strongest.only(np.array([self._kind(each) == kind for each in strongest.contexts.tolist()], bool))
         return Sampled(feature, spots.only(~is_unseen), spots.only(is_unseen), strongest)
 
     def kind_of(self, feature: int) -> str | None:
         """What its label is written from: `text` or `pictures`. Imported rows are neither."""
         contexts = self._samples.rows(feature)["context"]
-        context = contexts[0].as_py() if len(contexts) else None
+        return self._kind(contexts[0].as_py()) if len(contexts) else None
+
+    def _kind(self, context: int) -> str | None:
         if context in self.texts:
             return "text"
         return "pictures" if context in self.picture_numbers else None

@@ -21,7 +21,7 @@ async function featurePage(summary, number) {
     !globalThis.live && card("Name it", el("p", "note", `Add this line to ${summary.people.file}, beside the project file, and build.`), el("code", "whole", `${number}@${feature.id}: your label`)),
     feature.promotes.length > 0 && card("Effect on the next token", el("div", "pair", tokenList("promotes", feature), tokenList("suppresses", feature))),
     card("Nearest by decoder cosine", nearest));
-  const none = card("", feature.density ? "This feature fires too rarely for the search to have found an example." : "This feature is dead: it never fires.");
+  const none = card("", "This feature is dead: it never fires on these rows.");
   // In this order, a phone shows the examples before the details.
   const page = el("div", "columns", about, el("div", "examples", feature.count ? examples : none), details);
   page.dataset.title = `#${number} ${feature.label || feature.tokens.slice(0, 3).join(" ")}`.trim();

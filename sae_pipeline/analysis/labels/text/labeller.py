@@ -15,7 +15,7 @@ from sae_pipeline.analysis.labels.samples import Label, Sampled, Spots
 from sae_pipeline.analysis.labels.text.places import NO_WORD, Place, Places
 from sae_pipeline.analysis.labels.text.themes import Themes
 from sae_pipeline.analysis.labels.text.topics import find_topic
-from sae_pipeline.analysis.labels.text.word_groups import Words, is_special_token
+from sae_pipeline.analysis.labels.text.word_groups import Words, is_special_token, quoted
 
 VERSION = "text 2"
 _WEIGHT_OF_STRONGEST = 0.75
@@ -72,13 +72,13 @@ class TextLabeller:
         return Label.judged(description.text, description.fits(self._places.at_each(trials)), trials)
 
     def describe(self, sampled: Sampled) -> Description | None:
-        strongest = sampled.strongest.only(np.array([each in self._texts for each in sampled.strongest.contexts], bool))
+        strongest = sampled.strongest
         is_a_trial = np.isin(strongest.contexts, sampled.trials.contexts)
-        spots, weights = _weighted(strongest.only(~is_a_trial), sampled.seen)
+        spots, weights = _weighted(strongest.only(~is_a_trial), sampled.written_from)
         places = self._places.at_each(spots)
         if places[0].word == NO_WORD:
             topic = self._topic(spots, weights, is_whole_text=True)
-            return topic and Description(f"text {topic.text}", [topic])
+            return Description(f"text {topic.text}", [topic]) if topic else _mixed_texts(places)
 
         own = self._own_word(places, weights, self._places.at_each(strongest))
         beside = [self._previous_word(places, weights), self._following_word(places, weights), self._role(places)]
@@ -139,6 +139,14 @@ class TextLabeller:
         own_weights = weights[one_per_context] / weights[one_per_context].sum()
         topic = find_topic(places, own_weights, self._background, self._themes, is_whole_text=is_whole_text)
         return topic and Clause(f"about {topic.text}", topic.fits, topic.gain - _COST_OF_TOPIC)
+
+
+def _mixed_texts(places: list[Place]) -> Description | None:
+    """For whole texts in which no topic stands out."""
+    counts = Counter(term for place in places for term in sorted(place.nearby) if " " not in term)
+    words = [word for word, _ in counts.most_common(3)]
+    clause = Clause("", partial(_by_place, lambda place: not place.nearby.isdisjoint(words)), 0.0)
+    return Description(f"mixed texts, with words such as {quoted(words)}", [clause]) if words else None
 
 
 def _starts_text(place: Place) -> bool:
