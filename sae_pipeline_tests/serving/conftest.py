@@ -1,6 +1,7 @@
 import pytest
 
 from testbed import tiny
+from testbed.served import served
 from testbed.workbench import Workbench
 
 _SAE = {"latents": 64, "k": 4, "rows": 4096, "batch_size": 128, "eval_items": 4}
@@ -26,3 +27,9 @@ def project(tmp_path_factory, dino):
     }
     bench.build()
     return bench
+
+
+@pytest.fixture(scope="module")
+def server(project):
+    with served(project.file) as running:
+        yield running

@@ -12,16 +12,9 @@ from typer.testing import CliRunner
 from sae_pipeline import load_sae, open_features
 from sae_pipeline.cli import app
 from sae_pipeline.errors import ConfigError
-from testbed.served import served
 
 TEXT = "kalo mine suta"
 CHAT = [{"role": "user", "content": TEXT}]
-
-
-@pytest.fixture(scope="module")
-def server(project):
-    with served(project.file) as running:
-        yield running
 
 
 @pytest.fixture

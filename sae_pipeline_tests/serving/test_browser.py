@@ -6,17 +6,10 @@ from playwright.sync_api import expect
 from sae_pipeline import load_sae
 from sae_pipeline_tests import browser
 from sae_pipeline_tests.reports.test_browser import MARKUP, fits_a_phone_and_has_a_dark_theme
-from testbed.served import served
 
 pytestmark = pytest.mark.slow
 TEXT = "kalo mine suta"
 expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def server(project):
-    with served(project.file) as running:
-        yield running
 
 
 @pytest.fixture

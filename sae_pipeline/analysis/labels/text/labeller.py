@@ -12,7 +12,7 @@ import numpy as np
 
 from sae_pipeline.analysis.features.embedder import Embedder
 from sae_pipeline.analysis.labels.samples import Label, Sampled, Spots
-from sae_pipeline.analysis.labels.text.places import NO_WORD, Place, Places
+from sae_pipeline.analysis.labels.text.places import NO_WORD, Clause, Place, Places
 from sae_pipeline.analysis.labels.text.themes import Themes
 from sae_pipeline.analysis.labels.text.topics import find_topic
 from sae_pipeline.analysis.labels.text.word_groups import Words, is_special_token, quoted
@@ -39,12 +39,6 @@ _MOST_OTHERS = 20
 _USUAL_PLACES = 512
 
 
-class Clause(NamedTuple):
-    text: str
-    fits: Callable[[Sequence[Place]], np.ndarray]
-    gain: float
-
-
 class Description(NamedTuple):
     text: str
     clauses: list[Clause]
@@ -58,7 +52,6 @@ class Description(NamedTuple):
 class TextLabeller:
     def __init__(self, texts: Mapping[int, dict[str, Any]], embedder: Embedder | None) -> None:
         """Without an embedder, it names no themes."""
-        self._texts = texts
         self._places = Places(texts)
         self._background = self._places.background
         self._themes = Themes(embedder, self._background, self._places.at_random(_USUAL_PLACES)) if embedder else None
@@ -89,7 +82,9 @@ class TextLabeller:
             return Description(f"{subject} {best.text}", [best])
         if best and best.gain >= _LEAST_GAIN_BESIDE:
             is_a_list = own.text.startswith('"') and " words such as " not in own.text
-            joint = (" " if is_a_list else ", ") + ("in text " if best.text.startswith("about") else "")
+            joint = " " if is_a_list else ", "
+            if best.text.startswith("about"):
+                joint += "in text "
             return Description(f"{own.text}{joint}{best.text}", [own, best])
         return Description(own.text, [own])
 
@@ -129,9 +124,7 @@ class TextLabeller:
         if role is None or count < _LEAST_SHARE_IN_ROLE * len(places):
             return None
         gain = count / len(places) - self._background.share_of_role(role)
-        return Clause(
-            f"in the {role}'s turns", lambda trials: np.array([each.role == role for each in trials], float), gain
-        )
+        return Clause(f"in the {role}'s turns", partial(_by_place, lambda place: place.role == role), gain)
 
     def _topic(self, spots: Spots, weights: np.ndarray, *, is_whole_text: bool) -> Clause | None:
         one_per_context = np.unique(spots.contexts, return_index=True)[1]

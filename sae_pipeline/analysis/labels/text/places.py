@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -36,6 +36,16 @@ class Place(NamedTuple):
     nearby: frozenset[str]
     """The content words around it, and each two of them that stand together."""
     role: str | None
+
+
+class Clause(NamedTuple):
+    """One thing that a label says of places."""
+
+    text: str
+    fits: Callable[[Sequence[Place]], np.ndarray]
+    """From 0 to 1, for each place."""
+    gain: float
+    """The share of the examples that it covers, less its share of any text."""
 
 
 class _Text(NamedTuple):

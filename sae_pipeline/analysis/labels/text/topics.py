@@ -2,12 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from sae_pipeline.analysis.labels.text.places import Background, Place
+from sae_pipeline.analysis.labels.text.places import Background, Clause, Place
 from sae_pipeline.analysis.labels.text.themes import Themes
 from sae_pipeline.analysis.labels.text.word_groups import MOST_LISTED, quoted, without_inflections
 
@@ -22,17 +21,9 @@ _LEAST_COSINE = 0.3
 """Between the listed terms and the gist of a text that is on their topic."""
 
 
-class Topic(NamedTuple):
-    text: str
-    fits: Callable[[Sequence[Place]], np.ndarray]
-    """From 0 to 1, for each place."""
-    gain: float
-    """The share of the examples that are on the topic, less the share of any text that is."""
-
-
 def find_topic(
     places: Sequence[Place], weights: np.ndarray, background: Background, themes: Themes | None, *, is_whole_text: bool
-) -> Topic | None:
+) -> Clause | None:
     """Each place must be of another context. None if no term stands out."""
     counts = Counter(term for place in places for term in place.nearby)
     fewest = min(2, len(places))
@@ -69,7 +60,7 @@ def find_topic(
     if themes and len(listed) > 2:
         on_topic = float(weights @ (gists @ meaning >= _LEAST_COSINE))
         gain = max(gain, on_topic - float(np.mean(themes.usual_gists @ meaning >= _LEAST_COSINE)))
-    return Topic(f"{kind}: {terms}" if kind else terms, fits, gain)
+    return Clause(f"{kind}: {terms}" if kind else terms, fits, gain)
 
 
 def _distinct(terms: list[str], shares: dict[str, float]) -> list[str]:
