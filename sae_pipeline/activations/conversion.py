@@ -9,7 +9,7 @@ from sae_pipeline.activations.storage.formats import NpyFormat
 from sae_pipeline.activations.storage.memmaps import RECORD_KEYS, finish_memmap
 from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.runtime import Runtime
-from sae_pipeline.engine.store import durable
+from sae_pipeline.engine.store import durable, records
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.draft import Draft
 from sae_pipeline.engine.store.origins import Origins
@@ -27,7 +27,8 @@ def convert_shards(draft: Draft, shards: Artifact, site: str, roots: dict[str, P
     for unit in lacking.tolist():
         collection.sink.add(table["id"][unit], int(table["split"][unit]), stored.read(unit))
         progress.advance(int(table["count"][unit]))
-    for file in ("origins.npy", "paths.jsonl"):
+    has_records = f"{site}/{records.TABLE}" in shards.manifest.files
+    for file in ("origins.npy", "paths.jsonl", *((records.TABLE, records.FILES) if has_records else ())):
         draft.link(shards.checked(f"{site}/{file}"), file, shards.manifest.files[f"{site}/{file}"])
     if roots:
         durable.write_array(draft.folder / RECORD_KEYS, stored.record_keys())

@@ -1,4 +1,4 @@
-"""What the manifests of evaluations, features, labels and reports say. It imports no torch."""
+"""What the manifests of evaluations, features, labels, reports and studies say. It imports no torch."""
 
 from pydantic import Field
 
@@ -65,3 +65,15 @@ class ReportDetails(Details):
 class SweepDetails(Details):
     variants: int
     best_fvu: float
+
+
+class StudyDetails(Details):
+    documents: int
+    distinct: int
+    """With copies counted once."""
+    tested: int
+    confirmed: int
+    explained: dict[str, float]
+    """By what the column is predicted from: AUROC for groups, and R² for a number."""
+    strongest: list[str]
+    """The first few confirmed findings, in words."""

@@ -1,5 +1,6 @@
 """The commands that write a project from their arguments, and build it."""
 
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,16 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sae_pipeline.cli.building import build_and_print, print_plan
-from sae_pipeline.cli.options import Device
+from sae_pipeline.cli.options import Data, Device, TextColumn
 from sae_pipeline.cli.results import print_results
 from sae_pipeline.config.finding import current_project
+from sae_pipeline.errors import ConfigError
 from sae_pipeline.stages import pipeline_of
 
 if TYPE_CHECKING:
     from sae_pipeline.cli.quickstart.request import Request
 
 Model = Annotated[str, typer.Argument(help="A hub name or a folder.")]
-Data = Annotated[str, typer.Argument(help="Text, chat or images: a folder, a file, a glob or a URL.")]
 Layers = Annotated[str | None, typer.Option(help="Such as 6,12 or 0-25 or all. Default: the middle one.")]
 Out = Annotated[Path | None, typer.Option(help="The project's folder. Default: one that is named after the model.")]
 MaxTokens = Annotated[float | None, typer.Option(min=1, help="Read only this many, such as 5e8.")]
@@ -52,6 +53,11 @@ def train(
     llm_labels: Annotated[
         bool, typer.Option("--llm-labels", help="Have a local instruction model write the labels. It needs a GPU.")
     ] = False,
+    text: TextColumn = None,
+    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of classes, for a probe.")] = None,
+    pooled: Annotated[
+        bool, typer.Option("--pooled", help="Take one row for each document, as an embedding model does.")
+    ] = False,
 ) -> None:
     """Train SAEs on a model's residual stream, or transcoders on its MLPs. Run it again to resume."""
     from sae_pipeline.cli.quickstart.request import Request
@@ -60,7 +66,7 @@ def train(
     request = Request(
         model, data, *options, transcoders=transcoders, precision=precision, dtype=dtype, llm_labels=llm_labels
     )
-    _write_and_build(request, out, device)
+    _write_and_build(replace(request, text=text, label=label, pooled=pooled), out, device)
 
 
 def diff(
@@ -84,6 +90,27 @@ def diff(
 
     options = (layers, max_tokens, max_items, context, latents, k, cache)
     _write_and_build(Request(base, data, *options, tuned=tuned, precision=precision, dtype=dtype), out, device)
+
+
+def explain(
+    data: Data,
+    by: Annotated[str, typer.Option(metavar="COLUMN", help="A column of classes, numbers or dates, or `folder`.")],
+    text: TextColumn = None,
+    model: Annotated[str | None, typer.Option(help="An embedding model. Default: a small one for the data.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The project's folder. Default: one named after the data.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Find what sets documents apart by one column, and test each finding. Run it again for new data or columns."""
+    from sae_pipeline.cli.quickstart.request import Request
+    from sae_pipeline.cli.quickstart.study import add_study
+    from sae_pipeline.cli.quickstart.writing import write_project
+
+    if not by:
+        raise ConfigError("--by: name a column, or `folder`.")
+    request = Request(model or "", data, text=text, pooled=True, by=by)
+    file = write_project(request, out or request.default_folder(), device, print)
+    name = add_study(file, request)
+    build_and_print(current_project(file), f"*studies/{name}", device, 0, False)
 
 
 def _write_and_build(request: "Request", out: Path | None, device: str) -> None:

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from sae_pipeline.analysis.details import CrosscoderDetails
+from sae_pipeline.analysis.details import CrosscoderDetails, StudyDetails
 from sae_pipeline.config.project import Project
 from sae_pipeline.dictionary.details import SaeHistory
 from sae_pipeline.engine.store.details import Measured
 from sae_pipeline.engine.store.store import Store
+from sae_pipeline.models.tokens import printable
 
 
 def print_results(project: Project, built: dict[str, Path]) -> None:
@@ -46,3 +47,10 @@ def print_results(project: Project, built: dict[str, Path]) -> None:
             )
         if f"reports/{name}" in built:
             print(f"\n{name}: all are compared in {built[f'reports/{name}'] / 'index.html'}")
+    for name in (name for name in project.studies if f"studies/{name}" in built):
+        study = StudyDetails.of(store.require(f"studies/{name}"))
+        found = f"{study.confirmed} of {study.tested} patterns held" if study.confirmed else "nothing found"
+        print(f"\n{name}: {found}, in {study.documents:,} documents")
+        for finding in study.strongest:
+            print(f"  {printable(finding)}")
+        print(f"  study: {built[f'studies/{name}'] / 'index.html'}")

@@ -98,7 +98,9 @@ class HarvestedSet(SetSection):
     dtype: StorageType = "auto"
     """What rows are stored as. `auto` takes for each site the smallest type that holds its rows."""
     positions: Literal["tokens", "patches", "class", "pooled"] = "tokens"
-    """Every token or patch, the class token, or one mean vector per item."""
+    """Every token or patch, the class token, or one vector for each document or picture."""
+    prompt: str | None = None
+    """What a sentence embedder gets in front of each text, in place of the prompt that its files name."""
     sample_positions: Count | None = None
     """Keep only this many positions per item, drawn with `seed`."""
     keep: Annotated[list[Literal["first", "special", "padding"]], OneOrMany] = []
@@ -164,6 +166,8 @@ class HarvestedSet(SetSection):
             raise ValueError("`patch_size` is only for `model: pixels`")
         if self.sample_positions and self.positions in ("class", "pooled"):
             raise ValueError(f"`positions: {self.positions}` gives one row per item; remove `sample_positions`")
+        if self.prompt is not None and self.positions != "pooled":
+            raise ValueError("`prompt` is for a sentence embedder; add `positions: pooled`")
         if self.roles and self.positions == "class":
             raise ValueError("`positions: class` gives one row per conversation; remove `roles`")
         if self.steps and max(self.steps) >= (self.inference_steps or 20):
@@ -216,6 +220,10 @@ class HarvestedSet(SetSection):
     def states_pixels(self) -> bool:
         """The project file says how pixels are normalized, in place of the model's files."""
         return bool(self.image_mean or self.image_std)
+
+    def takes_documents(self, kind: str) -> bool:
+        """Whether a dataset of that kind gives it one row for each document, however many windows that has."""
+        return kind == "text" and self.positions in ("class", "pooled")
 
     def tokens_needed(self, context: int) -> int | None:
         """How much of a corpus `max_rows` is drawn from. A power of two, so that a small change reads no more."""

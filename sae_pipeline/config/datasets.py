@@ -17,6 +17,9 @@ from sae_pipeline.config.raw_files import RawFiles
 RULES_INPUT = "rules"
 RULES = "3"
 """Among the inputs of datasets and imported arrays: the version of how raw data is read, cut and split."""
+RECORDS_INPUT = "the index of records"
+RECORDS_VERSION = "1"
+"""Among the inputs of datasets: the version of how units lead back to their records. It changes no unit."""
 NEEDED_INPUT = "the tokens that max_rows needs"
 _BYTES_PER_TOKEN = 4
 _BYTES_PER_PROMPT = 80
@@ -161,6 +164,7 @@ class TokenDataset(RawDataset):
 class TextDataset(TokenDataset):
     FORMATS = (*suffixes.PLAIN, *suffixes.JSON, *suffixes.SHEETS, *suffixes.TABLES)
     HOLDS = "Windows of tokens"
+    HARVEST_KEYS = ("prompt",)
 
     kind: Literal["text"]
     context: Annotated[Count, Field(ge=2)] = 128

@@ -16,6 +16,7 @@ from sae_pipeline.config.pairs import check_pair
 from sae_pipeline.config.project import General, Project
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.config.sets import section_for
+from sae_pipeline.config.studies import Study
 from sae_pipeline.config.sweeps import expand_sweep
 from sae_pipeline.config.yaml_reader import read_yaml
 from sae_pipeline.errors import ConfigError, suggest
@@ -38,6 +39,8 @@ def parse_project(document: Any, file: Path) -> Project:
         project = _parse({} if document is None else document, file)
         _check_names(project)
         _check_references(project)
+        for name in project.studies:
+            _check_study(project, name)
         _check_store_location(project)
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
@@ -113,7 +116,8 @@ def _parse(document: Any, file: Path) -> Project:
             saes[variant] = parse_section(SaeConfig, merged, f"saes.{variant}")
     saes |= _paired_starts(saes, sweeps)
     expanded = {name: config.expanded(f"activations.{name}") for name, config in sets.items()}
-    return Project(file=file, general=general, datasets=datasets, activations=expanded, saes=saes, sweeps=sweeps)
+    studies = {name: parse_section(Study, entry, f"studies.{name}") for name, entry in general.studies.items()}
+    return Project(file, general, datasets, expanded, saes, sweeps, studies)
 
 
 def _variants(name: str, data: Any, families: Families) -> dict[str, tuple[dict[str, Any], Any]]:
@@ -150,7 +154,7 @@ def _paired_starts(saes: dict[str, SaeConfig], sweeps: dict[str, dict[str, Any]]
 
 def _check_names(project: Project) -> None:
     names = TypeAdapter(Name)
-    for section in ("datasets", "activations", "saes"):
+    for section in ("datasets", "activations", "saes", "studies"):
         for name in getattr(project.general, section):
             try:
                 names.validate_python(name)
@@ -194,6 +198,26 @@ def _check_references(project: Project) -> None:
             raise ConfigError(f"saes.{name}.init_from: {' → '.join([name, *chain])} is a circle. Remove one of them.")
         if sae.cluster.nodes > 1 and project.streamed_sets(name):
             raise ConfigError(f"saes.{name}.cluster: streamed rows train on one machine. Remove it, or cache the rows.")
+
+
+def _check_study(project: Project, name: str) -> None:
+    study = project.studies[name]
+    if study.sae not in project.saes:
+        hint = suggest(study.sae, project.sweeps.get(study.sae, project.saes))
+        raise ConfigError(f"studies.{name}.sae: there is no single SAE {study.sae!r}. {hint}")
+    where = f"studies.{name}.{'between' if study.between else 'sae'}"
+    if study.between and project.saes[study.sae].crosscode:
+        raise ConfigError(f"{where}: a crosscoder reads several sites at once. Use `by`, or another SAE.")
+    sites = [f"{own}/{site}" for own, config in project.activations.items() for site in config.sites]
+    for source in project.sources_of(name):
+        if source not in sites:
+            raise ConfigError(f"{where}: there is no site {source!r}. {suggest(source, sites)}")
+        dataset = project.activations[source.partition("/")[0]].dataset_name()
+        if dataset is None or project.datasets[dataset].kind == "prompts":
+            raise ConfigError(f"{where}: {source} has no documents. Use a set of texts, chats or pictures.")
+    datasets = project.datasets_of(name)
+    if len(set(datasets)) < len(datasets):
+        raise ConfigError(f"{where}: two of its sources read one dataset, whose documents would count twice.")
 
 
 def _check_store_location(project: Project) -> None:

@@ -15,6 +15,7 @@ from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.config.raw_files import RawFiles
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.config.sets import ActivationSet
+from sae_pipeline.config.studies import Study
 
 
 class Schedule(Section):
@@ -72,6 +73,7 @@ class General(Section):
     datasets: dict[str, object] = {}
     activations: dict[str, object] = {}
     saes: dict[str, object] = {}
+    studies: dict[str, object] = {}
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Project:
     """Sweeps are expanded: each variant is an entry."""
     sweeps: dict[str, dict[str, dict[str, JsonValue]]]
     """The swept values, by sweep and variant."""
+    studies: dict[str, Study]
 
     @property
     def root(self) -> Path:
@@ -116,6 +119,14 @@ class Project:
             return {}
         sets = {name: self.activations[name] for name in (each.partition("/")[0] for each in self.saes[sae].sites)}
         return {name: each for name, each in sets.items() if isinstance(each, HarvestedSet) and each.is_streamed}
+
+    def sources_of(self, study: str) -> list[str]:
+        """The `set/site` of each corpus that it reads."""
+        return self.studies[study].between or self.saes[self.studies[study].sae].sources
+
+    def datasets_of(self, study: str) -> list[str]:
+        """In the order of its sources."""
+        return [str(self.activations[source.partition("/")[0]].dataset_name()) for source in self.sources_of(study)]
 
     def ancestors(self, sae: str) -> list[str]:
         """The SAEs of this project that it starts from, nearest first. A circle ends with one that is listed twice."""

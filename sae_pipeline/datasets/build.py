@@ -3,7 +3,8 @@
 from functools import partial
 from typing import Any
 
-from sae_pipeline.config.datasets import RULES_INPUT, Dataset
+from sae_pipeline.config.datasets import RECORDS_INPUT, RULES_INPUT, Dataset
+from sae_pipeline.datasets import written
 from sae_pipeline.datasets.caps import ORDER_FILE, pool
 from sae_pipeline.datasets.chunks import MAX_CHUNK_BYTES, ChunkFormat, write_indexes
 from sae_pipeline.datasets.details import DatasetDetails, TokenCount, TokenFormat
@@ -56,6 +57,7 @@ def build_dataset(
     reading_producer = fingerprint(
         producer,
         manifest.inputs[RULES_INPUT],
+        manifest.inputs[RECORDS_INPUT],
         reading_keys | config.model_dump(include=_LATER_READING_KEYS, exclude_none=True),
     )
     collection = Collection(draft, "", producer, ChunkFormat(partial(modality.parse, sizes=sizes)), MAX_CHUNK_BYTES)
@@ -69,7 +71,9 @@ def build_dataset(
     splits = Splits(config, listing)
     if splits.is_published:
         runtime.log.info(f"{name}: holding out {splits.published.describe()}, as the data was published")
-    ingest = Ingest(decoder, modality, collection, splits)
+    # The earlier version's choice saves loading the tokenizer.
+    keeps_texts = written.COLLECTION in previous.manifest.collections if previous else decoder.loses_spelling()
+    ingest = Ingest(decoder, modality, collection, splits, written.TextKeeper(draft) if keeps_texts else None)
     cap = config.cap or needed
     if cap:
         progress = Progress(runtime.log, f"Reading {name}", cap, modality.counted)
@@ -99,6 +103,8 @@ def build_dataset(
     manifest.warnings += splits.assign(found.wanted, f"datasets.{name}")
     table = collection.assemble(found.wanted)
     found.write(draft, table)
+    if ingest.texts:
+        ingest.texts.assemble(table)
     write_indexes(draft.folder, manifest.collections[""]["segments"])
     if modality.has_tokens and not config.cap:
         durable.write_array(draft.folder / ORDER_FILE, found.order)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from sae_pipeline.datasets.chunks import Item
 from sae_pipeline.datasets.details import TokenFormat
 from sae_pipeline.engine.files.raw_file import RawFile
+from sae_pipeline.engine.store.records import WHOLE_FILE
 from sae_pipeline.errors import first_line
 
 _HOPELESS = 1000
@@ -47,6 +48,13 @@ class Notes:
     """Some of it is sound, and has no field of the wanted name."""
     place: int = 0
     """Where reading has come to: the first byte of the last block of text, or a row group."""
+    next_record: int = 0
+    """The number of the record that reading has come to."""
+
+    def count_record(self) -> int:
+        """Returns its number."""
+        self.next_record += 1
+        return self.next_record - 1
 
     def add(self, other: "Notes") -> None:
         """Takes in those of another part of the file."""
@@ -78,6 +86,7 @@ class Piece(NamedTuple):
     """The raw bytes that it stands for."""
     starts_document: bool = True
     label: str | None = None
+    record: int = WHOLE_FILE
 
 
 class Decoder(ABC):
@@ -98,6 +107,10 @@ class Decoder(ABC):
     def further_inputs(self) -> list[Any]:
         """What decides its items beside the settings and the tokenizer's files."""
         return []
+
+    def loses_spelling(self) -> bool:
+        """Whether its items do not give back the text as it was written, as with an uncased tokenizer."""
+        return False
 
     def token_format(self) -> TokenFormat:
         """Of a decoder whose items are tokens."""

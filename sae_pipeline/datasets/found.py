@@ -11,6 +11,7 @@ from sae_pipeline.engine.store import units
 from sae_pipeline.engine.store.draft import Draft
 from sae_pipeline.engine.store.listing import ListedFile
 from sae_pipeline.engine.store.origins import ORIGIN, write_origins
+from sae_pipeline.engine.store.records import ENTRY, RecordIndex
 from sae_pipeline.engine.store.units import Table
 
 
@@ -66,6 +67,8 @@ class FoundUnits:
             self.wanted["id"][unit] = part = units.unit_id(whole + b"%d" % len(items))[:8] + whole[8:]
             if items and part not in ingest.sizes:
                 ingest.add(part, int(self.wanted["split"][unit]), items)
+            if items and ingest.texts:
+                ingest.texts.add_copy(whole, part, int(self.wanted["split"][unit]))
         self.order["size"] = allowed
         self.occurrences["id"] = self.wanted["id"][self._unit_of]
         self.keep(allowed > 0)
@@ -73,6 +76,7 @@ class FoundUnits:
         self.wanted = self.wanted[by_id]
         self.order = self.order[by_id]
         self._first = self._first[by_id]
+        self._unit_of = np.argsort(by_id)[self._unit_of]
 
     def write(self, draft: Draft, table: Table) -> None:
         keys = []
@@ -88,4 +92,9 @@ class FoundUnits:
             origins["item"][own] = units.starts(table["count"][own])[:-1]
         places = (self._ingest.splits.place(self._listing[file], label or None) for _, _, label, file in numbers)
         write_origins(draft.folder, origins, places)
+        entries = np.zeros(len(self.occurrences), ENTRY)
+        entries["unit"] = self._unit_of
+        entries["file"] = self._files
+        entries["record"] = self.occurrences["record"]
+        RecordIndex(entries, [(file.root, file.path) for file in self._listing]).write(draft.folder)
         write_readings(draft.folder, self._readings, self.occurrences)

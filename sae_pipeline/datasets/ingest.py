@@ -13,6 +13,7 @@ from sae_pipeline.datasets.modality import Modality
 from sae_pipeline.datasets.readings import Reading
 from sae_pipeline.datasets.splits import Splits
 from sae_pipeline.datasets.spreading import Spreading
+from sae_pipeline.datasets.written import TextKeeper
 from sae_pipeline.engine.files.raw_file import RawFile, RawFolder
 from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.store import units
@@ -22,12 +23,18 @@ from sae_pipeline.engine.store.segments import Collection
 
 class Ingest:
     def __init__(
-        self, decoder: Decoder, modality: Modality, collection: Collection[list[Item]], splits: Splits
+        self,
+        decoder: Decoder,
+        modality: Modality,
+        collection: Collection[list[Item]],
+        splits: Splits,
+        texts: TextKeeper | None,
     ) -> None:
         self._decoder = decoder
         self.modality = modality
         self.collection = collection
         self.splits = splits
+        self.texts = texts
         self.sizes: dict[bytes, int] = {}
         """Of each stored unit, what it counts towards a cap."""
         for segment in collection.segments():
@@ -44,7 +51,7 @@ class Ingest:
         def reusable(file: RawFile) -> Reading | None:
             earlier = known.get(content_of(file))
             is_sound = earlier is not None and not earlier.error and not file.listed.error
-            if is_sound and earlier is not None and all(map(self.sizes.get, earlier.ids())):
+            if is_sound and earlier is not None and all(map(self._is_stored, earlier.ids())):
                 return earlier
             return None
 
@@ -62,6 +69,9 @@ class Ingest:
                     reading.keep([False] * len(reading))
             progress.advance(left)
             yield reading
+
+    def _is_stored(self, unit: bytes) -> bool:
+        return bool(self.sizes.get(unit)) and (self.texts is None or self.texts.has(unit))
 
     def pieces(self, file: RawFile, reading: Reading) -> Iterator[Piece]:
         """All of them, in the file's order. Fills in the reading as it goes."""
@@ -84,6 +94,8 @@ class Ingest:
                 yield piece
 
     def take(self, piece: Piece, held_out: bool) -> None:
+        if self.texts:
+            self.texts.add(piece.unit, int(held_out or units.draw(piece.unit) < self.splits.fraction), piece.content)
         if piece.unit not in self.sizes and piece.unit not in self._waiting and piece.unit not in self.failures:
             self._waiting[piece.unit] = piece, held_out
             self._waiting_bytes += piece.size

@@ -100,6 +100,10 @@ class Modality(ABC):
     def token_ids(self, item: Item) -> NDArray[np.int32]:
         return np.asarray(item)
 
+    def tokens_at(self, item: Item, places: NDArray[np.int64]) -> Item:
+        """An item of only those tokens."""
+        return item[places]
+
     def roles(self, items: Sequence[Item], width: int) -> Tensor | None:
         """[items, width], for tokens that belong to turns."""
         return None

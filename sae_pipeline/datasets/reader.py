@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sae_pipeline.datasets.chunks import ChunkFormat, Item
+from sae_pipeline.datasets.caps import ORDER_FILE
+from sae_pipeline.datasets.chunks import ChunkFormat, Item, unit_sizes
 from sae_pipeline.datasets.modalities import MODALITIES
+from sae_pipeline.datasets.written import WrittenTexts
 from sae_pipeline.engine.store import units
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.origins import Origin, Origins
@@ -46,6 +48,28 @@ class DatasetUnits:
             found.update(zip(own.tolist(), read, strict=True))
         return [found[at] for at in range(len(entries))]
 
+    @cached_property
+    def sizes(self) -> NDArray[np.int64]:
+        """Of each unit: its tokens, or else its items."""
+        sizes = np.zeros(len(self.table), np.int64)
+        for segment in np.unique(self.table["segment"]).tolist():
+            own = self.table["segment"] == segment
+            sizes[own] = unit_sizes(self.paths(segment)["bin"], self.table[own], self.modality.sizes)
+        return sizes
+
+    def order(self) -> units.Table:
+        """As `caps.ORDER` describes it."""
+        order: units.Table = np.load(self.artifact.checked(ORDER_FILE))
+        return order
+
+    def written(self, unit: int) -> str:
+        """The unit's text, if the dataset keeps that beside its tokens."""
+        return self._written.of(unit)
+
+    @cached_property
+    def _written(self) -> WrittenTexts:
+        return WrittenTexts(self.artifact)
+
     def paths(self, segment: int) -> dict[str, Path]:
         if segment not in self._paths:
             # Checked in full, so that damage cannot pass into a child that has a valid digest of its own.
@@ -72,9 +96,7 @@ class DatasetSplit(torch.utils.data.Dataset[Any]):
         return self._all.modality.present(item)
 
     def origin(self, index: int) -> Origin:
-        origins = self._all.origins
-        unit = self._locate(index)[0]
-        return Origin(origins.path(unit), int(index) % len(self), label=origins.label(unit))
+        return self._all.origins.of(self._locate(index)[0], int(index) % len(self))
 
     @cached_property
     def labels(self) -> list[str]:

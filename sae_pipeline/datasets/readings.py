@@ -13,7 +13,7 @@ from sae_pipeline.engine.store import durable, units
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.listing import read_lines, write_lines
 
-OCCURRENCE = np.dtype([("id", units.ID), ("starts_document", "?"), ("turn", "<i8")])
+OCCURRENCE = np.dtype([("id", units.ID), ("starts_document", "?"), ("turn", "<i8"), ("record", "<i8")])
 """`turn` is its place in the order in which a cap takes its file's units."""
 OCCURRENCES = "occurrences.npy"
 READINGS = "readings.jsonl"
@@ -44,6 +44,7 @@ class Reading:
         if self.labels is not None:
             self.labels.append(piece.label)
         self.occurrences += piece.unit + bytes([piece.starts_document]) + turn.to_bytes(8, "little")
+        self.occurrences += piece.record.to_bytes(8, "little", signed=True)
 
     def set_turns(self, turns: NDArray[np.int64]) -> None:
         np.frombuffer(self.occurrences, OCCURRENCE)["turn"] = turns

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO, cast
 
 import numpy as np
@@ -26,6 +26,7 @@ _FEWEST_REMOTE_PARTS = 3
 _REMOTE_PART = 1 << 23
 _SMALL_TEXT = 1 << 20
 _SMALL_RECORDS = BLOCK
+_UNCOUNTED = -(1 << 62)
 _GOLDEN = (math.sqrt(5) - 1) / 2
 Place = tuple[int, int]
 """A piece's part, and its number within that."""
@@ -54,6 +55,8 @@ class Spreading:
     """In bytes, or in row groups."""
     first_take: int = 1
     """The pieces of a part's first turn."""
+    _counted: dict[int, int] = field(default_factory=lambda: {0: 0})
+    """The number of records before each of some places."""
 
     @classmethod
     def of(cls, file: RawFile) -> "Spreading":
@@ -124,12 +127,27 @@ class Spreading:
 
     def _part(self, decoder: Decoder, part: int, notes: Notes) -> Generator[Piece, None, None]:
         notes.place = self._start_of(part, decoder)
+        if notes.place and self.file.form in suffixes.JSON:
+            notes.next_record = self._records_before(notes.place)
         with closing(cast(Generator[Piece, None, None], decoder.pieces(self.file, notes))) as pieces:
             for piece in pieces:
                 if self.part_at(notes) > part:
                     return
                 if self.part_at(notes) == part:
                     yield piece
+
+    def _records_before(self, place: int) -> int:
+        """Of JSON Lines. Counting them in a remote file would download all that a cap is meant to save."""
+        if self.file.is_remote:
+            return _UNCOUNTED + place
+        start = max(known for known in self._counted if known <= place)
+        count = self._counted[start]
+        with opened(self.file) as stream:
+            stream.seek(start)
+            while stream.tell() < place and (line := stream.readline(place - stream.tell())):
+                count += not line.isspace()
+        self._counted[place] = count
+        return count
 
     def _start_of(self, part: int, decoder: Decoder) -> int:
         start = part * self.part_size

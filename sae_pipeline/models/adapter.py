@@ -18,6 +18,7 @@ from sae_pipeline.datasets.modality import Modality
 from sae_pipeline.engine.hardware import device_memory
 from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline.errors import ConfigError, suggest
+from sae_pipeline.models.embedding import Embedding
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,20 @@ class ModelSpec:
     @property
     def modality(self) -> Modality:
         return MODALITIES[self.kind]
+
+    @property
+    def takes_documents(self) -> bool:
+        return self.config.takes_documents(self.kind)
+
+    @property
+    def embedding(self) -> Embedding | None:
+        """Set where the rows are pooled by a sentence embedder."""
+        return Embedding(**self.text["embedding"]) if "embedding" in self.text else None
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether a pooled row is scaled to length one."""
+        return bool(self.embedding and self.embedding.normalizes)
 
     @property
     def pretrained(self) -> Pretrained:
@@ -116,6 +131,8 @@ class ModelAdapter(ABC):
     class_is_last = False
     """With causal attention, only the last token has seen the whole window."""
     accepts_padding = True
+    longest: int | None = None
+    """The most tokens that it takes at once."""
     widens = False
     """Its weights are in half precision, and its runs compute in float32."""
     name_prefix = ""

@@ -12,7 +12,7 @@ from sae_pipeline.config.activations import Site
 from sae_pipeline.datasets.modality import Modality
 from sae_pipeline.engine.hardware import is_out_of_memory
 from sae_pipeline.errors import ConfigError, DeviceMemoryError, PipelineError, first_line
-from sae_pipeline.models.adapter import Items, ModelAdapter
+from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.positions import pool
 from sae_pipeline.models.widening import InFloat32
 
@@ -145,21 +145,24 @@ def from_rows(rows: Tensor, like: Tensor, site: Site) -> Tensor:
     return rows.reshape(like.movedim(axes, (0, -1)).shape).movedim((0, -1), axes)
 
 
-def masked_rows(signal: Tensor, site: Site, mask: Tensor, pooled: bool) -> Tensor:
+def masked_rows(signal: Tensor, site: Site, mask: Tensor, spec: ModelSpec) -> Tensor:
     """Those that `edit_signal` gives to its edit."""
     rows = to_rows(signal, site).float().reshape(*mask.shape, -1)
     mask = mask.to(signal.device)
-    return pool(rows, mask)[:, 0] if pooled else rows[mask]
+    if spec.config.positions == "pooled":
+        return pool(rows, mask, spec.normalizes)[:, 0]
+    return rows[mask]
 
 
-def edit_signal(signal: Tensor, site: Site, mask: Tensor, pooled: bool, edit: Edit) -> Tensor:
+def edit_signal(signal: Tensor, site: Site, mask: Tensor, spec: ModelSpec, edit: Edit) -> Tensor:
     """Edits the positions in `mask` [n, positions]. For a pooled vector, they all move by as much as it does."""
     rows = to_rows(signal, site).float()
     mask = mask.to(signal.device)
     rows = rows.reshape(*mask.shape, -1)
-    if pooled:
+    if spec.config.positions == "pooled":
         mean = pool(rows, mask)[:, 0]
-        edited = rows + (edit(mean) - mean)[:, None] * mask[..., None]
+        length = mean.norm(dim=1, keepdim=True).clamp(min=1e-12) if spec.normalizes else 1
+        edited = rows + (length * edit(mean / length) - mean)[:, None] * mask[..., None]
     else:
         edited = rows.index_put((mask,), edit(rows[mask]))
     return from_rows(edited, signal, site)

@@ -14,6 +14,7 @@ from sae_pipeline.datasets.chat.modality import ANY_ROLE
 from sae_pipeline.engine.hardware import to_device
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
+from sae_pipeline.models.embedding import Embedding
 
 POOLED = -1
 
@@ -67,6 +68,8 @@ def eligible(
         position = torch.arange(layout.positions or items.inputs.shape[1]).expand(len(items), -1)
     if layout.positions == 1:
         return position == 0
+    if spec.embedding:
+        return _embedded(spec.embedding, position, items.attention_mask if real is None else real)
     if spec.config.positions == "class":
         if "pad_to" in spec.text:
             return position == int(spec.text["pad_to"]) - 1
@@ -85,6 +88,15 @@ def eligible(
     return torch.from_numpy(mask)
 
 
+def _embedded(embedding: Embedding, position: Tensor, real: Tensor) -> Tensor:
+    """The positions that a sentence embedder pools."""
+    if embedding.mode == "lasttoken":
+        return real & (position == (position * real).amax(1, keepdim=True))
+    if embedding.mode == "cls":
+        return real & (position == embedding.first_pooled)
+    return real & (position >= embedding.first_pooled)
+
+
 def chosen(spec: ModelSpec, layout: Layout, items: Items) -> Tensor:
     """[items, positions]: the eligible positions, or a seeded sample of them."""
     allowed = eligible(spec, layout, items)
@@ -101,10 +113,11 @@ def row_counts(spec: ModelSpec, layout: Layout, items: Items) -> NDArray[np.int6
     return (counts.clip(max=1) if spec.config.positions == "pooled" else counts) * layout.timesteps
 
 
-def pool(signal: Tensor, mask: Tensor) -> Tensor:
+def pool(signal: Tensor, mask: Tensor, normalizes: bool = False) -> Tensor:
     """The mean over the masked positions of [..., positions, width], as [..., 1, width]."""
     weights = mask[..., None]
-    return torch.where(weights, signal.float(), 0).sum(-2, keepdim=True) / weights.sum(-2, keepdim=True).clamp(min=1)
+    mean = torch.where(weights, signal.float(), 0).sum(-2, keepdim=True) / weights.sum(-2, keepdim=True).clamp(min=1)
+    return torch.nn.functional.normalize(mean, dim=-1) if normalizes else mean
 
 
 class KeptRows:
@@ -115,6 +128,7 @@ class KeptRows:
         self._timesteps = np.array(adapter.timesteps)
         self._mask = chosen(spec, layout, items)[:, None]
         self._pools = spec.config.positions == "pooled"
+        self._normalizes = spec.normalizes
         self._has_no_position = self._pools or (spec.modality.has_tokens and layout.positions == 1)
         kept = (self._mask.any(-1, keepdim=True) if self._pools else self._mask).numpy()
         self._kept = np.repeat(kept, layout.timesteps, 1)
@@ -127,7 +141,7 @@ class KeptRows:
 
     def candidates(self, signal: Tensor) -> Tensor:
         """[n, width], mostly without a copy."""
-        signal = pool(signal, self._mask.to(signal.device)) if self._pools else signal
+        signal = pool(signal, self._mask.to(signal.device), self._normalizes) if self._pools else signal
         assert signal.shape[:3] == self._kept.shape, "a signal has another shape than its layout"
         return signal.detach().flatten(0, 2)
 

@@ -1,5 +1,6 @@
 """Tokens as people read them."""
 
+from itertools import pairwise
 from typing import Any
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -28,6 +29,24 @@ def read_passage(tokenizer: Any, ids: list[int]) -> list[str]:
         whole = not text.endswith("\ufffd") or end - done > 8
         pieces.append(text[len(tokenizer.decode(ids[start:done])) :] if whole else "")
         start, done = (done, end) if whole else (start, done)
+    return pieces
+
+
+def read_as_written(tokenizer: Any, ids: list[int], text: str) -> list[str]:
+    """Like `read_passage`, in the spelling of the text whose first tokens these are. An empty text is not used."""
+    if not text or not tokenizer.is_fast:
+        return read_passage(tokenizer, ids)
+    encoding = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+    if encoding.ids[: len(ids)] != ids:  # the text brought a start token of its own
+        return read_passage(tokenizer, ids)
+    spans = [*encoding.offsets, (len(text), len(text))]
+    pieces = []
+    done = 0
+    for (_, end), (next_start, _) in pairwise(spans[: len(ids) + 1]):
+        if next_start < end:  # both tokens are of one character
+            end = max(next_start, done)
+        pieces.append(text[done:end])
+        done = end
     return pieces
 
 

@@ -85,7 +85,7 @@ class TextModel(_Transformer):
         with_head = language_model_class(config)
         self.predicts_tokens = with_head is not None
         self.class_is_last = self.predicts_tokens or family.startswith("clip")
-        self._longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self.longest = getattr(config.get_text_config(), "max_position_embeddings", None)
         if module is None:
             self._check_fit(config.get_text_config())
         self._use(module, with_head or self._encoder_class())
@@ -97,7 +97,7 @@ class TextModel(_Transformer):
         dataset = f"datasets.{spec.config.dataset}"
         if not getattr(config, "vocab_size", None):
             raise ConfigError(f"{spec.where}: {model} is not a text model, and {dataset} is text. Change one of them.")
-        limit = self._longest or text["context"]
+        limit = self.longest or text["context"]
         if text["context"] > limit:
             raise ConfigError(f"{dataset}.context is {text['context']}, and {model} takes {limit} tokens. Lower it.")
         if "vocabulary" not in text:
@@ -116,10 +116,8 @@ class TextModel(_Transformer):
             )
 
     def run(self, items: Items) -> Tensor:
-        if self._longest and (length := items.inputs.shape[1]) > self._longest:
-            raise ConfigError(
-                f"A text has {length} tokens, and {self.spec.config.model} takes {self._longest}. Cut it."
-            )
+        if self.longest and (length := items.inputs.shape[1]) > self.longest:
+            raise ConfigError(f"A text has {length} tokens, and {self.spec.config.model} takes {self.longest}. Cut it.")
         inputs = {"input_ids": to_device(items.inputs, self.device)}
         # Causal attention never looks at the padding on the right, and is faster without a mask.
         if (not self.predicts_tokens or "padding" in self.spec.config.keep) and "pad_to" not in self.spec.text:

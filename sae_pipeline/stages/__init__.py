@@ -3,7 +3,7 @@
 from sae_pipeline.config.project import Project
 from sae_pipeline.engine.pipeline.graph import Pipeline
 from sae_pipeline.engine.pipeline.stage import Stage
-from sae_pipeline.stages import datasets, evals, features, files, labels, memmaps, reports, shards
+from sae_pipeline.stages import datasets, evals, features, files, labels, memmaps, reports, shards, studies
 from sae_pipeline.stages.known_faults.verdicts import known_fault
 from sae_pipeline.stages.saes import stage as saes
 
@@ -17,6 +17,7 @@ STAGES: list[Stage] = [
     features.STAGE,
     labels.STAGE,
     reports.STAGE,
+    studies.STAGE,
 ]
 
 

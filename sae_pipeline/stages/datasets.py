@@ -4,7 +4,15 @@ import math
 from collections.abc import Iterator
 from itertools import chain
 
-from sae_pipeline.config.datasets import NEEDED_INPUT, RULES, RULES_INPUT, ChatDataset, TokenDataset
+from sae_pipeline.config.datasets import (
+    NEEDED_INPUT,
+    RECORDS_INPUT,
+    RECORDS_VERSION,
+    RULES,
+    RULES_INPUT,
+    ChatDataset,
+    TokenDataset,
+)
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.config.project import Project
 from sae_pipeline.datasets.details import DatasetDetails, TokenCount
@@ -70,7 +78,7 @@ class DatasetNode(Node):
         return Pretrained.of(named[0], loadable(identities.tokenizer(*named, where), *named, folder), folder, where)
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
-        inputs = {RULES_INPUT: RULES}
+        inputs = {RULES_INPUT: RULES, RECORDS_INPUT: RECORDS_VERSION}
         if self._most_needed:
             files = identities.store.current(self.parents[0])
             if files and FilesDetails.of(files).raw_bytes > self._most_needed:  # or else all of it costs no more

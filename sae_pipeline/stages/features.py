@@ -17,7 +17,7 @@ class Features(Stage):
     name = "features"
     order = 6.1
     icon = "parquet"
-    version = 2
+    version = 3
 
     def nodes(self, project: Project) -> Iterator[Node]:
         others: dict[str, list[str]] = {}

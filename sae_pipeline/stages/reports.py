@@ -23,7 +23,7 @@ class Reports(Stage):
     name = "reports"
     order = 7
     icon = "html"
-    version = 3
+    version = 4
 
     def nodes(self, project: Project) -> Iterator[Node]:
         sweeps = {variant: name for name, variants in project.sweeps.items() for variant in variants}

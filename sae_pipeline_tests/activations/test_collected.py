@@ -17,6 +17,7 @@ DTYPES = ["float16", "bfloat16", "float32"]
 def kept_rows(monkeypatch):
     monkeypatch.setattr(positions, "chosen", lambda spec, layout, mask: mask)
     spec = SimpleNamespace(config=SimpleNamespace(positions="all"), modality=SimpleNamespace(has_tokens=True))
+    spec.embedding, spec.normalizes = None, False
     adapter, layout = SimpleNamespace(spec=spec, timesteps=[-1]), SimpleNamespace(positions=None, timesteps=1)
     return lambda mask: positions.KeptRows(adapter, layout, mask)
 

@@ -32,7 +32,7 @@ def read(data, name="a.txt", encoding=None, field="text"):
     """The documents, and the warning and the first bad record if there are any."""
     notes = Notes()
     found = documents(InMemory(name, data), encoding, field, notes, lambda: 100)
-    texts = [each.tolist() if hasattr(each, "tolist") else "".join(each) for each, _ in found]
+    texts = [each.tolist() if hasattr(each, "tolist") else "".join(each) for each, *_ in found]
     return texts, list(filter(None, [notes.warning, notes.reason]))
 
 

@@ -17,7 +17,7 @@ from sae_pipeline.activations.storage.memmaps import finish_memmap
 from sae_pipeline.activations.storage.rows import RangeError, Rows
 from sae_pipeline.activations.storage.set_counts import describe_set
 from sae_pipeline.config.activations import HarvestedSet
-from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.datasets.whole_documents import units_for
 from sae_pipeline.engine.progress import Progress, format_bytes
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import units
@@ -73,7 +73,7 @@ def harvest(
 
     `check_fit` gets the sites and the device before any row is computed, to refuse what could not be trained.
     """
-    items = DatasetUnits(dataset)
+    items = units_for(config, dataset)
     spec = model_spec(config, root, draft.store, draft.key.split("/")[1], draft.manifest.inputs["model"], items)
     batcher = InputBatcher(spec, items)
     outgrown = set[str]()
@@ -117,6 +117,8 @@ def _harvest(
             else:
                 folder = draft.work / "origins" / name
             placed = write_origins(folder, origins.table[plan.numbers], origins.places)
+            if origins.records:
+                placed = fingerprint(placed, origins.records.only(plan.numbers).write(folder))
             manifest.parts[name] = fingerprint(plan.producer, units.content_digest(plan.wanted), placed, config.dataset)
             if plan.stream:
                 manifest.parts[name] = fingerprint(manifest.parts[name], plan.stream.record())

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from sae_pipeline.activations.harvest.collected import Collected
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.batcher import InputBatcher
+from sae_pipeline.models.long_texts import first_windows
 from sae_pipeline.models.positions import KeptRows, Layout, row_counts
 from sae_pipeline.models.provenance import Provenance
 
@@ -23,7 +24,7 @@ def item_rows(spec: ModelSpec, layout: Layout, items: list[Any], seeds: list[int
     """How many each item gives."""
     if layout.positions:
         return np.full(len(seeds), row_counts(spec, layout, Items(None, [0]))[0])
-    return row_counts(spec, layout, Items.of(spec, items, seeds))
+    return row_counts(spec, layout, Items.of(spec, first_windows(spec, items), seeds))
 
 
 def rows_by_layout(spec: ModelSpec, sites: Mapping[str, Provenance], loaded: Loaded) -> Counts:

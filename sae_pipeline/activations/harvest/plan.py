@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sae_pipeline.activations.details import RowFormat, SiteSize, item_size
+from sae_pipeline.activations.harvest.collect import item_rows
 from sae_pipeline.activations.harvest.streaming import Rounds, pool_of
 from sae_pipeline.activations.storage.stream import Stream
 from sae_pipeline.activations.storage.types import choose_storage_type
@@ -25,6 +26,7 @@ from sae_pipeline.engine.store.units import Table
 from sae_pipeline.errors import ConfigError, DataError
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.batcher import InputBatcher
+from sae_pipeline.models.embedding import read_embedding
 from sae_pipeline.models.hooks import capture
 from sae_pipeline.models.loading import fits_in_float32, native_resolution, with_model_needs
 from sae_pipeline.models.positions import Layout, row_counts
@@ -66,7 +68,7 @@ def model_spec(
     text = dataset.modality.text_facts(dataset.artifact)
     spec = with_model_needs(ModelSpec(config, identity, root, f"activations.{name}", dataset.kind, text))
     if not dataset.modality.has_pictures:
-        return spec
+        return _with_embedding(spec)
     listed = dataset.artifact.manifest.config["resolutions"]
     if config.resolution and config.resolution not in listed:
         raise ConfigError(
@@ -79,6 +81,20 @@ def model_spec(
         native = native_resolution(spec)
         size = store.pin(["resolution", identity], lambda: native) if is_sure else native
     return dataclasses.replace(spec, resolution=size if size in listed else listed[0])
+
+
+def _with_embedding(spec: ModelSpec) -> ModelSpec:
+    """A sentence embedder pools in its own way, which the record of the rows then carries."""
+    config = spec.config
+    may_embed = spec.takes_documents and config.positions == "pooled" and config.is_pretrained
+    embedding = read_embedding(spec.pretrained, config.prompt) if may_embed else None
+    if embedding is None and config.prompt:
+        raise ConfigError(f"{spec.where}.prompt: {config.model} is no sentence-transformers model. Remove the prompt.")
+    if embedding is None:
+        return spec
+    if 2 * len(embedding.head) > embedding.window:
+        raise ConfigError(f"{spec.where}.prompt: it fills over half of the model's {embedding.window} tokens. Cut it.")
+    return dataclasses.replace(spec, text=spec.text | {"embedding": dataclasses.asdict(embedding)})
 
 
 def plan_sites(
@@ -101,6 +117,7 @@ def plan_sites(
     policy = {key: value for key, value in config.settings().items() if key not in _NOT_PER_ROW}
     items_producer = dataset.artifact.manifest.parts[str(spec.resolution or "items")]
     needs: list[Any] = [spec.text["pad_to"]] if "pad_to" in spec.text else []
+    needs += [spec.text["embedding"]] if spec.embedding else []
     needs += [spec.pixel_map] if spec.pixel_map else []
 
     def base_of(name: str, dtype: str) -> str:
@@ -229,7 +246,7 @@ def _counts(batcher: InputBatcher, layout: Layout, earlier: Table | None) -> np.
             firsts = units.starts(table["count"][ahead])[:-1]
             ahead = ahead[firsts < _ITEMS_AT_ONCE]
             firsts = firsts[firsts < _ITEMS_AT_ONCE]
-            rows = row_counts(spec, layout, Items.of(spec, *batcher.load(ahead.tolist())))
+            rows = item_rows(spec, layout, *batcher.load(ahead.tolist()))
             counts[ahead] = np.add.reduceat(rows, firsts)
         return int(counts[unit])
 
@@ -237,8 +254,8 @@ def _counts(batcher: InputBatcher, layout: Layout, earlier: Table | None) -> np.
     dataset = DatasetDetails.of(batcher.dataset.artifact)
     share = dataset.val_share
     inside = pool_of(batcher.dataset, _tokens_needed(batcher))
-    item_rows = 1 if config.positions in ("class", "pooled") else layout.positions or spec.text["context"] - 1
-    item_rows = min(item_rows, config.sample_positions or item_rows) * layout.timesteps
+    rows_per_item = 1 if config.positions in ("class", "pooled") else layout.positions or spec.text["context"] - 1
+    rows_per_item = min(rows_per_item, config.sample_positions or rows_per_item) * layout.timesteps
     if len(inside) < len(table) and dataset.split_by_file:
         share = float(table["split"][inside].mean())
     taken = np.zeros(len(table), np.int64)
@@ -249,7 +266,7 @@ def _counts(batcher: InputBatcher, layout: Layout, earlier: Table | None) -> np.
         config.max_rows,
         config.max_val_rows,
         share,
-        item_rows,
+        rows_per_item,
         sample,
     )
     return taken

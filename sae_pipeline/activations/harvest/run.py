@@ -88,8 +88,7 @@ def harvest_units(
 
 
 def _groups(batcher: InputBatcher, numbers: np.ndarray, device: str) -> Iterator[list[int]]:
-    size = batcher.batch_size(device) * batcher.spec.modality.batches_per_group
-    group_of = units.starts(batcher.dataset.table["count"][numbers])[:-1] // size
+    group_of = units.starts(batcher.dataset.table["count"][numbers])[:-1] // batcher.group_size(device)
     return (group.tolist() for group in np.split(numbers, np.flatnonzero(np.diff(group_of)) + 1))
 
 

@@ -16,7 +16,7 @@ from sae_pipeline.activations.harvest.collected import ToTrain
 from sae_pipeline.activations.storage.rows import is_finite
 from sae_pipeline.activations.storage.stream import Stream, item_order
 from sae_pipeline.config.activations import STREAM_ROWS
-from sae_pipeline.datasets.caps import ORDER_FILE, pool
+from sae_pipeline.datasets.caps import pool
 from sae_pipeline.datasets.details import DatasetDetails
 from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.engine.store import units
@@ -35,9 +35,8 @@ def pool_of(dataset: DatasetUnits, needed: int | None) -> NDArray[np.int64]:
     """The units that a dataset would hold if only one set read it, so that other sets do not change its rows."""
     if needed is None:
         return np.arange(len(dataset.table))
-    order = np.load(dataset.artifact.checked(ORDER_FILE))
     share = DatasetDetails.of(dataset.artifact).share_of_cap
-    return np.flatnonzero(pool(dataset.table["split"], order, needed, share))
+    return np.flatnonzero(pool(dataset.table["split"], dataset.order(), needed, share))
 
 
 def round_items(spec: ModelSpec) -> int:

@@ -58,10 +58,6 @@ class PairedRows(Activations):
     def __reduce__(self) -> tuple[Any, ...]:
         return PairedRows, (self._memmaps, self._split)
 
-    @property
-    def unit_table(self) -> units.Table:
-        return self._table
-
     @cached_property
     def stats(self) -> Stats:
         return side_by_side([site.stats for site in self._sites])

@@ -90,10 +90,12 @@ class Activations:
     def origin(self, index: int) -> Origin:
         (unit,), ((item, position, timestep),) = self.places(self._indexes([operator.index(index)]))
         number = int(self._units[unit])
-        path = self._origins.path(number)
-        first_item = int(self._origins.table["item"][number])
-        label = self._origins.label(number) if self._details.source["kind"] != IMPORTED else None
-        return Origin(path, first_item + int(item), int(position), None if timestep < 0 else int(timestep), label)
+        origin = self._origins.of(number, int(self._origins.table["item"][number]) + int(item))
+        return origin._replace(
+            position=int(position),
+            timestep=None if timestep < 0 else int(timestep),
+            label=None if self._details.source["kind"] == IMPORTED else origin.label,
+        )
 
     def _indexes(self, index: Any) -> NDArray[np.int64]:
         if isinstance(index, slice):
@@ -112,6 +114,10 @@ class Activations:
         out = np.empty((len(indexes), self.width), self._stored_as) if out is None else out
         self._confirm_unchanged()
         return self._gather("npy", indexes, out)
+
+    @property
+    def unit_table(self) -> units.Table:
+        return self._table
 
     @property
     def unit_starts(self) -> NDArray[np.int64]:

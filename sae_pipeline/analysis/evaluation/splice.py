@@ -39,7 +39,7 @@ def spliced(adapter: ModelAdapter, site: Site, layout: Layout, items: Items, edi
         if next(calls) not in adapter.calls:
             return None
         mask = adapter.signal_mask(allowed, len(signal))
-        return edit_signal(signal, site, mask, spec.config.positions == "pooled", edit)
+        return edit_signal(signal, site, mask, spec, edit)
 
     with intercept(adapter.find(site.module), site, handler):
         yield

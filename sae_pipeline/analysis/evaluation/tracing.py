@@ -12,7 +12,7 @@ from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.sets import ActivationSet
-from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.datasets.whole_documents import units_for
 from sae_pipeline.engine.identities import Identities
 from sae_pipeline.engine.store import units
 from sae_pipeline.engine.store.artifact import Artifact
@@ -55,7 +55,7 @@ def trace_rows(
         raise changed
     spec = provenance.spec(identities.root)
     dataset_config, artifact = datasets[config.dataset]
-    dataset = DatasetUnits(artifact)
+    dataset = units_for(spec.config, artifact)
     table = load_table(memmap)
     numbers = units.find(dataset.table["id"], table["id"])
     if (

@@ -27,7 +27,7 @@ def write_sparse(sae: Sae, rows: Activations, target: Path, runtime: Runtime) ->
         for coded in _all_codes(sae, rows, runtime)
     ]
     path = target if target.suffix == ".npz" else target.with_name(f"{target.name}.npz")
-    with _whole_or_absent(path) as temporary, temporary.open("wb") as file:
+    with whole_or_absent(path) as temporary, temporary.open("wb") as file:
         sparse.save_npz(file, sparse.vstack(parts, "csr"), compressed=False)
     return [path]
 
@@ -37,7 +37,7 @@ def write_msae(sae: Sae, rows: Activations, target: Path, runtime: Runtime) -> l
     shapes = (f"repr_{len(rows)}_{sae.latents}", f"output_{len(rows)}_{len(sae.b_dec)}")
     paths = [target.with_name(f"{target.name}_{shape}.npy") for shape in shapes]
     with ExitStack() as stack:
-        codes, outputs = (stack.enter_context(stack.enter_context(_whole_or_absent(path)).open("wb")) for path in paths)
+        codes, outputs = (stack.enter_context(stack.enter_context(whole_or_absent(path)).open("wb")) for path in paths)
         for coded in _all_codes(sae, rows, runtime):
             dense = torch.zeros((len(coded.x), sae.latents), device=coded.x.device)
             codes.write(dense.index_put_((coded.pattern.rows, coded.pattern.latents), coded.values).cpu().numpy().data)
@@ -56,7 +56,7 @@ def _all_codes(sae: Sae, rows: Activations, runtime: Runtime) -> Iterator[Coded]
 
 
 @contextmanager
-def _whole_or_absent(path: Path) -> Iterator[Path]:
+def whole_or_absent(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = durable.sibling(path)
     try:

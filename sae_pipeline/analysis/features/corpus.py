@@ -11,9 +11,12 @@ from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.analysis.evaluation.coding import spread
 from sae_pipeline.analysis.evaluation.sources import Source
 from sae_pipeline.analysis.evaluation.tracing import TracedRows
-from sae_pipeline.models.tokens import read_passage, read_token
+from sae_pipeline.models.positions import POOLED
+from sae_pipeline.models.tokens import read_as_written, read_token
 
 _UNSEEN_EVERY = 3
+_MOST_TOKENS_SHOWN = 2048
+"""Of a document that gives one row."""
 
 
 @dataclass
@@ -51,6 +54,8 @@ class Corpus:
         keys = []
         for number, part in enumerate(self.parts):
             unit, where = part.rows.places(part.indexes)
+            if part.trace and part.trace.batcher.spec.takes_documents:
+                where[:, 1] = POOLED  # a class token also stands for its whole document
             keys.append(np.column_stack([np.full(len(unit), number), unit, where, part.indexes]))
         table = np.concatenate(keys)
         opens = np.r_[True, np.diff(table[:, [0, 1, 2, 4]], axis=0).any(1)]
@@ -80,7 +85,12 @@ class Corpus:
         dataset = part.trace.batcher.dataset
         stored = map(dataset.modality.token_ids, dataset.items(part.trace.numbers[part.split][unit]))
         bodies = [window[len(before) : len(window) - len(after)].tolist() for window in stored]
-        pieces = read_passage(tokenizer, [token for body in bodies for token in body])
+        written = dataset.written(part.trace.numbers[part.split][unit])
+        if part.trace.batcher.spec.takes_documents:
+            pieces = read_as_written(tokenizer, bodies[0][:_MOST_TOKENS_SHOWN], written[: 32 * _MOST_TOKENS_SHOWN])
+            pieces += [" …"] * (len(bodies[0]) > _MOST_TOKENS_SHOWN)
+            return [list(map(sys.intern, pieces))]
+        pieces = read_as_written(tokenizer, [token for body in bodies for token in body], written)
         windows = []
         start = 0
         for body in bodies:
@@ -97,6 +107,7 @@ class Corpus:
         place = part.rows.origin(index)
         found: dict[str, Any] = {"context": context, "source": part.source, "path": _plain(place.path)}
         found |= {"item": place.item, "split": part.split, "timestep": place.timestep, "class": _plain(place.label)}
+        found |= {"record": place.record, "copies": len(place.copies)}
         if part.trace is None:
             return found
         batcher = part.trace.batcher

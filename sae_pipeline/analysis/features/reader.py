@@ -32,10 +32,12 @@ _OF_SOME_SAES = ("relative_norm", "owner", "steers")
 @dataclass(frozen=True)
 class Example:
     text: str | None
-    """Around the token. For a diffusion model, the prompt."""
+    """Around the token, or the whole document for a pooled row. For a diffusion model, the prompt."""
     token: str | None
     activation: float
     path: str
+    record: int | None
+    """Its number in the file, from 0."""
     item: int
     split: str
     position: int
@@ -197,7 +199,9 @@ class Features:
         for row in examples.rows(number).to_pylist():
             (context,) = contexts.rows(row["context"]).to_pylist()
             activations = dict(zip(row["positions"], row["activations"], strict=True))
-            values = context | row | {"activations": activations, "_image": context["image"]}
+            values = {"record": None} | context | row | {"activations": activations, "_image": context["image"]}
+            if context["tokens"] and row["position"] < 0:
+                values["text"] = "".join(context["tokens"])
             found.append(Example(**{name: values[name] for name in Example.__dataclass_fields__}))
         return found
 

@@ -44,6 +44,8 @@ CONTEXT = pa.schema(
         "source": pa.string(),
         "path": pa.string(),
         "item": pa.int64(),
+        "record": pa.int64(),
+        "copies": pa.int32(),
         "split": pa.string(),
         "timestep": pa.int32(),
         "class": pa.string(),

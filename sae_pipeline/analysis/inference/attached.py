@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from sae_pipeline.analysis.inference.attribution import Attribution
 from sae_pipeline.analysis.inference.edits import Amount, Edit, Features, Positions, as_numbers, as_positions
 from sae_pipeline.analysis.inference.effects import Effects
+from sae_pipeline.analysis.inference.encoder import Encoder, check_width
 from sae_pipeline.analysis.inference.generation import Sampler
 from sae_pipeline.analysis.inference.heads import Heads
-from sae_pipeline.analysis.inference.inputs import as_items, as_prompt
+from sae_pipeline.analysis.inference.inputs import as_items, as_prompt, each_item
 from sae_pipeline.analysis.inference.passes import Pass, text_tower
 from sae_pipeline.analysis.inference.steering.result import Steering
 from sae_pipeline.analysis.inference.steering.steerer import Steerer
@@ -26,10 +27,10 @@ from sae_pipeline.config.activations import Site
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.engine.hub.id_tokenizer import knows_only_ids
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.models.adapter import Items, ModelAdapter, find_module
-from sae_pipeline.models.hooks import capture, edit_signal, intercept, masked_rows, run_checked, to_rows
+from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec, find_module
+from sae_pipeline.models.hooks import edit_signal, intercept, masked_rows, run_checked, to_rows
 from sae_pipeline.models.loading import is_diffusion, measuring, wrap_adapter
-from sae_pipeline.models.positions import eligible, pool
+from sae_pipeline.models.positions import eligible
 from sae_pipeline.models.provenance import Provenance
 from sae_pipeline.models.tokens import read_passage
 
@@ -126,6 +127,10 @@ class Attached:
         return own_model(self._spec, str(self.sae.b_dec.device), self._asked_precision, smaller)
 
     @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._adapter, self.sae, self._site, self._layout)
+
+    @cached_property
     def _heads(self) -> Heads:
         return Heads(self._adapter, self.can_generate)
 
@@ -179,10 +184,17 @@ class Attached:
     def codes(self, inputs: Any) -> Tensor:
         """[items, positions, latents] for texts, chats, token ids, prompts, pictures or their paths, before any edit.
 
+        It takes a list or a pandas Series of them, and texts of any length.
         Positions that the token policy leaves out hold zeros. Diffusion adds a timestep axis after the items.
         """
         with self._unedited():
-            return self._apply(self._codes, self._items(inputs))
+            return self._encoder.codes(*self._each_item(inputs))
+
+    @torch.no_grad()
+    def largest_codes(self, inputs: Any) -> Tensor:
+        """[items, latents]: the largest code of each feature anywhere in each input, before any edit."""
+        with self._unedited():
+            return self._encoder.largest(*self._each_item(inputs))
 
     @torch.no_grad()
     def top(self, text: Any, k: int = 5) -> Top:
@@ -193,8 +205,7 @@ class Attached:
     def codes_by_position(self, text: Any) -> tuple[Tensor, list[str] | None]:
         """[positions, latents] for one input, at their largest over any timesteps; and its tokens, if it has them."""
         items = self._one(text, "top")
-        with self._unedited():
-            codes = self._codes(items)[0]
+        codes = self.codes(text)[0]
         codes = codes.amax(0) if codes.ndim == 3 else codes
         return codes, self._tokens(items, len(codes))
 
@@ -210,11 +221,10 @@ class Attached:
         """
         items = self._one(text, "attribute", asks=True)
         readout = self._heads.readout(items, lambda: self.tokenizer)
-        pooled = self._spec.config.positions == "pooled"
         mask = eligible(self._spec, self._layout, items)[0]
         with self._unedited():
-            job = Attribution(readout, self._edited, items, target, versus, mask, pooled)
-            codes = self._codes(items)[0]
+            job = Attribution(readout, self._edited, items, target, versus, mask, self._spec)
+            codes = self._encoder.of_batch(items)[0]
             effects, measured = job.effects(self.sae, codes, exact)
         if job.question.caveat:
             warnings.warn(job.question.caveat, stacklevel=3)
@@ -351,16 +361,8 @@ class Attached:
             results.append(function(Items(items.inputs[at, None, :length], [items.seeds[at]], length[None], roles))[0])
         return nn.utils.rnn.pad_sequence(results, batch_first=True)
 
-    def _codes(self, items: Items) -> Tensor:
-        signal = capture(self._adapter, {"site": self._site}, items)["site"].float().to(self.sae.b_dec.device)
-        _check_width(signal, self._site, self.sae.width)
-        mask = eligible(self._spec, self._layout, items)[:, None].to(signal.device)
-        pooled = self._spec.config.positions == "pooled"
-        if pooled:
-            codes = self.sae.encode(pool(signal, mask))
-        else:
-            codes = self.sae.encode(signal) * mask[..., None]
-        return codes[:, 0] if self._adapter.timesteps[0] < 0 else codes
+    def _each_item(self, inputs: Any) -> tuple[ModelSpec, list[Any]]:
+        return each_item(inputs, self._spec, self._resize, lambda: self.tokenizer)
 
     def _items(self, inputs: Any) -> Items:
         return as_items(inputs, self._spec, self._resize, lambda: self.tokenizer)
@@ -379,19 +381,19 @@ class Attached:
         if not self._edits:
             return None
         rows = to_rows(signal, self._edited)
-        _check_width(rows, self._edited, len(self.sae.b_dec))
+        check_width(rows, self._edited, len(self.sae.b_dec))
         places = self._pass.places(*rows.shape[:2])
         pooled = self._spec.config.positions == "pooled"
         masks = torch.stack([edit.mask(places) for edit in self._edits])
         self._unmatched -= set(masks.flatten(1).any(1).nonzero()[:, 0].tolist())
         anywhere = masks.any(0)
         own = masks.any(2) if pooled else masks[:, anywhere]
-        x = masked_rows(self._take_input(), self._site, anywhere, pooled) if self._target else None
-        return edit_signal(signal, self._edited, anywhere, pooled, lambda rows: self._edit(rows, x, own))
+        x = masked_rows(self._take_input(), self._site, anywhere, self._spec) if self._target else None
+        return edit_signal(signal, self._edited, anywhere, self._spec, lambda rows: self._edit(rows, x, own))
 
     def _keep_input(self, signal: Tensor) -> None:
         if self._edits:
-            _check_width(to_rows(signal, self._site), self._site, self.sae.width)
+            check_width(to_rows(signal, self._site), self._site, self.sae.width)
             self._input = signal.clone()  # later layers may work in place
 
     def _take_input(self) -> Tensor:
@@ -418,11 +420,3 @@ class Attached:
                 is_spliced |= mask
         rebuilt = self.sae.decode(edited, like=x)
         return torch.where(is_spliced, rebuilt, y + (rebuilt - self.sae.decode(codes, like=x))).to(rows.device)
-
-
-def _check_width(rows: Tensor, site: Site, width: int) -> None:
-    if rows.shape[-1] != width:
-        raise ConfigError(
-            f"This SAE takes rows of width {width}, and {site.module} has {rows.shape[-1]}. "
-            "Attach it to the model and site that it was trained on."
-        )

@@ -9,7 +9,7 @@ from torch import Tensor
 from sae_pipeline.analysis.inference.heads import Readout
 from sae_pipeline.config.activations import Site
 from sae_pipeline.dictionary.base import Sae
-from sae_pipeline.models.adapter import Items
+from sae_pipeline.models.adapter import Items, ModelSpec
 from sae_pipeline.models.hooks import from_rows, intercept, to_rows
 from sae_pipeline.models.positions import pool
 
@@ -41,14 +41,15 @@ class Attribution:
         target: str | int | None,
         versus: str | int | None,
         read_positions: Tensor,
-        is_pooled: bool,
+        spec: ModelSpec,
     ) -> None:
         """`read_positions` is the mask of those that the SAE reads. A pooled SAE's codes move all of them alike."""
         self._readout = readout
         self._site = site
         self._items = items
         self._read_positions = read_positions
-        self._is_pooled = is_pooled
+        self._is_pooled = spec.config.positions == "pooled"
+        self._normalizes = spec.normalizes
         self._versus = None if versus is None else readout.number_of(versus)
         wanted = None if target is None else readout.number_of(target)
         probabilities = readout.logits(items)[0].softmax(0)
@@ -66,7 +67,8 @@ class Attribution:
         if self._is_pooled:
             x = pool(x, mask)
             gradient = gradient[mask].sum(0, keepdim=True)
-        scales = sae.decoded_scale(x)
+        length = x.norm(dim=1, keepdim=True) if self._normalizes else 1
+        scales = length * sae.decoded_scale(x / length)
         effects = codes * scales * (gradient @ sae.W_dec.T)
         is_measured = torch.zeros_like(effects, dtype=torch.bool)
         count = min(exact, int(effects.count_nonzero()))

@@ -2,7 +2,8 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,27 @@ from sae_pipeline.datasets.chat.modality import prompt_ids
 from sae_pipeline.datasets.text.modality import framed_ids
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import Items, ModelSpec
+from sae_pipeline.models.long_texts import as_embedded
 from sae_pipeline.models.tokens import read_token
 
 
 def as_items(inputs: Any, spec: ModelSpec, resize: str, tokenizer: Callable[[], Any], asks: bool = False) -> Items:
-    """`asks` ends a chat with the opening of the assistant's turn, if that is due."""
+    """One batch. `asks` ends a chat with the opening of the assistant's turn, if that is due."""
+    spec, items = each_item(inputs, spec, resize, tokenizer, asks)
+    return batch_of(spec, items, list(range(len(items))))
+
+
+def batch_of(spec: ModelSpec, items: Sequence[Any], seeds: list[int]) -> Items:
+    """It is padded to its longest item, whatever the context."""
+    spec = dataclasses.replace(spec, text=spec.text | {"context": max(map(spec.modality.length, items))})
+    return Items.of(spec, items, seeds)
+
+
+def each_item(
+    inputs: Any, spec: ModelSpec, resize: str, tokenizer: Callable[[], Any], asks: bool = False
+) -> tuple[ModelSpec, list[Any]]:
+    """The items, and the spec of their kind, since a model of text also takes chats."""
+    inputs = _listed(inputs)
     if spec.modality.has_tokens and _is_chat(inputs) and asks:
         inputs = as_prompt(inputs, spec, tokenizer())
     elif spec.modality.has_tokens and (_is_chat(inputs) or (isinstance(inputs, list) and any(map(_is_chat, inputs)))):
@@ -32,8 +49,21 @@ def as_items(inputs: Any, spec: ModelSpec, resize: str, tokenizer: Callable[[], 
     if spec.text.get("unframed"):
         inputs = [as_prompt(each, spec, tokenizer()) if isinstance(each, str) else each for each in inputs]
     items = modality.from_user(inputs, spec, resize, tokenizer)
-    spec = dataclasses.replace(spec, text=spec.text | {"context": max(map(modality.length, items))})
-    return Items.of(spec, items, list(range(len(items))))
+    return spec, as_embedded(spec, items, tokenizer) if spec.takes_documents else items
+
+
+def _listed(inputs: Any) -> Any:
+    """A column of texts, such as a pandas Series, has one dimension, as one row of token ids does."""
+    if hasattr(inputs, "to_pylist"):
+        column = inputs.to_pylist()
+    elif getattr(inputs, "ndim", None) == 1 and getattr(inputs.dtype, "kind", "i") not in "iu":
+        column = inputs.tolist()
+    else:
+        return inputs
+    for at, value in enumerate(column):
+        if not isinstance(value, Iterable | Image.Image | os.PathLike | int):
+            raise ConfigError(f"Entry {at} of the column is {value!r}, and no input. Drop it, or use `fillna('')`.")
+    return column
 
 
 def _is_chat(given: Any) -> bool:

@@ -12,6 +12,7 @@ from sae_pipeline.models.foreign import Foreign
 from sae_pipeline.models.positions import Layout
 from sae_pipeline.models.provenance import Provenance
 
+_USUAL_CONTEXT = 128
 _WHERE = "attach()"
 
 
@@ -42,7 +43,8 @@ def stated_provenance(
     tokenizer = pretrained.tokenizer()
     template = Template.of(tokenizer, pretrained.start_token(tokenizer))
     has_bos = not foreign or foreign.prepend_bos is not False
-    text = {"tokenizer": name, "tokenizer_identity": identity, "vocabulary": vocabulary_digest(tokenizer), "context": 1}
+    text = {"tokenizer": name, "tokenizer_identity": identity, "vocabulary": vocabulary_digest(tokenizer)}
+    text["context"] = (foreign and foreign.context) or _USUAL_CONTEXT
     text |= {"vocabulary_size": len(tokenizer), "special_ids": template.special_ids, "pad_id": template.pad_id}
     provenance = Provenance(
         set=_WHERE,

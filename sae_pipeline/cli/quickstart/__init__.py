@@ -1,1 +1,1 @@
-"""`sae-pipeline train` and `diff`: a project file from the names of models and some data."""
+"""`sae-pipeline train`, `diff` and `explain`: a project file from the names of models and some data."""

@@ -1,54 +1,114 @@
-"""Telling what kind of data a path holds."""
+"""Telling what kind of data a path holds, without a project."""
 
+import itertools
+import tempfile
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from sae_pipeline.config.datasets import ImageDataset, TextDataset
+from sae_pipeline.config.datasets import ChatDataset, Dataset, ImageDataset, TextDataset
 from sae_pipeline.config.paths import without_secrets
 from sae_pipeline.config.suffixes import PICTURES, RECORDS, TAR
+from sae_pipeline.datasets.decoder import BadFileError, Notes
+from sae_pipeline.datasets.entries import Entry, entries
+from sae_pipeline.datasets.records.formats import records
+from sae_pipeline.datasets.records.record import Fields, Record, label_in
+from sae_pipeline.engine.files.raw_file import RawFile, RawFolder
 from sae_pipeline.engine.files.scan import Scanner
 from sae_pipeline.engine.store.store import Store
 from sae_pipeline.errors import DataError
 
-_KIND_OF_FIELD = {
-    "messages": "chat",
-    "conversations": "chat",
-    "conversation": "chat",
-} | dict.fromkeys(("image", "img", "jpg", "png", "webp"), "images")
+_CHAT_FIELDS = ("messages", "conversations", "conversation")
+_IMAGE_FIELDS = ("image", "img", "jpg", "png", "webp")
+_TEXT_FIELDS = ("text", "input_ids", "token_ids", "tokens")
+_ROWS_LOOKED_AT = 200
 
 
-def describe_data(data: str, folder: Path) -> tuple[str, dict[str, str]]:
-    """Its kind and further keys, by the kind of file that holds the most bytes, and by the first record's fields."""
-    from sae_pipeline.datasets.decoder import BadFileError, Notes
-    from sae_pipeline.datasets.records.formats import records
-    from sae_pipeline.datasets.records.record import Fields, label_in
-    from sae_pipeline.engine.files.raw_file import RawFile, RawFolder
+class GivenData:
+    """Its kind goes by the files that hold the most bytes, and by the first record's fields."""
 
-    largest = dict[str, RawFile]()
-    sizes = Counter[str]()
-    for config in (TextDataset(kind="text", path=data), ImageDataset(kind="images", path=data)):
-        files = config.raw_files(Path.cwd(), "DATA")
-        scanner = Scanner(Store(folder / "artifacts"), "files/data", files, read_only=True)
-        found = list(scanner.found())
-        if found:
-            sizes[config.kind] = sum(file.size for file in found)
-            largest[config.kind] = RawFolder(scanner).file(max(found, key=lambda file: file.size))
-    if not sizes:
-        said = "".join(f" {warning}" for warning in scanner.survey().warnings if "Audio" in warning)
-        raise DataError(f"DATA: {without_secrets(data)} holds no text, chat or image files. Correct the path.{said}")
-    file = largest[sizes.most_common(1)[0][0]]
-    if file.form in (*PICTURES, TAR) or file.form not in RECORDS:
-        return "images" if file.form in (*PICTURES, TAR) else "text", {}
-    try:
-        fields = Fields("text_field", (*_KIND_OF_FIELD, "text", "input_ids", "token_ids", "tokens"), ("label",), "text")
+    def __init__(
+        self, data: str, text: str | None = None, usual_columns: Sequence[str] = (), beside: str | None = None
+    ) -> None:
+        """Without a `text` column, it takes a usual one, or else the wordiest in a table that has `beside`."""
+        self.first: Record | None = None
+        self.config: Dataset = TextDataset(kind="text", path=data)
+        pictures = ImageDataset(kind="images", path=data)
+        self.files, warnings = _files_of(self.config)
+        picture_files, _ = _files_of(pictures)
+        files = max(self.files, picture_files, key=lambda own: sum(file.listed.size for file in own))
+        if not files:
+            said = "".join(f" {warning}" for warning in warnings if "Audio" in warning)
+            raise DataError(
+                f"DATA: {without_secrets(data)} holds no text, chat or image files. Correct the path.{said}"
+            )
+        self._largest = max(files, key=lambda file: file.listed.size)
+
+        if self._largest.form in RECORDS and self._largest.form != TAR:
+            self.first = self._first_record(text, usual_columns, beside)
+        elif text:
+            raise DataError(f"--text: {self._largest} has no columns. Leave the flag out.")
+        field = self.first.field if self.first else ""
+        if self._largest.form in (*PICTURES, TAR) or (field in _IMAGE_FIELDS and not text):
+            self.config = pictures
+            self.files = picture_files
+        elif field in _CHAT_FIELDS and not text:
+            self.config = ChatDataset(kind="chat", path=data)
+            self.files, _ = _files_of(self.config)
+        elif field and field not in _TEXT_FIELDS:
+            self.config = TextDataset(kind="text", path=data, text_field=field)
+
+    def _first_record(self, text: str | None, usual_columns: Sequence[str], beside: str | None) -> Record:
+        wanted = (text,) if text else (*_CHAT_FIELDS, *_IMAGE_FIELDS, *usual_columns, *_TEXT_FIELDS)
+        try:
+            return self._sample(Fields("--text", wanted, ("label",), text or "text"), 1)[0]
+        except DataError:
+            if text or not beside:
+                raise
+        sample = self._sample(Fields("--by", (beside,), takes_all=True), _ROWS_LOOKED_AT)
+        words = Counter[str]()
+        for row in sample:
+            texts = {name: value for name, value in row.fields.items() if isinstance(value, str) and name != row.field}
+            words.update({name: value.count(" ") + len(value) // 10 for name, value in texts.items()})
+        if not words:
+            raise DataError(f"DATA: {self._largest} has no column of text beside {beside!r}. Name one with --text.")
+        return sample[0]._replace(field=words.most_common(1)[0][0])
+
+    def _sample(self, fields: Fields, count: int) -> list[Record]:
         notes = Notes()
-        first = next(records(file, fields, None, notes), None)
-    except BadFileError as error:
-        raise DataError(f"DATA: {file}: {error}. For other fields, start from `sae-pipeline init`.") from None
-    if first is None:
-        raise DataError(
-            f"DATA: {file}: {notes.reason or 'it is empty'}. For other fields, start from `sae-pipeline init`."
-        )
-    return _KIND_OF_FIELD.get(first.field, "text"), {"label_field": "label"} if label_in(
-        first.fields, ("label",)
-    ) else {}
+        try:
+            sample = list(itertools.islice(records(self._largest, fields, None, notes), count))
+        except BadFileError as error:
+            raise DataError(f"DATA: {self._largest}: {error}.") from None
+        if not sample:
+            raise DataError(f"DATA: {self._largest}: {notes.reason or 'it is empty'}.")
+        return sample
+
+    def keys(self, label: str | None = None) -> dict[str, str]:
+        """Those of its dataset in a project file, apart from `kind` and `path`."""
+        keys = {}
+        if isinstance(self.config, TextDataset) and self.config.text_field != "text":
+            keys["text_field"] = self.config.text_field
+        if label and (self.config.kind == "chat" or self._largest.form not in RECORDS):
+            raise DataError("--label is for tables of texts or pictures. In folders, the subfolder is the label.")
+        if label and self.first:
+            self._sample(Fields("--label", (label,)), 1)
+        has_usual_label = self.config.kind == "text" and self.first and label_in(self.first.fields, ("label",))
+        if label or has_usual_label:
+            keys["label_field"] = label or "label"
+        return keys
+
+    def entries(self) -> Iterator[tuple[RawFile, Entry]]:
+        """Those with content. A build reports the files that cannot be read."""
+        for file in self.files:
+            with suppress(BadFileError):
+                yield from ((file, each) for each in entries(file, self.config, Notes()) if each.content is not None)
+
+
+def _files_of(config: Dataset) -> tuple[list[RawFile], list[str]]:
+    """With the warnings of the listing."""
+    with tempfile.TemporaryDirectory() as empty:
+        scanner = Scanner(Store(Path(empty)), "files/data", config.raw_files(Path.cwd(), "DATA"), read_only=True)
+        found = list(scanner.found())
+        return list(map(RawFolder(scanner).file, found)), [] if found else scanner.survey().warnings

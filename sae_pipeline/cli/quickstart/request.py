@@ -12,6 +12,7 @@ from sae_pipeline.config.paths import is_url
 @dataclasses.dataclass(frozen=True)
 class Request:
     model: str
+    """`explain` may leave it empty, and then chooses one for the data."""
     data: str
     layers: str | None = None
     max_tokens: float | None = None
@@ -27,22 +28,36 @@ class Request:
     precision: str | None = None
     dtype: str | None = None
     llm_labels: bool = False
+    text: str | None = None
+    label: str | None = None
+    pooled: bool = False
+    by: str | None = None
+    """The column that `explain` studies."""
 
     @property
     def command(self) -> str:
+        if self.by:
+            return "explain"
         return "diff" if self.tuned else "train"
 
     def spelled(self, folder: Path) -> str:
+        """Without `--by`, since one project holds the studies of all columns."""
+        if self.by:
+            model = f" --model {seen_from(folder, self.model, may_be_a_name=True)}" if self.model else ""
+            return f"explain {seen_from(folder, self.data)}{f' --text {self.text}' if self.text else ''}{model}"
         flags = dataclasses.asdict(self)
         models = filter(None, (flags.pop("model"), flags.pop("tuned")))
         words = [self.command, *(seen_from(folder, model, may_be_a_name=True) for model in models)]
         words += [seen_from(folder, flags.pop("data")), *["--transcoders"] * flags.pop("transcoders")]
         words += ["--llm-labels"] * flags.pop("llm_labels")
+        words += ["--pooled"] * flags.pop("pooled")
         words += {True: ["--cache"], False: ["--no-cache"], None: []}[flags.pop("cache")]
         words += [f"--{name.replace('_', '-')} {whole(value)}" for name, value in flags.items() if value is not None]
         return " ".join(words)
 
     def default_folder(self) -> Path:
+        if self.by:
+            return Path("study-" + re.sub(r"[^\w-]+", "-", Path(self.data).name.partition(".")[0] or "data").strip("-"))
         if self.tuned:
             start = "diff"
         elif self.transcoders:

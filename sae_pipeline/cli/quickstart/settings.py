@@ -6,12 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sae_pipeline.cli.quickstart.data import describe_data
+from sae_pipeline.cli.quickstart.data import GivenData
+from sae_pipeline.cli.quickstart.pooled import default_model, last_states, sizes_for
 from sae_pipeline.cli.quickstart.request import Request, seen_from, whole
+from sae_pipeline.cli.quickstart.study import check_column, study_name
 from sae_pipeline.config.activations import HarvestedSet, Site
 from sae_pipeline.config.layers import parse_layers
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import ModelSpec
+from sae_pipeline.models.embedding import read_embedding
 from sae_pipeline.models.hook_names import FAMILIES
 from sae_pipeline.models.listing import Hookable, list_sites
 from sae_pipeline.models.loading import is_diffusion, native_resolution
@@ -20,15 +23,22 @@ _MLP_NAMES = ("mlp", "feed_forward", "ffn", "ff")
 
 
 def project_settings(request: Request, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
-    kind, more = describe_data(request.data, folder)
-    spec = _spec(request.model, kind, request.command)
+    data = GivenData(request.data, request.text, beside=request.by)
+    if request.by:
+        check_column(data, request.by)
+        request = dataclasses.replace(request, model=request.model or default_model(data))
+    if request.pooled and request.transcoders:
+        raise ConfigError("--pooled: a transcoder works on single tokens. Leave out one of the two flags.")
+    spec = _spec(request.model, data.config.kind, request.command)
     kind = spec.kind
     listed = list_sites(spec)
     pattern, blocks = _blocks([site.module for site in listed], request.model)
     layers = _layers(request.layers or ("all" if request.transcoders else None), blocks, request.model)
-    say(f"{request.data} is {kind}. {request.model} has {len(blocks)} blocks, {pattern}.")
+    more = {} if kind == "prompts" else data.keys(request.label)
+    column = f", in the column {more['text_field']!r}" if "text_field" in more else ""
+    say(f"{request.data} is {kind}{column}. {request.model} has {len(blocks)} blocks, {pattern}.")
 
-    dataset: dict[str, Any] = {"kind": kind, "path": seen_from(folder, request.data)} | (more if kind == "text" else {})
+    dataset: dict[str, Any] = {"kind": kind, "path": seen_from(folder, request.data)} | more
     if kind == "images":
         dataset["resolutions"] = [native_resolution(spec) or 224]
     asked = {key: whole(value) for key, value in dataclasses.asdict(request).items() if value is not None}
@@ -53,12 +63,22 @@ def project_settings(request: Request, folder: Path, say: Callable[[str], None])
         sites = _mlp_sites(spec, {site.module for site in listed}, pattern, layers)
         sae = {"data": "model/mlp_in", "target": "model/mlp_out", "skip": True}
         sae["architecture"] = request.architecture or "batchtopk"
+    elif request.pooled:
+        name = "topics"
+        is_embedder = kind == "images" or (kind == "text" and read_embedding(spec.pretrained))
+        is_at_end = is_embedder and not request.layers
+        sites = {"pooled": last_states(listed, pattern.replace("*", str(blocks[-1]))) if is_at_end else pattern}
+        sae = {"data": "model/pooled"} | sizes_for(data)
+        sae["architecture"] = request.architecture or sae["architecture"]
     sae |= {"on_new_data": "continue"} | {key: asked[key] for key in ("latents", "k") if key in asked}
-    types = {key: str(asked[key]) for key in ("precision", "dtype") if key in asked}
+    set_keys: dict[str, str] = {key: str(asked[key]) for key in ("precision", "dtype") if key in asked}
+    set_keys |= {"positions": "pooled"} if request.pooled else {}
     sets = {
-        own: {"dataset": "data", "model": model, **_at_layers(sites, layers), **types} for own, model in models.items()
+        own: {"dataset": "data", "model": model, **_at_layers(sites, layers), **set_keys}
+        for own, model in models.items()
     }
-    return {"datasets": {"data": dataset}, "activations": sets, "saes": {name: sae}}
+    settings = {"datasets": {"data": dataset}, "activations": sets, "saes": {name: sae}}
+    return settings | ({"studies": {study_name(request.by): {"sae": name, "by": request.by}}} if request.by else {})
 
 
 def _spec(model: str, kind: str, command: str) -> ModelSpec:

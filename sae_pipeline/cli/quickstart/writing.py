@@ -51,6 +51,7 @@ def write_project(request: Request, folder: Path, device: str, say: Callable[[st
         raise
     size = sum(each.size or 0 for key, each in estimates.items() if key.startswith("memmaps/"))
     caches = size <= min(MOST_CACHED_BYTES, free_disk(plan) // 2) if request.cache is None else request.cache
+    caches = caches or bool(request.by)  # a study reads the stored rows
     for harvest in settings["activations"].values():
         harvest |= {"keep_shards": False} if caches else {"cache": False}
     if caches:

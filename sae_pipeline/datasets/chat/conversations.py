@@ -23,6 +23,10 @@ from sae_pipeline.engine.store.units import id_without_whitespace, unit_id
 _FIELDS = ("messages", "conversations", "conversation", "prompt")
 
 
+def chat_fields(named: str | None) -> Fields:
+    return Fields("messages_field", (named,) if named else _FIELDS, FIELDS_BESIDE)
+
+
 def chat_item(ids: Any, roles: Any, context: int | None = None) -> Item:
     """`length` is over `context` if it was cut. Of a very long one, only a little more than is kept was tokenized."""
     return {"input_ids": ids[:context].copy(), "roles": roles[:context].copy(), "length": np.array([len(ids)], "<i4")}
@@ -45,9 +49,7 @@ class ChatDecoder(TokenDecoder):
         return ChatTemplate(self._tokenizer, self._pretrained.where)
 
     def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
-        named = self._config.messages_field
-        fields = Fields("messages_field", (named,) if named else _FIELDS, FIELDS_BESIDE)
-        for record in records(file, fields, self._config.encoding, notes):
+        for record in records(file, chat_fields(self._config.messages_field), self._config.encoding, notes):
             try:
                 conversation = conversation_of(record.fields, record.field)
                 rendered = self._chat.render(*conversation)
@@ -57,7 +59,7 @@ class ChatDecoder(TokenDecoder):
             notes.accept(record.size)
             if notes.records == 1 and all(turn["role"] != "assistant" for turn in conversation.messages):
                 notes.warning = notes.warning or f"the conversation in {record.where} has no reply"
-            yield Piece(_id_of(conversation), rendered, len(rendered.text))
+            yield Piece(_id_of(conversation), rendered, len(rendered.text), record=record.number)
 
     def make(self, contents: list[Rendered]) -> list[list[Item] | BadFileError]:
         return [

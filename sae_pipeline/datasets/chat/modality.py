@@ -42,6 +42,9 @@ class Chat(Text):
     def token_ids(self, item: Item) -> NDArray[np.int32]:
         return np.asarray(item["input_ids"])
 
+    def tokens_at(self, item: Item, places: NDArray[np.int64]) -> Item:
+        return chat_item(item["input_ids"][places], item["roles"][places])
+
     def present(self, item: Item) -> Tensor:
         return super().present(item["input_ids"])
 

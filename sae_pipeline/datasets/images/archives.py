@@ -10,11 +10,12 @@ from sae_pipeline.config.datasets import ImageDataset
 from sae_pipeline.config.suffixes import PICTURES, TAR
 from sae_pipeline.datasets.decoder import BadFileError, Notes
 from sae_pipeline.datasets.published_splits import split_folder
-from sae_pipeline.datasets.records.record import Fields, label_in
+from sae_pipeline.datasets.records.record import Fields, Record, label_in
 from sae_pipeline.datasets.records.streams import MAX_RECORD_BYTES, TOO_LONG, opened
 from sae_pipeline.datasets.records.tables import table_records
 from sae_pipeline.engine.files.raw_file import RawFile
 from sae_pipeline.engine.files.selection import is_litter
+from sae_pipeline.engine.store.records import WHOLE_FILE
 from sae_pipeline.errors import DataError
 
 _IMAGE_FIELDS = ("image", "img", "jpg", "png", "webp")
@@ -28,15 +29,19 @@ class Packed(NamedTuple):
     where: str
     content: bytes
     label: str | None
+    record: int = WHOLE_FILE
+    """Its row in a table, or its place among a tar's pictures."""
+    row: Record | None = None
+    """Of a table."""
 
 
-def packed_pictures(file: RawFile, config: ImageDataset, notes: Notes) -> Iterator[Packed]:
+def packed_pictures(file: RawFile, config: ImageDataset, notes: Notes, takes_all: bool = False) -> Iterator[Packed]:
     labels = (config.label_field,) if config.label_field else _LABEL_FIELDS
     if file.form == TAR:
         found = _from_tar(file, labels, notes, config.takes_published_splits)
     else:
         fields = Fields("image_field", (config.image_field,) if config.image_field else _IMAGE_FIELDS, labels)
-        found = _from_table(file, fields, notes, needs_label=bool(config.label_field))
+        found = _from_table(file, fields._replace(takes_all=takes_all), notes, needs_label=bool(config.label_field))
     for picture in found:
         notes.accept(len(picture.content))
         yield picture
@@ -49,7 +54,7 @@ def _from_table(file: RawFile, fields: Fields, notes: Notes, needs_label: bool) 
         value = record.fields[record.field]
         content = value.get("bytes") if isinstance(value, dict) else value
         if isinstance(content, bytes):
-            yield Packed(record.where, content, label_in(record.fields, fields.extra))
+            yield Packed(record.where, content, label_in(record.named_fields, fields.extra), record.number, record)
         else:
             notes.reject(f"in {record.where}, {record.field!r} holds no picture's bytes", record.size)
 
@@ -99,7 +104,7 @@ def _from_tar(file: RawFile, labels: tuple[str, ...], notes: Notes, minds_splits
             pictures = [rest for rest in sample if f".{rest.lower()}".endswith(PICTURES)]
             label = _sample_label(key, sample, labels)
             for rest in [each for each in pictures if "." not in each] or pictures:  # not `mask.png` beside `jpg`
-                yield Packed(f"{key}.{rest}", sample[rest], label)
+                yield Packed(f"{key}.{rest}", sample[rest], label, notes.count_record())
     if not notes.records:
         raise BadFileError(notes.reason or "it holds no pictures")
 

@@ -41,7 +41,8 @@ class ImageDecoder(Decoder):
     def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
         if file.form in RECORDS:
             for picture in packed_pictures(file, self._config, notes):
-                yield Piece(unit_id(picture.content), picture, len(picture.content), label=picture.label)
+                size = len(picture.content)
+                yield Piece(unit_id(picture.content), picture, size, label=picture.label, record=picture.record)
         elif not file.compression and (unit := file.content_hash()):
             yield Piece(unit, file, file.listed.size)
         else:

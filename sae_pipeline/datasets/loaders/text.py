@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from sae_pipeline.datasets.chunks import unit_sizes
 from sae_pipeline.datasets.details import TokenFormat
 from sae_pipeline.datasets.reader import DatasetUnits
 from sae_pipeline.datasets.readings import OCCURRENCES
@@ -38,13 +37,11 @@ class TextBlocks(torch.utils.data.Dataset[torch.Tensor]):
         own = table["split"][numbers] == units.split_number(split)
         self._units = numbers[own]
         self._opens = np.diff(document[first][own], prepend=-1) != 0
-        self._starts = units.starts(self._token_counts(table[self._units]) + self._opens * len(self._bos))
+        self._starts = units.starts(self._token_counts(self._units) + self._opens * len(self._bos))
 
-    def _token_counts(self, table: units.Table) -> np.ndarray:
-        counts = np.zeros(len(table), np.int64)
-        for segment in np.unique(table["segment"]):
-            own = table["segment"] == segment
-            counts[own] = unit_sizes(self._all.paths(segment)["bin"], table[own], self._all.modality.sizes)
+    def _token_counts(self, numbers: np.ndarray) -> np.ndarray:
+        table = self._all.table[numbers]
+        counts: np.ndarray = self._all.sizes[numbers]
         counts -= table["count"] * (self._prefix + self._suffix)
         return counts
 

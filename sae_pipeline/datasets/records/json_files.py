@@ -32,11 +32,12 @@ def json_records(blocks: Iterator[str], fields: Fields, notes: Notes) -> Iterato
     else:
         values = _one_per_line(blocks, notes)
     for where, size, value in values:
+        number = notes.count_record()
         if not isinstance(value, dict) or not value:
             notes.lacks_field |= bool(value)
             notes.reject(f"{where} is not an object with the field {fields.wanted[0]!r}", size)
         elif field := fields.pick(value):
-            yield Record(where, size, value, field)
+            yield Record(where, size, value, field, number)
         else:
             notes.lacks_field = True
             notes.reject(f"{where} {fields.lack('field', value)}", size)
@@ -46,13 +47,16 @@ def _one_per_line(blocks: Iterator[str], notes: Notes, after: str = "") -> Itera
     for count, line in enumerate(lines(blocks), 1):
         number = f"{count}{after}"
         if isinstance(line, int):
+            notes.count_record()
             notes.reject(f"line {number} {TOO_LONG}", line)
         elif has_broken_bytes(line):
+            notes.count_record()
             notes.reject(f"line {number} has broken bytes", len(line))
         elif line and not line.isspace():
             try:
                 value = _PARSER.decode(line)
             except (ValueError, RecursionError):
+                notes.count_record()
                 notes.reject(f"line {number} is not valid JSON", len(line))
             else:
                 yield f"line {number}", len(line), value
@@ -61,7 +65,7 @@ def _one_per_line(blocks: Iterator[str], notes: Notes, after: str = "") -> Itera
 def _nested(blocks: Iterator[str], prefix: str) -> Iterator[_Value]:
     """After an error no later record can be found, so the file is bad."""
     values = ijson.sendable_list()
-    parser = ijson.items_coro(values, prefix, multiple_values=True)
+    parser = ijson.items_coro(values, prefix, multiple_values=True, use_float=True)
     number = 0
     size = 0
     try:

@@ -1,6 +1,7 @@
 """One row of a table, or one JSON object."""
 
 from collections.abc import Collection, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 _MOST_SHOWN = 30
@@ -14,6 +15,19 @@ class Record(NamedTuple):
     fields: Mapping[str, Any]
     field: str
     """Which of them is the wanted one."""
+    number: int
+    """In its file, from 0. Bad and empty records count, and blank lines do not."""
+    class_names: Mapping[str, list[str]] = MappingProxyType({})
+    """For the columns of a table that hold numbered classes."""
+
+    @property
+    def named_fields(self) -> Mapping[str, Any]:
+        """With each class's name in place of its number."""
+        named = {
+            column: names[self.fields[column]] if self.fields[column] in range(len(names)) else None
+            for column, names in self.class_names.items()
+        }
+        return {**self.fields, **named} if named else self.fields
 
 
 def label_in(fields: Any, names: tuple[str, ...]) -> str | None:
@@ -34,6 +48,8 @@ class Fields(NamedTuple):
     extra: tuple[str, ...] = ()
     usual: str = ""
     """The one that messages name, if not the first."""
+    takes_all: bool = False
+    """Every other field is read too, as it is written."""
 
     def pick(self, names: Collection[str]) -> str | None:
         return next((name for name in self.wanted if name in names), None)

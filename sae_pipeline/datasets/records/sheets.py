@@ -53,6 +53,8 @@ class _Lines:
 
 class _Header(NamedTuple):
     names: list[str]
+    """With the wanted ones as the project file spells them."""
+    as_written: list[str]
     delimiter: str
     is_spaced: bool
     """A space follows each delimiter, as people type it."""
@@ -63,6 +65,10 @@ class _Row(NamedTuple):
     size: int
     cells: list[str] | None
     """None for a line with a stray quote."""
+
+    @property
+    def is_empty(self) -> bool:
+        return self.cells is not None and not any(map(str.strip, self.cells))
 
 
 def sheet_records(blocks: Iterator[str], fields: Fields, notes: Notes, usual: str) -> Iterator[Record]:
@@ -78,17 +84,33 @@ def sheet_records(blocks: Iterator[str], fields: Fields, notes: Notes, usual: st
     rows = _rows(source, header)
     first_rows = list(itertools.islice(rows, _ROWS_TO_FIND_WIDTH))
     width = _usual_width(first_rows, header)
-    for where, size, cells in itertools.chain(first_rows, rows):
+    all_names = _distinct(header.as_written)
+    for row in itertools.chain(first_rows, rows):
+        where, size, cells = row
+        number = notes.count_record()
+        if row.is_empty:
+            continue
         if cells is None:
             notes.reject(f"{where} has a stray quote", size)
         elif len(cells) <= column or _is_too_wide(cells, header, column, width):
             notes.reject(f"{where} has {len(cells)} columns, and the header {len(header.names)}", size)
         elif has_broken_bytes(cells[column]):
             notes.reject(f"{where} has broken bytes", size)
+        elif fields.takes_all:
+            repaired = (cell.encode(errors="surrogateescape").decode(errors="replace") for cell in cells)
+            padded = itertools.chain(repaired, itertools.repeat(""))
+            yield Record(where, size, dict(zip(all_names, padded, strict=False)), all_names[column], number)
         else:
             present = {name: cells[at].strip() for name, at in extra.items() if at < len(cells)}
             beside = {name: cell for name, cell in present.items() if not has_broken_bytes(cell)}
-            yield Record(where, size, beside | {field: cells[column]}, field)
+            yield Record(where, size, beside | {field: cells[column]}, field, number)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A name that is blank or comes again gets its column's number."""
+    return [
+        name if name and names.index(name) == at else f"{name or 'column'}_{at + 1}" for at, name in enumerate(names)
+    ]
 
 
 def _find_header(source: _Lines, fields: Fields, notes: Notes, usual: str) -> _Header | None:
@@ -111,7 +133,9 @@ def _find_header(source: _Lines, fields: Fields, notes: Notes, usual: str) -> _H
             else:
                 is_header = all(_is_title(each, line, delimiter) for each in above)
             if is_header:
-                return _Header(names, delimiter, 0 < line.count(delimiter) == line.count(f"{delimiter} "))
+                return _Header(
+                    names, _cells(line, delimiter), delimiter, 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+                )
         above.append(line)
     if not above:
         return None
@@ -157,7 +181,7 @@ def _samples(lines: list[str], usual: str) -> dict[str, str]:
 
 
 def _rows(source: _Lines, header: _Header) -> Iterator[_Row]:
-    """Without the blank ones."""
+    """Without blank lines. A row of empty cells counts, as it does in a spreadsheet."""
     is_tsv = header.delimiter == "\t"
     columns = len(header.names)
     reader = csv.reader(source, delimiter=header.delimiter, strict=True, skipinitialspace=header.is_spaced)
@@ -176,7 +200,7 @@ def _rows(source: _Lines, header: _Header) -> Iterator[_Row]:
             cells = source.used[0].split("\t") if is_tsv else None
         if columns == 1 and (cells is None or len(cells) > 1):  # with one column, a delimiter is text
             cells = ["\n".join(source.used)]
-        if cells is None or any(map(str.strip, cells)):
+        if cells is None or len(cells) > 1 or source.used[0].strip():
             yield _Row(where, sum(map(len, source.used)), cells)
 
 
@@ -190,7 +214,7 @@ def _joins_whole_rows(lines: list[str], columns: int) -> bool:
 
 def _usual_width(rows: list[_Row], header: _Header) -> int:
     """Some programs end every row with a delimiter."""
-    widths = Counter(len(row.cells) for row in rows if row.cells)
+    widths = Counter(len(row.cells) for row in rows if row.cells and not row.is_empty)
     return max(len(header.names), min(widths, key=lambda width: (-widths[width], width), default=0))
 
 

@@ -16,22 +16,18 @@ _ROWS = 256
 
 def table_records(file: RawFile, fields: Fields, notes: Notes) -> Iterator[Record]:
     is_parquet = file.form == ".parquet"
-    number = 0
     size = 0
-    after = f" from row group {notes.place}" if notes.place else ""
     with opened(file, f"it is not valid {'Parquet' if is_parquet else 'Arrow'}") as stream:
         for batch, classes in (_parquet if is_parquet else _arrow)(stream, fields, notes):
             size = size + batch.nbytes
             check_expansion(size, file.listed.size)
-            field = batch.schema.names[0]
+            field = fields.pick(batch.schema.names) or ""
             for row, row_size in _rows(batch):
-                number += 1
+                number = notes.count_record()
                 if isinstance(row, str):
-                    notes.reject(f"row {number}{after} {row}", row_size)
-                    continue
-                for name, names in classes.items():
-                    row[name] = names[row[name]] if row[name] in range(len(names)) else None
-                yield Record(f"row {number}{after}", row_size, row, field)
+                    notes.reject(f"row {number + 1} {row}", row_size)
+                else:
+                    yield Record(f"row {number + 1}", row_size, row, field, number, classes)
 
 
 def _rows(batch: Any) -> Iterator[tuple[dict[str, Any] | str, int]]:
@@ -54,7 +50,7 @@ def _rows(batch: Any) -> Iterator[tuple[dict[str, Any] | str, int]]:
 def _columns(
     schema: Any, fields: Fields, notes: Notes, first_row: Callable[[], Any]
 ) -> tuple[list[str], dict[str, list[str]]]:
-    """The wanted column first, and the names that Hugging Face's `datasets` gives to numbered classes."""
+    """The columns to read, and the names that Hugging Face's `datasets` gives to numbered classes."""
     field = fields.pick(schema.names)
     if field is None:
         notes.lacks_field = True
@@ -64,15 +60,16 @@ def _columns(
         else:
             samples = dict.fromkeys(schema.names)
         raise BadFileError(f"it {fields.lack('column', samples)}")
-    columns = [field, *(name for name in fields.extra if name in schema.names and name != field)]
+    columns = [name for name in schema.names if name == field or name in fields.extra or fields.takes_all]
     features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features") or {}
-    described = {name: features[name] for name in columns[1:] if isinstance(features.get(name), dict)}
+    described = {name: features[name] for name in columns if isinstance(features.get(name), dict)}
     return columns, {name: feature["names"] for name, feature in described.items() if feature.get("names")}
 
 
 def _parquet(stream: BinaryIO, fields: Fields, notes: Notes) -> Iterator[tuple[Any, dict[str, list[str]]]]:
     file = parquet.ParquetFile(stream, buffer_size=1 << 18, pre_buffer=False)
     columns, classes = _columns(file.schema_arrow, fields, notes, lambda: next(file.iter_batches(1), None))
+    notes.next_record = sum(file.metadata.row_group(number).num_rows for number in range(notes.place))
     for number in range(notes.place, file.num_row_groups):
         notes.place = number
         group = file.metadata.row_group(number)

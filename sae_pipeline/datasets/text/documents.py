@@ -13,6 +13,7 @@ from sae_pipeline.datasets.records.encodings import without_marks
 from sae_pipeline.datasets.records.formats import plain_text, records
 from sae_pipeline.datasets.records.record import Fields, Record, label_in
 from sae_pipeline.engine.files.raw_file import RawFile
+from sae_pipeline.engine.store.records import WHOLE_FILE
 
 _ID_FIELDS = ("input_ids", "token_ids", "tokens")
 _ID_LIST = re.compile(r"\[[\d\s,]*\]|\d+[\s,][\d\s,]+")
@@ -23,6 +24,17 @@ class Document(NamedTuple):
     content: Iterable[str] | NDArray[np.int32]
     """Blocks of text with Unix line ends and no byte-order marks, or token ids."""
     label: str | None = None
+    record: int = WHOLE_FILE
+
+
+def text_fields(field: str, label_field: str | None = None) -> Fields:
+    extra = (_MASK, label_field) if label_field else (_MASK,)
+    return Fields("text_field", (field, *_ID_FIELDS) if field == "text" else (field,), extra)
+
+
+def plain(text: str) -> str:
+    """A record's text as it is tokenized."""
+    return without_marks(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def documents(
@@ -38,17 +50,16 @@ def documents(
         return
     labels = (label_field,) if label_field else ()
     has_labels = False
-    fields = Fields("text_field", (field, *_ID_FIELDS) if field == "text" else (field,), (_MASK, *labels))
-    for record in records(file, fields, encoding, notes):
+    for record in records(file, text_fields(field, label_field), encoding, notes):
         value = record.fields[record.field]
-        label = label_in(record.fields, labels)
+        label = label_in(record.named_fields, labels)
         has_labels |= label is not None
         if record.field != field and isinstance(value, str) and value:
             value = _ids_in_text(value, record, notes)
         if isinstance(value, str):
             notes.accept(record.size)
             notes.empty_records += not value or value.isspace()
-            yield Document([without_marks(value).replace("\r\n", "\n").replace("\r", "\n")], label)
+            yield Document([plain(value)], label, record.number)
         elif value is None or value == []:
             notes.accept(record.size)
             notes.empty_records += 1
@@ -56,7 +67,7 @@ def documents(
             notes.reject(f"in {record.where}, {record.field!r} {ids}", record.size)
         else:
             notes.accept(record.size)
-            yield Document(ids, label)
+            yield Document(ids, label, record.number)
     if label_field and notes.records and not has_labels:
         notes.warning = (
             notes.warning or f"no record has a word or whole number under {label_field!r}; check `label_field`"

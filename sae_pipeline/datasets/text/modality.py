@@ -58,7 +58,7 @@ class Text(Modality):
     def collate(self, spec: InputSpec, items: Sequence[Item]) -> tuple[Tensor, Tensor]:
         lengths = [len(item) for item in items]
         if "padding" in spec.config.keep:
-            width = spec.text["context"]
+            width = max(spec.text["context"], *lengths)
         else:
             width = max(lengths)
         ids = np.full((len(items), max(width, spec.text.get("pad_to", 0))), spec.text["pad_id"], np.int64)

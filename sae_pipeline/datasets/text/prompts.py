@@ -53,7 +53,7 @@ class PromptDecoder(Decoder):
         self._config = config
 
     def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
-        for document, _ in documents(file, self._config.encoding, "text", notes, lambda: 0):
+        for document, _, _ in documents(file, self._config.encoding, "text", notes, lambda: 0):
             for number, line in enumerate(lines(document), 1):
                 if isinstance(line, int):
                     raise BadFileError(f"line {number} {TOO_LONG}")

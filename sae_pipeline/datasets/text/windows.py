@@ -21,6 +21,7 @@ from sae_pipeline.errors import ConfigError
 
 _WINDOWS_PER_PASSAGE = 32
 """For documents that come as token ids."""
+_SPELLING_SAMPLE = "It's 5.30,  Zoë!\nAt 東京 😀"
 
 
 class TextDecoder(TokenDecoder):
@@ -51,24 +52,30 @@ class TextDecoder(TokenDecoder):
             return []
         return [self._template.prefix]
 
+    def loses_spelling(self) -> bool:
+        if knows_only_ids(self._tokenizer):
+            return False
+        ids = self._tokenizer(_SPELLING_SAMPLE, add_special_tokens=False)["input_ids"]
+        return bool(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip() != _SPELLING_SAMPLE)
+
     def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
         config = self._config
         shortest = shortest_passage(self._context)
         found = documents(
             file, config.encoding, config.text_field, notes, lambda: self._vocabulary_size, config.label_field
         )
-        for document, label in found:
+        for document, label, record in found:
             if isinstance(document, np.ndarray):
                 ids = self._template.unframed(document)
                 step = _WINDOWS_PER_PASSAGE * self._room
                 for start in range(0, len(ids), step):
                     part = ids[start : start + step]
                     unit = unit_id(b"\xff" + part.tobytes())  # no text has \xff
-                    yield Piece(unit, part, part.nbytes, start == 0, label)
+                    yield Piece(unit, part, part.nbytes, start == 0, label, record)
                 continue
             passages = (each for each in cut_passages(document, shortest) if not each.isspace())
             for number, passage in enumerate(passages):
-                yield Piece(text_id(passage), passage, len(passage), number == 0, label)
+                yield Piece(text_id(passage), passage, len(passage), number == 0, label, record)
 
     def make(self, contents: list[Any]) -> list[list[Item] | BadFileError]:
         encoded = iter(self._encode([content.decode() for content in contents if isinstance(content, bytes)]))

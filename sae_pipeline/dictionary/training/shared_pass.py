@@ -15,7 +15,7 @@ from torch import Tensor
 from sae_pipeline.activations.batches.blend import Blend
 from sae_pipeline.activations.harvest.streaming import Rounds
 from sae_pipeline.activations.storage.rows import check_finite
-from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.datasets.whole_documents import units_for
 from sae_pipeline.dictionary.ranks import Ranks
 from sae_pipeline.dictionary.training.interrupts import HeldInterrupts
 from sae_pipeline.dictionary.training.job import ERROR, Pass
@@ -145,7 +145,7 @@ class _SharedPass:
     def _rounds_of(self, name: str, needed: int | None) -> Rounds:
         if (name, needed) not in self._rounds:
             streamed = self._shared.sets[name]
-            batcher = InputBatcher(streamed.spec, DatasetUnits(Artifact(streamed.dataset)))
+            batcher = InputBatcher(streamed.spec, units_for(streamed.spec.config, Artifact(streamed.dataset)))
             self._rounds[name, needed] = Rounds(batcher, needed)
         return self._rounds[name, needed]
 

@@ -1,6 +1,7 @@
 """Whether an SAE can continue from its last version, and which of its rows are new."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from sae_pipeline.activations.batches.blend import are_new
@@ -8,7 +9,7 @@ from sae_pipeline.activations.details import MemmapDetails
 from sae_pipeline.activations.harvest.streaming import training_units
 from sae_pipeline.activations.storage.paired import PairedRows
 from sae_pipeline.config.saes import SaeConfig
-from sae_pipeline.datasets.reader import DatasetUnits
+from sae_pipeline.datasets.whole_documents import units_for
 from sae_pipeline.dictionary.training.history import read_history
 from sae_pipeline.dictionary.training.job import SeenUnits, Update
 from sae_pipeline.dictionary.training.records import MAKES_ROWS, record_of, widths_of
@@ -18,7 +19,7 @@ from sae_pipeline.engine.store.details import Measured
 from sae_pipeline.engine.store.digests import fingerprint
 from sae_pipeline.engine.store.draft import Draft
 from sae_pipeline.engine.store.segments import load_table
-from sae_pipeline.models.provenance import IMPORTED
+from sae_pipeline.models.provenance import IMPORTED, Provenance
 
 MOST_NEW = 0.5
 """Beyond this share of new rows, retraining is better."""
@@ -34,8 +35,11 @@ def units_file(number: int) -> str:
 def units_of(memmaps: Sequence[Artifact], dataset: Artifact | None) -> units.Table:
     """Those of the training rows of a site, or of paired ones. A streamed source comes with its dataset."""
     if dataset:
-        items = DatasetUnits(dataset)
-        return items.table[training_units(items, (MemmapDetails.of(memmaps[0]).stream or {})["needed"])]
+        details = MemmapDetails.of(memmaps[0])
+        provenance = Provenance.read(details.source)
+        assert provenance is not None
+        items = units_for(provenance.spec(Path()).config, dataset)
+        return items.table[training_units(items, (details.stream or {})["needed"])]
     if memmaps[1:]:
         return PairedRows(memmaps, "train").unit_table
     table = load_table(memmaps[0])

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sae_pipeline.config.datasets import NEEDED_INPUT, RULES_INPUT
+from sae_pipeline.config.datasets import NEEDED_INPUT, RECORDS_INPUT, RULES_INPUT
 from sae_pipeline.engine.store.manifest import FORMAT, WANTED, Manifest, fingerprint_of
 from sae_pipeline.engine.store.store import Store
 
@@ -20,7 +20,7 @@ def restated(stored: Manifest, wanted: Manifest, store: Store) -> Manifest:
     if stored.format >= FORMAT:
         return stored
     inputs = {name: value for name, value in stored.inputs.items() if name not in (RULES_INPUT, _RECIPE_INPUT)}
-    taken_over = [RULES_INPUT]
+    taken_over = [RULES_INPUT, RECORDS_INPUT]
     if is_of_first_release(stored):  # it read all of a corpus, whatever `max_rows` needed
         taken_over.append(NEEDED_INPUT)
     inputs |= {name: wanted.inputs[name] for name in taken_over if name in wanted.inputs}

@@ -11,6 +11,7 @@ from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.digests import digest_bytes, digest_file, fingerprint
 from sae_pipeline.engine.store.listing import read_lines, write_lines
+from sae_pipeline.engine.store.records import RecordIndex, RecordPlace
 from sae_pipeline.engine.store.units import Table
 
 ORIGIN = np.dtype([("file", "<i4"), ("item", "<i8")])
@@ -21,12 +22,16 @@ class Origin(NamedTuple):
     path: str
     """Relative to the dataset's folder."""
     item: int
-    """The index in the dataset's split. For imports, the item or row in the source file."""
+    """The index in the dataset's split, whose order is not the files'. For imports, the item or row in the file."""
     position: int | None = None
     """The index in the item's sequence, or row-major in its grid. -1 for a pooled vector."""
     timestep: int | None = None
     label: str | None = None
     """The class that the data gives, or else the first subfolder of `path`."""
+    record: int | None = None
+    """The record's number in its file, from 0. None for a file that is one document."""
+    copies: tuple[RecordPlace, ...] = ()
+    """The other records and files that hold the same, which is stored only once."""
 
 
 Place = str | Sequence[str | None]
@@ -76,3 +81,13 @@ class Origins:
 
     def path(self, unit: int) -> str:
         return self.paths[int(self.table["file"][unit])]
+
+    @cached_property
+    def records(self) -> RecordIndex | None:
+        return RecordIndex.read(self._artifact)
+
+    def of(self, unit: int, item: int) -> Origin:
+        if self.records is None:
+            return Origin(self.path(unit), item, label=self.label(unit))
+        first, *copies = self.records.places(unit)
+        return Origin(first.path, item, label=self.label(unit), record=first.record, copies=tuple(copies))

@@ -20,6 +20,7 @@ from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.origins import Origins
 from sae_pipeline.engine.store.segments import load_table
 from sae_pipeline.engine.store.store import Store
+from sae_pipeline.models.embedding import read_embedding
 from sae_pipeline.models.pixels import pixel_map
 
 _JOINT_BLOCK = re.compile(r"(transformer\.)?(single_)?transformer_blocks\.\d+")
@@ -72,6 +73,9 @@ def _wrong_signal(source: dict[str, Any], config: HarvestedSet, project: Project
     if could_be_joint and "stream" not in site and site["signal"] != "input":
         if "joint_attention_dim" in (model.cached_json("transformer/config.json") or {}):
             return f"took the rows of {site['module']} from the text's stream, and not the image's"
+    elif source["kind"] == "text" and config.positions == "pooled":
+        if read_embedding(model):
+            return "did not pool as the sentence embedder does"
     elif source["kind"] == "images" and not config.states_pixels:
         is_diffusion = "_class_name" in (model.read_json("config.json", "model_index.json") or {})
         if not is_diffusion and pixel_map(model):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from sae_pipeline.activations.details import MemmapDetails
 from sae_pipeline.config.imported_sets import ArraySet, ShardSet
 from sae_pipeline.config.project import Project
+from sae_pipeline.datasets.details import DatasetDetails
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.manifest import FORMAT, check_format
@@ -17,7 +18,9 @@ def known_fault(stored: Artifact, project: Project) -> str | None:
         return None
     stage, _, name = stored.manifest.key.partition("/")
     if stage == "datasets":
-        return _once(stored, project, lambda: _dataset_fault(stored, project, name))
+        return _unfit_for_readers(stored, project, name) or _once(
+            stored, project, lambda: _dataset_fault(stored, project, name)
+        )
     if stage == "shards":
         return _once(stored, project, lambda: _set_fault(stored, project, name))
     if stage == "memmaps":
@@ -26,6 +29,16 @@ def known_fault(stored: Artifact, project: Project) -> str | None:
         return _features_fault(project, name)
     if stage in ("evals", "reports") and _was_measured_in_bfloat16(project, name):
         return "measured the effect on the model in bfloat16"
+    return None
+
+
+def _unfit_for_readers(dataset: Artifact, project: Project, name: str) -> str | None:
+    """It has no index of its records, which is a fault only for those who need one."""
+    if any(name in project.datasets_of(study) for study in project.studies):
+        return "did not keep the numbers of its records, which a study needs"
+    takes_documents = any(each.takes_documents(project.datasets[name].kind) for each in project.readers(name))
+    if takes_documents and sum(dataset.manifest.counts.values()) > DatasetDetails.of(dataset).units:
+        return "gave a row for each window of a long text, and not one for the text"
     return None
 
 

@@ -49,6 +49,7 @@ def create_app(library: Library, token: str) -> Starlette:
     routes = [
         Route("/", _first_page),
         Route("/reports/{name}/{file:path}", _report_file),
+        Route("/studies/{name}/{file:path}", _study_file),
         Route("/api/{name}/{question}", _question, methods=["POST"]),
         Mount("/site", StaticFiles(directory=str(resources.files("sae_pipeline.web") / "site"))),
     ]
@@ -60,9 +61,20 @@ def create_app(library: Library, token: str) -> Starlette:
 
 def _first_page(request: Request) -> Response:
     names = request.app.state.library.names()
-    if len(names) == 1:
+    studies = request.app.state.library.studies()
+    if len(names) == 1 and not studies:
         return RedirectResponse(f"/reports/{names[0]}/index.html#live")
-    return HTMLResponse(pages.render("live/reports.html", names=names))
+    if len(studies) == 1 and not names:
+        return RedirectResponse(f"/studies/{studies[0]}/index.html")
+    return HTMLResponse(pages.render("live/reports.html", names=names, studies=studies))
+
+
+def _study_file(request: Request) -> Response:
+    study = request.app.state.library.study(request.path_params["name"])
+    file = request.path_params["file"] or "index.html"
+    if file not in study.manifest.files:
+        return PlainTextResponse(f"The study has no file {file}.", 404)
+    return FileResponse(study.checked(file, deep=False))
 
 
 def _report_file(request: Request) -> Response:

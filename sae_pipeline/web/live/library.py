@@ -32,6 +32,18 @@ class Library:
         store = Store(self._project.store_path)
         return [name for name in (*self._project.sweeps, *self._project.saes) if store.current(f"reports/{name}")]
 
+    def studies(self) -> list[str]:
+        """Those that are built, by the project file as it is now."""
+        self._project = self._sources.project()
+        store = Store(self._project.store_path)
+        return [name for name in self._project.studies if store.current(f"studies/{name}")]
+
+    def study(self, name: str) -> Artifact:
+        names = self.studies()
+        if name not in names:
+            raise ConfigError(f"The project has no study {name!r}. {suggest(name, names)}")
+        return Store(self._project.store_path).require(f"studies/{name}")
+
     def is_sweep(self, name: str) -> bool:
         return name in self._project.sweeps
 

@@ -62,9 +62,9 @@ function legend(largest, hasMaps) {
   return el("div", "legend note", "Activation 0", scale, short(largest), hasMaps && el("label", "", toggle, " Show heat maps"));
 }
 
-function provenance({path, item, split, timestep, tokens, grid, focus}) {
+function provenance({path, item, record, copies, split, timestep, tokens, grid, focus}) {
   const imported = !tokens && grid === undefined;
-  const parts = [path, imported && `item ${item}, position ${focus}`, timestep !== undefined && `timestep ${timestep}`, split === "val" && "held out"];
+  const parts = [path, record !== undefined && `record ${record}`, copies && `and ${whole(copies)} more like it`, imported && `item ${item}, position ${focus}`, timestep !== undefined && `timestep ${timestep}`, split === "val" && "held out"];
   return el("p", "note", parts.filter(Boolean).join(" · ").split(/(?<=\/)/).flatMap(part => [part, el("wbr", "")]));
 }
 

@@ -1,0 +1,1 @@
+"""Finding the features that set some documents apart, and testing them on other documents."""
