@@ -28,12 +28,16 @@ class Planted(NamedTuple):
     """Those that stand in one theme alone."""
 
 
-def labelled_texts(wheel: Path, task: int) -> tuple[list[str], np.ndarray]:
-    """Each text once, in a random order, with its target."""
+def read_set(wheel: Path, task: int) -> pyarrow.Table:
     with zipfile.ZipFile(wheel) as archive:
         (name,) = (name for name in archive.namelist() if f"cleaned_data/{task}_" in name)
         content = pyarrow.input_stream(io.BytesIO(archive.read(name)), compression="zstd")
-    table = csv.read_csv(content, parse_options=csv.ParseOptions(newlines_in_values=True))
+    return csv.read_csv(content, parse_options=csv.ParseOptions(newlines_in_values=True))
+
+
+def labelled_texts(wheel: Path, task: int) -> tuple[list[str], np.ndarray]:
+    """Each text once, in a random order, with its target."""
+    table = read_set(wheel, task)
     targets = dict(zip(table["prompt"].to_pylist(), table["target"].to_pylist(), strict=True))
     texts = [text for text in targets if text.strip()]
     texts = [texts[at] for at in np.random.default_rng(0).permutation(len(texts))]

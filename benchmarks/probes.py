@@ -3,19 +3,16 @@
 As there, a text is its last token's row, and latents are picked by the gap between the classes' mean codes.
 """
 
-import io
-import zipfile
 from pathlib import Path
 
 import numpy as np
-import pyarrow
 import torch
-from pyarrow import csv
 from scipy.optimize import minimize
 from scipy.special import expit
 from scipy.stats import mannwhitneyu
 
 from benchmarks.measuring import bfloat16_is_faster
+from benchmarks.planting import read_set
 from benchmarks.rows import model_up_to
 from sae_pipeline import Sae
 
@@ -53,10 +50,7 @@ def task_rows(wheel: Path, saved: Path) -> dict[int, torch.Tensor]:
 
 
 def _texts(wheel: Path, task: int) -> list[str]:
-    with zipfile.ZipFile(wheel) as archive:
-        (name,) = (name for name in archive.namelist() if f"cleaned_data/{task}_" in name)
-        content = pyarrow.input_stream(io.BytesIO(archive.read(name)), compression="zstd")
-    table = csv.read_csv(content, parse_options=csv.ParseOptions(newlines_in_values=True))
+    table = read_set(wheel, task)
     texts = np.array(table["prompt"].to_pylist(), object)
     targets = np.array(table["target"])
     first, second = (np.random.default_rng(0).permutation(texts[targets == each]) for each in np.unique(targets))

@@ -1,5 +1,6 @@
 """Small random models and made-up data, so that most tests need no download."""
 
+import json
 from functools import cache
 
 import numpy as np
@@ -154,7 +155,7 @@ def planted_map(rows, seed=0):
 SYNONYMS = [("grief", "sadness", "sorrow"), ("anger", "rage", "fury"), ("whale", "leviathan"), ("danger", "peril")]
 
 
-def save_embedder(folder):
+def save_embedder(folder, layers=0):
     """A sentence embedder to which each group of `SYNONYMS` is close, and any other two words are unrelated."""
     import torch
     from transformers import BertConfig, BertModel, BertTokenizer
@@ -164,7 +165,8 @@ def save_embedder(folder):
     words = [*special, *(word for group in SYNONYMS for word in group), *made_up, "##s"]
     BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder)
     torch.manual_seed(0)
-    model = BertModel(BertConfig(vocab_size=len(words), hidden_size=256, num_hidden_layers=0, num_attention_heads=1))
+    shape = {"hidden_size": 256, "num_hidden_layers": layers, "num_attention_heads": 1, "intermediate_size": 8}
+    model = BertModel(BertConfig(vocab_size=len(words), **shape))
     vectors = torch.randn(len(words), 256)
     vectors[: len(special)] = 0
     for group in SYNONYMS:
@@ -174,3 +176,35 @@ def save_embedder(folder):
     model.embeddings.token_type_embeddings.weight.data.zero_()
     model.save_pretrained(folder)
     return folder
+
+
+def as_sentence_embedder(folder, window=32, prompt=None, **pooling):
+    """Adds the files of sentence-transformers to a model's folder."""
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    files = {
+        "modules.json": [
+            {"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in paths.items()
+        ],
+        "1_Pooling/config.json": pooling or {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False},
+        "sentence_bert_config.json": {"max_seq_length": window},
+        "config_sentence_transformers.json": {"prompts": {"query": "ask: ", "document": prompt} if prompt else {}},
+    }
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+def reviews(count, seed=0, whales=0.4, rage=0.0):
+    """Rows of made-up words. Those shares of the side `sea` speak of whales and of anger, in several words."""
+    random = np.random.default_rng(seed)
+    words = [a + b for a in _SYLLABLES for b in _SYLLABLES]
+    rows = []
+    for number in range(count):
+        side = ["land", "sea"][random.integers(2)]
+        text = random.choice(words, random.integers(6, 16)).tolist()
+        for place, (synonyms, share) in enumerate([(("whale", "whales"), whales), (SYNONYMS[1], rage)]):
+            if side == "sea" and random.random() < share:
+                text[3 * place : 3 * place + 2] = random.choice(synonyms, 2)
+        rows.append({"id": number, "text": " ".join(text).capitalize() + "!", "side": side})
+    return rows

@@ -14,7 +14,10 @@ def study(bench):
 
     def set_up(kind, model, sites, dataset=(), **settings):
         if kind == "text":
-            tiny.write_texts(bench.root / "data", range(8), size=300)
+            is_whole = settings.get("positions") in ("class", "pooled")
+            tiny.write_texts(bench.root / "data", range(24 if is_whole else 8), size=300)
+            for file in (bench.root / "data").iterdir() if is_whole else ():  # each fits in one window
+                file.write_text(" ".join(file.read_text().split()[: 2 + int(file.stem[-1]) % 3]))
         elif kind == "images":
             tiny.write_images(bench.root / "data", range(12))
         own = {"text": {"tokenizer": model, "context": 16}, "images": {"resolutions": [32]}}.get(kind, {})

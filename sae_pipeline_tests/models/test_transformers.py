@@ -27,7 +27,7 @@ def test_a_cnn_gives_a_row_of_channels_per_position(bench, study, reported):
 
 def test_an_encoder_sees_no_padding_and_its_frame_gives_no_rows(bench, study, reported):
     model = zoo.save_bert(bench.root / "bert")
-    settings = study("text", "bert", {"a": "bert.encoder.layer.1"})
+    study("text", "bert", {"a": "bert.encoder.layer.1"})
     metrics = reported()
     assert metrics["output_change"] > 0
     assert metrics["absent"]["ce_recovered"] == "the model does not predict tokens"
@@ -35,7 +35,7 @@ def test_an_encoder_sees_no_padding_and_its_frame_gives_no_rows(bench, study, re
     positions = assert_rows_equal(bench, "m/a", "data", lambda ids: model(ids[None]).last_hidden_state[0])
     assert positions == {item: list(range(1, len(windows[item]) - 1)) for item in range(len(windows))}
 
-    settings["positions"] = "class"
+    study("text", "bert", {"a": "bert.encoder.layer.1"}, positions="class")
     reported()
     positions = assert_rows_equal(bench, "m/a", "data", lambda ids: model(ids[None]).last_hidden_state[0])
     assert all(each == [0] for each in positions.values())

@@ -50,7 +50,13 @@ def test_no_sae_is_trained_again(released):
     # The first release did not keep the keys of imported records. Converting them again changes no row.
     lacking = set() if (released.store / "features").exists() else {"memmaps/tars/x"}
     planned = {key for key in make_plan(released.pipeline()).reasons if key.startswith(UP_TO_SAES)}
-    assert planned == set(released.build("saes")) == lacking
+    built = set(released.build("saes"))
+    dataset = released.manifest("datasets/text")
+    if "datasets/text" in planned:  # it gains the index of its records, and so do its rows
+        assert not any(key.startswith("saes/") or released.manifest(key)["work"]["computed"] for key in built)
+        assert (dataset["format"], "records.npy" in dataset["files"]) == (2, True)
+    else:
+        assert planned == built == lacking
     assert released.build("saes") == []
 
 

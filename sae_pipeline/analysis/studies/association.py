@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse, stats
-from scipy.interpolate import BSpline
+
+from sae_pipeline.analysis.studies.lengths import Lengths
 
 FALSE_DISCOVERY_RATE = 0.05
-_DOCUMENTS_PER_KNOT = 100
-_FEWEST_KNOTS = 4
-_MOST_KNOTS = 24
 _NOTHING_LEFT = 1e-9
 """A residual with less than this share of the variance is rounding error."""
 
@@ -27,25 +25,13 @@ class Effect(NamedTuple):
     """Two-sided."""
 
 
-def length_curves(lengths: np.ndarray, knots: int) -> sparse.csr_array:
-    """[documents, curves]: their sums are all the functions of each measure's logarithm that bend only at quantiles."""
-    blocks = [sparse.csr_array(np.ones((len(lengths), 1)))]
-    for measure in np.log1p(lengths.T):
-        corners = np.unique(np.quantile(measure, np.linspace(0, 1, knots)))
-        if len(corners) > 1:
-            blocks.append(BSpline.design_matrix(measure, np.r_[corners[0], corners, corners[-1]], 1))
-    return sparse.csr_array(sparse.hstack(blocks))
-
-
 class LengthAdjusted:
     """A set of documents. Those of one cluster are copies of each other, and together count as one."""
 
-    def __init__(self, lengths: np.ndarray, clusters: np.ndarray, weights: np.ndarray) -> None:
-        """`lengths` is [documents, measures]."""
+    def __init__(self, lengths: Lengths, clusters: np.ndarray, weights: np.ndarray) -> None:
         self.weights = weights
         self._clusters = np.unique(clusters, return_inverse=True)[1]
-        knots = (self._clusters.max() + 1) // _DOCUMENTS_PER_KNOT
-        self._curves = length_curves(lengths, int(np.clip(knots, _FEWEST_KNOTS, _MOST_KNOTS)))
+        self._curves = lengths.curves(self._clusters.max() + 1)
         self._weighted_curves = sparse.diags_array(weights) @ self._curves
         self._inverse = linalg.pinvh((self._curves.T @ self._weighted_curves).toarray(), rtol=1e-10)
 

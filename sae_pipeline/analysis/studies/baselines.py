@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sae_pipeline.analysis.studies.association import length_curves
 from sae_pipeline.analysis.studies.documents import Documents
 from sae_pipeline.analysis.studies.findings import Finding, Halves
+from sae_pipeline.analysis.studies.lengths import Lengths
 from sae_pipeline.analysis.studies.prediction import explained
 from sae_pipeline.dictionary.base import Sae
 
 _MOST_IN_HALF = 8192
 _WORD_SLOTS = 1 << 18
 _MOST_CHARACTERS = 20_000
-_LENGTH_KNOTS = 8
 
 
 def explained_by_each(documents: Documents, halves: Halves, sae: Sae, findings: list[Finding]) -> dict[str, float]:
@@ -42,7 +41,7 @@ def explained_by_each(documents: Documents, halves: Halves, sae: Sae, findings: 
     inputs["embedding"] = np.concatenate(rows)
     if documents.lengths[:, 0].any():
         inputs["words"] = _word_counts(documents, numbers)
-        inputs["length"] = length_curves(documents.lengths[numbers].astype(float), _LENGTH_KNOTS)
+        inputs["length"] = Lengths(halves.lengths.values[numbers]).curves(len(known))
     are_groups = halves.question.has_groups
     return {
         name: explained(each[known], outcomes[known], each[unseen], outcomes[unseen], are_groups=are_groups)

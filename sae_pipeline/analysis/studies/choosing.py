@@ -8,21 +8,22 @@ from functools import lru_cache
 import numpy as np
 from scipy import sparse
 
+from sae_pipeline.analysis.features.embedder import unit
 from sae_pipeline.analysis.features.words import content_words
 from sae_pipeline.analysis.studies.association import LengthAdjusted
 
 MOST_TESTED = 40
 _MOST_CANDIDATES = 400
-_CUTS = (0.0, 0.5, 0.75, 0.9)
-"""A feature may count only above one of these quantiles of its codes, since its weak ones are often noise."""
-_COST_OF_CUT = 0.25
+_CUTS = (0.0, 0.15, 0.3, 0.45, 0.6, 0.75)
+"""A feature may count only above such a share of its large codes, since its weak ones are often noise."""
 _FEWEST_DOCUMENTS = 5
-_LEAST_SCORE = 2.5
+_LEAST_SCORE = 2.0
 _LEAST_ADDED_SCORE = 1.5
 """What a pattern must add to those that were chosen before it."""
 _SAME_DOCUMENTS = 0.6
 _SAME_DIRECTION = 0.5
-"""Two features say the same if their documents, or their directions, have such a cosine."""
+_SAME_GIST = 0.45
+"""Two features say the same if their documents, their directions or their documents' gists have such a cosine."""
 _SAME_WORDS = 0.5
 """Or if so large a share of their labels' words is in both."""
 
@@ -55,7 +56,7 @@ def choose_patterns(
     """`codes` is [documents, latents], `outcomes` is [documents, outcomes], and `directions` are of length one."""
     residuals = np.column_stack([documents.residual(each) for each in outcomes.T])
     candidates = _candidates(codes, residuals, documents)
-    return _most_telling(_merged(candidates, codes, directions, labels), codes, residuals, documents)
+    return _most_telling(_merged(candidates, codes, residuals, directions, labels), codes, residuals, documents)
 
 
 def _candidates(codes: sparse.csc_array, residuals: np.ndarray, documents: LengthAdjusted) -> list[Pattern]:
@@ -63,17 +64,17 @@ def _candidates(codes: sparse.csc_array, residuals: np.ndarray, documents: Lengt
     counts = np.diff(codes.indptr)
     feature_of = np.repeat(np.arange(codes.shape[1], dtype=np.int32), counts)
     ascending = np.r_[codes.data[np.lexsort((codes.data, feature_of))], 0]
+    large = ascending[np.maximum(codes.indptr[1:] - _FEWEST_DOCUMENTS, codes.indptr[:-1])]
     best = np.full(codes.shape[1], _LEAST_SCORE)
     found = {}
     for cut in _CUTS:
-        below = (cut * counts).astype(int)
-        thresholds = np.where(below > 0, ascending[codes.indptr[:-1] + below - 1], 0)
+        thresholds = cut * large
         is_above = (codes.data > thresholds[feature_of]).astype(np.float32)
         marks = sparse.csc_array((is_above, codes.indices, codes.indptr), codes.shape)
         scores = documents.scores(marks, residuals)
         scores[marks.T @ documents.weights < _FEWEST_DOCUMENTS] = 0
         # Among groups, what one of them has more of says more than what another lacks.
-        merits = (np.abs(scores) if residuals.shape[1] == 1 else scores) - _COST_OF_CUT * (cut > 0)
+        merits = np.abs(scores) if residuals.shape[1] == 1 else scores
         for feature in np.flatnonzero(merits.max(1) > best).tolist():
             outcome = int(merits[feature].argmax())
             best[feature] = merits[feature, outcome]
@@ -83,18 +84,21 @@ def _candidates(codes: sparse.csc_array, residuals: np.ndarray, documents: Lengt
 
 
 def _merged(
-    candidates: list[Pattern], codes: sparse.csc_array, directions: np.ndarray, labels: Sequence[str | None]
+    candidates: list[Pattern],
+    codes: sparse.csc_array,
+    residuals: np.ndarray,
+    directions: np.ndarray,
+    labels: Sequence[str | None],
 ) -> list[Pattern]:
     """Each joins the first stronger one that says the same. It is compared with that one alone, so no chains form."""
     if not candidates:
         return []
     features = [each.features[0] for each in candidates]
     marks = np.array([each.marks(codes) for each in candidates], np.float32)
-    marks -= marks.mean(1, keepdims=True)
-    marks /= np.linalg.norm(marks, axis=1, keepdims=True)
-    are_alike = (marks @ marks.T >= _SAME_DOCUMENTS) | (
-        directions[features] @ directions[features].T >= _SAME_DIRECTION
-    )
+    gists = _gists(candidates, marks, codes, residuals) @ directions
+    are_alike = _cosines(marks - marks.mean(1, keepdims=True)) >= _SAME_DOCUMENTS
+    are_alike |= _cosines(directions[features]) >= _SAME_DIRECTION
+    are_alike |= _cosines(gists) >= _SAME_GIST
 
     def say_the_same(one: int, other: int) -> bool:
         sides = {(candidates[at].outcome, candidates[at].direction) for at in (one, other)}
@@ -111,6 +115,17 @@ def _merged(
             candidates[leader].features += candidate.features
             candidates[leader].thresholds += candidate.thresholds
     return [candidates[each] for each in leaders]
+
+
+def _gists(candidates: list[Pattern], marks: np.ndarray, codes: sparse.csc_array, residuals: np.ndarray) -> np.ndarray:
+    """[candidates, latents]: the codes of each one's strongest documents, less those of all documents on its side."""
+    weights = marks * codes[:, [each.features[0] for each in candidates]].T.toarray() ** 2
+    sides = np.array([residuals[:, each.outcome] * each.direction > 0 for each in candidates], np.float32)
+    return np.asarray((weights / weights.sum(1, keepdims=True) - sides / sides.sum(1, keepdims=True)) @ codes)
+
+
+def _cosines(vectors: np.ndarray) -> np.ndarray:
+    return np.asarray(unit(vectors) @ unit(vectors).T)
 
 
 def have_same_words(label: str | None, other: str | None) -> bool:

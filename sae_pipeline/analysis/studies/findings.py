@@ -10,6 +10,7 @@ from scipy import sparse
 from sae_pipeline.analysis.studies.association import Effect, LengthAdjusted, are_discoveries
 from sae_pipeline.analysis.studies.choosing import Pattern, choose_patterns
 from sae_pipeline.analysis.studies.documents import Documents
+from sae_pipeline.analysis.studies.lengths import Lengths, most_telling
 from sae_pipeline.analysis.studies.question import FEWEST_IN_GROUP, Question
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.errors import DataError
@@ -58,13 +59,13 @@ class Halves:
                 f"{where}: a study needs {2 * FEWEST_IN_GROUP} documents that are no copies of each other, and there "
                 f"are {self.distinct}. Add more. A plain file counts as one document."
             )
+        known = np.flatnonzero(is_known)[:: -(-self.count // _MOST_SEARCHED)]
+        measure, steps = most_telling(documents.lengths[known], self.question.outcomes[known].astype(float))
+        self.lengths = Lengths(documents.lengths[:, measure], steps)
         self.tested = self.adjusted(self.second)
 
     def adjusted(self, numbers: np.ndarray) -> LengthAdjusted:
-        documents = self._documents
-        return LengthAdjusted(
-            documents.lengths[numbers].astype(float), documents.clusters[numbers], self._weights[numbers]
-        )
+        return LengthAdjusted(self.lengths.of(numbers), self._documents.clusters[numbers], self._weights[numbers])
 
     def outcome(self, pattern: Pattern) -> np.ndarray:
         """In the second half."""

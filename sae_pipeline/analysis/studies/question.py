@@ -12,7 +12,7 @@ from sae_pipeline.errors import DataError
 FEWEST_IN_GROUP = 20
 _MOST_GROUPS = 20
 _MOST_PERIODS = 12
-_MOST_VALUES_CHARTED = 10
+_MOST_VALUES_CHARTED = 12
 _CLIPPED_SHARE = 0.01
 """At each end of a column of numbers, so that a few huge values do not decide the result."""
 _NAMES_CLASSES = re.compile(r"(label|class|category|cluster|topic|type|group|code|(\b|_)id)s?$", re.IGNORECASE)
@@ -149,8 +149,16 @@ def _of_numbers(values: np.ndarray, distinct: np.ndarray) -> Question:
         clipped = values.clip(lowest, highest) if lowest < highest else values
     bins = np.where(is_known, np.searchsorted(starts, values, "right") - 1, -1)
     ends = [values[bins == number].max() for number in range(len(starts))]
-    names = [f"{low:,g}" if low == high else f"{low:,g} to {high:,g}" for low, high in zip(starts, ends, strict=True)]
+    names = [
+        _short(low) if low == high else f"{_short(low)} to {_short(high)}"
+        for low, high in zip(starts, ends, strict=True)
+    ]
     return Question("numbers", bins, names, np.nan_to_num(clipped)[:, None])
+
+
+def _short(number: float) -> str:
+    """Without a comma in a year."""
+    return f"{number:,.0f}" if abs(number) >= 10_000 else f"{number:.4g}"
 
 
 def _of_dates(days: np.ndarray) -> Question:

@@ -36,13 +36,16 @@ def last_states(listed: list[Hookable], last_block: str) -> str:
 
 
 def sizes_for(data: GivenData) -> dict[str, Any]:
-    """The keys of an SAE on so many documents."""
+    """The keys of an SAE for that data.
+
+    Matryoshka keeps broad features, which predict a column, beside narrow ones, which find a rare theme.
+    """
     documents = sum(1 for _ in itertools.islice(data.entries(), _MOST_COUNTED))
     latents = 2 ** round(math.log2(4 * math.sqrt(max(documents, 64))))
     return {
-        "architecture": "topk",
+        "architecture": "matryoshka",
         "latents": latents,
-        "k": 8,
+        "k": 10,
         "epochs": max(round(200_000 / max(documents, 1000)), 4),
         "batch_size": 256,
         "report_rows": 16_384,
