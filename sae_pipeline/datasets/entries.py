@@ -52,9 +52,11 @@ def _texts(file: RawFile, config: TextDataset, notes: Notes) -> Iterator[Entry]:
                 raise BadFileError(f"it is one document, and {TOO_LONG}; split it")
         yield Entry(WHOLE_FILE, text if text.strip() else None, text)
         return
-    for row in records(file, text_fields(config.text_field)._replace(takes_all=True), config.encoding, notes):
+    for row in records(
+        file, text_fields(config.text_field)._replace(takes_all=True, may_lack=True), config.encoding, notes
+    ):
         notes.accept(row.size)
-        value = row.fields[row.field]
+        value = row.fields.get(row.field)
         if isinstance(value, list) and set(map(type, value)) == {int}:
             yield Entry(row.number, value, " ".join(map(str, value)), row)
         else:

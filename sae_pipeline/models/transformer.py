@@ -86,6 +86,8 @@ class TextModel(_Transformer):
         self.predicts_tokens = with_head is not None
         self.class_is_last = self.predicts_tokens or family.startswith("clip")
         self.longest = getattr(config.get_text_config(), "max_position_embeddings", None)
+        if self.longest in (514, 8194):  # RoBERTa and its kin number their positions from 2
+            self.longest -= 2
         if module is None:
             self._check_fit(config.get_text_config())
         self._use(module, with_head or self._encoder_class())

@@ -34,7 +34,18 @@ def test_numbers(cells, numbers):
 
 
 @pytest.mark.parametrize(
-    "form", ["%Y-%m-%d", "%Y-%m-%dT10:00:00Z", "%m/%d/%Y", "%d/%m/%Y 9:30", "%d.%m.%Y", "%B %d, %Y", "%d-%b-%y", None]
+    "form",
+    [
+        "%Y-%m-%d",
+        "%Y-%m-%dT10:00:00Z",
+        "%m/%d/%Y",
+        "%d/%m/%Y 9:30",
+        "%d.%m.%Y",
+        "%B %d, %Y",
+        "%d-%b-%y",
+        "%Y%m%d",
+        None,
+    ],
 )
 def test_dates(form):
     question = asked([day.strftime(form) if form else day for day in DAYS])
@@ -49,6 +60,7 @@ def test_dates(form):
         ("x", ["Yes", "yes ", "Yes", "No"], ["No", "Yes"]),
         ("x", [True, False], ["False", "True"]),
         ("x", ["0", "1", "1.0", "NA"], ["0", "1"]),
+        ("x", ["1.1", "1.9", "1.10"], ["1.1", "1.10", "1.9"]),
         ("label", [0, 1, 2], ["0", "1", "2"]),
         ("x", ["NA", "EU", "None"], ["EU", "NA", "None"]),
     ],
@@ -76,6 +88,7 @@ def test_one_huge_number_does_not_decide():
         ("x", range(100), "holds ids"),
         ("reviewId", range(0, 10_000, 97), "holds ids"),
         ("x", [f"u{at}" for at in range(100)], "100 different values in 100 rows"),
+        ("x", [f"01/0{month}/2024" for month in range(1, 7)] * 9, "'01/02/2024' may have the day or the month first"),
         ("x", [[1]] * 50, "holds lists"),
     ],
 )

@@ -3,9 +3,11 @@
 import json
 
 import pandas as pd
+import pyarrow
 import pytest
 import torch
 import yaml
+from pyarrow import parquet
 
 from sae_pipeline import load_sae, open_activations, open_features
 from sae_pipeline.analysis.exports import tags
@@ -118,6 +120,30 @@ def test_tag_keeps_bad_records_in_place_and_the_datas_own_labels(command, traine
     assert tagged.id.fillna(-1).tolist() == [-1 if at in (2, 19) else at for at in range(20)]
     assert (tagged.labels[0].tolist(), tagged.odd[:2].tolist(), list(tagged)[-1]) == ([1], ["1", "a"], "sae_labels")
     assert "line 3 is not valid JSON" in caplog.text
+
+
+def test_tag_changes_no_value_or_type(command, trained, tmp_path):
+    columns = {
+        "text": ["kalo", "mine"],
+        "image": ["https://example.org/a.png", None],
+        "at": pyarrow.array([1, 2], pyarrow.timestamp("ns")),
+        "hash": pyarrow.array([2**64 - 1, 0], pyarrow.uint64()),
+        "small": pyarrow.array([0.1, None], pyarrow.float32()),
+        "kind": pyarrow.array(["a", "b"]).dictionary_encode(),
+        "none": pyarrow.array([None, None], pyarrow.string()),
+    }
+    parquet.write_table(pyarrow.table(columns), "a.parquet")
+    (tmp_path / "a.csv").write_text("text,version,sku,region\nkalo,1.1,12E3,NA\nmine,1.10,5,NA\n")
+    (tmp_path / "a.json").write_text('[{"text": "kalo", "id": 12345678901234567890, "x": 0.5}, {"x": 2}]')
+    for name in ("parquet", "csv", "json"):
+        command("tag", trained.store / "saes/s", f"a.{name}", f"{name}.parquet")
+    assert parquet.read_table("parquet.parquet", columns=list(columns)).equals(pyarrow.table(columns))
+    assert pd.read_parquet("csv.parquet").iloc[:, 1:4].to_numpy().tolist() == [
+        ["1.1", "12E3", "NA"],
+        ["1.10", "5", "NA"],
+    ]
+    assert pd.read_parquet("json.parquet").x.tolist() == [0.5, 2]
+    assert pd.read_parquet("json.parquet").id[0] == "12345678901234567890"
 
 
 def test_tag_takes_folders_of_pictures_and_refuses_what_does_not_fit(command, image_bench, trained, tmp_path):

@@ -7,7 +7,7 @@ from scipy import sparse, stats
 from sae_pipeline.analysis.studies.association import Effect, LengthAdjusted, are_discoveries
 from sae_pipeline.analysis.studies.choosing import choose_patterns
 from sae_pipeline.analysis.studies.corpus import _ranges
-from sae_pipeline.analysis.studies.duplicates import clusters_of, draws_of, signature
+from sae_pipeline.analysis.studies.duplicates import Signer, clusters_of, draws_of
 from sae_pipeline.analysis.studies.label_check import estimated_marks
 from sae_pipeline.analysis.studies.lengths import Lengths, most_telling
 from sae_pipeline.analysis.studies.prediction import auroc, explained
@@ -95,16 +95,28 @@ def test_features_that_say_the_same_are_one_pattern():
     assert sorted(sorted(each.features) for each in patterns) == [[0, 1], [2, 3]]
 
 
+def clustered(texts):
+    signatures, keys = zip(*map(Signer(texts).sign, texts), strict=True)
+    clusters = clusters_of(np.array(signatures))
+    return clusters, draws_of(np.array(keys, np.uint64), clusters)
+
+
 def test_copies_and_near_copies_share_a_cluster_and_a_draw_that_new_data_leaves():
     texts = [tiny.prose(seed, 300) for seed in range(400)]
     texts[:4] = [texts[9], texts[9].upper().replace("\n", "  "), f"{texts[9]} 123", "😀"]
-    signatures = np.array(list(map(signature, texts)))
-    clusters = clusters_of(signatures)
+    clusters, draws = clustered(texts)
     assert np.flatnonzero(np.bincount(clusters)[clusters] > 1).tolist() == [0, 1, 2, 9]
-    draws = draws_of(signatures, clusters)
     assert len(set(draws[[0, 1, 2, 9]])) == 1
     assert stats.kstest(draws[4:], "uniform").pvalue > 0.01
-    assert draws_of(signatures[:100], clusters_of(signatures[:100])).tolist() == draws[:100].tolist()
+    assert clustered(texts[:100])[1].tolist() == draws[:100].tolist()
+
+
+def test_a_shared_footer_makes_no_copies_and_a_filled_in_form_does():
+    footer = tiny.prose(1000, 900)
+    letters = [f"{tiny.prose(seed, 110)} {footer}" for seed in range(300)]
+    forms = [f"Dear customer {number}, {tiny.prose(2000, 200)}" for number in range(100)]
+    clusters, _ = clustered(letters + forms)
+    assert (len(set(clusters[:300])), len(set(clusters[300:]))) == (300, 1)
 
 
 def test_a_label_that_means_something_else_gets_no_effect_from_its_feature():

@@ -4,14 +4,17 @@ import json
 import re
 import shutil
 
+import dagster as dg
 import httpx
 import numpy as np
 import pandas as pd
 import pytest
 
 from sae_pipeline import load_sae
+from sae_pipeline.dictionary.training.records import differences
 from sae_pipeline.errors import ConfigError, DataError
 from sae_pipeline_tests.labels import endpoint
+from sae_pipeline_tests.orchestration.test_automation import Lab
 from sae_pipeline_tests.studies.conftest import SAE, pooled_set, set_up_sheet
 from testbed import tiny
 from testbed.served import served
@@ -221,6 +224,23 @@ def test_chats_by_a_column_with_some_left_out(bench):
     assert left_out > 0
     assert f"Left out: {left_out} of m whose activations are not stored" in page(bench)
     assert "assistant: " in page(bench)
+
+
+def test_the_sensor_asks_for_the_study_when_only_its_column_changes(copy):
+    copy.settings["schedule"] = {"settle_seconds": 0}
+    copy.write()
+    (copy.root / "data/a.csv").write_text((copy.root / "data/a.csv").read_text().replace(",sea,", ",ocean,"))
+    with dg.DagsterInstance.ephemeral() as instance:
+        lab = Lab(copy, instance)
+        assert "studies/q" in lab.tick()
+        assert lab.run()
+    assert confirmed(copy).group[0] == "ocean"
+
+
+def test_another_way_of_pooling_makes_all_rows_new(copy):
+    before = load_sae(copy.store / "saes/s").metadata["sources"]["m/pooled"]
+    without = before | {"text": {key: value for key, value in before["text"].items() if key != "embedding"}}
+    assert (differences(before, before), differences(without, before)) == (set(), {"embedding"})
 
 
 def test_a_bad_column_leaves_the_last_study(copy):

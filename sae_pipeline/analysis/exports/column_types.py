@@ -11,7 +11,8 @@ import pyarrow
 _WHOLE = r"-?(0|[1-9]\d{0,17})"
 """A leading zero makes it a code, such as a ZIP code, which stays text."""
 _TRUTHS = {"True": True, "TRUE": True, "true": True, "False": False, "FALSE": False, "false": False}
-_NUMBER = re.compile(_WHOLE + r"(\.\d+)?([eE][-+]?\d+)?")
+_NUMBER = re.compile(_WHOLE + r"(\.\d+)?([eE][-+]\d+)?")
+_MOST_SPELLINGS = 4096
 _NO_NUMBER = ("NA", "N/A", "#N/A", "NaN", "nan")
 
 
@@ -39,19 +40,33 @@ class SheetColumn:
             pyarrow.bool_(): _TRUTHS.__getitem__,
             pyarrow.string(): str,
         }
+        self._has_value = False
+        self._spellings: dict[float, str] = {}
 
-    def see(self, values: list[Any]) -> None:
+    def see(self, values: list[Any], stated: Any) -> None:
+        self._has_value |= any(value not in (None, "", *_NO_NUMBER) for value in values)
         for kind in list(self._readings):
             try:
                 self._read(values, kind)
             except (ValueError, KeyError):
                 del self._readings[kind]
+        if pyarrow.float64() in self._readings and self._loses_a_difference(values):
+            del self._readings[pyarrow.float64()]
+
+    def _loses_a_difference(self, values: list[Any]) -> bool:
+        """As between the versions 1.1 and 1.10."""
+        for cell in (value for value in values if isinstance(value, str) and "." in value):
+            if len(self._spellings) < _MOST_SPELLINGS:
+                self._spellings.setdefault(float(cell), cell)
+            if self._spellings.get(float(cell), cell) != cell:
+                return True
+        return False
 
     def _read(self, values: list[Any], kind: Any) -> list[Any]:
         return [None if value in (None, "") else self._readings[kind](str(value)) for value in values]
 
     def array(self, values: list[Any]) -> pyarrow.Array:
-        kind = next(iter(self._readings))
+        kind = next(iter(self._readings)) if self._has_value else pyarrow.string()
         return pyarrow.array(self._read(values, kind), kind)
 
 
@@ -61,13 +76,18 @@ class TypedColumn:
     def __init__(self) -> None:
         self._type = pyarrow.null()
         self._is_mixed = False
+        self._has_huge_whole = False
 
-    def see(self, values: list[Any]) -> None:
+    def see(self, values: list[Any], stated: Any) -> None:
+        """`stated` is the type that a table gives them, if they are all from one."""
+        self._has_huge_whole |= any(isinstance(value, int) and abs(value) > 2**53 for value in values)
         try:
-            schemas = [pyarrow.schema({"column": each}) for each in (self._type, pyarrow.array(values).type)]
+            found = pyarrow.array(values).type if stated is None else stated
+            schemas = [pyarrow.schema({"column": each}) for each in (self._type, found)]
             self._type = pyarrow.unify_schemas(schemas, promote_options="permissive").field(0).type
         except (pyarrow.ArrowException, OverflowError, UnicodeError):
             self._is_mixed = True
+        self._is_mixed |= self._has_huge_whole and pyarrow.types.is_floating(self._type)
 
     def array(self, values: list[Any]) -> pyarrow.Array:
         if not self._is_mixed and "struct<>" not in str(self._type):  # Parquet has no empty object

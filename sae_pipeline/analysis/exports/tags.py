@@ -39,6 +39,14 @@ class _Row(NamedTuple):
     content: Any
     """As `Entry` has it."""
     where: str
+    schema: Any
+
+
+def _stated_type(batch: list[_Row], column: str) -> Any:
+    """None unless the rows are from tables that agree on it."""
+    schemas = {id(row.schema): row.schema for row in batch}.values()
+    types = {each.field(column).type if each and column in each.names else None for each in schemas}
+    return types.pop() if len(types) == 1 else None
 
 
 class Tagger:
@@ -58,7 +66,7 @@ class Tagger:
             self.rows += len(batch)
             for name in dict.fromkeys(name for row in batch for name in row.cells):
                 column = self._columns.setdefault(name, SheetColumn() if are_sheets else TypedColumn())
-                column.see([row.cells.get(name) for row in batch])
+                column.see([row.cells.get(name) for row in batch], _stated_type(batch, name))
         if not self.rows:
             raise DataError(f"{files[0]} has no rows. Check the path.")
 
@@ -117,25 +125,30 @@ class Tagger:
         is_one_table = len(self._files) == 1 and file.form in RECORDS
         path = file.listed.path.encode("utf-8", "backslashreplace").decode()
 
-        def row(record: int, cells: Any, content: Any) -> _Row:
+        def row(record: int, cells: Any, content: Any, schema: Any = None) -> _Row:
             place = {"file": path} | ({"record": record} if record >= 0 else {})
             named = {f"sae_{name}" if name in cells else name: value for name, value in place.items()}
             where = str(file) if record < 0 else f"{file}, record {record}"
-            return _Row(dict(cells) if is_one_table else named | dict(cells), content, where)
+            return _Row(dict(cells) if is_one_table else named | dict(cells), content, where, schema)
 
         notes = Notes()
         done = 0
+        has_content = False
         try:
             for entry in entries(file, self._config, notes):
                 yield from (row(record, {}, None) for record in range(done, entry.record))
-                yield row(entry.record, entry.row.fields if entry.row else {}, entry.content)
+                cells, schema = (entry.row.fields, entry.row.schema) if entry.row else ({}, None)
+                yield row(entry.record, cells, entry.content, schema)
+                has_content |= entry.content is not None
                 done = entry.record + 1
         except BadFileError as error:
             raise DataError(f"{file}: {error}.".replace("`text_field`", "--text")) from None
         yield from (row(record, {}, None) for record in range(done, notes.next_record))
+        if notes.reason and not has_content:
+            raise DataError(f"{file}: {notes.reason}.".replace("`text_field`", "--text"))
         bad = f"{file}: {notes.bad_records:,} records cannot be read, of which the first is this: {notes.reason}."
-        if notes.bad_records > max(_MOST_BAD_SHARE * notes.next_record, 1) or (notes.reason and not notes.records):
-            raise DataError(bad.replace("`text_field`", "--text"))
+        if notes.bad_records > max(_MOST_BAD_SHARE * notes.next_record, 1):
+            raise DataError(bad)
         if warns and notes.bad_records:
             self._runtime.log.warning(f"{bad} Each has an empty row.")
         if warns and notes.warning:

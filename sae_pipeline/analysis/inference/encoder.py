@@ -64,6 +64,8 @@ class Encoder:
         context = min(spec.text["context"], self._adapter.longest or length)
         if length <= context:
             return [item]
+        if spec.config.positions in ("class", "pooled"):  # a chat, which is cut as its dataset cuts it
+            return [spec.modality.tokens_at(item, np.arange(context))]
         before, after = frame_of(spec)
         room = context - before - after
         head, body, tail = np.split(np.arange(length), [before, length - after])

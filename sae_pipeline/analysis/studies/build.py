@@ -13,6 +13,7 @@ from sae_pipeline.analysis.studies.documents import Documents
 from sae_pipeline.analysis.studies.examples import Illustration, illustrate
 from sae_pipeline.analysis.studies.findings import Finding, Halves, directions_of, find
 from sae_pipeline.analysis.studies.label_check import Reader, check_labels
+from sae_pipeline.datasets.details import DatasetDetails
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.draft import Draft
@@ -61,9 +62,10 @@ def build_findings(
     """`features` has each one's id and label."""
     findings = find(documents, halves, sae, features)
     held = [each for each in findings if each.held]
-    reader = open_reader() if open_reader and held else None
+    named = [each for each in held if each.name]
+    reader = open_reader() if open_reader and named else None
     if reader:
-        check_labels(held, documents, halves, reader, runtime)
+        check_labels(named, documents, halves, reader, runtime)
     confirmed = [each for each in held if each.confirmed]
     changes = note_changes(draft, confirmed, halves.count, features["id"].to_pylist(), directions_of(sae))
     explained = explained_by_each(documents, halves, sae, findings)
@@ -76,6 +78,11 @@ def build_findings(
             f"Left out: {corpus.without_rows:,} of {corpus.name} whose activations are not stored, as with "
             "`max_rows` or `cache: false`."
         )
+    for corpus in documents.corpora:
+        if corpus.config.cap or DatasetDetails.of(corpus.dataset.artifact).is_partial:
+            notes.append(
+                f"A cap limits what was read of {corpus.name}, so documents, or parts of long ones, may be missing."
+            )
     draft.manifest.warnings += notes
     draft.manifest.work = {"computed": halves.count, "reused": 0}
     StudyDetails(

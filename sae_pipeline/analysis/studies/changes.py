@@ -59,6 +59,7 @@ def _record(finding: Finding, ids: list[str], directions: np.ndarray) -> Record:
         "ids": [ids[each] for each in features],
         "direction": directions[features[0]].astype(float).round(4).tolist(),
         "label": finding.label,
+        "name": finding.name,
         "group": finding.group,
         "effect": abs(finding.effect.effect),
         "margin": (finding.effect.high - finding.effect.low) / 2,
@@ -72,7 +73,7 @@ def _likeness(one: Record, other: Record) -> float:
     is_of_one_width = len(one["direction"]) == len(other["direction"])
     cosine = float(np.dot(one["direction"], other["direction"])) if is_of_one_width else 0.0
     share_a_feature = not set(one["ids"]).isdisjoint(other["ids"])
-    is_same = share_a_feature or cosine >= _SAME_DIRECTION or have_same_words(one["label"], other["label"])
+    is_same = share_a_feature or cosine >= _SAME_DIRECTION or have_same_words(one["name"], other["name"])
     return 2 + cosine if is_same else 0.0
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from sae_pipeline.analysis.evaluation.coding import spread
 from sae_pipeline.analysis.studies.corpus import Corpus
-from sae_pipeline.analysis.studies.duplicates import SIGNATURE_SIZE, clusters_of, draws_of, signature
+from sae_pipeline.analysis.studies.duplicates import SIGNATURE_SIZE, Signer, clusters_of, draws_of
 from sae_pipeline.analysis.studies.question import Cells, Question, ask
 from sae_pipeline.analysis.studies.values import as_text
 from sae_pipeline.config.studies import FOLDER
@@ -19,6 +20,7 @@ from sae_pipeline.engine.store import units
 from sae_pipeline.errors import DataError, suggest
 
 _DOCUMENTS_AT_ONCE = 4096
+_SAMPLED_FOR_BOILERPLATE = 1024
 _ROWS_AT_ONCE = 1 << 17
 
 
@@ -67,12 +69,15 @@ class Documents:
         self.lengths[:, 3] = self.row_counts
 
         signatures = np.zeros((count, SIGNATURE_SIZE), np.uint32)
+        keys = np.zeros(count, np.uint64)
+        signer = Signer(_own_words(entry) for _, entry in self.read(spread(count, _SAMPLED_FOR_BOILERPLATE)))
         column = ColumnReader(by or FOLDER, where)
         progress = Progress(runtime.log, "Reading", count, "documents")
         for number, entry in self.read(np.arange(count)):
             corpus, own = self.place(number)
             self.lengths[number, :2] = len(entry.text), len(entry.text.split())
-            signatures[number] = signature(_own_words(entry) or corpus.dataset.table["id"][corpus.unit_of(own)].hex())
+            text = _own_words(entry) or corpus.dataset.table["id"][corpus.unit_of(own)].hex()
+            signatures[number], keys[number] = signer.sign(text)
             if by:
                 column.add(entry.columns, corpus.folder_of(own) if by == FOLDER else None)
             else:
@@ -80,7 +85,7 @@ class Documents:
             progress.advance(1)
         self.question = column.question()
         self.clusters = clusters_of(signatures)
-        self.draws = draws_of(signatures, self.clusters)
+        self.draws = draws_of(keys, self.clusters)
 
     def place(self, number: int) -> tuple[Corpus, int]:
         """A document's corpus, and its number there."""

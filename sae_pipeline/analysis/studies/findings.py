@@ -22,7 +22,8 @@ _MOST_SEARCHED_CODES = 20_000_000
 @dataclass
 class Finding:
     pattern: Pattern
-    label: str
+    name: str | None
+    """The label of its first feature."""
     is_named_well: bool
     group: str
     effect: Effect
@@ -35,6 +36,10 @@ class Finding:
     label_held: bool | None = None
     """Both are from a chat model that was given the label alone."""
     change: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or f"feature {self.pattern.features[0]}"
 
     @property
     def confirmed(self) -> bool:
@@ -117,7 +122,7 @@ def find(documents: Documents, halves: Halves, sae: Sae, features: pyarrow.Table
         findings.append(
             Finding(
                 pattern,
-                label=labels[feature] or f"feature {feature}",
+                name=labels[feature],
                 is_named_well=bool(labels[feature]) and reliable[feature] is not False,
                 group=halves.question.group_of(pattern.outcome, pattern.direction),
                 effect=effects[number],

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from sae_pipeline.analysis.studies.values import as_days, as_numbers
+from sae_pipeline.analysis.studies.values import as_days, as_numbers, doubtful_date
 from sae_pipeline.errors import DataError
 
 FEWEST_IN_GROUP = 20
@@ -15,7 +15,7 @@ _MOST_PERIODS = 12
 _MOST_VALUES_CHARTED = 12
 _CLIPPED_SHARE = 0.01
 """At each end of a column of numbers, so that a few huge values do not decide the result."""
-_NAMES_CLASSES = re.compile(r"(label|class|category|cluster|topic|type|group|code|(\b|_)id)s?$", re.IGNORECASE)
+_NAMES_CLASSES = re.compile(r"(label|class|category|cluster|topic|type|group|code)s?$", re.IGNORECASE)
 _NAMES_IDS = re.compile(r"(?i:(\b|_)(id|index|key))$|[a-z](Id|ID)$")
 
 
@@ -69,8 +69,8 @@ def ask(cells: Cells, column: str, where: str, *, are_names: bool = False) -> Qu
         found = f"is {filled[0]!r:.60} wherever it has a value" if filled else "is empty in every row"
         raise DataError(f"{where}: {column!r} {found}, so there is nothing to compare. Choose a column that varies.")
 
-    numbers = None if are_names else as_numbers(counts)
-    days = None if are_names or numbers else as_days(counts)
+    days = None if are_names else as_days(counts)
+    numbers = None if are_names or days else as_numbers(counts)
     values = np.array(numbers or days or np.zeros(len(counts)))[codes]
     distinct = np.unique(values[~np.isnan(values)])
     are_whole = bool(numbers) and bool((distinct % 1 == 0).all())
@@ -78,13 +78,18 @@ def ask(cells: Cells, column: str, where: str, *, are_names: bool = False) -> Qu
         is_a_count = np.ptp(distinct) < 1.5 * len(distinct)
         if is_a_count or _NAMES_IDS.search(column):
             raise _holds_ids(column, where, len(distinct), len(values))
-    if len(distinct) <= 2 or (are_whole and _NAMES_CLASSES.search(column)):
-        if len(distinct) == 2 and numbers:  # `1` and `1.0` are one class, and `NA` is none
+    if len(distinct) <= 2 or (are_whole and _names_classes(column, len(distinct))):
+        if len(distinct) == 2 and numbers and are_whole:  # `1` and `1.0` are one class, and `NA` is none
             names = ["" if np.isnan(each) else f"{each:.15g}" for each in numbers]
         else:
             names = list(counts)
         return _of_classes(names, codes, column, where, folds_case=not are_names)
 
+    doubtful = doubtful_date(counts) if days else None
+    if doubtful:
+        raise DataError(
+            f"{where}: under {column!r}, {doubtful!r} may have the day or the month first. Write dates as YYYY-MM-DD."
+        )
     question = _of_numbers(values, distinct) if numbers else _of_dates(values)
     unread = np.isnan(values)
     if unread.any():
@@ -93,6 +98,11 @@ def ask(cells: Cells, column: str, where: str, *, are_names: bool = False) -> Qu
         noun = "number" if numbers else "date"
         question.notes.append(f"Left out: {unread.sum():,} without a {noun} under {column!r}{such_as}.")
     return question
+
+
+def _names_classes(column: str, distinct: int) -> bool:
+    """Of a column of whole numbers."""
+    return bool(_NAMES_IDS.search(column) or (_NAMES_CLASSES.search(column) and distinct <= 5 * _MOST_GROUPS))
 
 
 def _holds_ids(column: str, where: str, distinct: int, rows: int) -> DataError:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date, datetime
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ _WITH_POINT = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d*)(\.\d*)?(e[-+]?\d+)?")
 _WITH_COMMA = re.compile(r"[-+]?(\d{1,3}(\.\d{3})+|\d*)(,\d*)?")
 _UNITS = str.maketrans("", "", "$€£¥% \xa0")
 _TIME_OF_DAY = re.compile(r",?\s+\d{1,2}:\d\d.*")
+_WITH_SLASHES = re.compile(r"(\d\d?)/(\d\d?)/\d\d")
 _DATE_FORMS = (
     *("%Y-%m", "%Y/%m/%d", "%m/%d/%Y", "%d/%m/%Y", "%m/%d/%y", "%d/%m/%y", "%d.%m.%Y", "%d.%m.%y", "%d-%m-%Y"),
     *("%B %d, %Y", "%b %d, %Y", "%d %B %Y", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%B %Y", "%b %Y", "%a, %d %b %Y"),
@@ -36,8 +37,16 @@ def as_numbers(counts: dict[str, int]) -> list[float] | None:
 
 
 def as_days(counts: dict[str, int]) -> list[float] | None:
-    """The same for dates, as days from 1970. Where both orders fit every cell, the month comes first."""
+    """The same for dates, as days from 1970."""
     return _read_by_best(counts, [_iso_days, *(partial(_days, form) for form in _DATE_FORMS)])
+
+
+def doubtful_date(cells: Iterable[str]) -> str | None:
+    """One that reads as two different days, if no other tells whether the month comes first."""
+    matches = [match for cell in cells if (match := _WITH_SLASHES.match(cell))]
+    if any(max(int(match[1]), int(match[2])) > 12 for match in matches):
+        return None
+    return next((match.string for match in matches if int(match[1]) != int(match[2])), None)
 
 
 def _read_by_best(counts: dict[str, int], parsers: list[Parser]) -> list[float] | None:
@@ -75,6 +84,8 @@ def _with_comma(cell: str) -> float:
 
 
 def _iso_days(cell: str) -> float:
+    if cell.isdigit() and not cell.startswith(("19", "20")):  # 20240331 is a date, and 10001231 rather a number
+        raise ValueError(cell)
     return _since_1970(datetime.fromisoformat(cell.removesuffix(" UTC")))
 
 

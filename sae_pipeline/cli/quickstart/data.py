@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sae_pipeline.config.datasets import ChatDataset, Dataset, ImageDataset, TextDataset
 from sae_pipeline.config.paths import without_secrets
+from sae_pipeline.config.studies import FOLDER
 from sae_pipeline.config.suffixes import PICTURES, RECORDS, TAR
 from sae_pipeline.datasets.decoder import BadFileError, Notes
 from sae_pipeline.datasets.entries import Entry, entries
@@ -62,9 +63,12 @@ class GivenData:
     def _first_record(self, text: str | None, usual_columns: Sequence[str], beside: str | None) -> Record:
         wanted = (text,) if text else (*_CHAT_FIELDS, *_IMAGE_FIELDS, *usual_columns, *_TEXT_FIELDS)
         try:
-            return self._sample(Fields("--text", wanted, ("label",), text or "text"), 1)[0]
+            first = self._sample(Fields("--text", wanted, ("label",), text or "text"), 1)[0]
+            if text or first.field not in (*_CHAT_FIELDS, *_IMAGE_FIELDS) or _holds_its_kind(first):
+                return first
+            return self._sample(Fields("--text", (*usual_columns, *_TEXT_FIELDS), ("label",), "text"), 1)[0]
         except DataError:
-            if text or not beside:
+            if text or not beside or beside == FOLDER:
                 raise
         sample = self._sample(Fields("--by", (beside,), takes_all=True), _ROWS_LOOKED_AT)
         words = Counter[str]()
@@ -104,6 +108,14 @@ class GivenData:
         for file in self.files:
             with suppress(BadFileError):
                 yield from ((file, each) for each in entries(file, self.config, Notes()) if each.content is not None)
+
+
+def _holds_its_kind(record: Record) -> bool:
+    """A column `image` may hold URLs, and a column `messages` a count."""
+    value = record.fields[record.field]
+    if record.field in _IMAGE_FIELDS:
+        return isinstance(value, bytes | dict)
+    return isinstance(value, list | dict) or str(value).lstrip().startswith("[")
 
 
 def _files_of(config: Dataset) -> tuple[list[RawFile], list[str]]:

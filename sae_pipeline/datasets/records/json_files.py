@@ -26,9 +26,9 @@ def json_records(blocks: Iterator[str], fields: Fields, notes: Notes) -> Iterato
     if after:
         values = _one_per_line(blocks, notes, after)
     elif re.match(r"\[\s*(\{|\]?\s*$)", opening):
-        values = _nested(blocks, "item")
+        values = _nested(blocks, "item", with_floats=fields.takes_all)
     elif opening.partition("\n")[0].strip() == "{":
-        values = _nested(blocks, "")
+        values = _nested(blocks, "", with_floats=fields.takes_all)
     else:
         values = _one_per_line(blocks, notes)
     for where, size, value in values:
@@ -38,6 +38,9 @@ def json_records(blocks: Iterator[str], fields: Fields, notes: Notes) -> Iterato
             notes.reject(f"{where} is not an object with the field {fields.wanted[0]!r}", size)
         elif field := fields.pick(value):
             yield Record(where, size, value, field, number)
+        elif fields.may_lack:
+            notes.reason = notes.reason or f"{where} {fields.lack('field', value)}"
+            yield Record(where, size, value, fields.wanted[0], number)
         else:
             notes.lacks_field = True
             notes.reject(f"{where} {fields.lack('field', value)}", size)
@@ -62,10 +65,10 @@ def _one_per_line(blocks: Iterator[str], notes: Notes, after: str = "") -> Itera
                 yield f"line {number}", len(line), value
 
 
-def _nested(blocks: Iterator[str], prefix: str) -> Iterator[_Value]:
+def _nested(blocks: Iterator[str], prefix: str, *, with_floats: bool) -> Iterator[_Value]:
     """After an error no later record can be found, so the file is bad."""
     values = ijson.sendable_list()
-    parser = ijson.items_coro(values, prefix, multiple_values=True, use_float=True)
+    parser = ijson.items_coro(values, prefix, multiple_values=True)
     number = 0
     size = 0
     try:
@@ -76,6 +79,8 @@ def _nested(blocks: Iterator[str], prefix: str) -> Iterator[_Value]:
                 raise BadFileError(f"record {number + 1} {TOO_LONG}")
             for value in values:
                 number += 1
+                if with_floats:  # ijson gives decimals. Its own floats would refuse a whole number of 64 bits.
+                    value = json.loads(json.dumps(value, default=float))
                 yield f"record {number}", size // len(values), value
             size = 0 if values else size
             values.clear()

@@ -19,6 +19,8 @@ class Record(NamedTuple):
     """In its file, from 0. Bad and empty records count, and blank lines do not."""
     class_names: Mapping[str, list[str]] = MappingProxyType({})
     """For the columns of a table that hold numbered classes."""
+    schema: Any = None
+    """Of a table."""
 
     @property
     def named_fields(self) -> Mapping[str, Any]:
@@ -50,6 +52,8 @@ class Fields(NamedTuple):
     """The one that messages name, if not the first."""
     takes_all: bool = False
     """Every other field is read too, as it is written."""
+    may_lack: bool = False
+    """A JSON object without the wanted field is a record all the same."""
 
     def pick(self, names: Collection[str]) -> str | None:
         return next((name for name in self.wanted if name in names), None)

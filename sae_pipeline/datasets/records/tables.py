@@ -21,13 +21,14 @@ def table_records(file: RawFile, fields: Fields, notes: Notes) -> Iterator[Recor
         for batch, classes in (_parquet if is_parquet else _arrow)(stream, fields, notes):
             size = size + batch.nbytes
             check_expansion(size, file.listed.size)
-            field = fields.pick(batch.schema.names) or ""
+            schema = batch.schema
+            field = fields.pick(schema.names) or ""
             for row, row_size in _rows(batch):
                 number = notes.count_record()
                 if isinstance(row, str):
                     notes.reject(f"row {number + 1} {row}", row_size)
                 else:
-                    yield Record(f"row {number + 1}", row_size, row, field, number, classes)
+                    yield Record(f"row {number + 1}", row_size, row, field, number, classes, schema)
 
 
 def _rows(batch: Any) -> Iterator[tuple[dict[str, Any] | str, int]]:

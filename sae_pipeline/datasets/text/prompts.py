@@ -15,6 +15,7 @@ from sae_pipeline.datasets.records.streams import TOO_LONG
 from sae_pipeline.datasets.text.documents import documents
 from sae_pipeline.engine.files.raw_file import RawFile
 from sae_pipeline.engine.hub.pretrained import Pretrained
+from sae_pipeline.engine.store.records import WHOLE_FILE
 from sae_pipeline.engine.store.units import unit_id
 from sae_pipeline.errors import ConfigError
 
@@ -54,12 +55,15 @@ class PromptDecoder(Decoder):
 
     def pieces(self, file: RawFile, notes: Notes) -> Iterator[Piece]:
         for document, _, _ in documents(file, self._config.encoding, "text", notes, lambda: 0):
+            is_from_start = not notes.place
             for number, line in enumerate(lines(document), 1):
                 if isinstance(line, int):
                     raise BadFileError(f"line {number} {TOO_LONG}")
                 prompt = line.strip().encode()
                 if prompt:
-                    yield Piece(unit_id(prompt), prompt, len(prompt))
+                    yield Piece(
+                        unit_id(prompt), prompt, len(prompt), record=number - 1 if is_from_start else WHOLE_FILE
+                    )
 
     def make(self, contents: list[bytes]) -> list[list[Item] | BadFileError]:
         return [[np.frombuffer(content, np.uint8).copy()] for content in contents]

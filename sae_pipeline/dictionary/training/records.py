@@ -7,8 +7,15 @@ from sae_pipeline.activations.details import MemmapDetails
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
 
-MAKES_ROWS = ("identity", "site", "policy", "items", "pixel_map")
-"""With another of these in a source's provenance, the same unit gives other rows."""
+_MAKES_ROWS = ("identity", "site", "policy", "items", "pixel_map")
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> set[str]:
+    """Between two records of a source's provenance. With any, the same unit gives other rows."""
+    keys = {key for key in _MAKES_ROWS if before.get(key) != now.get(key)}
+    if before.get("text", {}).get("embedding") != now.get("text", {}).get("embedding"):
+        keys.add("embedding")
+    return keys
 
 
 def record_of(checkpoint: Artifact) -> dict[str, Any]:
@@ -25,8 +32,6 @@ def has_rows_made_alike(checkpoint: Artifact, memmaps: Mapping[str, Artifact]) -
     """Whether the same units would give the rows that it was trained on: the same model, site and tokens."""
     before = record_of(checkpoint).get("sources", {})
     has_widths = set(widths_of(checkpoint)) == {MemmapDetails.of(memmap).width for memmap in memmaps.values()}
-    return has_widths and all(
-        before.get(site, {}).get(key) == MemmapDetails.of(memmap).source.get(key)
-        for site, memmap in memmaps.items()
-        for key in MAKES_ROWS
+    return has_widths and not any(
+        differences(before.get(site, {}), MemmapDetails.of(memmap).source) for site, memmap in memmaps.items()
     )

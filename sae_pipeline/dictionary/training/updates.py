@@ -12,7 +12,7 @@ from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.datasets.whole_documents import units_for
 from sae_pipeline.dictionary.training.history import read_history
 from sae_pipeline.dictionary.training.job import SeenUnits, Update
-from sae_pipeline.dictionary.training.records import MAKES_ROWS, record_of, widths_of
+from sae_pipeline.dictionary.training.records import differences, record_of, widths_of
 from sae_pipeline.engine.store import units
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.details import Measured
@@ -84,7 +84,7 @@ def plan_update(
     for number, (source, table) in enumerate(tables.items()):
         before = record["sources"][source]
         now = MemmapDetails.of(memmaps[source]).source
-        keys = {key for key in MAKES_ROWS if before.get(key) != now.get(key)}
+        keys = differences(before, now)
         if keys:
             new[source] = 1.0
             changed = changed | keys
