@@ -87,8 +87,9 @@ def embed(texts: list[str]) -> np.ndarray:
 
 def planted(wheel: Path, scratch: Path) -> None:
     """A theme is found if a confirmed finding's label has one of its words, and most of its best examples have it."""
-    for name, task in PLANTED_IN.items():
-        data = plant(labelled_texts(wheel, task)[0], themes("unseen"), task)
+    corpora = {name: labelled_texts(wheel, task)[0] for name, task in PLANTED_IN.items()}
+    for seed, (name, texts) in enumerate((corpora | {"headlines": _headlines(wheel, 20_000)}).items()):
+        data = plant(texts, themes("unseen"), seed)
         store = explained(scratch / name, {"text": data.texts, "side": data.is_in_group}, ["side"])
         features = open_features(store / "features/topics")
         findings = findings_of(store, "side").query("confirmed and group == 'True'")

@@ -39,13 +39,14 @@ def sizes_for(data: GivenData) -> dict[str, Any]:
     """The keys of an SAE for that data.
 
     Matryoshka keeps broad features, which predict a column, beside narrow ones, which find a rare theme.
+    A higher k predicts a little better, and a lower one finds more themes.
     """
     documents = sum(1 for _ in itertools.islice(data.entries(), _MOST_COUNTED))
     latents = 2 ** round(math.log2(4 * math.sqrt(max(documents, 64))))
     return {
         "architecture": "matryoshka",
         "latents": latents,
-        "k": 10,
+        "k": 6,
         "epochs": max(round(200_000 / max(documents, 1000)), 4),
         "batch_size": 256,
         "report_rows": 16_384,
