@@ -63,23 +63,29 @@ def load_sae(
     center_writing_weights: bool | None = None,
     trust: str | Sequence[str] = (),
 ) -> "Sae":
-    """Opens a folder or an `hf://` URL, frozen, as a module that takes raw activations.
+    """Opens a folder, an `hf://` URL or `saelens:RELEASE/SAE_ID`, frozen, as a module that takes raw activations.
 
-    The checkpoint may be ours, SAELens's, sparsify's, dictionary_learning's or Gemma Scope's. Two keywords give what
-    another library's does not state. `trust` has each `module:name` that it may import, beside those that the project
-    file names.
+    The checkpoint may be ours, SAELens's, sparsify's, dictionary_learning's, Gemma Scope's or circuit-tracer's.
+    Two keywords give what another library's does not state.
+    `trust` has each `module:name` that it may import, beside those that the project file names.
     """
     from sae_pipeline.analysis.inference.attach import attach
     from sae_pipeline.config.loading import parse_section
     from sae_pipeline.config.saes import Conventions
-    from sae_pipeline.dictionary.formats.checkpoint import read_sae
-    from sae_pipeline.engine.hub.urls import HubUrl, without_file
+    from sae_pipeline.dictionary.formats.checkpoint import read_listed_sae, read_sae
+    from sae_pipeline.engine.hub.layouts import without_file
+    from sae_pipeline.engine.hub.urls import SAELENS, HubUrl
     from sae_pipeline.engine.store.artifact import Artifact
     from sae_pipeline.engine.store.manifest import MANIFEST
     from sae_pipeline.engine.torch_state import torch_defaults
 
     stated = {"norm_scaling_factor": norm_scaling_factor, "center_writing_weights": center_writing_weights}
     given = parse_section(Conventions, stated, "load_sae")
+    if str(path).startswith(SAELENS):
+        with torch_defaults():
+            sae = read_listed_sae(str(path), Path.cwd(), given)
+        sae.home = replace(sae.home, attach=attach)
+        return sae.eval().to(device)
     url = HubUrl.parse(str(path), "load_sae")
     if url:
         folder = url.download(url.revision)

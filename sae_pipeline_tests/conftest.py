@@ -159,3 +159,14 @@ def hub(web, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_dummy")
     (web.folder / web.commit).mkdir()
     return web
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Runs the command line in an empty folder, and returns what it printed."""
+    from typer.testing import CliRunner
+
+    from sae_pipeline.cli import app
+
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout

@@ -23,6 +23,8 @@ class Server(ThreadingHTTPServer):
         """Gives a status to answer with instead, `gated`, or `cut` to end the answer early."""
         self.private = None
         """None until the repository is created."""
+        self.repositories = r"lab/[\w-]+"
+        """Those that the hub knows. They all hold the same files."""
         self.commit = "a" * 40
         """The hub's main branch. Each commit is a subfolder."""
 
@@ -40,13 +42,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(self._failure)
         if self._failure == "gated":
             return self._send(401, headers={"X-Error-Code": "GatedRepo"})
-        if found := re.fullmatch(r"/api/\w+/lab/[\w-]+(?:/revision/(\w+))?", path):
+        if found := re.fullmatch(rf"/api/\w+/{server.repositories}(?:/revision/(\w+))?", path):
             root = server.folder / self._commit(found[1])
             siblings = [{"rfilename": str(each.relative_to(root))} for each in root.rglob("*") if each.is_file()]
             return self._json({"id": "lab/data", "sha": root.name, "siblings": siblings, "private": server.private})
-        if found := re.fullmatch(r"/api/\w+/lab/[\w-]+/tree/(\w+)/?(.*)", path):
+        if found := re.fullmatch(rf"/api/\w+/{server.repositories}/tree/(\w+)/?(.*)", path):
             return self._tree(server.folder / self._commit(found[1]), found[2], query)
-        if found := re.fullmatch(r"(?:/datasets)?/lab/[\w-]+/resolve/(\w+)/(.*)", path):
+        if found := re.fullmatch(rf"(?:/datasets)?/{server.repositories}/resolve/(\w+)/(.*)", path):
             commit = self._commit(found[1])
             return self._file(server.folder / commit / found[2], {"X-Repo-Commit": commit})
         if (folder := server.folder / path.lstrip("/")).is_dir():

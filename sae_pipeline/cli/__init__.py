@@ -9,7 +9,7 @@ import typer
 
 from sae_pipeline.cli.building import build, demo, init, join, plan, sites, submit
 from sae_pipeline.cli.checkpoints import compare, encode, export, publish
-from sae_pipeline.cli.one_line import diff, explain, train
+from sae_pipeline.cli.one_line import diff, explain, inspect, train
 from sae_pipeline.cli.serving import serve
 from sae_pipeline.cli.tagging import tag
 from sae_pipeline.cli.upkeep import gc, verify
@@ -25,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _COMMANDS_BY_PURPOSE: dict[str, list[Callable[..., None]]] = {
-    "Start with one command": [train, explain, diff, demo],
+    "Start with one command": [train, inspect, explain, diff, demo],
     "Write and build a project": [init, sites, plan, build],
     "Use a trained SAE": [serve, tag, compare, encode, export, publish],
     "Look after versions and disk space": [status, restore, keep, verify, gc],

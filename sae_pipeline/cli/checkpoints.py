@@ -26,7 +26,7 @@ from sae_pipeline.stages.saes.as_parent import version_of
 if TYPE_CHECKING:
     from sae_pipeline.analysis.exports.hub import Upload
 
-Checkpoint = Annotated[str, typer.Argument(help="An SAE's name, a checkpoint's folder, or an hf:// URL.")]
+Checkpoint = Annotated[str, typer.Argument(help="An SAE's name, a folder, an hf:// URL, or saelens:RELEASE/SAE_ID.")]
 ExportFormat = StrEnum("ExportFormat", ["sparsify", "saelens", "site", "circuit-tracer"])
 CodeFormat = StrEnum("CodeFormat", ["sparse", "msae"])
 Split = StrEnum("Split", ["all", "train", "val"])

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from sae_pipeline.activations.details import MemmapDetails
 from sae_pipeline.config.finding import existing_project
-from sae_pipeline.engine.hub.urls import CHECKPOINT_FILES
+from sae_pipeline.engine.hub.layouts import CHECKPOINT_FILES
+from sae_pipeline.engine.hub.urls import is_published
 from sae_pipeline.engine.identities import Identities
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.artifact import Artifact
@@ -26,7 +27,7 @@ def is_checkpoint(given: str) -> bool:
 
 def named(given: str, stage: str, project: Path | None) -> str:
     """The folder or URL that is given, or else the asset of that name."""
-    if len(Path(given).parts) != 1 or is_checkpoint(given):
+    if len(Path(given).parts) != 1 or is_checkpoint(given) or is_published(given):
         return given
     loaded = existing_project(project)
     name = Path(given).name

@@ -113,6 +113,28 @@ def explain(
     build_and_print(current_project(file), f"*studies/{name}", device, 0, False)
 
 
+def inspect(
+    checkpoint: Annotated[str, typer.Argument(help="A folder, an hf:// URL, or saelens:RELEASE/SAE_ID.")],
+    data: Data,
+    out: Annotated[Path | None, typer.Option(help="The project's folder. Default: named after the checkpoint.")] = None,
+    model: Annotated[str | None, typer.Option(help="Default: the one that the checkpoint names.")] = None,
+    layers: Annotated[
+        str | None, typer.Option(help="For a set of transcoders, or a `*` in CHECKPOINT. Such as 6,12 or all.")
+    ] = None,
+    max_tokens: Annotated[float | None, typer.Option(min=1, help="Default: as many as the report needs.")] = None,
+    text: TextColumn = None,
+    norm_scaling_factor: Annotated[
+        float | None, typer.Option(help="For a checkpoint whose files lack the scale of its rows.")
+    ] = None,
+    device: Device = "auto",
+) -> None:
+    """Evaluate a published SAE or transcoder on your data, label its features, and write the report."""
+    from sae_pipeline.cli.quickstart.request import Request
+
+    request = Request(model or "", data, layers, max_tokens, text=text)
+    _write_and_build(replace(request, checkpoint=checkpoint, norm_scaling_factor=norm_scaling_factor), out, device)
+
+
 def _write_and_build(request: "Request", out: Path | None, device: str) -> None:
     from sae_pipeline.cli.quickstart.writing import write_project
 

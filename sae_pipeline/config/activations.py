@@ -25,6 +25,7 @@ from sae_pipeline.errors import ConfigError, suggest
 
 PIXELS = "pixels"
 Precision = Literal["auto", "float32", "bfloat16"]
+Signal = Literal["output", "input", "diff", "residual", "normalized"]
 Role = Literal["template", "system", "user", "assistant", "tool"]
 ROLES: tuple[str, ...] = get_args(Role)
 """A token's role is stored as its place here. `template` is what the chat template puts around the turns."""
@@ -36,8 +37,9 @@ _FEWEST_TOKENS_READ = 1 << 16
 class Site(Section):
     module: Text
     """The module's name, as `sae-pipeline sites MODEL` lists it."""
-    signal: Literal["output", "input", "diff"] = "output"
-    """`diff` is output minus input."""
+    signal: Signal = "output"
+    """`diff` is output minus input. `residual` is an input whose edits also reach the stream that passes the module
+    by. `normalized` is what a norm computes before its gain."""
     channel_axis: Axis | None = None
     """The axis that becomes a row. Found from the tensor's shape when unset."""
     batch_axis: Whole | None = None

@@ -173,6 +173,8 @@ class TextDataset(TokenDataset):
     """The field or column of each record that holds its text, or its token ids."""
     label_field: Text | None = None
     """The field or column that holds a record's class, for the sparse probe. A subfolder is a label without it."""
+    prepend_bos: bool | None = None
+    """False puts no special token around a window, for an SAE that was trained without."""
 
 
 class ChatDataset(TokenDataset):

@@ -129,7 +129,7 @@ class SaeConfig(Training, Conventions):
     crosscode: list[Text] | None = None
     """In place of `data`, makes it a crosscoder: one dictionary for the paired rows of several `set/site`s."""
     checkpoint: Text | None = None
-    """Judge this SAE, in a folder or at an `hf://` URL, and train none. A `*` stands for the layer."""
+    """Judge this SAE, and train none: a folder, an `hf://` URL or `saelens:RELEASE/SAE_ID`. `*` is the layer."""
     eval_data: Annotated[list[Text], OneOrMany] = []
     """Further `set/site`s that it is scored on."""
     init_from: Text | None = None

@@ -42,6 +42,8 @@ class TokenFormat(Details):
     vocabulary_size: int
     vocabulary: str
     """Its digest."""
+    unframed: bool | None = None
+    """True if the dataset asks for no special tokens, so that a text which is typed later gets none either."""
 
 
 class CutConversations(Details):

@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor, nn
 
+from sae_pipeline.config.activations import Signal
 from sae_pipeline.config.saes import Training
 from sae_pipeline.dictionary.batch import Batch
 from sae_pipeline.dictionary.wiring import Wiring
@@ -140,6 +141,15 @@ class Sae(nn.Module):
         """[d, latents]"""
         return self.encoder.T
 
+    @property
+    def rescales_rows(self) -> bool:
+        """Whether it takes every row at one norm, as SAELens's `constant_norm_rescale` does."""
+        return bool(self.metadata.get("foreign", {}).get("constant_norm_rescale"))
+
+    @property
+    def _centres_rows(self) -> bool:
+        return bool(self.metadata.get("foreign", {}).get("center_writing_weights"))
+
     def activate(self, pre: Tensor) -> Tensor:
         """Dense codes from pre-activations [rows, latents]. Each row must depend on that row alone."""
         raise NotImplementedError(f"{type(self).__name__} must define activate(pre).")
@@ -151,6 +161,8 @@ class Sae(nn.Module):
         x = self._given(x, self.width, "rows")
         if self.config.standardize:
             x = standardize(x)
+        if self.rescales_rows:
+            x = x / self.decoded_scale(x)
         if self.wiring.reconstructs:
             x = x - self.b_dec
         pre = self._pre_activations(x)
@@ -206,8 +218,12 @@ class Sae(nn.Module):
             if like is None:
                 raise ConfigError("This transcoder has a skip from its input, so call decode(codes, like=x).")
             return decoded + nn.functional.linear(self._given(like, self.width, "rows"), self.W_skip).to(decoded.dtype)
+        if self.rescales_rows:
+            if like is None:
+                raise ConfigError("This SAE scales each row by its norm, so call decode(codes, like=x).")
+            decoded = decoded * self.decoded_scale(self._given(like, self.width, "rows").to(decoded.dtype))
         if not self.config.standardize:
-            if like is not None and self.metadata.get("foreign", {}).get("center_writing_weights"):
+            if like is not None and self._centres_rows:
                 return decoded + self._given(like, self.width, "rows").to(decoded.dtype).mean(-1, keepdim=True)
             return decoded
         if like is None:
@@ -219,6 +235,10 @@ class Sae(nn.Module):
         """[..., 1]: the factor that a decoder row gets in the reconstruction of each of these rows."""
         if self.config.standardize and not self.config.skip:
             return x.std(-1, keepdim=True) + ROW_EPSILON
+        if self.rescales_rows:
+            seen = x - x.mean(-1, keepdim=True) if self._centres_rows else x
+            scale: Tensor = seen.norm(dim=-1, keepdim=True) / self.width**0.5
+            return scale.masked_fill(scale == 0, 1)
         return torch.ones_like(x[..., :1])
 
     def forward(self, x: Tensor) -> Tensor:
@@ -231,7 +251,7 @@ class Sae(nn.Module):
         dtype: torch.dtype | None = None,
         *,
         module: str | None = None,
-        signal: Literal["output", "input", "diff"] = "output",
+        signal: Signal = "output",
         target: str | None = None,
     ) -> Any:
         """Hooks its site in `model`, or else in a newly loaded one, until `detach()` or the end of a `with` block.

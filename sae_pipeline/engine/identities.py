@@ -15,9 +15,10 @@ from sae_pipeline.config.project import General
 from sae_pipeline.config.raw_files import RawFiles
 from sae_pipeline.engine import migration
 from sae_pipeline.engine.files.scan import Scan, Scanner
+from sae_pipeline.engine.hub import layouts
 from sae_pipeline.engine.hub.errors import explained
 from sae_pipeline.engine.hub.id_tokenizer import id_count
-from sae_pipeline.engine.hub.urls import CHECKPOINT_FILES, HubUrl, without_file
+from sae_pipeline.engine.hub.urls import SAELENS, HubUrl
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.digests import digest_file, fingerprint
 from sae_pipeline.engine.store.store import Store
@@ -113,7 +114,9 @@ class Identities:
         return self._pretrained(name, None, where, "model", _MODEL_FILE)
 
     def checkpoint(self, location: str, where: str) -> str:
-        """Of an SAE in a folder or at an `hf://` URL."""
+        """Of an SAE in a folder, at an `hf://` URL, or in SAELens's list."""
+        if location.startswith(SAELENS):  # its loaders take no revision, so the store's copy is what pins it
+            return location
         url = HubUrl.parse(location, where)
         if url:
             question = ["checkpoint", url.repository, url.revision]
@@ -124,9 +127,8 @@ class Identities:
             if not commit:
                 return UNKNOWN
             return f"{url.repository}/{url.folder}@{commit}"
-        files = RawFiles(
-            where, {"": self.checkpoint_folder(location, where)}, CHECKPOINT_FILES.__contains__, "checkpoint"
-        )
+        roots = layouts.local_parts(self.checkpoint_folder(location, where))
+        files = RawFiles(where, roots, layouts.CHECKPOINT_FILES.__contains__, "checkpoint")
         name = f"checkpoints/{fingerprint(location)}"
         return self._remembered(f"{where}: {location}", lambda identities: identities._scan_all(name, files))
 
@@ -135,7 +137,7 @@ class Identities:
         url = HubUrl.parse(location, where)
         if url:
             return url.download(self.checkpoint(location, where).rpartition("@")[2])
-        return resolve_path(self.root, without_file(location))
+        return resolve_path(self.root, layouts.without_file(location))
 
     def _model(self, config: HarvestedSet, where: str) -> str:
         if config.model == PIXELS:

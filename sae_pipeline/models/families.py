@@ -73,3 +73,11 @@ def language_model_class(config: Any) -> Any:
         and getattr(config, "tie_word_embeddings", False)
     )
     return transformers.AutoModelForCausalLM if is_headless else None
+
+
+def longest_text(config: Any) -> int | None:
+    """How many tokens a model takes at once, if its config sets a limit."""
+    longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if longest in (514, 8194):  # RoBERTa and its kin number their positions from 2
+        return longest - 2
+    return longest

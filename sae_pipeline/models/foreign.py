@@ -24,6 +24,8 @@ class Foreign:
     target_hook: str | None = None
     target_module: str | None = None
     """These two are a transcoder's."""
+    constant_norm_rescale: bool = False
+    """Each of its rows was scaled so that its norm is the root of the width."""
 
     @classmethod
     def of(cls, metadata: dict[str, Any]) -> Self | None:

@@ -13,6 +13,7 @@ from sae_pipeline.datasets.modality import Modality
 from sae_pipeline.engine.hardware import is_out_of_memory
 from sae_pipeline.errors import ConfigError, DeviceMemoryError, PipelineError, first_line
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
+from sae_pipeline.models.norms import before_gain, gain_of
 from sae_pipeline.models.positions import pool
 from sae_pipeline.models.widening import InFloat32
 
@@ -80,8 +81,12 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
     def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         text = kwargs.get("encoder_hidden_states") if site.stream == "text" else None
         tensor = tensor_in((text, args, kwargs.get("hidden_states"), kwargs), "input")
-        if site.signal == "diff":
+        if site.signal in ("diff", "normalized"):
             inputs.append(tensor.to(torch.float32, copy=True))  # the module may change it in place
+        elif site.signal == "residual":
+            # The block holds this very tensor, and later adds its update to it. So an edit in place reaches both.
+            if (new := handler(tensor.clone())) is not None:
+                tensor.copy_(new)
         elif (new := handler(tensor)) is not None:
             return _replace(args, tensor, new), _replace(kwargs, tensor, new)
         return None
@@ -90,6 +95,10 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
         tensor = tensor_in(output_tensor(module, site, kwargs, output), "output")
         if site.signal == "output":
             new = handler(tensor)
+        elif site.signal == "normalized":
+            normalized = before_gain(module, inputs.pop().to(tensor.device), site.module)
+            edited = handler(normalized.clone())
+            new = None if edited is None else tensor + (edited - normalized) * gain_of(module, tensor, site.module)
         else:
             start = inputs.pop().to(tensor.device)
             if start.shape != tensor.shape:
@@ -104,7 +113,7 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
     with ExitStack() as hooks:
         if site.signal != "output":
             hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-        if site.signal != "input":
+        if site.signal not in ("input", "residual"):
             hooks.enter_context(module.register_forward_hook(after, with_kwargs=True))
             # transformers records `hidden_states` by hooks that stay from earlier calls. They must see the edit.
             # The public `prepend=True` would also jump the queue of the user's own hooks.

@@ -13,7 +13,7 @@ from sae_pipeline.engine.hub.id_tokenizer import id_count, knows_only_ids
 from sae_pipeline.engine.hub.pretrained import vocabulary_digest
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
-from sae_pipeline.models.families import image_settings, language_model_class, transformers_config
+from sae_pipeline.models.families import image_settings, language_model_class, longest_text, transformers_config
 from sae_pipeline.models.gelu import use_quick_gelu
 from sae_pipeline.models.hooks import first_tensor
 from sae_pipeline.models.weightless import from_config, with_zeros
@@ -85,9 +85,7 @@ class TextModel(_Transformer):
         with_head = language_model_class(config)
         self.predicts_tokens = with_head is not None
         self.class_is_last = self.predicts_tokens or family.startswith("clip")
-        self.longest = getattr(config.get_text_config(), "max_position_embeddings", None)
-        if self.longest in (514, 8194):  # RoBERTa and its kin number their positions from 2
-            self.longest -= 2
+        self.longest = longest_text(config)
         if module is None:
             self._check_fit(config.get_text_config())
         self._use(module, with_head or self._encoder_class())

@@ -15,7 +15,7 @@ from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.analysis.features.reader import Example, Feature, Features
 from sae_pipeline.analysis.inference.attached import Attached
 from sae_pipeline.cli import app
-from sae_pipeline.config import activations, datasets, imported_sets, labels, project, saes
+from sae_pipeline.config import activations, datasets, imported_sets, labels, project, saes, studies
 from sae_pipeline.config.fields import Section
 from sae_pipeline.datasets.loaders.images import ImageBatch
 from sae_pipeline.datasets.loaders.mixed import MixedBatch
@@ -40,6 +40,8 @@ saes:
   mlps: {data: streamed/x, target: streamed/y}
   diff: {crosscode: [lm/x, direct/x]}
   theirs: {data: lm/x, checkpoint: folder}
+studies:
+  asked: {sae: one, by: folder}
 """
 
 
@@ -86,7 +88,7 @@ def surface():
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"command {name}: {flag}" for argument in command.params for flag in argument.opts)
     yield from (f"command: {flag}" for argument in typer.main.get_command(app).params for flag in argument.opts)
-    for module in (activations, imported_sets, datasets, labels, project, saes):
+    for module in (activations, imported_sets, datasets, labels, project, saes, studies):
         for name, section in vars(module).items():
             if inspect.isclass(section) and issubclass(section, Section) and section.__module__ == module.__name__:
                 yield from (f"key {name}: {key}" for key in section.model_fields)

@@ -33,3 +33,38 @@ def write_dictionary_learning(folder, state, name, **trainer):
         json.dumps({"trainer": {"dict_class": name, **trainer}, "buffer": {"ctx_len": 128}})
     )
     return folder
+
+
+def write_tensors(file, weights):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if file.suffix == ".safetensors":
+        save_file({name: each.contiguous() for name, each in weights.items()}, file)
+    else:
+        torch.save(weights, file)
+
+
+def write_gemma_scope_2(folder, weights, **config):
+    """Without keys it has no config.json, like some published ones."""
+    write_tensors(folder / "params.safetensors", {name.lower(): each for name, each in weights.items()})
+    if config:
+        (folder / "config.json").write_text(json.dumps({"architecture": "jump_relu"} | config))
+    return folder
+
+
+def write_transcoder_set(folder, layers, **config):
+    """circuit-tracer's. JSON is YAML too."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for layer, weights in enumerate(layers):
+        renamed = {"activation_function." * (name == "threshold") + name: each for name, each in weights.items()}
+        write_tensors(folder / f"layer_{layer}.safetensors", renamed | {"W_enc": weights["W_enc"].T})
+    usual = {"model_kind": "transcoder_set", "feature_input_hook": "mlp.hook_in", "feature_output_hook": "mlp.hook_out"}
+    (folder / "config.yaml").write_text(json.dumps(usual | config))
+    return folder
+
+
+def write_sparsify(folder, weights, **config):
+    linear = {"encoder.weight": weights["W_enc"].T, "encoder.bias": weights["b_enc"]}
+    others = {name: each for name, each in weights.items() if not name.endswith("_enc")}
+    write_tensors(folder / "sae.safetensors", linear | others)
+    (folder / "cfg.json").write_text(json.dumps({"k": 5, "d_in": len(weights["b_dec"])} | config))
+    return folder

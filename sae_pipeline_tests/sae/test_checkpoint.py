@@ -61,8 +61,8 @@ def test_bad_checkpoints_are_named(tmp_path):
     config.write_text(json.dumps(description))
     with pytest.raises(DataError, match="later release"):
         load_sae(tmp_path)
-    config.write_text(json.dumps({"architecture": "topk", "k": 4, "normalize_activations": "constant_norm_rescale"}))
-    with pytest.raises(DataError, match="constant_norm_rescale`, which cannot be opened"):
+    config.write_text(json.dumps({"architecture": "topk", "k": 4, "normalize_activations": "by_batch"}))
+    with pytest.raises(DataError, match="by_batch`, which cannot be opened"):
         load_sae(tmp_path)
     weights.write_bytes(weights.read_bytes()[:-9])
     with pytest.raises(DataError, match="damaged"):

@@ -30,6 +30,28 @@ def agrees(sae, codes, reconstruction=None):
     torch.testing.assert_close(sae(X).double(), reconstruction, atol=1e-4, rtol=1e-4)
 
 
+def hooks_of(sae):
+    return sae.metadata["foreign"]["hook"], sae.metadata["foreign"]["target_hook"]
+
+
+@pytest.mark.parametrize("is_centred", [False, True])
+def test_rows_are_scaled_to_one_norm_and_back(tmp_path, is_centred):
+    stated = {"hook_name": "blocks.1.hook_resid_pre", "normalize_activations": "constant_norm_rescale"}
+    sae = load_sae(write_saelens(tmp_path / "a", W, **stated), center_writing_weights=is_centred)
+    export_checkpoint(sae, tmp_path / "again", "saelens")
+    mean = X.mean(1, keepdim=True) * is_centred
+    scale = 32**0.5 / (X - mean).norm(dim=1, keepdim=True)
+    codes = relu_codes((X - mean) * scale)
+    for each in (sae, load_sae(tmp_path / "again")):
+        agrees(each, codes, (codes @ D + B_DEC) / scale + mean)
+    torch.testing.assert_close(sae.encode(torch.zeros(32)).double(), relu_codes(0 * X[0]), atol=1e-5, rtol=1e-5)
+    assert '"normalize_activations": "constant_norm_rescale"' in (tmp_path / "again/cfg.json").read_text()
+    with pytest.raises(ConfigError, match="like=x"):
+        sae.decode(codes)
+    with pytest.raises(ConfigError, match="sparsify has no `constant_norm_rescale`"):
+        export_checkpoint(sae, tmp_path / "other", "sparsify")
+
+
 @pytest.mark.parametrize("stated", ["expected_average_only_in", True])
 def test_a_missing_scale_is_asked_for_and_applied(tmp_path, stated):
     write_saelens(tmp_path, W, normalize_activations=stated)
@@ -61,7 +83,7 @@ def test_layer_norm_and_a_fine_tuned_scale(tmp_path):
 @pytest.mark.parametrize(
     ("stated", "extra", "named"),
     [
-        ({"normalize_activations": "constant_norm_rescale"}, {}, "constant_norm_rescale"),
+        ({"normalize_activations": "constant_scalar_rescale"}, {}, "constant_scalar_rescale"),
         ({"activation_fn_str": "tanh-relu"}, {}, "tanh-relu"),
         ({"architecture": "temporal"}, {}, "architecture: temporal"),
         ({"activation_fn": "topk", "activation_fn_kwargs": {"k": 2, "signed": True}}, {}, "signed"),
@@ -89,10 +111,12 @@ def test_gemma_scope_from_a_folder_a_file_and_the_hub(tmp_path, hub):
         agrees(load_sae(location), pre * (pre > THRESHOLD))
     stated = load_sae(folder).metadata["foreign"]
     assert [stated[key] for key in ("model", "hook", "l0")] == ["google/gemma-2-2b", "blocks.3.hook_mlp_out", 14]
-    with pytest.raises(ConfigError, match="no checkpoint in layer_3"):
+    with pytest.raises(ConfigError, match="scope/layer_3 is no checkpoint"):
         load_sae("hf://lab/scope/layer_3")
-    with pytest.raises(DataError, match="transcoder"):
-        load_sae(shutil.copytree(folder, tmp_path / "gemma-scope-2b-pt-transcoders" / inner))
+    transcoder = load_sae(shutil.copytree(folder, tmp_path / "gemma-scope-2b-pt-transcoders" / inner))
+    agrees(transcoder, pre * (pre > THRESHOLD))
+    assert transcoder.wiring.kind == "transcoder"
+    assert hooks_of(transcoder) == ("blocks.3.ln2.hook_normalized", "blocks.3.hook_mlp_out")
 
 
 def test_each_class_of_dictionary_learning(tmp_path):
@@ -150,11 +174,11 @@ def test_it_attaches_by_its_hook_name(tmp_path, gpt2, hook, module, signal):
 
 
 def test_an_unknown_site_or_model_is_asked_for(tmp_path, gpt2):
-    sae = load_sae(write_saelens(tmp_path, W, hook_name="blocks.1.hook_resid_mid", prepend_bos=False))
+    sae = load_sae(write_saelens(tmp_path, W, hook_name="blocks.1.hook_mlp_in", prepend_bos=False))
     model = AutoModelForCausalLM.from_pretrained(gpt2)
     with pytest.raises(ConfigError, match="records no model"):
         sae.attach()
-    with pytest.raises(ConfigError, match=r"No module of a gpt2 model is known for blocks.1.hook_resid_mid.*module="):
+    with pytest.raises(ConfigError, match=r"No module of a gpt2 model is known for blocks.1.hook_mlp_in.*module="):
         sae.attach(model)
     with sae.attach(model, module="h.1.ln_2", signal="input") as probe:
         assert probe.token_ids(TEXT)[0].tolist() == probe.tokenizer(TEXT)["input_ids"]

@@ -120,7 +120,7 @@ def test_each_family_has_transformer_lens_rows_at_each_hook(tmp_path, peers_pyth
         model, hooks[family] = tiny_model(family, tmp_path / family), list(names.sites(1))
         for hook in hooks[family]:
             site, key = hook_names.site_of(hook, family), f"{family} {hook}"
-            assert hook_names.hook_of(site, family) == hook
+            assert hook_names.same_rows(hook_names.hook_of(site, family), hook)
             with intercept(model.get_submodule(site.module), site, lambda x, key=key: ours.update({key: x.detach()})):
                 model(ids)
     peer = ask(peers_python, tmp_path, {"hooks": hooks}, {"ids": ids})

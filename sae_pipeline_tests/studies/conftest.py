@@ -1,8 +1,6 @@
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
 
-from sae_pipeline.cli import app
 from testbed import tiny
 
 SAE = {"latents": 64, "k": 4, "rows": 32_768, "batch_size": 128, "eval_items": 4, "architecture": "matryoshka"}
@@ -29,9 +27,3 @@ def set_up_sheet(bench, model, rows):
         "studies": {"q": {"sae": "s", "by": "side"}},
     }
     return bench
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout

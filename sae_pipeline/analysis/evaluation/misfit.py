@@ -45,7 +45,7 @@ def doubts(foreign: Foreign, sae: Sae, metrics: dict[str, Any]) -> list[str]:
         if foreign.target_hook and target and not hook_names.same_rows(foreign.target_hook, target):
             found.append(f"It predicts {foreign.target_hook}, and `target` is {target}.")
         longer = foreign.context and first.text.get("context", 0) > foreign.context
-        no_bos = foreign.prepend_bos is not None and first.text and foreign.prepend_bos != bool(first.text["prefix"])
+        no_bos = first.kind == "text" and foreign.prepend_bos not in (None, bool(first.text["prefix"]))
     else:
         longer = no_bos = False
     if not sae.wiring.reconstructs:  # PCA sees the target, so it is no fair rival
@@ -65,7 +65,8 @@ def doubts(foreign: Foreign, sae: Sae, metrics: dict[str, Any]) -> list[str]:
             f"It was trained on windows of {foreign.context} tokens, and may do worse on later ones. Lower `context`."
         )
     if no_bos:
-        found.append(f"It has `prepend_bos: {str(foreign.prepend_bos).lower()}`, which the windows here do not follow.")
+        stated = f"`prepend_bos: {str(foreign.prepend_bos).lower()}`"
+        found.append(f"It has {stated}, which the windows here do not follow. Set the same on the dataset.")
     return found
 
 

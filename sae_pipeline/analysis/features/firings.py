@@ -125,7 +125,7 @@ def _is_minor_firing_on_outlier(sae: Sae, coded: Coded, source: Source) -> np.nd
     targets = source.judged(coded.targets)
     usual = source.usual
     floors = FIRING * usual.distances(targets) * usual.outliers(targets)
-    if sae.config.standardize or not floors.any():
+    if sae.config.standardize or sae.rescales_rows or not floors.any():
         return np.zeros(len(coded.values), bool)
     sizes = coded.values.abs() * source.judged(sae.W_dec.data).norm(dim=1)[coded.pattern.latents]
     return np.asarray((sizes < floors[coded.pattern.rows]).cpu())

@@ -2,14 +2,13 @@
 
 import dataclasses
 import warnings
-from typing import Literal
 
 import torch
 from torch import nn
 
 from sae_pipeline.analysis.inference.attached import Attached
 from sae_pipeline.analysis.inference.stated import stated_provenance
-from sae_pipeline.config.activations import Site
+from sae_pipeline.config.activations import Signal, Site
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.errors import ConfigError, suggest
 from sae_pipeline.models.foreign import Foreign
@@ -23,7 +22,7 @@ def attach(
     dtype: torch.dtype | None = None,
     *,
     module: str | None = None,
-    signal: Literal["output", "input", "diff"] = "output",
+    signal: Signal = "output",
     target: str | None = None,
 ) -> Attached:
     """Does the work of `Sae.attach`."""

@@ -7,7 +7,7 @@ from torch import nn
 from sae_pipeline.config.activations import Site
 from sae_pipeline.engine.hub.pretrained import Pretrained, Template, vocabulary_digest
 from sae_pipeline.errors import ConfigError
-from sae_pipeline.models.families import language_model_class, transformers_config
+from sae_pipeline.models.families import language_model_class, longest_text, transformers_config
 from sae_pipeline.models.foreign import Foreign
 from sae_pipeline.models.positions import Layout
 from sae_pipeline.models.provenance import Provenance
@@ -44,7 +44,8 @@ def stated_provenance(
     template = Template.of(tokenizer, pretrained.start_token(tokenizer))
     has_bos = not foreign or foreign.prepend_bos is not False
     text = {"tokenizer": name, "tokenizer_identity": identity, "vocabulary": vocabulary_digest(tokenizer)}
-    text["context"] = (foreign and foreign.context) or _USUAL_CONTEXT
+    context = (foreign and foreign.context) or _USUAL_CONTEXT
+    text["context"] = min(context, longest_text(config) or context)
     text |= {"vocabulary_size": len(tokenizer), "special_ids": template.special_ids, "pad_id": template.pad_id}
     provenance = Provenance(
         set=_WHERE,

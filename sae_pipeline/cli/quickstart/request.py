@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from sae_pipeline.config.paths import is_url
+from sae_pipeline.engine.hub.layouts import without_file
+from sae_pipeline.engine.hub.urls import is_published
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +35,16 @@ class Request:
     pooled: bool = False
     by: str | None = None
     """The column that `explain` studies."""
+    checkpoint: str | None = None
+    """What `inspect` judges. It may leave `model` empty too."""
+    norm_scaling_factor: float | None = None
 
     @property
     def command(self) -> str:
         if self.by:
             return "explain"
+        if self.checkpoint:
+            return "inspect"
         return "diff" if self.tuned else "train"
 
     def spelled(self, folder: Path) -> str:
@@ -45,6 +52,8 @@ class Request:
         if self.by:
             model = f" --model {seen_from(folder, self.model, may_be_a_name=True)}" if self.model else ""
             return f"explain {seen_from(folder, self.data)}{f' --text {self.text}' if self.text else ''}{model}"
+        if self.checkpoint:
+            return self._spelled_inspect(self.checkpoint, folder)
         flags = dataclasses.asdict(self)
         models = filter(None, (flags.pop("model"), flags.pop("tuned")))
         words = [self.command, *(seen_from(folder, model, may_be_a_name=True) for model in models)]
@@ -55,7 +64,26 @@ class Request:
         words += [f"--{name.replace('_', '-')} {whole(value)}" for name, value in flags.items() if value is not None]
         return " ".join(words)
 
+    def _spelled_inspect(self, checkpoint: str, folder: Path) -> str:
+        flags = {
+            "model": self.model and seen_from(folder, self.model, may_be_a_name=True),
+            "layers": self.layers,
+            "max-tokens": whole(self.max_tokens),
+            "text": self.text,
+            "norm-scaling-factor": self.norm_scaling_factor,
+        }
+        words = ["inspect", checkpoint if is_published(checkpoint) else seen_from(folder, checkpoint)]
+        words += [seen_from(folder, self.data), *(f"--{name} {value}" for name, value in flags.items() if value)]
+        return " ".join(words)
+
     def default_folder(self) -> Path:
+        if self.checkpoint:
+            location = without_file(self.checkpoint)
+            if is_published(location):
+                name = re.sub(r"^(hf://[^/]*/|saelens:)", "", location)
+            else:
+                name = Path(location).expanduser().resolve().name
+            return Path("inspect-" + re.sub(r"[^\w.-]+", "-", name).strip("-"))
         if self.by:
             return Path("study-" + re.sub(r"[^\w-]+", "-", Path(self.data).name.partition(".")[0] or "data").strip("-"))
         if self.tuned:

@@ -1,23 +1,21 @@
 """The keys of the project that a request stands for."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from sae_pipeline.cli.quickstart.data import GivenData
+from sae_pipeline.cli.quickstart.model import at_layers, blocks_of, chosen_layers, model_spec
 from sae_pipeline.cli.quickstart.pooled import default_model, last_states, sizes_for
 from sae_pipeline.cli.quickstart.request import Request, seen_from, whole
 from sae_pipeline.cli.quickstart.study import check_column, study_name
-from sae_pipeline.config.activations import HarvestedSet, Site
-from sae_pipeline.config.layers import parse_layers
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.adapter import ModelSpec
 from sae_pipeline.models.embedding import read_embedding
 from sae_pipeline.models.hook_names import FAMILIES
 from sae_pipeline.models.listing import Hookable, list_sites
-from sae_pipeline.models.loading import is_diffusion, native_resolution
+from sae_pipeline.models.loading import native_resolution
 
 _MLP_NAMES = ("mlp", "feed_forward", "ffn", "ff")
 
@@ -29,11 +27,11 @@ def project_settings(request: Request, folder: Path, say: Callable[[str], None])
         request = dataclasses.replace(request, model=request.model or default_model(data))
     if request.pooled and request.transcoders:
         raise ConfigError("--pooled: a transcoder works on single tokens. Leave out one of the two flags.")
-    spec = _spec(request.model, data.config.kind, request.command)
+    spec = model_spec(request.model, data.config.kind, request.command)
     kind = spec.kind
     listed = list_sites(spec)
-    pattern, blocks = _blocks([site.module for site in listed], request.model)
-    layers = _layers(request.layers or ("all" if request.transcoders else None), blocks, request.model)
+    pattern, blocks = blocks_of([site.module for site in listed], request.model)
+    layers = chosen_layers(request.layers or ("all" if request.transcoders else None), blocks, request.model)
     more = {} if kind == "prompts" else data.keys(request.label)
     column = f", in the column {more['text_field']!r}" if "text_field" in more else ""
     say(f"{request.data} is {kind}{column}. {request.model} has {len(blocks)} blocks, {pattern}.")
@@ -52,7 +50,7 @@ def project_settings(request: Request, folder: Path, say: Callable[[str], None])
     sites = dict[str, Any](resid=pattern)
     sae: dict[str, Any] = {"data": "model/resid", "architecture": request.architecture or "matryoshka"}
     if request.tuned:
-        tuned = _spec(request.tuned, kind, request.command)
+        tuned = model_spec(request.tuned, kind, request.command)
         _check_alike(request, listed, list_sites(tuned), [pattern.replace("*", str(layer)) for layer in layers])
         if spec.modality.has_tokens:  # a base model has no chat template, and a run's checkpoint may have no tokenizer
             dataset["tokenizer"] = models["tuned" if tuned.pretrained.cached_json("tokenizer_config.json") else "base"]
@@ -74,37 +72,11 @@ def project_settings(request: Request, folder: Path, say: Callable[[str], None])
     set_keys: dict[str, str] = {key: str(asked[key]) for key in ("precision", "dtype") if key in asked}
     set_keys |= {"positions": "pooled"} if request.pooled else {}
     sets = {
-        own: {"dataset": "data", "model": model, **_at_layers(sites, layers), **set_keys}
+        own: {"dataset": "data", "model": model, **at_layers(sites, layers), **set_keys}
         for own, model in models.items()
     }
     settings = {"datasets": {"data": dataset}, "activations": sets, "saes": {name: sae}}
     return settings | ({"studies": {study_name(request.by): {"sae": name, "by": request.by}}} if request.by else {})
-
-
-def _spec(model: str, kind: str, command: str) -> ModelSpec:
-    config = HarvestedSet(dataset="data", model=model, sites={"any": Site(module="any")})
-    if not config.is_pretrained:
-        raise ConfigError(f"`{command}` takes a hub name or a folder. For {model}, start from `sae-pipeline init`.")
-    spec = ModelSpec(config, "" if Path(model).expanduser().is_dir() else f"{model}@", Path.cwd(), command, kind, {})
-    if kind == "text" and is_diffusion(spec):
-        return dataclasses.replace(spec, kind="prompts")
-    return spec
-
-
-def _at_layers(sites: dict[str, Any], layers: list[int]) -> dict[str, Any]:
-    """A set's `sites`, and its `layers` if there are several."""
-
-    def filled(site: Any) -> Any:
-        if isinstance(site, dict):
-            return {key: filled(value) for key, value in site.items()}
-        return site if layers[1:] else site.replace("*", str(layers[0]))
-
-    is_range = layers == list(range(layers[0], layers[-1] + 1))
-    if is_range:
-        spelled = f"{layers[0]}-{layers[-1]}"
-    else:
-        spelled = ",".join(map(str, layers))
-    return ({"layers": spelled} if layers[1:] else {}) | {"sites": filled(sites)}
 
 
 def _mlp_sites(spec: ModelSpec, modules: set[str], pattern: str, layers: list[int]) -> dict[str, Any]:
@@ -126,30 +98,3 @@ def _check_alike(request: Request, base: list[Hookable], tuned: list[Hookable], 
             f"{module} has width {widths[0][module]} in {request.model}, and {widths[1].get(module, 'is not')} in "
             f"{request.tuned}. Give two models of one shape, or name each site in a project of `sae-pipeline init`."
         )
-
-
-def _blocks(modules: list[str], model: str) -> tuple[str, list[int]]:
-    """The longest list of modules that is in no other."""
-    lists: dict[str, list[int]] = {}
-    for name in modules:
-        found = re.fullmatch(r"((?:[^.]*[^.\d][^.]*\.)+)(\d+)", name)
-        if found:
-            lists.setdefault(f"{found[1]}*", []).append(int(found[2]))
-    if not lists:
-        raise ConfigError(
-            f"{model} has no list of blocks. Pick from `sae-pipeline sites`, and use `sae-pipeline init`."
-        )
-    return max(lists.items(), key=lambda pair: len(pair[1]))
-
-
-def _layers(asked: str | None, blocks: list[int], model: str) -> list[int]:
-    if asked in (None, "all"):
-        return blocks if asked else [blocks[(len(blocks) - 1) // 2]]
-    try:
-        layers = parse_layers(asked)
-    except ValueError as error:
-        raise ConfigError(f"--layers: {error}.") from None
-    absent = [layer for layer in layers if layer not in blocks]
-    if absent:
-        raise ConfigError(f"--layers: {model} has no layer {absent[0]}. Choose from {blocks[0]} to {blocks[-1]}.")
-    return layers

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
+from sae_pipeline.cli.quickstart.inspection import inspection_settings
 from sae_pipeline.cli.quickstart.label_model import label_settings
 from sae_pipeline.cli.quickstart.request import Request
 from sae_pipeline.cli.quickstart.settings import project_settings
@@ -34,7 +35,7 @@ def write_project(request: Request, folder: Path, device: str, say: Callable[[st
                 f"{file} is another project. Edit it and run `sae-pipeline build -p {file}`, or choose another --out."
             )
         return file
-    settings = project_settings(request, folder, say)
+    settings = (inspection_settings if request.checkpoint else project_settings)(request, folder, say)
     if request.llm_labels:
         for sae in settings["saes"].values():
             sae["labels"] = label_settings(settings["datasets"]["data"]["kind"], device)
@@ -51,7 +52,7 @@ def write_project(request: Request, folder: Path, device: str, say: Callable[[st
         raise
     size = sum(each.size or 0 for key, each in estimates.items() if key.startswith("memmaps/"))
     caches = size <= min(MOST_CACHED_BYTES, free_disk(plan) // 2) if request.cache is None else request.cache
-    caches = caches or bool(request.by)  # a study reads the stored rows
+    caches = caches or bool(request.by or request.checkpoint)  # these two read stored rows
     for harvest in settings["activations"].values():
         harvest |= {"keep_shards": False} if caches else {"cache": False}
     if caches:

@@ -1,6 +1,7 @@
 """Text to windows of tokens."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from sae_pipeline.config.datasets import TextDataset
 from sae_pipeline.datasets.chunks import Item
 from sae_pipeline.datasets.decoder import BadFileError, Notes, Piece
+from sae_pipeline.datasets.details import TokenFormat
 from sae_pipeline.datasets.text.documents import documents
 from sae_pipeline.datasets.text.passages import cut_passages, shortest_passage
 from sae_pipeline.datasets.text.tokenizing import TokenDecoder
@@ -30,6 +32,17 @@ class TextDecoder(TokenDecoder):
         self._config = config
         # Cuts that start apart fall together within a few passages, and this is about twenty.
         self.lead_in = 48 * shortest_passage(config.context)
+
+    @cached_property
+    def _template(self) -> Template:
+        usual = super()._template
+        if self._config.prepend_bos is False:
+            return replace(usual, prefix=[], suffix=[])
+        return usual
+
+    def token_format(self) -> TokenFormat:
+        usual = super().token_format()
+        return usual.model_copy(update={"unframed": True}) if self._config.prepend_bos is False else usual
 
     @cached_property
     def _room(self) -> int:

@@ -1,9 +1,9 @@
 """Checkpoints: `cfg.json` and `sae_weights.safetensors`, in SAELens's layout."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
 from zipfile import BadZipFile
 
 from safetensors import SafetensorError
@@ -13,22 +13,29 @@ from torch import Tensor
 from sae_pipeline.config import user_code
 from sae_pipeline.config.saes import Conventions, Training
 from sae_pipeline.dictionary.base import Home, Sae, new_sae
-from sae_pipeline.dictionary.formats import dictionary_learning, gemma_scope, saelens, sparsify
+from sae_pipeline.dictionary.formats import (
+    circuit_tracer,
+    dictionary_learning,
+    gemma_scope,
+    gemma_scope_2,
+    saelens,
+    saelens_list,
+    sparsify,
+)
 from sae_pipeline.dictionary.formats.saelens_metadata import saelens_metadata
-from sae_pipeline.dictionary.formats.tensor_files import write_tensors
+from sae_pipeline.dictionary.formats.tensor_files import refuse_lfs_pointer, write_tensors
 from sae_pipeline.dictionary.formats.weights import Weights, load_saelens_tensors
 from sae_pipeline.dictionary.registry import BUILT_IN, architecture_class
 from sae_pipeline.dictionary.wiring import Wiring
-from sae_pipeline.engine.hub.urls import LAYOUTS, LAYOUTS_IN_WORDS
+from sae_pipeline.engine.hub.layouts import SetLayer, layout_of, why_no_checkpoint
 from sae_pipeline.errors import ConfigError, DataError, PipelineError, first_line
 
-FORMAT = 2
-"""An SAE on one site is still written as format 1, which every release opens."""
+FORMAT = 3
+"""Each is written in the lowest that holds it: 1 for an SAE, 2 for several sites, and 3 for `constant_norm_rescale`."""
 CONFIG = "cfg.json"
 WEIGHTS = "sae_weights.safetensors"
 _SHARED = ("encoder", "W_dec", "b_dec")
 _AS_STATED = Conventions()
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def opens_in_saelens(sae: Sae) -> bool:
@@ -53,7 +60,9 @@ def save_sae(sae: Sae, folder: Path) -> None:
     record = {"format": 1, "config": config.model_dump(mode="json", exclude_none=True), **sae.metadata}
     wiring = sae.wiring
     if wiring.is_paired:
-        record |= {"format": FORMAT, "widths": wiring.widths}
+        record |= {"format": 2, "widths": wiring.widths}
+    if sae.rescales_rows:
+        record["format"] = 3
     if not wiring.reconstructs and opens_in_saelens(sae):
         name = saelens.TRANSCODERS[name, bool(config.skip)]
         tensors |= {"W_skip": sae.W_skip} if config.skip else {}
@@ -66,7 +75,7 @@ def save_sae(sae: Sae, folder: Path) -> None:
         "dtype": "float32",
         "device": "cpu",
         "apply_b_dec_to_input": wiring.reconstructs,
-        "normalize_activations": "none",
+        "normalize_activations": "constant_norm_rescale" if sae.rescales_rows else "none",
         # SAELens drops metadata that names no version of its own.
         "metadata": {"sae_lens_version": "6.0.0", **saelens_metadata(sae.metadata), "sae_pipeline": record},
     }
@@ -88,11 +97,27 @@ def read_sae(
     A user's own architecture is imported only if it is in `named_code`.
     """
     location = location or str(folder.absolute())
-    sae = _read_as_sae(folder, project_root, given, location, named_code)
+    with _naming_damage(location):
+        found = _read(folder, project_root, location, named_code)
+        sae = found.as_sae(given, location) if isinstance(found, Weights) else found
+    if not isinstance(found, Weights):
+        for key in given.model_dump(include=set(Conventions.model_fields), exclude_none=True):
+            raise ConfigError(f"{location} was saved by sae-pipeline, and takes raw rows as it is. Remove `{key}`.")
+    return _checked(sae, location, Home(project_root, named_code))
+
+
+def read_listed_sae(location: str, project_root: Path, given: Conventions = _AS_STATED) -> Sae:
+    """Opens `saelens:RELEASE/SAE_ID`."""
+    with _naming_damage(location):
+        sae = saelens_list.read(location).as_sae(given, location)
+    return _checked(sae, location, Home(project_root))
+
+
+def _checked(sae: Sae, location: str, home: Home) -> Sae:
     for name, tensor in sae.state_dict().items():
         if _is_broken(name, tensor):
             raise DataError(f"{location}: {name} holds NaN or inf, as after a training that diverged. Use another.")
-    sae.home = Home(project_root, named_code)
+    sae.home = home
     return sae
 
 
@@ -103,13 +128,10 @@ def _is_broken(name: str, tensor: Tensor) -> bool:
     return bool(tensor.isnan().any() if name == "threshold" else not tensor.isfinite().all())
 
 
-def _read_as_sae(
-    folder: Path, project_root: Path, given: Conventions, location: str, named_code: Collection[str]
-) -> Sae:
+@contextmanager
+def _naming_damage(location: str) -> Iterator[None]:
     try:
-        found = _read(folder, project_root, location, named_code)
-        if isinstance(found, Weights):
-            return found.as_sae(given, location)
+        yield
     except PipelineError:
         raise
     except (
@@ -127,29 +149,23 @@ def _read_as_sae(
         else:
             cause = first_line(error)
         raise DataError(f"{location} is damaged or incomplete ({cause}). Copy or train it again.") from error
-    for key in given.model_dump(include=set(Conventions.model_fields), exclude_none=True):
-        raise ConfigError(f"{location} was saved by sae-pipeline, and takes raw rows as it is. Remove `{key}`.")
-    return found
-
-
-def _refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise DataError(
-                f"{path} is a Git LFS pointer, and not the file itself. Run `git lfs pull` in its repository, "
-                "or give the checkpoint's hf:// URL."
-            )
 
 
 def _read(folder: Path, project_root: Path, location: str, named_code: Collection[str]) -> Sae | Weights:
-    files = next((names for names in LAYOUTS if all((folder / name).is_file() for name in names)), None)
-    if files is None:
-        raise DataError(f"{location} is no checkpoint. Give a folder with {LAYOUTS_IN_WORDS}.")
+    if why := why_no_checkpoint(folder, location):
+        raise DataError(why)
+    if layer := SetLayer.at(folder):
+        return circuit_tracer.read(layer, location)
+    files = layout_of(folder)
+    assert files
     for name in files:
-        _refuse_lfs_pointer(folder / name)
-    reader = {dictionary_learning.WEIGHTS: dictionary_learning, gemma_scope.WEIGHTS: gemma_scope}.get(files[0])
-    if reader:
-        return cast(Weights, reader.read(folder, location))
+        refuse_lfs_pointer(folder / name)
+    if files[0] == dictionary_learning.WEIGHTS:
+        return dictionary_learning.read(folder, location)
+    if files[0] == gemma_scope.WEIGHTS:
+        return gemma_scope.read(folder, location)
+    if files[0] == gemma_scope_2.WEIGHTS:
+        return gemma_scope_2.read(folder, location)
     description = json.loads((folder / CONFIG).read_bytes())
     tensors = load_file(folder / files[0])
     record = dict((description.get("metadata") or {}).get("sae_pipeline") or {})

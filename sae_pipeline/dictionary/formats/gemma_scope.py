@@ -1,33 +1,34 @@
 """Gemma Scope's `params.npz`. Only its repository's and folders' names say what it was trained on."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from sae_pipeline.dictionary.formats.weights import Weights
-from sae_pipeline.errors import DataError
 from sae_pipeline.models.foreign import Foreign
 
 WEIGHTS = "params.npz"
-_HOOKS = {"res": "hook_resid_post", "mlp": "hook_mlp_out", "att": "attn.hook_z"}
+_HOOKS = {"res": "hook_resid_post", "mlp": "hook_mlp_out", "att": "attn.hook_z", "transcoders": "ln2.hook_normalized"}
 
 
-def read(folder: Path, location: str) -> Weights:
-    with np.load(folder / WEIGHTS, allow_pickle=False) as arrays:
+def read_tensors(file: Path) -> dict[str, torch.Tensor]:
+    """Under SAELens's names."""
+    with np.load(file, allow_pickle=False) as arrays:
         tensors = {re.sub("^w_", "W_", name): torch.from_numpy(array).float() for name, array in arrays.items()}
     if "scaling_factor" in tensors:
         tensors["W_dec"] *= tensors.pop("scaling_factor")[:, None]
+    return tensors
+
+
+def read(folder: Path, location: str) -> Weights:
+    tensors = read_tensors(folder / WEIGHTS)
     release = re.search(r"gemma-scope-(\d+b)-(pt|it)-(res|mlp|att|transcoders)(.*)", location)
     if release is None:
         return Weights("jumprelu", tensors, Foreign("Gemma Scope"), subtracts_bias=False)
     size, tuning, kind, rest = release.groups()
-    if kind == "transcoders":
-        raise DataError(
-            f"{location} is a transcoder that reads its MLP's input before the norm's gain, "
-            "which no module gives. Give an SAE."
-        )
     layer = re.search(r"layer_(\d+)", rest)
     l0 = re.search(r"average_l0_(\d+)", rest)
     hook = f"blocks.{layer[1]}.{_HOOKS[kind]}" if layer else None
@@ -37,4 +38,7 @@ def read(folder: Path, location: str) -> Weights:
         tensors |= {"W_enc": tensors["W_enc"] / root} | {name: tensors[name] * root for name in ("W_dec", "b_dec")}
     model = f"google/gemma-2-{size}-it" if tuning == "it" else f"google/gemma-2-{size}"
     foreign = Foreign("Gemma Scope", model, hook, context=1024, prepend_bos=True, l0=int(l0[1]) if l0 else None)
+    if kind == "transcoders":
+        foreign = replace(foreign, target_hook=f"blocks.{layer[1]}.hook_mlp_out" if layer else None)
+        return Weights("jumprelu", tensors, foreign, subtracts_bias=False, is_transcoder=True)
     return Weights("jumprelu", tensors, foreign, subtracts_bias=False)

@@ -24,8 +24,9 @@ _CENTRED_RELEASES = (
     "gpt2-small-mlp-out-saes",
 )
 """SAELens's own list gives these `center_writing_weights`, which their files do not state."""
+_NORMALIZATIONS = ("none", "expected_average_only_in", "layer_norm", "constant_norm_rescale")
 _WRITTEN = r"hook_(resid_\w+|mlp_out|attn_out|embed)$"
-_CHANGED_BY = {"fold_ln": r"hook_normalized|mlp\.hook_in", "fold_value_biases": r"attn\.hook_[zv]$"}
+_CHANGED_BY = {"fold_ln": r"mlp\.hook_in", "fold_value_biases": r"attn\.hook_[zv]$"}
 """TransformerLens's options that give other rows than the Hugging Face model has, and where."""
 
 
@@ -39,10 +40,7 @@ def read(description: dict[str, Any], tensors: dict[str, Tensor], location: str)
     function = stated.get("activation_fn_str") or stated.get("activation_fn") or "relu"
     if function == "topk":
         name = "topk"
-        k = options["k"]
-    else:
-        name = name
-        k = stated.get("k")
+    k = options["k"] if function == "topk" else stated.get("k")
     normalization = stated.get("normalize_activations") or "none"
     normalization = "expected_average_only_in" if normalization is True else normalization
     refused = {
@@ -50,7 +48,7 @@ def read(description: dict[str, Any], tensors: dict[str, Tensor], location: str)
         f"activation_fn: {function}": function not in ("relu", "topk"),
         "signed: true": options.get("signed"),
         f"normalize_activations: {normalization}": normalization
-        not in (("none",) if is_transcoder else ("none", "expected_average_only_in", "layer_norm")),
+        not in (("none",) if is_transcoder else _NORMALIZATIONS),
     }
     for setting in filter(refused.get, refused):
         raise DataError(
@@ -69,7 +67,8 @@ def read(description: dict[str, Any], tensors: dict[str, Tensor], location: str)
     foreign = _foreign(stated, k, location)
     subtracts = stated.get("apply_b_dec_to_input", True)
     if is_transcoder:
-        return Weights(name, tensors, _with_target(foreign, stated, location), is_transcoder=True)
+        return Weights(name, tensors, _with_target(foreign, stated, location), subtracts_bias=False, is_transcoder=True)
+    foreign = replace(foreign, constant_norm_rescale=normalization == "constant_norm_rescale")
     return Weights(
         name, tensors, foreign, subtracts, normalization == "layer_norm", normalization == "expected_average_only_in"
     )

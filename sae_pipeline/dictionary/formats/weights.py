@@ -43,6 +43,8 @@ class Weights:
         if self.is_transcoder and (given.norm_scaling_factor or given.center_writing_weights):
             key = "norm_scaling_factor" if given.norm_scaling_factor else "center_writing_weights"
             raise ConfigError(f"{where} is a transcoder, and `{key}` is only for an SAE. Remove it.")
+        if self.foreign.constant_norm_rescale and given.norm_scaling_factor:
+            raise ConfigError(f"{where} scales each row by itself, so it takes no `norm_scaling_factor`. Remove it.")
         if self.lacks_scale and given.norm_scaling_factor is None:
             raise ConfigError(
                 f"{where} has `normalize_activations: expected_average_only_in`, so it needs a scale that it does not "
@@ -68,6 +70,8 @@ class Weights:
         sae.requires_grad_(False)
         if not self.subtracts_bias and not self.is_transcoder:
             sae.b_enc.add_(sae.encoder @ sae.b_dec)
+        if self.subtracts_bias and self.is_transcoder:  # ours take the input as it is
+            sae.b_enc.sub_(sae.encoder @ sae.b_dec)
         scale = given.norm_scaling_factor
         if scale:
             sae.encoder.mul_(scale)

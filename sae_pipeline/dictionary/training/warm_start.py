@@ -90,6 +90,8 @@ class WarmStart:
             raise ConfigError(
                 f"`init_from` has {sae.latents:,} latents, which is more than `latents`. Remove that key."
             )
+        if sae.rescales_rows:
+            raise ConfigError("`init_from` has `constant_norm_rescale`, which training does not offer. Name another.")
         if sae.config.standardize != config.standardize:
             raise ConfigError(f"`init_from` has `standardize: {str(sae.config.standardize).lower()}`. Set the same.")
         if wiring.is_paired:

@@ -8,17 +8,17 @@ from typing import NamedTuple, Self
 from urllib.parse import unquote
 
 from sae_pipeline.engine.hub.errors import explained
+from sae_pipeline.engine.hub.layouts import (
+    CHECKPOINT_FILES,
+    SET_CONFIG,
+    sparsify_run_config,
+    why_no_checkpoint,
+    without_file,
+)
 from sae_pipeline.errors import ConfigError
 
-LAYOUTS = (
-    ("sae_weights.safetensors", "cfg.json"),
-    ("sae.safetensors", "cfg.json"),
-    ("ae.pt", "config.json"),
-    ("params.npz",),
-)
-"""A checkpoint's files, with the weights first: ours or SAELens's, sparsify's, dictionary_learning's, Gemma Scope's."""
-LAYOUTS_IN_WORDS = ", or ".join(" and ".join(names) for names in LAYOUTS)
-CHECKPOINT_FILES = {name for names in LAYOUTS for name in names}
+SAELENS = "saelens:"
+"""It starts the name of a dictionary in SAELens's list: `saelens:RELEASE/SAE_ID`."""
 _ADDRESS = re.compile(
     r"hf://(?!buckets/)(?:(?P<kind>dataset|space)s/)?(?P<name>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:pr/\d+|convert/\w+)|[^/]+))?(?P<rest>/.*)?"
@@ -49,10 +49,9 @@ class HubAddress(NamedTuple):
         return f"{self.kind}s/{self.name}" if self.kind else self.name
 
 
-def without_file(location: str) -> str:
-    """People also name a checkpoint by one of its files."""
-    folder, _, name = location.rpartition("/")
-    return folder if name in CHECKPOINT_FILES else location
+def is_published(location: str) -> bool:
+    """Whether a checkpoint is named by something else than a path."""
+    return location.startswith(("hf://", SAELENS))
 
 
 @dataclass(frozen=True)
@@ -74,24 +73,30 @@ class HubUrl:
         revision = address.revision and unquote(address.revision)
         return cls(address.name, revision, without_file(address.rest.strip("/")), where)
 
+    def __str__(self) -> str:
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"hf://{self.repository}{revision}/{self.folder}".rstrip("/")
+
     def commit(self) -> str:
         return self.download(self.revision).parts[-1 - len(Path(self.folder).parts)]
 
     def download(self, revision: str | None) -> Path:
         """The local folder. Without the network, it is that of an earlier download."""
+        folder = Path(self.folder)
+        wanted = [folder / name for name in (*CHECKPOINT_FILES, SET_CONFIG)]
+        wanted += [sparsify_run_config(folder), folder.parent / SET_CONFIG, Path(f"{folder}.safetensors")]
+        local = self.fetch(wanted, revision) / folder
+        if why := why_no_checkpoint(local, str(self)):
+            raise ConfigError(f"{self.where}: {why}")
+        return local
+
+    def fetch(self, files: list[Path], revision: str | None) -> Path:
+        """Downloads those of the files that exist, and returns the local copy of the repository's top folder."""
         from huggingface_hub import snapshot_download
 
-        wanted = [Path(self.folder, name).as_posix() for name in CHECKPOINT_FILES]
-        wanted.append(Path(self.folder).with_name("config.json").as_posix() if self.folder else "")  # sparsify's run
+        patterns = [glob.escape(file.as_posix()) for file in files]
         try:
-            root = snapshot_download(self.repository, revision=revision, allow_patterns=list(map(glob.escape, wanted)))
+            return Path(snapshot_download(self.repository, revision=revision, allow_patterns=patterns))
         except Exception as error:  # the HTTP client has its own kinds
             why = explained(error, self.repository, "Check the URL and the network.")
             raise ConfigError(f"{self.where}: the hub did not give {self.repository}: {why}") from error
-        folder = Path(root, self.folder)
-        if not any(all((folder / name).is_file() for name in names) for names in LAYOUTS):
-            raise ConfigError(
-                f"{self.where}: {self.repository} has no checkpoint in {self.folder or 'its top folder'}. "
-                f"End the URL with a folder that holds {LAYOUTS_IN_WORDS}."
-            )
-        return folder

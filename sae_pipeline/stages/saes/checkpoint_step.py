@@ -2,6 +2,7 @@
 
 from sae_pipeline.activations.details import MemmapDetails
 from sae_pipeline.dictionary.details import SaeDoubts, Trained, TrainingSummary
+from sae_pipeline.engine.hub.urls import SAELENS
 from sae_pipeline.engine.pipeline.stage import Build
 from sae_pipeline.engine.store.details import Measured
 from sae_pipeline.errors import ConfigError, PipelineError
@@ -13,7 +14,7 @@ _KEYS = {"SAE": "only `data`", "transcoder": "`data` and `target`", "crosscoder"
 
 def checkpoint_step(build: Build, node: SaeAsset) -> None:
     from sae_pipeline.analysis.evaluation.misfit import doubts, foreign_record
-    from sae_pipeline.dictionary.formats.checkpoint import read_sae, save_sae
+    from sae_pipeline.dictionary.formats.checkpoint import read_listed_sae, read_sae, save_sae
     from sae_pipeline.dictionary.training.build import rows_record
     from sae_pipeline.dictionary.wiring import Wiring
 
@@ -21,10 +22,13 @@ def checkpoint_step(build: Build, node: SaeAsset) -> None:
     root = build.identities.root
     where = f"{node.where}.checkpoint"
     location = str(config.checkpoint)
-    folder = build.identities.checkpoint_folder(location, where)
+    folder = None if location.startswith(SAELENS) else build.identities.checkpoint_folder(location, where)
     try:
-        url = location if location.startswith("hf://") else None
-        sae = read_sae(folder, root, config, url, named_code=build.project.named_code())
+        if folder:
+            url = location if location.startswith("hf://") else None
+            sae = read_sae(folder, root, config, url, named_code=build.project.named_code())
+        else:
+            sae = read_listed_sae(location, root, config)
     except PipelineError as error:
         raise type(error)(f"{where}: {error}") from error
     memmaps = {site: build.parent(f"memmaps/{site}") for site in config.sites}

@@ -9,7 +9,8 @@ from sae_pipeline.config import user_code
 from sae_pipeline.config.project import Project
 from sae_pipeline.dictionary.details import SaeHistory, Trained
 from sae_pipeline.dictionary.training.identity import START_INPUT
-from sae_pipeline.engine.hub.urls import without_file
+from sae_pipeline.engine.hub.layouts import SetLayer, local_parts, without_file
+from sae_pipeline.engine.hub.urls import SAELENS, is_published
 from sae_pipeline.engine.identities import Identities
 from sae_pipeline.engine.pipeline.checks import FINITE, NOT_EMPTY, Check
 from sae_pipeline.engine.pipeline.stage import Build, Estimate, Estimating, Node, Stage
@@ -116,7 +117,9 @@ class SaeNode(SaeAsset):
         where = f"{self.where}.init_from"
         if location in self.project.saes:
             return {}
-        if not location.startswith("hf://") and not self.project.path(location).exists():
+        if location.startswith(SAELENS):
+            raise ConfigError(f"{where}: add an SAE with `checkpoint: {location}`, and give its name here.")
+        if not is_published(location) and not _exists(self.project.path(without_file(location))):
             raise ConfigError(
                 f"{where}: {location!r} is no SAE of this project, no folder and no hf:// URL. "
                 f"{suggest(location, self.project.saes)}"
@@ -171,14 +174,16 @@ class CheckpointNode(SaeNode):
 
     def outside_inputs(self, identities: Identities) -> dict[str, str]:
         where = f"{self.where}.checkpoint"
-        if not self.location.startswith("hf://") and not (path := self.project.path(self.location)).exists():
+        path = self.project.path(without_file(self.location))
+        if not is_published(self.location) and not _exists(path):
             raise ConfigError(
-                f"{where}: there is no {path}. Give a checkpoint's folder, or hf://owner/repository/folder."
+                f"{where}: there is no {path}. "
+                "Give a checkpoint's folder, hf://owner/repository/folder, or saelens:RELEASE/SAE_ID."
             )
         return {"checkpoint": identities.checkpoint(self.location, where)}
 
     def raw_paths(self) -> list[Path]:
-        return [self.project.path(without_file(self.location))]
+        return list(local_parts(self.project.path(without_file(self.location))).values())
 
     def checks(self) -> list[Check]:
         return [NOT_EMPTY, FINITE, checks.FITS_SITE]
@@ -193,6 +198,10 @@ class CheckpointNode(SaeNode):
 
     def build(self, build: Build) -> None:
         checkpoint_step(build, self)
+
+
+def _exists(checkpoint: Path) -> bool:
+    return checkpoint.exists() or SetLayer.at(checkpoint) is not None
 
 
 def sae_node(name: str, project: Project) -> SaeNode:
