@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from sae_pipeline.activations.storage.reader import open_activations
     from sae_pipeline.analysis.features.reader import open_features
     from sae_pipeline.analysis.inference.attached import Attached
-    from sae_pipeline.api import build, load_definitions, load_sae
+    from sae_pipeline.api import build, load_definitions, load_sae, trace
     from sae_pipeline.datasets.loaders.images import ImageLoader, PixelHead, PixelStem
     from sae_pipeline.datasets.loaders.mixed import MixedLoader
     from sae_pipeline.datasets.loaders.text import TextLoader
@@ -36,6 +36,7 @@ _HOMES = {
     "open_activations": "activations.storage.reader",
     "open_dataset": "datasets.reader",
     "open_features": "analysis.features.reader",
+    "trace": "api",
 }
 __all__ = [
     "Attached",
@@ -53,6 +54,7 @@ __all__ = [
     "open_activations",
     "open_dataset",
     "open_features",
+    "trace",
 ]
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sae_pipeline.errors import ConfigError
 
@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     import dagster
     import torch
 
+    from sae_pipeline.analysis.circuits.tracer import Prompt
     from sae_pipeline.analysis.features.reader import Features
     from sae_pipeline.dictionary.base import Sae
     from sae_pipeline.engine.store.manifest import Manifest
     from sae_pipeline.engine.store.store import Store
+    from sae_pipeline.web.circuit import Circuit
 
 PathLike = str | os.PathLike[str]
 
@@ -111,6 +113,40 @@ def load_sae(
             message = f"{name} has been edited since {path} was trained, so it may compute something else."
             warnings.warn(f"{message} Restore that code, or train again.", stacklevel=2)
     return sae.requires_grad_(False).eval().to(device)
+
+
+def trace(
+    transcoders: "PathLike | Sae | Sequence[PathLike | Sae]",
+    prompt: "Prompt | Sequence[Prompt]",
+    target: str | int | Sequence[str | int] | None = None,
+    *,
+    model: "torch.nn.Module | None" = None,
+    device: "str | torch.device" = "cpu",
+) -> "Circuit":
+    """The attribution graph of a prompt's next token, checked in the real model.
+
+    `transcoders` is a cross-layer transcoder, the name of a set with one for each layer, or a list of those.
+    For a list of prompts, it gives the circuit that they share. `target` is a token, in place of the likeliest.
+    """
+    from sae_pipeline.analysis.circuits.tracer import Tracer
+    from sae_pipeline.dictionary.base import Sae
+    from sae_pipeline.engine.hub.sets import members_of
+    from sae_pipeline.engine.torch_state import torch_defaults
+    from sae_pipeline.web.circuit import Circuit
+
+    saes = {}
+    for number, given in enumerate(transcoders if isinstance(transcoders, list | tuple) else [transcoders]):
+        if isinstance(given, Sae):
+            saes[f"transcoder {number}"] = given
+        else:
+            saes |= {location: load_sae(location, device) for location in members_of(str(given))}
+    if not saes:
+        raise ConfigError("trace() was given no transcoders. Give a name, or a list with one for each layer.")
+    is_one = isinstance(prompt, str) or (len(prompt) > 0 and isinstance(prompt[0], dict))
+    prompts: Any = [prompt] if is_one else list(prompt)
+    targets: Any = target if isinstance(target, list | tuple) else [] if target is None else [target]
+    with torch_defaults():
+        return Circuit.of(Tracer(saes, model).trace(prompts, targets))
 
 
 def _project_of(checkpoint: Path, *, is_download: bool) -> tuple[Path, list[str]]:

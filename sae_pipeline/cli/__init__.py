@@ -12,6 +12,7 @@ from sae_pipeline.cli.checkpoints import compare, encode, export, publish
 from sae_pipeline.cli.one_line import diff, explain, inspect, train
 from sae_pipeline.cli.serving import serve
 from sae_pipeline.cli.tagging import tag
+from sae_pipeline.cli.tracing import trace
 from sae_pipeline.cli.upkeep import gc, verify
 from sae_pipeline.cli.versions import keep, restore, status
 from sae_pipeline.engine.runtime import Runtime
@@ -27,7 +28,7 @@ app = typer.Typer(
 _COMMANDS_BY_PURPOSE: dict[str, list[Callable[..., None]]] = {
     "Start with one command": [train, inspect, explain, diff, demo],
     "Write and build a project": [init, sites, plan, build],
-    "Use a trained SAE": [serve, tag, compare, encode, export, publish],
+    "Use a trained SAE": [serve, trace, tag, compare, encode, export, publish],
     "Look after versions and disk space": [status, restore, keep, verify, gc],
     "Run on a cluster": [submit, join],
 }

@@ -58,15 +58,24 @@ def train(
     pooled: Annotated[
         bool, typer.Option("--pooled", help="Take one row for each document, as an embedding model does.")
     ] = False,
+    cross_layer: Annotated[
+        bool, typer.Option("--cross-layer", help="Train one cross-layer transcoder for all MLPs, for `trace`.")
+    ] = False,
 ) -> None:
     """Train SAEs on a model's residual stream, or transcoders on its MLPs. Run it again to resume."""
     from sae_pipeline.cli.quickstart.request import Request
 
     options = (layers, max_tokens, max_items, context, latents, k, cache, architecture)
     request = Request(
-        model, data, *options, transcoders=transcoders, precision=precision, dtype=dtype, llm_labels=llm_labels
+        model,
+        data,
+        *options,
+        transcoders=transcoders or cross_layer,
+        precision=precision,
+        dtype=dtype,
+        llm_labels=llm_labels,
     )
-    _write_and_build(replace(request, text=text, label=label, pooled=pooled), out, device)
+    _write_and_build(replace(request, text=text, label=label, pooled=pooled, cross_layer=cross_layer), out, device)
 
 
 def diff(

@@ -1,6 +1,7 @@
 """What a build prints at its end."""
 
 from pathlib import Path
+from typing import Any
 
 from sae_pipeline.analysis.details import CrosscoderDetails, StudyDetails
 from sae_pipeline.config.project import Project
@@ -54,3 +55,11 @@ def print_results(project: Project, built: dict[str, Path]) -> None:
         for finding in study.strongest:
             print(f"  {printable(finding)}")
         print(f"  study: {built[f'studies/{name}'] / 'index.html'}")
+    for name in (name for name in project.circuits if f"circuits/{name}" in built):
+        print(f"\n{name}: {circuit_scores(Measured.of(store.require(f'circuits/{name}')).metrics)}")
+        print(f"  circuit: {built[f'circuits/{name}'] / 'index.html'}")
+
+
+def circuit_scores(metrics: dict[str, Any]) -> str:
+    keys = ("replacement", "completeness", "faithfulness")
+    return ", ".join(f"{key} {metrics[key]:.2f}" for key in keys if metrics.get(key) is not None)

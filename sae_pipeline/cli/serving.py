@@ -17,7 +17,7 @@ Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.
 
 
 def serve(port: Port = 8765, project: ProjectFile = None, device: Device = "auto") -> None:
-    """Open the studies, and the reports with the model behind them: type a text, search, steer and name features."""
+    """Open the studies, circuits and reports with the model behind them: trace, search, steer and name features."""
     import uvicorn
 
     from sae_pipeline.engine.pipeline.devices import candidates
@@ -29,7 +29,7 @@ def serve(port: Port = 8765, project: ProjectFile = None, device: Device = "auto
     file = existing_project(project).file
     load_sae = partial(api.load_sae, device=next(iter(candidates(device))))
     library = Library(Sources(partial(existing_project, file), load_sae, version_of))
-    if not library.names() and not library.studies():
+    if not (library.names() or library.studies() or library.circuits.transcoders()):
         raise ConfigError(f"{file} has no report yet. Run `sae-pipeline build` first.")
     try:
         listener = socket.create_server((HOST, port))

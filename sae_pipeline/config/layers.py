@@ -32,8 +32,19 @@ def keys_by_layer(keys: dict[str, Any], families: Families, where: str) -> dict[
     return {layer: _at_layer(keys, layer, families) for layer in next(iter(starred.values()), {})}
 
 
-def across_layers(keys: dict[str, Any], families: Families) -> dict[str, Any]:
-    """A `crosscode` of one site with a `*` stands for all its layers."""
+def across_layers(keys: dict[str, Any], families: Families, where: str) -> dict[str, Any]:
+    """`cross_layer: true`, and a `crosscode` of one site with a `*`, stand for all the layers."""
+    if keys.get("cross_layer") is False:
+        return keys | {"cross_layer": None}
+    if keys.get("cross_layer") is True:
+        inputs, targets = (families.get(str(keys.get(key)), {}) for key in ("data", "target"))
+        if len(inputs) < 2 or inputs.keys() != targets.keys():
+            raise ConfigError(
+                f"{where}.cross_layer: `data` and `target` must each name a site with a `*`, "
+                "of a set with two or more `layers`."
+            )
+        pairs = list(zip(inputs.values(), targets.values(), strict=True))
+        return keys | {"data": pairs[0][0], "target": pairs[0][1], "cross_layer": pairs}
     names = _names(keys.get("crosscode"))
     if len(names) == 1 and names[0] in families:
         return keys | {"crosscode": [*families[names[0]].values()]}

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
+from sae_pipeline.config.circuits import Circuit
 from sae_pipeline.config.datasets import TaggedDataset, TokenDataset
 from sae_pipeline.config.fields import Name, Section
 from sae_pipeline.config.globs import glob_enters
@@ -41,6 +42,8 @@ def parse_project(document: Any, file: Path) -> Project:
         _check_references(project)
         for name in project.studies:
             _check_study(project, name)
+        for name in project.circuits:
+            _check_circuit(project, name)
         _check_store_location(project)
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
@@ -117,7 +120,8 @@ def _parse(document: Any, file: Path) -> Project:
     saes |= _paired_starts(saes, sweeps)
     expanded = {name: config.expanded(f"activations.{name}") for name, config in sets.items()}
     studies = {name: parse_section(Study, entry, f"studies.{name}") for name, entry in general.studies.items()}
-    return Project(file, general, datasets, expanded, saes, sweeps, studies)
+    circuits = {name: parse_section(Circuit, entry, f"circuits.{name}") for name, entry in general.circuits.items()}
+    return Project(file, general, datasets, expanded, saes, sweeps, studies, circuits)
 
 
 def _variants(name: str, data: Any, families: Families) -> dict[str, tuple[dict[str, Any], Any]]:
@@ -127,7 +131,7 @@ def _variants(name: str, data: Any, families: Families) -> dict[str, tuple[dict[
     shared = {key: value for key, value in data.items() if key != "sweep"}
     found = {}
     for variant, values in (expand_sweep(name, data["sweep"]) if "sweep" in data else {name: {}}).items():
-        merged = across_layers(shared | values, families)
+        merged = across_layers(shared | values, families, f"saes.{name}")
         layers = keys_by_layer(merged, families, f"saes.{name}")
         for layer, keys in layers.items():
             found[f"{name}__layer{layer}{variant.removeprefix(name)}"] = {"layer": layer} | values, keys
@@ -141,7 +145,7 @@ def _paired_starts(saes: dict[str, SaeConfig], sweeps: dict[str, dict[str, Any]]
     paired = {}
     for name, sae in saes.items():
         variants = sweeps.get(sae.init_from or "")
-        if variants:
+        if variants and not sae.cross_layer:
             own = values.get(name, {})
             fitting = [each for each in variants if all(own.get(key) == v for key, v in variants[each].items())]
             if not fitting:
@@ -154,7 +158,7 @@ def _paired_starts(saes: dict[str, SaeConfig], sweeps: dict[str, dict[str, Any]]
 
 def _check_names(project: Project) -> None:
     names = TypeAdapter(Name)
-    for section in ("datasets", "activations", "saes", "studies"):
+    for section in ("datasets", "activations", "saes", "studies", "circuits"):
         for name in getattr(project.general, section):
             try:
                 names.validate_python(name)
@@ -193,6 +197,11 @@ def _check_references(project: Project) -> None:
         for first, *partners in pairs:
             for partner in partners:
                 check_pair(first, partner, project, f"saes.{name}.{pairing}")
+        if sae.cross_layer and sae.init_from and len(project.starts_of(name)) != sae.layers:
+            raise ConfigError(
+                f"saes.{name}.init_from: name the transcoders of this project that are one for each of the same "
+                f"{sae.layers} `layers`, without a sweep."
+            )
         chain = project.ancestors(name)
         if name in chain:
             raise ConfigError(f"saes.{name}.init_from: {' → '.join([name, *chain])} is a circle. Remove one of them.")
@@ -206,8 +215,9 @@ def _check_study(project: Project, name: str) -> None:
         hint = suggest(study.sae, project.sweeps.get(study.sae, project.saes))
         raise ConfigError(f"studies.{name}.sae: there is no single SAE {study.sae!r}. {hint}")
     where = f"studies.{name}.{'between' if study.between else 'sae'}"
-    if study.between and project.saes[study.sae].crosscode:
-        raise ConfigError(f"{where}: a crosscoder reads several sites at once. Use `by`, or another SAE.")
+    sae = project.saes[study.sae]
+    if study.between and (sae.crosscode or sae.cross_layer):
+        raise ConfigError(f"{where}: a {sae.family} reads several sites at once. Use `by`, or another SAE.")
     sites = [f"{own}/{site}" for own, config in project.activations.items() for site in config.sites]
     for source in project.sources_of(name):
         if source not in sites:
@@ -218,6 +228,16 @@ def _check_study(project: Project, name: str) -> None:
     datasets = project.datasets_of(name)
     if len(set(datasets)) < len(datasets):
         raise ConfigError(f"{where}: two of its sources read one dataset, whose documents would count twice.")
+
+
+def _check_circuit(project: Project, name: str) -> None:
+    named = project.circuits[name].transcoders
+    if not project.transcoders_of(named):
+        hint = suggest(named, project.transcoder_sets())
+        raise ConfigError(
+            f"circuits.{name}.transcoders: {named!r} is no cross-layer transcoder of this project, "
+            f"and no set with a transcoder for each layer. {hint}"
+        )
 
 
 def _check_store_location(project: Project) -> None:

@@ -1,5 +1,6 @@
 """A loaded project, and the top-level keys of its file."""
 
+import fnmatch
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,6 +10,7 @@ from pydantic import JsonValue, field_validator
 
 from sae_pipeline.config import user_code
 from sae_pipeline.config.activations import HarvestedSet
+from sae_pipeline.config.circuits import Circuit
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.fields import Count, NonNegative, Positive, Section, Text
 from sae_pipeline.config.paths import resolve_path
@@ -74,6 +76,7 @@ class General(Section):
     activations: dict[str, object] = {}
     saes: dict[str, object] = {}
     studies: dict[str, object] = {}
+    circuits: dict[str, object] = {}
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ class Project:
     sweeps: dict[str, dict[str, dict[str, JsonValue]]]
     """The swept values, by sweep and variant."""
     studies: dict[str, Study]
+    circuits: dict[str, Circuit]
 
     @property
     def root(self) -> Path:
@@ -128,11 +132,31 @@ class Project:
         """In the order of its sources."""
         return [str(self.activations[source.partition("/")[0]].dataset_name()) for source in self.sources_of(study)]
 
+    def transcoders_of(self, name: str) -> list[str]:
+        """The SAEs that stand in for a model's MLPs under that name or pattern, by layer. Empty if there are none."""
+        if name in self.saes:
+            return [name] if self.saes[name].cross_layer else []
+        layers = {variant: values.get("layer") for each in self.sweeps.values() for variant, values in each.items()}
+        found = list(self.sweeps.get(name) or fnmatch.filter(layers, name))
+        numbers = {layers[each] for each in found if self.saes[each].target} - {None}
+        return found if len(numbers) == len(found) else []
+
+    def transcoder_sets(self) -> list[str]:
+        """The names that a prompt can be traced with."""
+        return [name for name in (*self.sweeps, *self.saes) if self.transcoders_of(name)]
+
+    def starts_of(self, sae: str) -> list[str]:
+        """The SAEs of this project that its `init_from` names. A cross-layer transcoder has one for each layer."""
+        start = self.saes[sae].init_from or ""
+        if self.saes[sae].cross_layer:
+            return self.transcoders_of(start)
+        return [start] if start in self.saes else []
+
     def ancestors(self, sae: str) -> list[str]:
         """The SAEs of this project that it starts from, nearest first. A circle ends with one that is listed twice."""
         chain = [sae]
-        while (name := self.saes[chain[-1]].init_from) in self.saes and chain.count(chain[-1]) == 1:
-            chain.append(str(name))
+        while (starts := self.starts_of(chain[-1])) and chain.count(chain[-1]) == 1:
+            chain.append(starts[0])
         return chain[1:]
 
     def named_code(self) -> list[str]:

@@ -20,6 +20,7 @@ BALANCING = (
 )
 _LEAST_ROWS = 1 << 20
 _MOST_DEFAULT_EPOCHS = 8
+_NOT_ACROSS_LAYERS = ("on_new_data", "eval_data", "loss", "clip", "soft_cap", "nested_dropout")
 _SETTINGS: Any = settings_classes()
 _OWN_KEYS = {"options", *(key for settings in _SETTINGS for key in settings.model_fields)}
 """Keys that only some architectures have. A user's own class may read any of them."""
@@ -128,6 +129,8 @@ class SaeConfig(Training, Conventions):
     """Makes it a transcoder, which predicts this `set/site` from `data`."""
     crosscode: list[Text] | None = None
     """In place of `data`, makes it a crosscoder: one dictionary for the paired rows of several `set/site`s."""
+    cross_layer: Annotated[list[tuple[Text, Text]], Field(min_length=2)] | None = None
+    """Makes it one transcoder for all `layers`. `true` in the file stands for each layer's input and target."""
     checkpoint: Text | None = None
     """Judge this SAE, and train none: a folder, an `hf://` URL or `saelens:RELEASE/SAE_ID`. `*` is the layer."""
     eval_data: Annotated[list[Text], OneOrMany] = []
@@ -177,6 +180,26 @@ class SaeConfig(Training, Conventions):
         if keys.get("data", names[0]) != names[0]:
             raise ValueError("give `data` or `crosscode`, not both")
         return ({} if keys.get("checkpoint") else {"architecture": "batchtopk"}) | keys | {"data": names[0]}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _cross_layer_is_batchtopk(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or not keys.get("cross_layer") or keys.get("checkpoint"):
+            return keys
+        return {"architecture": "batchtopk"} | keys
+
+    @model_validator(mode="after")
+    def _cross_layer_fits(self) -> Self:
+        if not self.cross_layer:
+            return self
+        if (self.data, self.target) != self.cross_layer[0]:
+            raise ValueError("write `cross_layer: true`, with sites that have a `*` as `data` and `target`")
+        if self.architecture != "batchtopk" and not self.checkpoint:
+            raise ValueError("a cross-layer transcoder trains as `architecture: batchtopk`; remove that key")
+        for key in _NOT_ACROSS_LAYERS:
+            if getattr(self, key) != SaeConfig.model_fields[key].default:
+                raise ValueError(f"`{key}` is not offered for a cross-layer transcoder; remove it")
+        return self
 
     @field_validator("data", mode="wrap")
     @classmethod
@@ -230,16 +253,27 @@ class SaeConfig(Training, Conventions):
     @property
     def family(self) -> str:
         if self.target:
-            return "transcoder"
+            return "cross-layer transcoder" if self.cross_layer else "transcoder"
         return "crosscoder" if self.crosscode else "SAE"
 
     def paired(self, source: str) -> list[str]:
         """The sites whose rows lie side by side for a source. A site of another set gets that set's target."""
+        if self.cross_layer:
+            return [site for sites in zip(*self.cross_layer, strict=True) for site in sites]
         if not self.target:
             return self.crosscode or [source]
         own, _, site = self.target.partition("/")
         is_within = any(each.partition("/")[0] == own for each in self.sources)
         return [source, f"{source.partition('/')[0]}/{site}" if is_within else self.target]
+
+    def read_sites(self, source: str) -> list[str]:
+        """Those of `paired` that its encoder reads."""
+        return self.crosscode or [read for read, _ in self.cross_layer or [(source, "")]]
+
+    @property
+    def layers(self) -> int:
+        """How many have `latents` and `k` of their own."""
+        return len(self.cross_layer or [None])
 
     @property
     def sites(self) -> list[str]:
@@ -263,7 +297,9 @@ class SaeConfig(Training, Conventions):
             keys = {"checkpoint", *Conventions.model_fields}
         else:
             keys = {"init_from", *Training.model_fields}
-        return self.model_dump(mode="json", include={"data", "target", "crosscode", *keys}, exclude_none=True)
+        return self.model_dump(
+            mode="json", include={"data", "target", "crosscode", "cross_layer", *keys}, exclude_none=True
+        )
 
 
 _ONLY_FOR_TRAINING = {*Training.model_fields, "init_from", "on_new_data", "checkpoint_every", "devices", "cluster"}

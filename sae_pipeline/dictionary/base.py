@@ -82,7 +82,7 @@ class Sae(nn.Module):
     """
 
     W_skip: nn.Parameter
-    """[target width, width], with `skip`."""
+    """[target width, width], with `skip`. A cross-layer transcoder has its layers' below each other."""
     source_scales: Tensor
     """[sources] of a crosscoder: with these, its sources have equal variance."""
 
@@ -118,8 +118,9 @@ class Sae(nn.Module):
             self.wiring = Wiring.sae(width)
         self.config = config
         self.width = width
-        self.latents = config.latents or 8 * width
-        self.k = config.k
+        layers = len(self.wiring.encoders)  # the settings are for one layer of a cross-layer transcoder
+        self.latents = layers * (config.latents or 8 * self.wiring.encoder_width)
+        self.k = layers * config.k
         if self.k > self.latents:
             raise ConfigError(f"`k` is {self.k}, and there are {self.latents} latents. Lower it, or set `latents`.")
         self.metadata: dict[str, Any] = {}
@@ -132,7 +133,7 @@ class Sae(nn.Module):
         self.W_dec = nn.Parameter(torch.zeros(self.latents, target_width))
         self.b_dec = nn.Parameter(torch.zeros(target_width))
         if config.skip:
-            self.W_skip = nn.Parameter(torch.zeros(target_width, width))
+            self.W_skip = nn.Parameter(torch.zeros(target_width, self.wiring.encoder_width))
         if len(self.wiring.decoders) > 1:
             self.register_buffer("source_scales", torch.ones(len(self.wiring.decoders)))
 
@@ -168,6 +169,13 @@ class Sae(nn.Module):
         pre = self._pre_activations(x)
         return self.capped(self._activated(pre.reshape(-1, self.latents))).reshape(pre.shape)
 
+    def encode_layer(self, layer: int, x: Tensor) -> Tensor:
+        """[rows, one layer's latents] of a cross-layer transcoder, from that layer's input alone."""
+        latents = self.wiring.latents_of(range(layer, layer + 1), self.latents)
+        pre = x.new_zeros((len(x), self.latents))
+        pre[:, latents] = nn.functional.linear(x, self.encoder[latents], self.b_enc[latents])
+        return self._activated(pre)[:, latents]
+
     def _pre_activations(self, x: Tensor) -> Tensor:
         parts = []
         for number, block in enumerate(self.wiring.encoders):
@@ -183,7 +191,7 @@ class Sae(nn.Module):
             )
         if isinstance(width, tuple) and tuple(values.shape[-2:]) != width:
             raise ConfigError(
-                f"This crosscoder takes [..., {width[0]}, {width[1]}], not the shape {list(values.shape)}. "
+                f"This {self.wiring.kind} takes [..., {width[0]}, {width[1]}], not the shape {list(values.shape)}. "
                 "Stack its sources' rows, as in torch.stack([a, b], -2)."
             )
         if isinstance(width, int) and tuple(values.shape[-1:]) != (width,):
@@ -217,7 +225,7 @@ class Sae(nn.Module):
         if self.config.skip:
             if like is None:
                 raise ConfigError("This transcoder has a skip from its input, so call decode(codes, like=x).")
-            return decoded + nn.functional.linear(self._given(like, self.width, "rows"), self.W_skip).to(decoded.dtype)
+            return decoded + self._skipped(like).to(decoded.dtype)
         if self.rescales_rows:
             if like is None:
                 raise ConfigError("This SAE scales each row by its norm, so call decode(codes, like=x).")
@@ -230,6 +238,19 @@ class Sae(nn.Module):
             raise ConfigError("This SAE standardizes each row, so call decode(codes, like=x).")
         deviation, mean = torch.std_mean(self._given(like, self.width, "rows").to(decoded.dtype), -1, keepdim=True)
         return decoded * (deviation + ROW_EPSILON) + mean
+
+    def _skipped(self, x: Tensor) -> Tensor:
+        """`x` may be flat, or as `encode` takes it."""
+        layers = len(self.wiring.encoders)
+        if layers > 1 and x.shape[-1] != self.width:
+            x = self._given(x, (layers, self.wiring.encoder_width), "rows").flatten(-2)
+        inputs = self._given(x, self.width, "rows").chunk(layers, -1)
+        return _side_by_side(list(map(nn.functional.linear, inputs, self.W_skip.chunk(layers))))
+
+    def decoder_triangle(self) -> list[Tensor]:
+        """For each layer of a cross-layer transcoder, a view of what it writes to itself and the later ones."""
+        rows = self.W_dec.data.chunk(len(self.wiring.encoders))
+        return [own[:, layer * self.wiring.widths[-1] :] for layer, own in enumerate(rows)]
 
     def decoded_scale(self, x: Tensor) -> Tensor:
         """[..., 1]: the factor that a decoder row gets in the reconstruction of each of these rows."""

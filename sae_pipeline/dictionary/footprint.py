@@ -35,6 +35,9 @@ def paired_widths(config: SaeConfig, sizes: Mapping[str, SiteSize]) -> tuple[int
 
 def weight_bytes(config: SaeConfig, widths: tuple[int, ...]) -> int:
     skip = widths[0] * widths[-1] if config.skip else 0
+    if config.cross_layer:  # each layer has an encoder, and a decoder for itself and each later layer
+        blocks = config.layers + config.layers * (config.layers + 1) // 2
+        return 4 * ((config.latents or 8 * widths[0]) * widths[0] * blocks + config.layers * skip)
     return 4 * ((config.latents or 8 * widths[0]) * sum(widths) * (1 if config.target else 2) + skip)
 
 
@@ -50,17 +53,21 @@ class Footprint(NamedTuple):
     def of(cls, config: SaeConfig, sources: Mapping[str, SiteSize], on_gpu: bool) -> "Footprint":
         widths = paired_widths(config, sources)
         width = max(widths) if config.target else sum(widths)
+        width *= config.layers
         rows = config.stated_batch_size or 1024
         weights = weight_bytes(config, widths)
         latents = config.latents or 8 * widths[0]
         rows //= 1 if any(size.round_bytes for size in sources.values()) else config.devices * config.cluster.nodes
-        kept = 3 * weights + 4 * width * (8192 + width)  # with Adam's moments, the calibration rows and the whitening
+        kept = 3 * weights + 4 * width * (
+            8192 + width // config.layers
+        )  # with Adam's moments, the calibration rows and the whitening
         step = 48 * rows * width + (16 if user_code.is_reference(config.architecture) else 4 * on_gpu) * rows * latents
         # Only the kernels of a CPU can take a step without forming the whole gradient.
         step += weights if on_gpu or config.clip or config.devices > 1 else 0
+        written = weights * 3 if config.cross_layer else weights * 3 // 2  # as it is loaded, its decoder is a rectangle
         if on_gpu:  # it also has weights in bfloat16, and its CUDA graph holds on to the step's memory
             return cls(kept + weights // 2 + step, weights, sources, on_gpu)
-        return cls(kept, max(step, weights * 3 // 2, 12 * width * 32768), sources)
+        return cls(kept, max(step, written, 12 * width * 32768), sources)
 
 
 def spread(footprints: Mapping[str, Footprint], devices: int) -> list[list[str]]:

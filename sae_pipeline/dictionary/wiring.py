@@ -49,7 +49,18 @@ class Wiring:
         return cls((input_width, target_width), (EncoderBlock(range(1)),), (DecoderBlock(1, range(1)),))
 
     @classmethod
+    def cross_layer(cls, layers: int, width: int) -> Self:
+        """The layers' inputs, and then their targets. Each target is written by its own layer and all earlier ones."""
+        encoders = tuple(EncoderBlock(range(layer, layer + 1)) for layer in range(layers))
+        decoders = tuple(DecoderBlock(layers + layer, range(layer + 1)) for layer in range(layers))
+        return cls((width,) * 2 * layers, encoders, decoders)
+
+    @classmethod
     def of(cls, config: SaeConfig, widths: tuple[int, ...]) -> Self:
+        if config.cross_layer:
+            if len(set(widths)) > 1:
+                raise ConfigError(f"`cross_layer` needs sites of one width, and they have {sorted(set(widths))}.")
+            return cls.cross_layer(len(widths) // 2, widths[0])
         if config.target:
             return cls.transcoder(*widths)
         if config.crosscode and len(set(widths)) > 1:
@@ -76,7 +87,13 @@ class Wiring:
         return len(self.widths) > 1
 
     @property
+    def is_cross_layer(self) -> bool:
+        return len(self.encoders) > 1
+
+    @property
     def kind(self) -> str:
+        if self.is_cross_layer:
+            return "cross-layer transcoder"
         if not self.reconstructs:
             return "transcoder"
         return "crosscoder" if self.is_paired else "SAE"
@@ -131,6 +148,8 @@ class Wiring:
         return torch.unflatten(flat, -1, (len(self.decoders), -1))
 
     def __str__(self) -> str:
+        if self.is_cross_layer:
+            return f"a cross-layer transcoder for {len(self.encoders)} layers of width {self.widths[0]}"
         if not self.reconstructs:
             return f"a transcoder from width {self.widths[0]} to {self.widths[-1]}"
         if self.is_paired:

@@ -128,7 +128,7 @@ class Identities:
                 return UNKNOWN
             return f"{url.repository}/{url.folder}@{commit}"
         roots = layouts.local_parts(self.checkpoint_folder(location, where))
-        files = RawFiles(where, roots, layouts.CHECKPOINT_FILES.__contains__, "checkpoint")
+        files = RawFiles(where, roots, layouts.is_checkpoint_file, "checkpoint")
         name = f"checkpoints/{fingerprint(location)}"
         return self._remembered(f"{where}: {location}", lambda identities: identities._scan_all(name, files))
 

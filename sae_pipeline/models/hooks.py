@@ -81,7 +81,7 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
     def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         text = kwargs.get("encoder_hidden_states") if site.stream == "text" else None
         tensor = tensor_in((text, args, kwargs.get("hidden_states"), kwargs), "input")
-        if site.signal in ("diff", "normalized"):
+        if site.signal == "diff":
             inputs.append(tensor.to(torch.float32, copy=True))  # the module may change it in place
         elif site.signal == "residual":
             # The block holds this very tensor, and later adds its update to it. So an edit in place reaches both.
@@ -96,9 +96,9 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
         if site.signal == "output":
             new = handler(tensor)
         elif site.signal == "normalized":
-            normalized = before_gain(module, inputs.pop().to(tensor.device), site.module)
+            normalized = before_gain(module, tensor_in((args, kwargs), "input").to(tensor.device), site.module)
             edited = handler(normalized.clone())
-            new = None if edited is None else tensor + (edited - normalized) * gain_of(module, tensor, site.module)
+            new = None if edited is None else tensor + (edited - normalized) * gain_of(module, tensor)
         else:
             start = inputs.pop().to(tensor.device)
             if start.shape != tensor.shape:
@@ -111,7 +111,7 @@ def intercept(module: nn.Module, site: Site, handler: Handler) -> Iterator[None]
         return None if new is None else _replace(output, tensor, new)
 
     with ExitStack() as hooks:
-        if site.signal != "output":
+        if site.signal not in ("output", "normalized"):
             hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
         if site.signal not in ("input", "residual"):
             hooks.enter_context(module.register_forward_hook(after, with_kwargs=True))

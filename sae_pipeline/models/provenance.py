@@ -74,10 +74,10 @@ def inputs_of(metadata: dict[str, Any]) -> dict[str, Provenance]:
 
 
 def target_of(metadata: dict[str, Any], source: str) -> Provenance | None:
-    """A transcoder's, if it is a site of the model that its input is from."""
+    """A transcoder's, if it is a site of the model that its input is from. Of several layers, the first's."""
     known = provenances(metadata)
     paired = metadata.get("paired", {}).get(source)
-    target = known.get(paired[-1]) if paired else None
+    target = known.get(paired[len(paired) // 2]) if paired else None
     if target and target.identity == known[source].identity:
         return target
     return None

@@ -3,7 +3,7 @@
 from sae_pipeline.config.project import Project
 from sae_pipeline.engine.pipeline.graph import Pipeline
 from sae_pipeline.engine.pipeline.stage import Stage
-from sae_pipeline.stages import datasets, evals, features, files, labels, memmaps, reports, shards, studies
+from sae_pipeline.stages import circuits, datasets, evals, features, files, labels, memmaps, reports, shards, studies
 from sae_pipeline.stages.known_faults.verdicts import known_fault
 from sae_pipeline.stages.saes import stage as saes
 
@@ -18,6 +18,7 @@ STAGES: list[Stage] = [
     labels.STAGE,
     reports.STAGE,
     studies.STAGE,
+    circuits.STAGE,
 ]
 
 

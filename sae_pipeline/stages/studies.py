@@ -55,7 +55,7 @@ class StudyNode(Node):
         self._sae = project.saes[self._config.sae]
         self._datasets = dict(zip(project.sources_of(name), project.datasets_of(name), strict=True))
         self._of_sae = [f"{stage}/{self._config.sae}" for stage in ("saes", "features", "labels")]
-        sites = [site for source in self._datasets for site in self._sites_of(source)]
+        sites = [site for source in self._datasets for site in self._sae.read_sites(source)]
         rows = [f"memmaps/{site}" for site in (*sites, *self._sae.sources)]
         fingerprinted = dict.fromkeys([*self._of_sae, *rows, *(f"datasets/{each}" for each in self._datasets.values())])
         super().__init__(
@@ -67,10 +67,6 @@ class StudyNode(Node):
         self.fingerprinted = tuple(fingerprinted)
         self.edges = (self._of_sae[-1], *(f"memmaps/{site}" for site in sites if site not in self._sae.sites))
         self.where = f"studies.{name}"
-
-    def _sites_of(self, source: str) -> list[str]:
-        """Those that the encoder reads."""
-        return self._sae.crosscode or [source]
 
     def parent_input(self, parent: Manifest) -> str:
         return version_of(parent)
@@ -144,7 +140,7 @@ class StudyNode(Node):
             RawFolder(Scanner(build.identities.store, f"files/{name}", files, read_only=True)),
             list(read_listing(build.parent(f"files/{name}"))),
             units_for(harvest, build.parent(f"datasets/{name}")),
-            open_rows([build.parent(f"memmaps/{site}") for site in self._sites_of(source)], None),
+            open_rows([build.parent(f"memmaps/{site}") for site in self._sae.read_sites(source)], None),
         )
 
     def _reader(self, build: Build, device: str) -> "Reader":

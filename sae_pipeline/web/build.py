@@ -90,13 +90,18 @@ def build_report(
     if paired:
         is_transcoder = "d_out" in description
         widths = record["widths"]
-        if is_transcoder:
+        if "layers" in record:
+            shape["family"] = f"cross-layer transcoder for {record['layers']} layers"
+            shape["width"] = widths[0]
+        elif is_transcoder:
             shape["family"] = "skip transcoder" if record["config"].get("skip") else "transcoder"
             shape["width"] = " → ".join(map(str, widths))
         else:
             shape["family"] = "crosscoder"
             shape["width"] = widths[0]
         sources = {name: sources[name] for own in record["paired"].values() for name in own}
+        if "layers" in record:  # the first input and the last target stand for all
+            sources = {name: sources[name] for name in (paired[0], paired[-1])}
     site.write_page("report.html", _SCRIPTS, name=draft.key.split("/")[1], sources=sources, **shape)
     write_links(draft.folder, sweep, is_inside=False)
     pictures.draw_preview(points, metrics, draft.folder / "preview.png")

@@ -49,7 +49,7 @@ def write_features(site: Site, table: pyarrow.Table, features: Artifact, runtime
     ):
         site.write_data(f"contexts-{file}", {row["context"]: _context(row) for row in own})
 
-    keys = ("density", "max", "score", "steers", "reproduced", "by", "reliable", "status")
+    keys = ("layer", "density", "max", "score", "steers", "reproduced", "by", "reliable", "status")
     columns = {key: table[key].to_pylist() for key in keys if key in table.column_names}
     states = [_state(*pair) for pair in zip(columns.pop("by"), columns.pop("reliable"), strict=True)]
     statuses = [STATUSES.index(status) for status in columns.pop("status")]

@@ -33,6 +33,7 @@ class Site:
         (self.folder / "index.html").write_text(page, encoding="utf-8")
         for name in ("style.css", *static):
             content = resources.files("sae_pipeline.web").joinpath("site", name).read_bytes()
+            (self.folder / name).parent.mkdir(exist_ok=True)
             (self.folder / name).write_bytes(content)
 
 

@@ -57,6 +57,16 @@ def test_a_norm_is_read_and_edited_before_its_gain(tmp_path, family):
     torch.testing.assert_close(moved, (SHIFT * (norm.weight + (family == "gemma2"))).expand_as(moved))
 
 
+def test_a_norms_signal_follows_an_edit_that_is_hooked_later(gpt2):
+    model = transformers.AutoModelForCausalLM.from_pretrained(gpt2)
+    edits = [("ln2.hook_normalized", torch.relu), ("hook_resid_mid", lambda x: x + SHIFT)]
+    logits = []
+    for first, second in (edits, edits[::-1]):
+        with hooked(model, *first), hooked(model, *second):
+            logits.append(model(IDS).logits)
+    torch.testing.assert_close(*logits)
+
+
 def test_only_a_norm_has_that_signal():
     linear = torch.nn.Linear(4, 4)
     site = Site(module="up", signal="normalized")

@@ -131,6 +131,12 @@ def test_what_the_checkpoint_leaves_open_is_asked_for(texts, gpt2, stated, flags
         settings("theirs", texts, **flags)
 
 
+def test_a_model_of_another_width_is_refused_before_any_harvest(texts, gpt2):
+    write_saelens(Path("theirs"), tensors(width=16), hook_name="blocks.1.hook_resid_pre")
+    with pytest.raises(PipelineError, match=r"takes rows of width 16, and .* has 32\. Correct --model"):
+        settings("theirs", texts, gpt2)
+
+
 def test_a_star_stands_for_the_layers_of_any_layout(texts, gpt2):
     write_saelens(Path("at_0"), W, hook_name="blocks.0.hook_resid_post", normalize_activations=True)
     shutil.copytree("at_0", "at_1")

@@ -78,6 +78,27 @@ def test_a_set_may_be_topk_or_list_gemma_scopes_files(hub, tmp_path):
         load_sae(tmp_path / "listing/layer_2")
 
 
+def test_a_set_may_list_files_in_its_own_folders(hub):
+    folder = write_transcoder_set(
+        hub.folder / hub.commit, [], transcoders=["layer_0/params.npz", "layer_1/a/params.npz"]
+    )
+    for inner in ("layer_0", "layer_1/a"):
+        write_gemma_scope(folder / inner, JUMPRELU)
+    for location in (f"{start}/layer_{layer}" for start in (folder, "hf://lab/set") for layer in (0, 1)):
+        agrees(sae := load_sae(location), JUMPED)
+        assert sae.wiring.kind == "transcoder"
+
+
+def test_a_renamed_gemma_scope_transcoder_is_known_by_its_folder_or_its_target(text_bench, tmp_path):
+    folder = write_gemma_scope(tmp_path / "my-transcoders/layer_1/width_16k/average_l0_7", JUMPRELU)
+    assert load_sae(folder).wiring.kind == "transcoder"
+    text_bench.settings["activations"]["lm"]["sites"] = {"x": "transformer.h.1.ln_2", "y": "transformer.h.1.mlp"}
+    nameless = write_gemma_scope(tmp_path / "copy", JUMPRELU)
+    text_bench.settings["saes"] = {"s": {"checkpoint": nameless, "data": "lm/x", "target": "lm/y"}}
+    text_bench.build("saes")
+    assert load_sae(text_bench.store / "saes/s").wiring.kind == "transcoder"
+
+
 def test_what_these_layouts_cannot_honour_is_refused_by_name(tmp_path):
     refused = {
         "nothing says whether it is an SAE or a transcoder": write_gemma_scope_2(tmp_path / "a", JUMPRELU),
@@ -86,7 +107,7 @@ def test_what_these_layouts_cannot_honour_is_refused_by_name(tmp_path):
         "`activation: gelu`": write_transcoder_set(tmp_path / "d", [W], activation="gelu") / "layer_0",
         "below zero": write_transcoder_set(tmp_path / "e", [W | {"threshold": -THRESHOLD}]) / "layer_0",
         "`log_thresholds`": write_transcoder_set(tmp_path / "f", [W | {"log_thresholds": THRESHOLD}]) / "layer_0",
-        "cross-layer": write_transcoder_set(tmp_path / "g", [], model_kind="cross_layer_transcoder"),
+        "lacks the files of layer 0": write_transcoder_set(tmp_path / "g", [], model_kind="cross_layer_transcoder"),
     }
     for cause, location in refused.items():
         with pytest.raises(DataError, match=cause):

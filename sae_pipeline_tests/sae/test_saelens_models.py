@@ -99,9 +99,10 @@ def test_saelens_opens_what_is_published_and_agrees_on_gemma_scope(text_bench, t
         assert close(sae(x), peer[f"{folder} reconstruction"])
 
 
-def tiny_model(family, folder):
+def tiny_model(family, folder, **changes):
     shape = _SHAPE | {"vocab_size": len(tiny.save_tokenizer(folder)), "num_key_value_heads": 2, "head_dim": 16}
     shape |= {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.2, "rotary_dim": 8}
+    shape |= changes
     if family == "gemma3":
         vision = _SHAPE | {"image_size": 32, "patch_size": 8}
         config = transformers.Gemma3Config(text_config=shape, vision_config=vision, mm_tokens_per_image=4)

@@ -41,6 +41,8 @@ def doubts(foreign: Foreign, sae: Sae, metrics: dict[str, Any]) -> list[str]:
     if first:
         if _is_elsewhere(foreign, first.site, sae.metadata.get("site_names", {}).get("hook")):
             found.append(f"Its rows here are the {first.site.signal} of {first.site.module}, which is another site.")
+        if "@" in first.identity and foreign.model and _last_part(foreign.model) != _last_part(first.model):
+            found.append(f"Its rows here are from {first.model}, which is another model.")
         target = sae.metadata.get("site_names", {}).get("target_hook")
         if foreign.target_hook and target and not hook_names.same_rows(foreign.target_hook, target):
             found.append(f"It predicts {foreign.target_hook}, and `target` is {target}.")
@@ -77,3 +79,8 @@ def _is_elsewhere(foreign: Foreign, site: Site, hook: str | None) -> bool:
         return False
     shorter, longer = sorted((f".{foreign.module}", f".{site.module}"), key=len)
     return not longer.endswith(shorter)
+
+
+def _last_part(model: str) -> str:
+    """A copy of a model may have another owner."""
+    return model.rpartition("/")[2].lower()

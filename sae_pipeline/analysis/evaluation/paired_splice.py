@@ -57,6 +57,8 @@ def paired_effects(
     `traces` and `mean` are of all the paired sites.
     """
     wiring = sae.wiring
+    if wiring.is_cross_layer:
+        return [_cross_layer_effects(sae, traces, mean, most_items, runtime)]
     models = dict[tuple[str, str], ModelAdapter]()
     for trace in traces:
         key = (trace.provenance.set, trace.provenance.precision)
@@ -80,6 +82,30 @@ def paired_effects(
         ablate = replacing(adapters[site], traces[site].provenance, constant(mean[wiring.sites[site]]))
         found.append(effects(adapters[site], traces[0], partial(splice, block), ablate, most_items, runtime))
     return found
+
+
+def _cross_layer_effects(
+    sae: Sae, traces: Sequence[TracedRows], mean: Tensor, most_items: int, runtime: Runtime
+) -> Effects:
+    """With every layer in place, so that each reads what the earlier ones have left."""
+    wiring = sae.wiring
+    adapter = load_to_measure(traces[0].batcher.spec, str(sae.b_dec.device), traces[0].provenance.precision)
+    taps = [_Tap(adapter, traces[site].provenance) for site in wiring.read_sites]
+    codes: list[Tensor] = []
+
+    def predict(layer: int, targets: Tensor) -> Tensor:
+        x = taps[layer].take().to(sae.b_dec.device)
+        codes[layer:] = [sae.encode_layer(layer, x)]
+        columns = wiring.target_columns(wiring.decoders[layer])
+        so_far = torch.cat(codes, 1)
+        predicted = so_far @ sae.W_dec[: so_far.shape[1], columns] + sae.b_dec[columns]
+        return (predicted + x @ sae.W_skip[columns].T if sae.config.skip else predicted).to(targets.device)
+
+    written = [(traces[site].provenance, mean[wiring.sites[site]]) for site in wiring.written_sites]
+    splices = [replacing(adapter, target, partial(predict, layer)) for layer, (target, _) in enumerate(written)]
+    ablations = [replacing(adapter, target, constant(own_mean)) for target, own_mean in written]
+    splice = partial(_all, [*splices, *(tap.hooked for tap in taps)])
+    return effects(adapter, traces[0], splice, partial(_all, ablations), most_items, runtime)
 
 
 class Layer(NamedTuple):

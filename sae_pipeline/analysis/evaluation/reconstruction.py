@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.analysis.evaluation.coding import encode_rows, spread
@@ -100,7 +99,7 @@ def judge_together(sae: Sae, views: Sequence[Source], most_rows: int, batch_size
             rebuilt = view.judged(predicted).double()
             errors[at].append((x - rebuilt).square().sum(1))
             outliers[at].append(view.usual.outliers(x))
-            parts = _sums(x, rebuilt, errors[at][-1], outliers[at][-1], coded.pattern)
+            parts = _sums(x, rebuilt, errors[at][-1], outliers[at][-1], coded.pattern, len(sae.wiring.encoders))
             sums[at] = {key: sums[at].get(key, 0) + part for key, part in parts.items()}
     means = [{key: total / len(indexes) for key, total in own.items()} for own in sums]
     return [
@@ -109,14 +108,27 @@ def judge_together(sae: Sae, views: Sequence[Source], most_rows: int, batch_size
     ]
 
 
-def _sums(x: Tensor, rebuilt: Tensor, errors: Tensor, is_outlier: Tensor, pattern: Pattern) -> dict[str, Tensor]:
+def _by_layer(rows: Tensor, layers: int) -> Tensor:
+    """[layers, rows, width]. Only a cross-layer transcoder has several, and its baselines take each by itself."""
+    return torch.unflatten(rows, 1, (layers, -1)).transpose(0, 1)
+
+
+def _scatter(rows: Tensor, layers: int) -> Tensor:
+    """[layers, width, width]"""
+    return torch.stack([own.T @ own for own in _by_layer(rows, layers)])
+
+
+def _sums(
+    x: Tensor, rebuilt: Tensor, errors: Tensor, is_outlier: Tensor, pattern: Pattern, layers: int
+) -> dict[str, Tensor]:
     size = x.norm(dim=1)
     rebuilt_size = rebuilt.norm(dim=1)
     typical = (~is_outlier).double()
     return {
         "error": errors.sum(),
         "x": x.sum(0),
-        "outer": x.T @ x,
+        "outer": _scatter(x, layers),
+        "layer_errors": _by_layer(x - rebuilt, layers).square().sum((1, 2)) if layers > 1 else errors.sum()[None],
         "cosine": ((x * rebuilt).sum(1) / (size * rebuilt_size).clamp(min=1e-300)).sum(),
         "shrinkage": torch.where(size > 0, rebuilt_size / size, 1).sum(),
         "fired": pattern.latents.bincount(minlength=pattern.size).cpu().double(),
@@ -129,26 +141,34 @@ def _sums(x: Tensor, rebuilt: Tensor, errors: Tensor, is_outlier: Tensor, patter
 
 
 def _add_linear_errors(sources: dict[str, Source], judged: dict[str, Judged], device: torch.device) -> None:
-    """One map is fitted to the mixture's training rows."""
+    """One map for each layer is fitted to the mixture's training rows."""
     wiring = next(iter(sources.values())).wiring
-    fit = LeastSquares()
+    layers = len(wiring.encoders)
+    fits = [LeastSquares() for _ in range(layers)]
 
-    def pairs(rows: Activations, indexes: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-        parts = (rows[part].to(device) for part in np.array_split(indexes, len(indexes) // 4096 + 1))
-        return ((part[:, wiring.inputs], part[:, wiring.targets]) for part in parts)
+    def pairs(source: Source, rows: Activations, indexes: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        for part in np.array_split(indexes, len(indexes) // 4096 + 1):
+            drawn = rows[part].to(device)
+            yield _by_layer(drawn[:, wiring.inputs], layers), _by_layer(source.targets(drawn), layers)
 
     for source in sources.values():
-        indexes = spread(len(source.train), max(_PCA_ROWS, _LINEAR_ROWS_PER_INPUT * wiring.input_width))
-        for x, y in pairs(source.train, indexes):
-            fit.add(x, y, source.share / len(indexes))
-    weight, bias = fit.solve()
+        indexes = spread(len(source.train), max(_PCA_ROWS, _LINEAR_ROWS_PER_INPUT * wiring.encoder_width))
+        for inputs, targets in pairs(source, source.train, indexes):
+            for fit, x, y in zip(fits, inputs, targets, strict=True):
+                fit.add(x, y, source.share / len(indexes))
+    weights, biases = (torch.stack(each) for each in zip(*(fit.solve() for fit in fits), strict=True))
     for own in judged.values():
-        errors = ((linear(x, weight, bias) - y).square().sum() for x, y in pairs(own.source.held_out, own.indexes))
-        own.means["linear_error"] = sum(map(float, errors)) / len(own.indexes)
+        errors = (
+            (torch.baddbmm(biases[:, None], x, weights.mT) - y).square().sum((1, 2)).cpu().double()
+            for x, y in pairs(own.source, own.source.held_out, own.indexes)
+        )
+        own.means["linear_errors"] = sum(errors) / len(own.indexes)
 
 
 def _summarize(means: dict[str, Any], pca: "_Pca") -> dict[str, Any]:
-    variance = max(float(means["outer"].trace() - means["x"].square().sum()), 1e-300)
+    layers = len(means["outer"])
+    variances = means["outer"].diagonal(dim1=1, dim2=2).sum(1) - means["x"].view(layers, -1).square().sum(1)
+    variance = max(float(variances.sum()), 1e-300)
     l0 = float(means["fired"].sum())
     typical = max(1 - float(means["outliers"]), 1e-300)
     square = float(means["typical_square"])
@@ -162,14 +182,26 @@ def _summarize(means: dict[str, Any], pca: "_Pca") -> dict[str, Any]:
         "variance_typical": typical_variance / typical,
         "outlier_fraction": float(means["outliers"]),
         "outlier_variance": 1 - around_all / variance if means["outliers"] else 0.0,
-        "pca_fvu": pca.error(means["x"], means["outer"], round(l0)) / variance,
-        **({"linear_fvu": float(means["linear_error"]) / variance} if "linear_error" in means else {}),
+        "pca_fvu": pca.error(means["x"], means["outer"], round(l0 / layers)) / variance,
+        **({"linear_fvu": float(means["linear_errors"].sum()) / variance} if "linear_errors" in means else {}),
+        **({"layers": _each_layer(means, variances)} if layers > 1 else {}),
         "cosine": float(means["cosine"]),
         "shrinkage": float(means["shrinkage"]),
         "l0": l0,
         "dead_fraction": float((means["fired"] == 0).double().mean()),
         "dense_fraction": float((means["fired"] > DENSE).double().mean()),
     }
+
+
+def _each_layer(means: dict[str, Any], variances: Tensor) -> list[dict[str, float]]:
+    fired = means["fired"].view(len(variances), -1)
+    columns = {
+        "fvu": means["layer_errors"] / variances.clamp(min=1e-300),
+        "linear_fvu": means["linear_errors"] / variances.clamp(min=1e-300),
+        "l0": fired.sum(1),
+        "dead_fraction": (fired == 0).double().mean(1),
+    }
+    return [{key: float(values[layer]) for key, values in columns.items()} for layer in range(len(variances))]
 
 
 class _Pca:
@@ -182,12 +214,14 @@ class _Pca:
             indexes = spread(len(source.train), _PCA_ROWS)
             for start in range(0, len(indexes), 4096):
                 centred = (source.targets(source.train[indexes[start : start + 4096]]) - self._mean.float()).to(device)
-                covariance += (centred.T @ centred).cpu().double() * source.share / len(indexes)
-        self._directions = torch.linalg.eigh(covariance).eigenvectors.flip(1)
+                scatter = _scatter(centred, len(source.wiring.encoders))
+                covariance += scatter.cpu().double() * source.share / len(indexes)
+        self._directions = torch.linalg.eigh(covariance).eigenvectors.flip(2)
 
     def error(self, mean: Tensor, outer: Tensor, components: int) -> float:
         """The mean squared error on rows with these first and second moments."""
-        cross = torch.outer(mean, self._mean)
-        scatter = outer - cross - cross.T + torch.outer(self._mean, self._mean)
-        kept = self._directions[:, :components]
-        return max(float(scatter.trace() - (scatter @ kept * kept).sum()), 0)
+        theirs, own = (each.view(len(outer), -1, 1) for each in (mean, self._mean))
+        cross = theirs @ own.mT
+        scatter = outer - cross - cross.mT + own @ own.mT
+        kept = self._directions[..., :components]
+        return max(float(scatter.diagonal(dim1=1, dim2=2).sum() - (scatter @ kept * kept).sum()), 0)

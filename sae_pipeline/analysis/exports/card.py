@@ -50,7 +50,7 @@ def section(name: str, repository: str, sae: Sae, facts: dict[str, Any], limit: 
             data = facts["data"].get(source) or f"Unpublished {each.kind}"
             model = f"{each.model}{commit and f' at {commit}'}"
             site = f"The {each.site.signal} of `{each.site.module}`"
-            if not sae.wiring.reconstructs and source not in sae.metadata["paired"]:
+            if not sae.wiring.reconstructs and _is_target(source, sae):
                 site += " (the target)"
             lines.append(f"| {model} | {site} | {data}{windows} |")
         else:
@@ -104,3 +104,7 @@ def merged(card: str | None, sections: dict[str, str], models: list[str]) -> str
         else:
             card = f"{card}\n{block}\n"
     return card
+
+
+def _is_target(source: str, sae: Sae) -> bool:
+    return any(source in sites[len(sites) // 2 :] for sites in sae.metadata["paired"].values())

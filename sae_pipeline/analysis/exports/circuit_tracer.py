@@ -1,4 +1,4 @@
-"""Writing one transcoder for each MLP as a set that circuit-tracer loads.
+"""Writing a transcoder for each MLP, or a cross-layer transcoder, as circuit-tracer loads them.
 
 It checks little of what it loads, so whatever it would compute differently is refused here.
 """
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ruamel.yaml import YAML
 from torch import Tensor
 
+from sae_pipeline.analysis.exports.viewer_features import ViewerFeatures
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.formats.checkpoint import opens_in_saelens
@@ -17,7 +18,7 @@ from sae_pipeline.dictionary.formats.tensor_files import write_tensors
 from sae_pipeline.engine.store import durable
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.hook_names import FAMILIES, hook_of, lens_name
-from sae_pipeline.models.provenance import inputs_of, target_of
+from sae_pipeline.models.provenance import Provenance, inputs_of, provenances, target_of
 
 INPUT_HOOK = "mlp.hook_in"
 OUTPUT_HOOK = "hook_mlp_out"
@@ -41,13 +42,26 @@ def export_set(names: Sequence[str], load: Callable[[str], Sae], folder: Path) -
     scratch = durable.sibling(folder.absolute())
     layers = []
     scratch.mkdir(parents=True)
+    viewer = ViewerFeatures(scratch)
     try:
         for name in names:
             sae = load(name)
-            layers.append(_layer_of(name, sae))
-            write_tensors(scratch / f"layer_{layers[-1].number}.safetensors", _tensors(sae))
+            own = _layers_of(name, sae)
+            layers += own
+            if sae.wiring.is_cross_layer:
+                _write_cross_layer(sae, scratch)
+            else:
+                write_tensors(scratch / f"layer_{own[0].number}.safetensors", _tensors(sae))
+            features = sae.home.features()
+            for block, layer in enumerate(own if features else ()):
+                latents = sae.wiring.latents_of(range(block, block + 1), sae.latents)
+                viewer.add_layer(
+                    layer.number, name, features[latents], features.table["histogram"][latents].to_pylist()
+                )
         _check_set(layers)
-        config = {"model_kind": "transcoder_set", "model_name": layers[0].model}
+        viewer.finish()
+        kind = "cross_layer_transcoder" if sae.wiring.is_cross_layer else "transcoder_set"
+        config = {"model_kind": kind, "model_name": layers[0].model}
         YAML().dump(
             config | {"feature_input_hook": INPUT_HOOK, "feature_output_hook": OUTPUT_HOOK}, scratch / "config.yaml"
         )
@@ -65,10 +79,28 @@ def _tensors(sae: Sae) -> dict[str, Tensor]:
     return tensors | ({"W_skip": sae.W_skip} if sae.config.skip else {})
 
 
-def _layer_of(name: str, sae: Sae) -> _Layer:
+def _write_cross_layer(sae: Sae, folder: Path) -> None:
+    blocks = sae.decoder_triangle()
+    own = {"W_enc": sae.encoder, "b_enc": sae.b_enc, "b_dec": sae.b_dec}
+    threshold = getattr(sae, "threshold", None)
+    if threshold is not None:
+        own["threshold"] = threshold.clamp(min=0)
+    for layer, block in enumerate(blocks):
+        tensors = {f"{name}_{layer}": tensor.chunk(len(blocks))[layer] for name, tensor in own.items()}
+        write_tensors(folder / f"W_enc_{layer}.safetensors", tensors)
+        decoder = block.unflatten(1, (len(blocks) - layer, -1))
+        write_tensors(folder / f"W_dec_{layer}.safetensors", {f"W_dec_{layer}": decoder})
+
+
+def _layers_of(name: str, sae: Sae) -> list[_Layer]:
     if sae.wiring.reconstructs:
         raise ConfigError(f"{name} is {sae.wiring}. Train transcoders, with `sae-pipeline train --transcoders`.")
-    if not opens_in_saelens(sae):
+    if sae.wiring.is_cross_layer and sae.config.skip:
+        raise ConfigError(
+            f"{name} has a skip, and circuit-tracer's files for a cross-layer transcoder have no place for one. "
+            "Train it with `skip: false`, or use `sae-pipeline trace`."
+        )
+    if not sae.wiring.is_cross_layer and not opens_in_saelens(sae):
         what = "`soft_cap`" if sae.config.soft_cap else f"`architecture: {sae.config.architecture}`"
         raise ConfigError(
             f"{name} has {what}, which circuit-tracer would take for a ReLU or a threshold without a word. Train with "
@@ -87,23 +119,32 @@ def _layer_of(name: str, sae: Sae) -> _Layer:
         raise ConfigError(
             f"{name}: circuit-tracer's hooks are not known for a {kind} model. Use one of {', '.join(FAMILIES)}."
         )
-    hooks = [hook_of(each.site, kind) or "" for each in (read, target)]
-    number = int(hooks[0].split(".")[1]) if hooks[0] else 0
-    wanted = [f"blocks.{number}.{hook}" for hook in (INPUT_HOOK, OUTPUT_HOOK)]
-    if hooks != wanted:
-        first, second = (FAMILIES[kind].sites(number)[hook].module.replace(f".{number}.", ".*.") for hook in wanted)
-        raise ConfigError(
-            f"{name} predicts the {target.site.signal} of {target.site.module} from the {read.site.signal} of "
-            f"{read.site.module}, and circuit-tracer would take it for its MLP. Train from "
-            f"{{module: {first}, signal: input}} to {second}."
-        )
+    sites = [provenances(sae.metadata)[site] for site in sae.metadata["paired"][source]]
+    pairs = zip(sites[: len(sites) // 2], sites[len(sites) // 2 :], strict=True)
+    numbers = [_number_of(name, *pair, kind) for pair in pairs]
     text = config.get("text_config", config)
     if "@" in read.identity:
         model = lens_name(read.model)
     else:
         model = str(resolve_path(sae.home.project_root, read.model))
     depth = text.get("num_hidden_layers") or text["n_layer"]
-    return _Layer(name, number, model, read.identity, depth, sae.latents, bool(sae.config.skip))
+    return [_Layer(name, number, model, read.identity, depth, sae.latents, bool(sae.config.skip)) for number in numbers]
+
+
+def _number_of(name: str, read: Provenance, target: Provenance, model_type: str) -> int:
+    """The layer whose MLP goes from the one site to the other."""
+    hooks = [hook_of(each.site, model_type) or "" for each in (read, target)]
+    number = int(hooks[0].split(".")[1]) if hooks[0] else 0
+    wanted = [f"blocks.{number}.{hook}" for hook in (INPUT_HOOK, OUTPUT_HOOK)]
+    if hooks != wanted:
+        sites = FAMILIES[model_type].sites(number)
+        first, second = (sites[hook].module.replace(f".{number}.", ".*.") for hook in wanted)
+        raise ConfigError(
+            f"{name} predicts the {target.site.signal} of {target.site.module} from the {read.site.signal} of "
+            f"{read.site.module}, and circuit-tracer would take it for its MLP. Train from "
+            f"{{module: {first}, signal: input}} to {second}."
+        )
+    return number
 
 
 def _check_set(layers: list[_Layer]) -> None:

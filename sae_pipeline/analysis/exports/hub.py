@@ -18,6 +18,7 @@ from sae_pipeline.config import user_code
 from sae_pipeline.config.activations import PIXELS
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.formats.checkpoint import save_sae
+from sae_pipeline.engine.hub.urls import is_published
 from sae_pipeline.engine.store import durable
 from sae_pipeline.errors import ConfigError, PipelineError, first_line
 from sae_pipeline.models.provenance import IMPORTED, provenances
@@ -120,5 +121,5 @@ def _drop_local_names(metadata: dict[str, Any], model: str | None) -> None:
     if foreign and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", foreign["model"] or ""):
         foreign["model"] = model
     for keys, key in ((metadata, "checkpoint"), (metadata.get("lineage", {}), "init_from")):
-        if key in keys and not keys[key].startswith("hf://"):
+        if key in keys and not is_published(keys[key]):
             keys[key] = LOCAL

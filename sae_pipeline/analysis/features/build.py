@@ -75,7 +75,9 @@ def build_features(
     is_scored = (firings.densities > 0) & runs_model
     columns["steers"] = output_scores(sae, corpus, list(sites.values()), is_scored, runtime)
     columns |= {name: latents[name] for name in ("status", "previous", "cosine")}
-    if len(sae.wiring.decoders) > 1:
+    if sae.wiring.is_cross_layer:
+        columns["layer"] = np.arange(sae.latents, dtype=np.int32) * len(sae.wiring.encoders) // sae.latents
+    elif len(sae.wiring.decoders) > 1:
         batches = (coded for part in corpus.main for coded in encode_rows(sae, part.rows, part.indexes))
         columns |= diff_columns(sae, list(sites), corpus.main[0].rows.stats.mean, batches)
         owners = columns["owner"].to_pylist()

@@ -42,7 +42,8 @@ class Firings:
         if corpus.further and len(rare := numbers[self.counts < RARE]):
             task = f"Finding examples of {len(rare):,} rare features"
             self.searched[rare] = len(corpus.context_of)
-            if type(sae) in BUILT_IN.values() and sae.firing_margin(sae.b_enc) is not None:
+            has_thresholds = type(sae) in BUILT_IN.values() and sae.firing_margin(sae.b_enc) is not None
+            if has_thresholds and not sae.wiring.is_cross_layer:
                 # Each latent has a threshold of its own, and so fires whatever the others do.
                 self._spill(only_latents(sae, torch.from_numpy(rare)), rare, corpus.further, corpus.main_rows, task)
             else:
@@ -127,5 +128,6 @@ def _is_minor_firing_on_outlier(sae: Sae, coded: Coded, source: Source) -> np.nd
     floors = FIRING * usual.distances(targets) * usual.outliers(targets)
     if sae.config.standardize or sae.rescales_rows or not floors.any():
         return np.zeros(len(coded.values), bool)
-    sizes = coded.values.abs() * source.judged(sae.W_dec.data).norm(dim=1)[coded.pattern.latents]
+    latents, places = coded.pattern.latents.unique(return_inverse=True)
+    sizes = coded.values.abs() * source.judged(sae.W_dec.data[latents]).norm(dim=1)[places]
     return np.asarray((sizes < floors[coded.pattern.rows]).cpu())

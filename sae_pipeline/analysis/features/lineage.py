@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow
 from numpy.typing import NDArray
-from safetensors.torch import load_file
 
 from sae_pipeline.analysis.evaluation.uncertainty import density_shifts
 from sae_pipeline.analysis.features import tables
 from sae_pipeline.analysis.features.matching import STATUSES, Matches, match, match_continued
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.details import SaeHistory, Trained, TrainingSummary
-from sae_pipeline.dictionary.formats.checkpoint import CONFIG, WEIGHTS, read_sae
+from sae_pipeline.dictionary.formats.checkpoint import CONFIG, WEIGHTS, read_sae, stored_decoder
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.digests import digest_file
@@ -121,7 +120,7 @@ def record_version(
     lineage: dict[str, Any] = {"format": FORMAT, "versions": [], "lost": [], "shifted": []}
     if previous:
         table = read_latents(previous)
-        old = load_file(previous.folder / WEIGHTS)["W_dec"].to(sae.b_dec.device)
+        old = stored_decoder(previous.folder).to(sae.b_dec.device)
         is_continued = origin.get("continues") == _digest(previous)
         if is_continued:
             matches = match_continued(old, sae.W_dec.data, restarted)

@@ -26,7 +26,7 @@ from sae_pipeline.engine.store.store import project_root_of, store_of
 from sae_pipeline.errors import ConfigError
 
 _FROM_LABELS = ("label", "by", "score", "reliable", "note", "generated")
-_OF_SOME_SAES = ("relative_norm", "owner", "steers")
+_OF_SOME_SAES = ("relative_norm", "owner", "steers", "layer")
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,18 @@ class Feature:
     """A crosscoder's: 0 if it is only in other sources than the last, and 1 if it is only in that."""
     owner: str | None = field(repr=False)
     """The one source of a crosscoder that has it, if latent scaling agrees."""
+    layer: int | None = field(repr=False)
+    """A cross-layer transcoder's: which of its layers it reads, from 0."""
     _features: "Features" = field(repr=False, compare=False)
 
     @cached_property
     def examples(self) -> list[Example]:
         """The strongest first, and then some from each quarter of the range."""
         return self._features._examples_of(self.number)
+
+    def strongest_examples(self, count: int) -> list[Example]:
+        """The first of `examples`, without reading the rest."""
+        return self._features._examples_of(self.number, count)
 
     def __str__(self) -> str:
         return display.feature_text(self)
@@ -193,10 +199,11 @@ class Features:
     def _files(self) -> tuple[tables.Keyed, ...]:
         return tuple(tables.Keyed(self._artifact.checked(name)) for name in (schemas.EXAMPLES, schemas.CONTEXTS))
 
-    def _examples_of(self, number: int) -> list[Example]:
+    def _examples_of(self, number: int, most: int | None = None) -> list[Example]:
+        """A feature's `examples`, or only the first of them."""
         examples, contexts = self._files
         found = []
-        for row in examples.rows(number).to_pylist():
+        for row in examples.rows(number)[:most].to_pylist():
             (context,) = contexts.rows(row["context"]).to_pylist()
             activations = dict(zip(row["positions"], row["activations"], strict=True))
             values = {"record": None} | context | row | {"activations": activations, "_image": context["image"]}

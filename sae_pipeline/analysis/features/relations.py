@@ -31,7 +31,9 @@ def relations(
     own = np.argmax((others == np.arange(len(others))[:, None]) | (np.arange(count) == count - 1), 1)
     is_other = np.arange(count) != own[:, None]
     columns = {"neighbours": _lists(len(others), feature=others[is_other].astype(np.int32), cosine=cosines[is_other])}
-    if len(sae.wiring.decoders) > 1:
+    if sae.wiring.is_cross_layer:  # all that it writes reaches the last hidden state
+        columns |= _token_effects(sae.wiring.shaped(sae.W_dec.data).sum(1, keepdim=True), sites[-1:])
+    elif len(sae.wiring.decoders) > 1:
         columns |= _token_effects(sae.wiring.shaped(directions), sites)
     else:
         first = next(filter(is_pretrained_on_text, (part.trace for part in corpus.main)), None)

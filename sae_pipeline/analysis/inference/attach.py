@@ -9,6 +9,7 @@ from torch import nn
 from sae_pipeline.analysis.inference.attached import Attached
 from sae_pipeline.analysis.inference.stated import stated_provenance
 from sae_pipeline.config.activations import Signal, Site
+from sae_pipeline.config.loading import parse_section
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.errors import ConfigError, suggest
 from sae_pipeline.models.foreign import Foreign
@@ -26,6 +27,11 @@ def attach(
     target: str | None = None,
 ) -> Attached:
     """Does the work of `Sae.attach`."""
+    if sae.wiring.is_cross_layer:
+        raise ConfigError(
+            "A cross-layer transcoder reads and writes every layer, so it cannot be attached to one site. "
+            "Use `trace`, or call `encode` on the MLPs' inputs, stacked as [..., layers, width]."
+        )
     if len(sae.wiring.read_sites) > 1:
         raise ConfigError(
             "A crosscoder reads several sites at once, so it cannot be attached to one. "
@@ -36,7 +42,7 @@ def attach(
     if module and not target and not sae.wiring.reconstructs:
         signal = "input"
         target = module
-    read_site = Site(module=module, signal=signal) if module else None
+    read_site = parse_section(Site, {"module": module, "signal": signal}, "attach") if module else None
     target_site = Site(module=target) if target else None
     return _attach_at(sae, model, source, dtype, read_site, target_site)
 

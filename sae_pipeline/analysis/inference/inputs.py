@@ -47,6 +47,10 @@ def each_item(
     if not inputs:
         raise ConfigError("There is no input. Give at least one text or picture.")
     if spec.text.get("unframed"):
+        if any(isinstance(each, str) and not each for each in inputs):
+            raise ConfigError(
+                "A text is empty, and this SAE takes no start token, so it has no position. Leave it out."
+            )
         inputs = [as_prompt(each, spec, tokenizer()) if isinstance(each, str) else each for each in inputs]
     items = modality.from_user(inputs, spec, resize, tokenizer)
     return spec, as_embedded(spec, items, tokenizer) if spec.takes_documents else items

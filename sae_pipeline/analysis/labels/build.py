@@ -15,7 +15,7 @@ from sae_pipeline.analysis.labels.makers import Makers, chat_maker
 from sae_pipeline.analysis.labels.people import Entry
 from sae_pipeline.analysis.labels.placing import place
 from sae_pipeline.dictionary.details import SaeHistory
-from sae_pipeline.dictionary.formats.checkpoint import WEIGHTS
+from sae_pipeline.dictionary.formats.checkpoint import WEIGHTS, stored_decoder
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.draft import Draft
@@ -32,7 +32,7 @@ def build_labels(makers: Makers, sae: Artifact, entries: list[Entry], file_name:
     manifest = makers.draft.manifest
     table = tables.read(makers.features.checked(schemas.FEATURES), ["id", "density", "count", "rows", "max", "words"])
     ids = table["id"].to_pylist()
-    decoder = load_file(sae.checked(WEIGHTS))["W_dec"]
+    decoder = stored_decoder(sae.checked(WEIGHTS).parent).numpy()
     directions = decoder / np.linalg.norm(decoder, axis=1, keepdims=True).clip(1e-30)
     lineage = read_lineage(sae)
     generated = Generated(table, directions)

@@ -15,8 +15,9 @@ from sae_pipeline.config.layers import parse_layers
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.dictionary.base import Sae
-from sae_pipeline.engine.hub.layouts import SET_CONFIG, is_transcoder_set, read_if_present, without_file
-from sae_pipeline.engine.hub.urls import SAELENS, HubUrl, is_published
+from sae_pipeline.engine.hub.layouts import without_file
+from sae_pipeline.engine.hub.sets import set_config
+from sae_pipeline.engine.hub.urls import is_published
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.models.families import longest_text, transformers_config
 from sae_pipeline.models.foreign import Foreign
@@ -25,6 +26,7 @@ from sae_pipeline.models.listing import list_sites
 from sae_pipeline.models.provenance import Provenance, inputs_of, target_of
 
 _NAME = "published"
+_USUAL_CONTEXT = 128
 _LONGEST_CONTEXT = 2048
 _TOKENS_SPLICED = 16_384
 """About how many the evaluation runs through the whole model. Their logits take the most time and memory."""
@@ -49,6 +51,8 @@ def inspection_settings(request: Request, folder: Path, say: Callable[[str], Non
     first = checkpoint.replace("*", str(layers[0])) if layers else checkpoint
     sae = api.load_sae(first, norm_scaling_factor=request.norm_scaling_factor)
     trained = _trained_on(sae, first, request, data.config.kind)
+    if sae.wiring.is_cross_layer:
+        layers = list(range(len(sae.wiring.encoders)))
     predicts = f", and predicts the {trained.target.signal} of {trained.target.module}" if trained.target else ""
     say(
         f"{first} has {sae.latents:,} latents. "
@@ -69,6 +73,8 @@ def inspection_settings(request: Request, folder: Path, say: Callable[[str], Non
     location = checkpoint if layers[1:] else first
     keys: dict[str, Any] = {"checkpoint": location if is_published(location) else seen_from(folder, location)}
     keys |= {"data": "model/site"} | ({"target": "model/target"} if trained.target else {})
+    if sae.wiring.is_cross_layer:
+        keys["cross_layer"] = True
     if request.norm_scaling_factor:
         keys["norm_scaling_factor"] = request.norm_scaling_factor
     if dataset.get("context", 0) * SaeConfig.model_fields["eval_items"].default > _TOKENS_SPLICED:
@@ -83,15 +89,17 @@ def inspection_settings(request: Request, folder: Path, say: Callable[[str], Non
 def _with_layers(request: Request, kind: str) -> tuple[str, list[int]]:
     """The checkpoint with a `*` for the layer, and the layers. There are none for a single checkpoint."""
     checkpoint = without_file(str(request.checkpoint))
+    if checkpoint.endswith("/layer_*") and set_config(checkpoint.removesuffix("/layer_*")):
+        checkpoint = checkpoint.removesuffix("/layer_*")
     model = request.model
     if "*" not in checkpoint:
-        config = _set_config(checkpoint)
+        config = set_config(checkpoint)
         if not config:
             if request.layers:
                 raise ConfigError(f"--layers: {checkpoint} is for one layer. Write a `*` in place of its number.")
             return checkpoint, []
         checkpoint = f"{checkpoint.rstrip('/')}/layer_*"
-        model = model or hub_name(config.get("model_name") or "")
+        model = model or hub_name(str(config.get("model_name") or ""))
     if request.layers not in (None, "all"):
         try:
             return checkpoint, parse_layers(request.layers)
@@ -103,20 +111,8 @@ def _with_layers(request: Request, kind: str) -> tuple[str, list[int]]:
     return checkpoint, chosen_layers(request.layers, blocks, model)
 
 
-def _set_config(checkpoint: str) -> dict[str, Any]:
-    """Empty, unless the checkpoint is one of circuit-tracer's sets."""
-    if checkpoint.startswith(SAELENS):
-        return {}
-    url = HubUrl.parse(checkpoint, "CHECKPOINT")
-    if url:
-        folder = url.fetch([Path(url.folder, SET_CONFIG)], url.revision) / url.folder
-    else:
-        folder = Path(checkpoint).expanduser()
-    return read_if_present(folder / SET_CONFIG) if is_transcoder_set(folder) else {}
-
-
 def _trained_on(sae: Sae, location: str, request: Request, kind: str) -> Trained:
-    if len(sae.wiring.read_sites) > 1:
+    if sae.wiring.kind == "crosscoder":
         raise ConfigError(f"{location} is {sae.wiring}, and `inspect` reads one site. {_BY_HAND}")
     name, source = next(iter(inputs_of(sae.metadata).items()), ("", None))
     if source:
@@ -124,13 +120,15 @@ def _trained_on(sae: Sae, location: str, request: Request, kind: str) -> Trained
         trained = _from_own_record(source, sae.home.project_root, location, request, kind)
         trained.target = target.site if target else None
     else:
-        trained = _from_foreign(Foreign.of(sae.metadata) or Foreign("sae-pipeline"), location, request, kind)
+        trained = _from_foreign(
+            Foreign.of(sae.metadata) or Foreign("sae-pipeline"), sae.wiring.widths[0], location, request, kind
+        )
     if not sae.wiring.reconstructs and not trained.target:
         raise ConfigError(f"{location} is a transcoder, and names no site of {trained.model} to predict. {_BY_HAND}")
     return trained
 
 
-def _from_foreign(foreign: Foreign, location: str, request: Request, kind: str) -> Trained:
+def _from_foreign(foreign: Foreign, width: int, location: str, request: Request, kind: str) -> Trained:
     model = request.model or foreign.model
     if not model:
         raise ConfigError(f"{location} does not say which model it is for. Name that with --model.")
@@ -141,10 +139,12 @@ def _from_foreign(foreign: Foreign, location: str, request: Request, kind: str) 
     if not site:
         cause = f"is for {foreign.hook}, which is no known module of {model}" if foreign.hook else "names no site"
         raise ConfigError(f"{location} {cause}. {_BY_HAND} `sae-pipeline sites {model}` lists the modules.")
-    dataset_keys: dict[str, Any] = {}
     set_keys = {}
-    if foreign.context:
-        dataset_keys["context"] = min(foreign.context, longest_text(config) or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
+    hidden_size = config.get_text_config().hidden_size
+    if re.search("resid|mlp_out|attn_out|hook_in|normalized", foreign.hook or "") and width != hidden_size:
+        raise ConfigError(f"{location} takes rows of width {width}, and {model} has {hidden_size}. Correct --model.")
+    longest = min(longest_text(config) or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
+    dataset_keys: dict[str, Any] = {"context": min(foreign.context or _USUAL_CONTEXT, longest)}
     if foreign.prepend_bos is False and kind == "text":
         dataset_keys["prepend_bos"] = False
         set_keys["keep"] = "first"

@@ -25,6 +25,8 @@ class Request:
     cache: bool | None = None
     architecture: str | None = None
     transcoders: bool = False
+    cross_layer: bool = False
+    """It comes with `transcoders`."""
     tuned: str | None = None
     """The model that `model` is diffed against."""
     precision: str | None = None
@@ -57,7 +59,8 @@ class Request:
         flags = dataclasses.asdict(self)
         models = filter(None, (flags.pop("model"), flags.pop("tuned")))
         words = [self.command, *(seen_from(folder, model, may_be_a_name=True) for model in models)]
-        words += [seen_from(folder, flags.pop("data")), *["--transcoders"] * flags.pop("transcoders")]
+        words.append(seen_from(folder, flags.pop("data")))
+        words += ["--cross-layer" if flags.pop("cross_layer") else "--transcoders"] * flags.pop("transcoders")
         words += ["--llm-labels"] * flags.pop("llm_labels")
         words += ["--pooled"] * flags.pop("pooled")
         words += {True: ["--cache"], False: ["--no-cache"], None: []}[flags.pop("cache")]
@@ -89,7 +92,7 @@ class Request:
         if self.tuned:
             start = "diff"
         elif self.transcoders:
-            start = "transcoders"
+            start = "cross-layer" if self.cross_layer else "transcoders"
         else:
             start = "sae"
         return Path(f"{start}-" + re.sub(r"[^\w.-]+", "-", Path(self.tuned or self.model).expanduser().resolve().name))

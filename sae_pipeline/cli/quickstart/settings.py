@@ -61,6 +61,11 @@ def project_settings(request: Request, folder: Path, say: Callable[[str], None])
         sites = _mlp_sites(spec, {site.module for site in listed}, pattern, layers)
         sae = {"data": "model/mlp_in", "target": "model/mlp_out", "skip": True}
         sae["architecture"] = request.architecture or "batchtopk"
+        if request.cross_layer:
+            name = "clt"
+            sae["cross_layer"] = True
+            if len(layers) < 2:
+                raise ConfigError("--cross-layer needs two or more layers. Leave out --layers, to take them all.")
     elif request.pooled:
         name = "topics"
         is_embedder = kind == "images" or (kind == "text" and read_embedding(spec.pretrained))
@@ -68,7 +73,8 @@ def project_settings(request: Request, folder: Path, say: Callable[[str], None])
         sites = {"pooled": last_states(listed, pattern.replace("*", str(blocks[-1]))) if is_at_end else pattern}
         sae = {"data": "model/pooled"} | sizes_for(data)
         sae["architecture"] = request.architecture or sae["architecture"]
-    sae |= {"on_new_data": "continue"} | {key: asked[key] for key in ("latents", "k") if key in asked}
+    sae |= {} if request.cross_layer else {"on_new_data": "continue"}
+    sae |= {key: asked[key] for key in ("latents", "k") if key in asked}
     set_keys: dict[str, str] = {key: str(asked[key]) for key in ("precision", "dtype") if key in asked}
     set_keys |= {"positions": "pooled"} if request.pooled else {}
     sets = {

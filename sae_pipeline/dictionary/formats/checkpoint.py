@@ -6,15 +6,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from zipfile import BadZipFile
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sae_pipeline.config import user_code
-from sae_pipeline.config.saes import Conventions, Training
+from sae_pipeline.config.saes import Conventions, SaeConfig, Training
 from sae_pipeline.dictionary.base import Home, Sae, new_sae
 from sae_pipeline.dictionary.formats import (
     circuit_tracer,
+    cross_layer,
     dictionary_learning,
     gemma_scope,
     gemma_scope_2,
@@ -27,11 +30,11 @@ from sae_pipeline.dictionary.formats.tensor_files import refuse_lfs_pointer, wri
 from sae_pipeline.dictionary.formats.weights import Weights, load_saelens_tensors
 from sae_pipeline.dictionary.registry import BUILT_IN, architecture_class
 from sae_pipeline.dictionary.wiring import Wiring
-from sae_pipeline.engine.hub.layouts import SetLayer, layout_of, why_no_checkpoint
+from sae_pipeline.engine.hub.layouts import SetLayer, is_cross_layer, layout_of, why_no_checkpoint
 from sae_pipeline.errors import ConfigError, DataError, PipelineError, first_line
 
 FORMAT = 3
-"""Each is written in the lowest that holds it: 1 for an SAE, 2 for several sites, and 3 for `constant_norm_rescale`."""
+"""The newest, for a cross-layer transcoder or `constant_norm_rescale`. Other SAEs have 1, or 2 with several sites."""
 CONFIG = "cfg.json"
 WEIGHTS = "sae_weights.safetensors"
 _SHARED = ("encoder", "W_dec", "b_dec")
@@ -63,6 +66,10 @@ def save_sae(sae: Sae, folder: Path) -> None:
         record |= {"format": 2, "widths": wiring.widths}
     if sae.rescales_rows:
         record["format"] = 3
+    decoder = {"W_dec": sae.W_dec.data}
+    if wiring.is_cross_layer:
+        record |= {"format": 3, "layers": len(wiring.encoders)}
+        decoder = {f"W_dec.{layer}": block for layer, block in enumerate(sae.decoder_triangle())}
     if not wiring.reconstructs and opens_in_saelens(sae):
         name = saelens.TRANSCODERS[name, bool(config.skip)]
         tensors |= {"W_skip": sae.W_skip} if config.skip else {}
@@ -80,8 +87,17 @@ def save_sae(sae: Sae, folder: Path) -> None:
         "metadata": {"sae_lens_version": "6.0.0", **saelens_metadata(sae.metadata), "sae_pipeline": record},
     }
     folder.mkdir(parents=True, exist_ok=True)
-    write_tensors(folder / WEIGHTS, {"W_enc": sae.W_enc, "W_dec": sae.W_dec, "b_dec": sae.b_dec, **tensors})
+    write_tensors(folder / WEIGHTS, {"W_enc": sae.W_enc, **decoder, "b_dec": sae.b_dec, **tensors})
     (folder / CONFIG).write_text(json.dumps(description, indent=1, sort_keys=True) + "\n")
+
+
+def stored_decoder(folder: Path) -> Tensor:
+    """`W_dec` of one of ours, without the code that its architecture may need."""
+    tensors = load_file(folder / WEIGHTS)
+    if "W_dec" in tensors:
+        return tensors["W_dec"]
+    blocks = [tensors[f"W_dec.{layer}"] for layer in range(len(tensors["source_scales"]))]
+    return torch.cat([pad(block, (blocks[0].shape[1] - block.shape[1], 0)) for block in blocks])
 
 
 def read_sae(
@@ -98,7 +114,7 @@ def read_sae(
     """
     location = location or str(folder.absolute())
     with _naming_damage(location):
-        found = _read(folder, project_root, location, named_code)
+        found = _read(folder, project_root, given, location, named_code)
         sae = found.as_sae(given, location) if isinstance(found, Weights) else found
     if not isinstance(found, Weights):
         for key in given.model_dump(include=set(Conventions.model_fields), exclude_none=True):
@@ -151,11 +167,15 @@ def _naming_damage(location: str) -> Iterator[None]:
         raise DataError(f"{location} is damaged or incomplete ({cause}). Copy or train it again.") from error
 
 
-def _read(folder: Path, project_root: Path, location: str, named_code: Collection[str]) -> Sae | Weights:
+def _read(
+    folder: Path, project_root: Path, given: Conventions, location: str, named_code: Collection[str]
+) -> Sae | Weights:
     if why := why_no_checkpoint(folder, location):
         raise DataError(why)
-    if layer := SetLayer.at(folder):
-        return circuit_tracer.read(layer, location)
+    if is_cross_layer(folder):
+        return cross_layer.read(folder, location)
+    if of_set := SetLayer.at(folder):
+        return circuit_tracer.read(of_set, location)
     files = layout_of(folder)
     assert files
     for name in files:
@@ -163,7 +183,7 @@ def _read(folder: Path, project_root: Path, location: str, named_code: Collectio
     if files[0] == dictionary_learning.WEIGHTS:
         return dictionary_learning.read(folder, location)
     if files[0] == gemma_scope.WEIGHTS:
-        return gemma_scope.read(folder, location)
+        return gemma_scope.read(folder, location, has_target=isinstance(given, SaeConfig) and bool(given.target))
     if files[0] == gemma_scope_2.WEIGHTS:
         return gemma_scope_2.read(folder, location)
     description = json.loads((folder / CONFIG).read_bytes())
@@ -179,12 +199,18 @@ def _read(folder: Path, project_root: Path, location: str, named_code: Collectio
     config = Training.model_validate(record.pop("config"))
     user_code.check_named(config.architecture, named_code, location)
     widths = tuple(record.pop("widths", [description["d_in"]]))
-    if "d_out" in description:
+    if "layers" in record:
+        wiring = Wiring.cross_layer(record.pop("layers"), widths[0])
+    elif "d_out" in description:
         wiring = Wiring.transcoder(*widths)
     else:
         wiring = Wiring.crosscoder(widths)
     sae = new_sae(architecture_class(config.architecture, project_root), wiring, config)
     sae.metadata = record
+    if wiring.is_cross_layer:
+        for layer, block in enumerate(sae.decoder_triangle()):
+            block.copy_(tensors.pop(f"W_dec.{layer}"))
+        tensors["W_dec"] = sae.W_dec.data
     if description["architecture"].startswith("sae_pipeline:"):
         sae.load_state_dict({"encoder": tensors.pop("W_enc").T, **tensors})
     else:

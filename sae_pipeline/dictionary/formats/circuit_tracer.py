@@ -1,6 +1,7 @@
 """One layer of circuit-tracer's transcoder sets: `config.yaml`, with `layer_N.safetensors` or a list of files."""
 
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -20,7 +21,7 @@ def read(layer: SetLayer, location: str) -> Weights:
     config = layer.config
     file = layer.weights()
     assert file
-    tensors = _read_tensors(file if isinstance(file, Path) else _download(file, location))
+    tensors = _read_tensors(file if isinstance(file, Path) else download_listed(file, location))
     activation = config.get("activation")
     if activation not in (None, "relu", "jump_relu", "jumprelu", "topk"):
         raise DataError(
@@ -30,22 +31,29 @@ def read(layer: SetLayer, location: str) -> Weights:
         architecture = "topk"
     else:
         architecture = "jumprelu" if "threshold" in tensors else "standard"
-    if architecture == "jumprelu" and tensors["threshold"].min() < 0:
+    check_thresholds(tensors, location)
+    return Weights(architecture, tensors, stated(config, layer.layer), subtracts_bias=False, is_transcoder=True)
+
+
+def check_thresholds(tensors: dict[str, Tensor], location: str) -> None:
+    if "threshold" in tensors and tensors["threshold"].min() < 0:
         raise DataError(
             f"{location} has thresholds below zero, so circuit-tracer gives it negative codes, which cannot be opened. "
             "Raise them to zero, and save it again."
         )
-    foreign = Foreign(
+
+
+def stated(config: dict[str, Any], layer: int) -> Foreign:
+    return Foreign(
         "circuit-tracer",
         model=hub_name(config["model_name"]) if config.get("model_name") else None,
-        hook=f"blocks.{layer.layer}.{config['feature_input_hook']}",
-        target_hook=f"blocks.{layer.layer}.{config['feature_output_hook']}",
-        l0=config["k"] if activation == "topk" else None,
+        hook=f"blocks.{layer}.{config['feature_input_hook']}",
+        target_hook=f"blocks.{layer}.{config['feature_output_hook']}",
+        l0=config["k"] if config.get("activation") == "topk" else None,
     )
-    return Weights(architecture, tensors, foreign, subtracts_bias=False, is_transcoder=True)
 
 
-def _download(listed: str, location: str) -> Path:
+def download_listed(listed: str, location: str) -> Path:
     """Its URLs have the revision at the end, as in `hf://owner/repository/file?revision=main`."""
     url, _, revision = listed.partition("?revision=")
     address = HubAddress.parse(url)

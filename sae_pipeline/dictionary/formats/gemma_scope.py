@@ -23,11 +23,13 @@ def read_tensors(file: Path) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def read(folder: Path, location: str) -> Weights:
+def read(folder: Path, location: str, *, has_target: bool) -> Weights:
+    """An SAE's file looks like a transcoder's. Where no name tells, it goes by whether the project gives a `target`."""
     tensors = read_tensors(folder / WEIGHTS)
     release = re.search(r"gemma-scope-(\d+b)-(pt|it)-(res|mlp|att|transcoders)(.*)", location)
     if release is None:
-        return Weights("jumprelu", tensors, Foreign("Gemma Scope"), subtracts_bias=False)
+        is_transcoder = has_target or bool(re.search(r"transcoder[^/]*/layer_\d+/width_", location))
+        return Weights("jumprelu", tensors, Foreign("Gemma Scope"), subtracts_bias=False, is_transcoder=is_transcoder)
     size, tuning, kind, rest = release.groups()
     layer = re.search(r"layer_(\d+)", rest)
     l0 = re.search(r"average_l0_(\d+)", rest)

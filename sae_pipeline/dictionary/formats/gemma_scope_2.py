@@ -50,7 +50,7 @@ def read(folder: Path, location: str) -> Weights:
     is_transcoder = hook != target or config.get("type") == "transcoder"
     foreign = Foreign(
         "Gemma Scope 2",
-        _model(config.get("model_name"), location),
+        model_name(config.get("model_name"), location),
         hook,
         context=1024,
         prepend_bos=True,
@@ -82,7 +82,7 @@ def _hooks_in_path(location: str) -> tuple[str, str]:
     return read, written
 
 
-def _model(stated: str | None, location: str) -> str | None:
+def model_name(stated: str | None, location: str) -> str | None:
     """Its name on the hub, which the files spell in several ways."""
     release = re.search(r"gemma-scope-2-(\d+[mb]-(?:pt|it))", location)
     if not stated and release:

@@ -45,7 +45,8 @@ def read(location: str) -> Weights:
         hint = suggest(sae_id, release.saes_map, most=5)
         raise ConfigError(f"{location}: {name} has no SAE {sae_id!r}. Write saelens:RELEASE/SAE_ID. {hint}")
     if why := why_refused(release, sae_id):
-        raise DataError(f"{location} {why}. It cannot be opened here, so use it in SAELens, or choose another.")
+        fix = f"Open the whole of it from hf://{release.repo_id}" if why == _CROSS_LAYER else "Choose another"
+        raise DataError(f"{location} {why}. {fix}.")
 
     try:
         loaded = SAE.from_pretrained(name, sae_id)

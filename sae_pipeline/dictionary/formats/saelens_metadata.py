@@ -20,6 +20,8 @@ def site_names(metadata: dict[str, Any], root: Path) -> dict[str, str]:
     pretrained = first.spec(root).pretrained
     model_type = (pretrained.read_json("config.json") or {}).get("model_type", "")
     hook = hook_of(first.site, model_type)
+    if "paired" in metadata and len(metadata["paired"][name]) > 2:
+        return {}
     if "paired" in metadata:
         target = target_of(metadata, name)
         target_hook = target and hook_of(target.site, model_type)

@@ -37,6 +37,8 @@ class Weights:
     standardize: bool = False
     lacks_scale: bool = False
     is_transcoder: bool = False
+    layers: int = 1
+    """Of a cross-layer transcoder, whose tensors have all the layers' latents."""
 
     def as_sae(self, given: Conventions, where: str) -> Sae:
         """Every convention is folded into the weights."""
@@ -53,10 +55,13 @@ class Weights:
             )
         latents, width = self.tensors["W_dec"].shape
         name = ARCHITECTURES[self.architecture]
-        k = min(max(round(self.foreign.l0 or 1), 1), latents)
+        latents //= self.layers
+        k = min(max(round((self.foreign.l0 or 1) / self.layers), 1), latents)
         skip = (self.is_transcoder and "W_skip" in self.tensors) or None
         config = Training(architecture=name, latents=latents, k=k, standardize=self.standardize, skip=skip)
-        if self.is_transcoder:
+        if self.layers > 1:
+            wiring = Wiring.cross_layer(self.layers, width // self.layers)
+        elif self.is_transcoder:
             wiring = Wiring.transcoder(len(self.tensors["W_enc"]), width)
         else:
             wiring = Wiring.sae(width)

@@ -46,11 +46,11 @@ class SaeBuild:
         memmaps: dict[str, Artifact],
         tables: dict[str, Table],
         stored: StoredTrainings,
-        initial: Callable[[], Path],
+        initial: Callable[[], list[Path]],
         labelled: Callable[[Artifact], list[int]],
         log: Logger,
     ) -> None:
-        """`tables` has each site's training units, and `initial` gives the folder of `init_from`.
+        """`tables` has each site's training units, and `initial` gives the folders of `init_from`.
 
         `labelled` gives the latents of a version that people have named.
         """
@@ -78,7 +78,7 @@ class SaeBuild:
         if not self._kept and may_continue and self._can_continue(log):
             self._plan_update(identity, log)
         elif config.init_from and not self._kept:
-            self.job.start = initial()
+            self.job.starts = initial()
             self.job.metadata["lineage"] = {"init_from": config.init_from}
         set_other_runs_aside(draft, self.job, log)
         (self.job.folder / ERROR).unlink(missing_ok=True)
@@ -111,7 +111,7 @@ class SaeBuild:
         job = self.job
         parent = self.previous.manifest.files[WEIGHTS]["digest"]
         job.update = plan_update(self.previous, job.config, self.memmaps, self._tables, self._labelled(self.previous))
-        job.start = self.previous.folder
+        job.starts = [self.previous.folder]
         job.folder = self.draft.work / run_name(fingerprint(identity, parent, *job.update.labelled))
         fraction = job.update.new_fraction(job.config)
         job.metadata["lineage"] = {"continues": parent, "update": job.update.number, "new_fraction": fraction}

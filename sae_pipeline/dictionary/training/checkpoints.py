@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.formats.checkpoint import CONFIG, WEIGHTS, save_sae
 from sae_pipeline.dictionary.formats.tensor_files import write_tensors
-from sae_pipeline.dictionary.training.step import Trainer
+from sae_pipeline.dictionary.training.cross_layer import AnyTrainer
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.digests import digest_file
 from sae_pipeline.engine.store.removal import remove_work
@@ -26,7 +26,7 @@ def saved_steps(folder: Path) -> list[Path]:
     return sorted(path for path in (folder / "checkpoints").glob("step-*") if (path / CONFIG).exists())
 
 
-def save_step(trainer: Trainer, sae: Sae, folder: Path, keep: int) -> None:
+def save_step(trainer: AnyTrainer, sae: Sae, folder: Path, keep: int) -> None:
     """A checkpoint that loads by itself. The newest two have the trainer's state, in case one is damaged."""
     scratch = folder / "checkpoints" / "unfinished"
     target = folder / "checkpoints" / f"step-{trainer.steps_done:09d}"
@@ -68,7 +68,7 @@ def has_sound_weights(checkpoint: Path) -> bool:
     return sound_step(checkpoint, without=[STATE]) is not None
 
 
-def resume(trainer: Trainer, folder: Path, log: logging.Logger, label: str = "") -> None:
+def resume(trainer: AnyTrainer, folder: Path, log: logging.Logger, label: str = "") -> None:
     """From the newest checkpoint that is sound. A damaged one stays until training reaches its step again."""
     for saved in reversed(saved_steps(folder)):
         if not (saved / STATE).exists():

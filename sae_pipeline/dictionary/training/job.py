@@ -48,8 +48,8 @@ class Job(BaseModel):
     named_code: list[str] = []
     """What the checkpoint that it starts from may import."""
     metadata: dict[str, Any]
-    start: Path | None = None
-    """The checkpoint that it starts from."""
+    starts: list[Path] = []
+    """The checkpoint that it starts from, or one for each layer of a cross-layer transcoder."""
     update: Update | None = None
 
 

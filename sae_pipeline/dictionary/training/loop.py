@@ -15,11 +15,11 @@ from sae_pipeline.config.saes import (
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.ranks import Ranks
 from sae_pipeline.dictionary.training import checkpoints
+from sae_pipeline.dictionary.training.cross_layer import AnyTrainer
 from sae_pipeline.dictionary.training.history import Point, history_writer
 from sae_pipeline.dictionary.training.interrupts import HeldInterrupts
 from sae_pipeline.dictionary.training.job import Job
 from sae_pipeline.dictionary.training.preparation import prepare
-from sae_pipeline.dictionary.training.step import Trainer
 from sae_pipeline.engine.hardware import is_out_of_memory, on_device
 from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.runtime import Runtime
@@ -69,11 +69,11 @@ class Run:
         precision = str(trainer.dtype).removeprefix("torch.")
         self.rows = recipe.steps * self.rows_per_step
         self._summary = {"steps": recipe.steps, "rows": self.rows, "resumed_from_step": first}
-        self._summary |= {"batch_size": recipe.batch_size, "latents": trainer.sae.latents}
+        self._summary |= {"batch_size": recipe.batch_size, "latents": trainer.latents}
         self._setup = {"lr": recipe.lr, "device": device, "precision": precision}
         kind = config.architecture if config.family == "SAE" else f"a {config.architecture} {config.family}"
         runtime.log.info(
-            f"{self._label}Training {kind} with {trainer.sae.latents:,} latents for {recipe.steps:,} "
+            f"{self._label}Training {kind} with {trainer.latents:,} latents for {recipe.steps:,} "
             f"steps of {self.rows_per_step:,} rows on {device}, in {precision} with {trainer.kernels}"
         )
         if not (config.balance or config.standardize) and (outweighed := _outweighed(mixture)):
@@ -112,7 +112,7 @@ class Run:
             point = self.measure()
             if self._write:
                 durable.write_json(self.job.folder / SUMMARY, self._summary | self._setup)
-                durable.write_json(self.job.folder / REBORN, self._trainer.reborn.numbers.tolist())
+                durable.write_json(self.job.folder / REBORN, self._trainer.reborn_latents())
                 checkpoints.save_final(_finished(self._trainer, self.job), self.job.folder)
             self._runtime.observe(point)
             return False
@@ -180,7 +180,7 @@ def _naming_what_to_lower() -> Iterator[None]:
         ) from error
 
 
-def _finished(trainer: Trainer, job: Job) -> Sae:
+def _finished(trainer: AnyTrainer, job: Job) -> Sae:
     sae = trainer.export()
     if not all(tensor.isfinite().all() for tensor in sae.state_dict().values()):
         raise _diverged(trainer, "A weight")
@@ -188,8 +188,8 @@ def _finished(trainer: Trainer, job: Job) -> Sae:
     return sae
 
 
-def _diverged(trainer: Trainer, what: str) -> TrainingError:
-    config = trainer.sae.config
+def _diverged(trainer: AnyTrainer, what: str) -> TrainingError:
+    config = trainer.config
     causes = [
         f"`{key}: {value:g}` is too high"
         for key in ("lr", "coefficient", "target_norm")

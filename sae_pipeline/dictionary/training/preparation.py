@@ -14,9 +14,10 @@ from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.formats.checkpoint import read_sae
 from sae_pipeline.dictionary.ranks import Ranks
 from sae_pipeline.dictionary.registry import architecture_class
+from sae_pipeline.dictionary.training.cross_layer import AnyTrainer, CrossLayerTrainer
 from sae_pipeline.dictionary.training.job import Job, Update
 from sae_pipeline.dictionary.training.recipe import Recipe
-from sae_pipeline.dictionary.training.sample import SAMPLE_ROWS, Sample
+from sae_pipeline.dictionary.training.sample import Sample, sample_rows
 from sae_pipeline.dictionary.training.step import Trainer
 from sae_pipeline.dictionary.training.warm_start import Usage, WarmStart
 from sae_pipeline.dictionary.wiring import Wiring
@@ -29,7 +30,7 @@ _CROSSCODER_K_START = 2
 """A feature of one source has the smaller codes, and with room for only k it is often never learned."""
 
 
-def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
+def prepare(job: Job, device: str, ranks: Ranks) -> tuple[AnyTrainer, Mixture]:
     config = job.config
     memmaps = {site: Artifact(path) for site, path in job.memmaps.items()}
     sources = {name: open_rows([memmaps[site] for site in config.paired(name)], "train") for name in config.sources}
@@ -44,16 +45,20 @@ def prepare(job: Job, device: str, ranks: Ranks) -> tuple[Trainer, Mixture]:
     if mixture.streamed and not config.rows:  # a last step that is not full would cost a round of the next epoch
         rows = max(rows - rows % (mixture.batch_size * config.accumulate), 1)
     training = Training(**config.model_dump(include=set(Training.model_fields)))
-    previous = None
-    if job.start:
-        previous = read_sae(job.start, job.project_root, named_code=job.named_code).requires_grad_(False).to(device)
+    starts = [
+        read_sae(folder, job.project_root, named_code=job.named_code).requires_grad_(False).to(device)
+        for folder in job.starts
+    ]
+    previous = next(iter(starts), None)
     wiring = Wiring.of(config, mixture.widths)
     if not training.latents and (previous or len(wiring.read_sites) > 1):
         training = training.model_copy(update={"latents": previous.latents if previous else 8 * wiring.widths[0]})
-    recipe = Recipe.of(training, wiring.input_width, rows, mixture.batch_size)
+    recipe = Recipe.of(training, wiring.encoder_width, rows, mixture.batch_size)
     architecture = architecture_class(config.architecture, job.project_root)
-    drawn, numbers = mixture.sample(SAMPLE_ROWS)
+    drawn, numbers = mixture.sample(sample_rows(wiring))
     sample = Sample(drawn, mixture.stats, numbers, mixture.quotas, wiring)
+    if wiring.is_cross_layer:
+        return CrossLayerTrainer(training, recipe, sample, device, ranks, starts), mixture
     start = None
     if previous and job.update:
         recipe, start = _for_update(job, job.update, previous, recipe, mixture, drawn)

@@ -95,6 +95,11 @@ class Recipe:
             decay_steps=round(0.7 * steps),
         )
 
+    def takes_stock_at(self, step: int) -> bool:
+        """Whether the dead latents are listed anew before that step."""
+        interval = min(max(self.dead_steps // 2, 8), 100)
+        return step % interval == 0 or step in (1, 2, 4)
+
     def k_multiple(self, step: int) -> float:
         """It falls from `k_start` to 1 in a few stairs, since each needs a CUDA graph of its own."""
         stairs_left = round(_STAIRS * max(1 - step / (_FALLING_SHARE * self.steps), 0))

@@ -14,6 +14,11 @@ from sae_pipeline.dictionary.wiring import Wiring
 SAMPLE_ROWS = 32768
 
 
+def sample_rows(wiring: Wiring) -> int:
+    """How many a training is set up from. A row of all a model's layers is wide."""
+    return SAMPLE_ROWS // 2 if wiring.is_cross_layer else SAMPLE_ROWS
+
+
 @dataclass
 class Sample:
     rows: Tensor

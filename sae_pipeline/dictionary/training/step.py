@@ -31,7 +31,7 @@ from sae_pipeline.engine.hardware import has_native_bfloat16
 from sae_pipeline.kernels.choice import backend_for, use_fastest_selection
 
 _FEWEST_WEIGHTS_FOR_BFLOAT16 = 1 << 18
-_CALIBRATION_ROWS = 8192
+CALIBRATION_ROWS = 8192
 
 
 def compute_dtype(config: Training, weights: int, device: str) -> torch.dtype:
@@ -66,11 +66,13 @@ class Trainer:
         typical = sample.typical(config.standardize)
         sae, normalizer = first_weights(architecture, config, recipe, typical, start)
         self.sae = sae.to(device)
+        self.config = sae.config
+        self.latents = sae.latents
         for tensor in sae.state_dict().values():  # machines may round differently, and would never meet again
             ranks.from_first(tensor)
         self.dtype = compute_dtype(config, sae.encoder.numel(), device)
         self.batches = BatchMaker(sae, normalizer, typical, recipe.batch_size, self.dtype, ranks)
-        self._calibration_rows = typical.rows[-_CALIBRATION_ROWS:].to(device, copy=True)
+        self._calibration_rows = typical.rows[-CALIBRATION_ROWS:].to(device, copy=True)
 
         self._optimizer = Optimizer(sae, recipe, self.dtype, normalizer.deviation, ranks)
         reborn = start.reborn if start else torch.zeros(0, dtype=torch.int64)
@@ -104,7 +106,7 @@ class Trainer:
     def step(self, batches: Iterable[Tensor]) -> None:
         """One update, from `accumulate` whole batches of raw rows."""
         self.between_steps = False
-        if self._is_time_to_take_stock():
+        if self.recipe.takes_stock_at(self.steps_done):
             self.dead.choose(self.steps_done)
             self._capacity.start_interval()
             if self._order:
@@ -124,10 +126,6 @@ class Trainer:
 
         self.steps_done += 1
         self.between_steps = True
-
-    def _is_time_to_take_stock(self) -> bool:
-        interval = min(max(self.recipe.dead_steps // 2, 8), 100)
-        return self.steps_done % interval == 0 or self.steps_done in (1, 2, 4)
 
     def _update(self, sparsity: Sparsity, batches: Iterable[Tensor]) -> None:
         """The part of a step that a CUDA graph replays. It never waits for a GPU."""
@@ -169,6 +167,9 @@ class Trainer:
         self.dead.record(fired)
         if self._order:
             self._order.record(fired)
+
+    def reborn_latents(self) -> list[int]:
+        return list(self.reborn.numbers.tolist())
 
     def metrics(self) -> dict[str, float]:
         """Means over the steps since the last call."""

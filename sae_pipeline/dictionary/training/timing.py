@@ -9,8 +9,9 @@ import torch
 from sae_pipeline.activations.storage.stats import Stats
 from sae_pipeline.config.saes import SaeConfig, Training
 from sae_pipeline.dictionary.registry import architecture_class
+from sae_pipeline.dictionary.training.cross_layer import AnyTrainer, CrossLayerTrainer
 from sae_pipeline.dictionary.training.recipe import Recipe
-from sae_pipeline.dictionary.training.sample import SAMPLE_ROWS, Sample
+from sae_pipeline.dictionary.training.sample import Sample, sample_rows
 from sae_pipeline.dictionary.training.step import Trainer
 from sae_pipeline.dictionary.wiring import Wiring
 from sae_pipeline.engine.hardware import on_device
@@ -25,15 +26,18 @@ def time_training(
     width = sum(widths)
     keys = config.model_dump(include=set(Training.model_fields))
     training = Training.model_validate(keys | {"latents": config.latents or 8 * widths[0]})
-    sample = torch.randn((max(SAMPLE_ROWS, batch_size), width), generator=torch.Generator().manual_seed(0))
+    sample = torch.randn((max(sample_rows(wiring), batch_size), width), generator=torch.Generator().manual_seed(0))
     stats = Stats(np.zeros(width), np.ones(width), len(sample))
-    recipe = Recipe.of(training, wiring.input_width, rows, batch_size)
+    recipe = Recipe.of(training, wiring.encoder_width, rows, batch_size)
     with on_device(device):
         began = time.perf_counter()
         architecture = architecture_class(config.architecture, root)
-        trainer = Trainer(
-            architecture, training, recipe, Sample.of_one_source(sample, stats, batch_size, wiring), device
-        )
+        drawn = Sample.of_one_source(sample, stats, batch_size, wiring)
+        trainer: AnyTrainer
+        if wiring.is_cross_layer:
+            trainer = CrossLayerTrainer(training, recipe, drawn, device)
+        else:
+            trainer = Trainer(architecture, training, recipe, drawn, device)
         start = time.perf_counter() - began
         batches = sample[: len(sample) // batch_size * batch_size].to(device)
         batches = batches.view(-1, batch_size, width)

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +23,8 @@ LAYOUTS = (
 CHECKPOINT_FILES = {name for names in LAYOUTS for name in names}
 SET_CONFIG = "config.yaml"
 """It marks a folder as one of circuit-tracer's sets, which has a transcoder for each layer."""
+CROSS_LAYER_FILES = ("W_enc_*.safetensors", "W_dec_*.safetensors", "params_layer_*.safetensors")
+"""circuit-tracer's and Gemma Scope 2's, with the layer in place of the star."""
 _SEED = re.compile(r"seed\d+")
 
 
@@ -33,6 +36,10 @@ def without_file(location: str) -> str:
     if re.fullmatch(r"layer_(\d+|\*)\.safetensors", name):
         return location.removesuffix(".safetensors")
     return location
+
+
+def is_checkpoint_file(name: str) -> bool:
+    return name in CHECKPOINT_FILES or any(fnmatchcase(name, pattern) for pattern in CROSS_LAYER_FILES)
 
 
 def layout_of(folder: Path) -> tuple[str, ...] | None:
@@ -75,19 +82,21 @@ class SetLayer:
     @classmethod
     def at(cls, path: Path) -> Self | None:
         name = re.fullmatch(r"layer_(\d+)", path.name)
-        if not name or path.is_dir() or not is_transcoder_set(path.parent):
+        if not name or not is_transcoder_set(path.parent):
             return None
         return cls(path.parent, int(name[1]), read_if_present(path.parent / SET_CONFIG))
 
-    def weights(self) -> Path | str | None:
-        """Its file, or the `hf://` URL that the config lists in place of one. None if the set has no such layer."""
+    @property
+    def entry(self) -> str:
+        """Its file within the set, or the `hf://` URL that the config lists in place of one."""
         listed = self.config.get("transcoders") or []
-        file = self.folder / f"layer_{self.layer}.safetensors"
-        if self.layer < len(listed):
-            entry = str(listed[self.layer])
-            if entry.startswith("hf://"):
-                return entry
-            file = self.folder / entry
+        return str(listed[self.layer]) if self.layer < len(listed) else f"layer_{self.layer}.safetensors"
+
+    def weights(self) -> Path | str | None:
+        """Its file or URL. None if the set has no such layer."""
+        if self.entry.startswith("hf://"):
+            return self.entry
+        file = self.folder / self.entry
         return file if file.is_file() else None
 
 
@@ -97,6 +106,8 @@ def local_parts(path: Path) -> dict[str, Path]:
     if layer:
         weights = layer.weights()
         return {"config": layer.folder / SET_CONFIG} | ({"weights": weights} if isinstance(weights, Path) else {})
+    if is_cross_layer(path) and (path / SET_CONFIG).exists():
+        return {"": path, "config": path / SET_CONFIG}
     run = sparsify_run_config(path)
     if (path / "sae.safetensors").exists() and read_if_present(run).get("transcode"):
         return {"": path, "run": run}
@@ -105,7 +116,7 @@ def local_parts(path: Path) -> dict[str, Path]:
 
 def why_no_checkpoint(path: Path, location: str) -> str | None:
     """The cause and the fix, or None if it is one. `location` is how the user named it."""
-    if layout_of(path):
+    if layout_of(path) or is_cross_layer(path):
         return None
     layer = SetLayer.at(path)
     if layer:
@@ -117,19 +128,22 @@ def why_no_checkpoint(path: Path, location: str) -> str | None:
             f"{location} is a set with a transcoder for each layer. Name one, as in {location}/layer_0, "
             f"or write {location}/layer_* for sites with `layers`."
         )
-    if _spans_layers(path) or (not path.is_dir() and _spans_layers(path.parent)):
-        return (
-            f"{location} is a cross-layer transcoder or crosscoder, which cannot be opened. "
-            "Give an SAE, or a transcoder for one layer."
-        )
+    if not path.is_dir() and is_cross_layer(path.parent):
+        return f"{location} is part of a cross-layer transcoder, which opens only as a whole. Give its folder."
+    if _is_gemma_scope_crosscoder(path):
+        return f"{location} is one of Gemma Scope 2's crosscoders, which cannot be opened. Give an SAE or a transcoder."
     in_words = ", or ".join(" and ".join(names) for names in LAYOUTS)
     return f"{location} is no checkpoint. Give a folder with {in_words}."
 
 
-def _spans_layers(folder: Path) -> bool:
-    """As circuit-tracer and Gemma Scope 2 mark it."""
-    return (
-        read_if_present(folder / SET_CONFIG).get("model_kind") == "cross_layer_transcoder"
-        or read_if_present(folder / "config.json").get("type") in ("clt", "crosscoder")
-        or (folder / "params_layer_0.safetensors").exists()
-    )
+def is_cross_layer(folder: Path) -> bool:
+    """Whether it holds a cross-layer transcoder of circuit-tracer or of Gemma Scope 2."""
+    if read_if_present(folder / SET_CONFIG).get("model_kind") == "cross_layer_transcoder":
+        return True
+    return (folder / "params_layer_0.safetensors").is_file() and not _is_gemma_scope_crosscoder(folder)
+
+
+def _is_gemma_scope_crosscoder(folder: Path) -> bool:
+    """Its files have the same names as a cross-layer transcoder's."""
+    stated = read_if_present(folder / "config.json").get("type")
+    return bool(stated == "crosscoder" or (not stated and folder.parent.name.startswith("crosscoder")))

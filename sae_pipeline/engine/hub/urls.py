@@ -2,6 +2,7 @@
 
 import glob
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -10,7 +11,9 @@ from urllib.parse import unquote
 from sae_pipeline.engine.hub.errors import explained
 from sae_pipeline.engine.hub.layouts import (
     CHECKPOINT_FILES,
+    CROSS_LAYER_FILES,
     SET_CONFIG,
+    SetLayer,
     sparsify_run_config,
     why_no_checkpoint,
     without_file,
@@ -85,16 +88,25 @@ class HubUrl:
         folder = Path(self.folder)
         wanted = [folder / name for name in (*CHECKPOINT_FILES, SET_CONFIG)]
         wanted += [sparsify_run_config(folder), folder.parent / SET_CONFIG, Path(f"{folder}.safetensors")]
-        local = self.fetch(wanted, revision) / folder
+        local = (
+            self.fetch(
+                wanted,
+                revision,
+                also=[f"{glob.escape(str(folder))}/{name}".removeprefix("./") for name in CROSS_LAYER_FILES],
+            )
+            / folder
+        )
+        if (layer := SetLayer.at(local)) and not layer.weights():  # only the set's config says where its file is
+            self.fetch([folder.parent / layer.entry], revision)
         if why := why_no_checkpoint(local, str(self)):
             raise ConfigError(f"{self.where}: {why}")
         return local
 
-    def fetch(self, files: list[Path], revision: str | None) -> Path:
-        """Downloads those of the files that exist, and returns the local copy of the repository's top folder."""
+    def fetch(self, files: list[Path], revision: str | None, also: Sequence[str] = ()) -> Path:
+        """Downloads those of the files that exist, and what `also` has patterns for. Returns the local top folder."""
         from huggingface_hub import snapshot_download
 
-        patterns = [glob.escape(file.as_posix()) for file in files]
+        patterns = [*(glob.escape(file.as_posix()) for file in files), *also]
         try:
             return Path(snapshot_download(self.repository, revision=revision, allow_patterns=patterns))
         except Exception as error:  # the HTTP client has its own kinds

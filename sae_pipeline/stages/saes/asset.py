@@ -13,7 +13,7 @@ class SaeAsset(Node):
         """The sets whose model runs while it trains."""
         memmaps = tuple(f"memmaps/{site}" for site in config.sites)
         datasets = dict.fromkeys(f"datasets/{each.dataset}" for each in self.streamed.values())
-        start = [f"saes/{config.init_from}"] if config.init_from in project.saes else []
+        start = [f"saes/{each}" for each in project.starts_of(name)]
         super().__init__(stage, name, config.settings(), [*memmaps, *start, *datasets])
         # A streamed site's fingerprint covers the items that it will read.
         self.fingerprinted = self.edges = (*memmaps, *start)

@@ -33,7 +33,7 @@ def _beats_linear_map(manifest: Manifest) -> Verdict:
 
 def _l0_near_k(manifest: Manifest) -> Verdict:
     metrics = Measured.of(manifest).metrics
-    k = manifest.config["k"]
+    k = manifest.config["k"] * len(manifest.config.get("cross_layer") or [None])
     l0 = metrics.get("l0_typical", metrics["l0"])
     without = " without outliers" if metrics.get("outlier_fraction") else ""
     others = SaeDoubts.of(manifest).l0_without_repeats

@@ -97,7 +97,7 @@ def estimate_sae(node: SaeAsset, asked: Estimating) -> Estimate:
         asked.timings[question] = _passes(node, asked, room)
     pass_by_sae = asked.timings[question]
     own_pass = pass_by_sae[node.key]
-    latents = config.latents or 8 * widths[0]
+    latents = (config.latents or 8 * widths[0]) * config.layers
     seconds = None
     saved = 0
     timing = None
@@ -193,7 +193,7 @@ def _output_score_seconds(node: SaeAsset, asked: Estimating, latents: int) -> fl
     name = next(iter(node.config.sources)).partition("/")[0]
     dataset = node.project.datasets.get(node.project.activations[name].dataset_name() or "")
     context = getattr(dataset, "context", None)
-    if not context or not node.config.eval_items or node.config.crosscode:
+    if not context or not node.config.eval_items or node.config.crosscode or node.config.cross_layer:
         return 0.0
     timing = _set_timing(node, asked, name)
     return float(timing["load"] + timing["whole"] * latents / context)

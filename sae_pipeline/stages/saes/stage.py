@@ -102,7 +102,7 @@ class SaeNode(SaeAsset):
         config = self.config
         self._is_custom = user_code.is_reference(config.architecture)
         kind = "custom" if self._is_custom else config.architecture
-        self.description = f"A trained {kind} {config.family} with {config.k} active latents per row."
+        self.description = f"A trained {kind} {config.family} with {config.k * config.layers} active latents per row."
         self.earlier_versions = config.keep_checkpoints
         self.manual_because = None if config.auto_retrain else "has `auto_retrain: false`"
 
@@ -115,7 +115,7 @@ class SaeNode(SaeAsset):
     def _outside_start(self, identities: Identities) -> dict[str, str]:
         location = str(self.config.init_from)
         where = f"{self.where}.init_from"
-        if location in self.project.saes:
+        if self.project.starts_of(self.name):
             return {}
         if location.startswith(SAELENS):
             raise ConfigError(f"{where}: add an SAE with `checkpoint: {location}`, and give its name here.")
@@ -128,7 +128,7 @@ class SaeNode(SaeAsset):
 
     def raw_paths(self) -> list[Path]:
         start = self.config.init_from
-        if start and start not in self.project.saes:
+        if start and not self.project.starts_of(self.name):
             return [self.project.path(start)]
         return []
 

@@ -68,10 +68,9 @@ def _start(node: SaeAsset, build: Build) -> "SaeBuild":
         own = [memmaps[each] for each in (config.paired(site) if site in config.sources else [site])]
         tables[site] = units_of(own, build.parent(f"datasets/{streamed.dataset}") if streamed else None)
 
-    def initial() -> Path:
-        if config.init_from in node.project.saes:
-            return build.parent(f"saes/{config.init_from}").checked(WEIGHTS).parent
-        return build.identities.checkpoint_folder(str(config.init_from), f"{node.where}.init_from")
+    def initial() -> list[Path]:
+        own = [build.parent(f"saes/{name}").checked(WEIGHTS).parent for name in node.project.starts_of(node.name)]
+        return own or [build.identities.checkpoint_folder(str(config.init_from), f"{node.where}.init_from")]
 
     root = build.identities.root
     log = build.runtime.log

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import resources
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
@@ -26,6 +27,7 @@ from sae_pipeline.errors import PipelineError, first_line
 from sae_pipeline.web import pages
 from sae_pipeline.web.live import questions
 from sae_pipeline.web.live.answers import Answers, Json
+from sae_pipeline.web.live.circuits import Circuits, Intervene, Trace
 from sae_pipeline.web.live.guard import Guard, refusal
 from sae_pipeline.web.live.library import Library
 
@@ -50,6 +52,9 @@ def create_app(library: Library, token: str) -> Starlette:
         Route("/", _first_page),
         Route("/reports/{name}/{file:path}", _report_file),
         Route("/studies/{name}/{file:path}", _study_file),
+        Route("/circuits/{name}/{file:path}", _circuit_file),
+        Route("/api/trace", partial(_about_circuits, Trace, Circuits.trace), methods=["POST"]),
+        Route("/api/intervene", partial(_about_circuits, Intervene, Circuits.intervene), methods=["POST"]),
         Route("/api/{name}/{question}", _question, methods=["POST"]),
         Mount("/site", StaticFiles(directory=str(resources.files("sae_pipeline.web") / "site"))),
     ]
@@ -62,11 +67,37 @@ def create_app(library: Library, token: str) -> Starlette:
 def _first_page(request: Request) -> Response:
     names = request.app.state.library.names()
     studies = request.app.state.library.studies()
-    if len(names) == 1 and not studies:
+    circuits: Circuits = request.app.state.library.circuits
+    transcoders = circuits.transcoders()
+    built = circuits.built()
+    if len(names) == 1 and not (studies or transcoders or built):
         return RedirectResponse(f"/reports/{names[0]}/index.html#live")
-    if len(studies) == 1 and not names:
+    if len(studies) == 1 and not (names or transcoders or built):
         return RedirectResponse(f"/studies/{studies[0]}/index.html")
-    return HTMLResponse(pages.render("live/reports.html", names=names, studies=studies))
+    listed = {"names": names, "studies": studies, "transcoders": transcoders, "circuits": built}
+    return HTMLResponse(pages.render("live/reports.html", **listed))
+
+
+def _circuit_file(request: Request) -> Response:
+    name = request.path_params["file"] or "index.html"
+    file = request.app.state.library.circuits.file(request.path_params["name"], name)
+    if file is None:
+        return PlainTextResponse(f"The circuit has no file {name}.", 404)
+    if name != "index.html":
+        return FileResponse(file)
+    live = '<script src="/site/live/tracing.js"></script>'
+    return HTMLResponse(file.read_text(encoding="utf-8").replace("</head>", f"{live}</head>", 1))
+
+
+async def _about_circuits(form: type[BaseModel], answer: Callable[[Circuits, Any], Json], request: Request) -> Response:
+    asked = form.model_validate_json(await request.body())
+    library: Library = request.app.state.library
+
+    def answered() -> Response:
+        with library.model_lock:
+            return JSONResponse(answer(library.circuits, asked))
+
+    return await run_in_threadpool(answered)
 
 
 def _study_file(request: Request) -> Response:

@@ -9,6 +9,7 @@ from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.store import Store
 from sae_pipeline.errors import ConfigError, StoreError, suggest
 from sae_pipeline.models.loading import is_diffusion
+from sae_pipeline.web.live.circuits import Circuits
 from sae_pipeline.web.live.edition import Edition, Sources
 
 _MOST_OPEN = 3
@@ -23,6 +24,7 @@ class Library:
         self._editions: dict[str, Edition] = {}
         self._model_identity: tuple[str, str] | None = None
         self._probes: dict[tuple[Edition, str], Attached] = {}
+        self.circuits = Circuits(sources)
         self.model_lock = threading.RLock()
         """Whoever uses a probe holds it."""
 

@@ -8,7 +8,7 @@ async function featurePage(summary, number) {
   const examples = groups.map((group, at) => group.length > 0 && card(titles[at], !at && isShaded && legend(feature.max, hasMaps), exampleList(group, feature.max)));
   const step = (id, text, other) => other in summary.columns.density && Object.assign(featureLink(other, text), {id});
   const navigation = el("div", "controls", el("h2", "", `Feature #${number}`), step("previous", "‹ Previous", number - 1), step("next", "Next ›", number + 1), el("a", {href: lastTable, className: "to-table"}, "All"));
-  const facts = el("p", "", `Fires on ${percent(feature.density)} of all rows.`,
+  const facts = el("p", "", feature.layer != null && `It reads layer ${feature.layer}. `, `Fires on ${percent(feature.density)} of all rows.`,
     feature.steers !== null && ` Its output score, for how well it steers, is ${feature.steers.toFixed(2)}.`);
   const seeds = feature.reproduced !== null && el("p", "", `${percent(feature.reproduced)} of the other seeds reproduce it. The mean cosine to their nearest is ${feature.seed_cosine.toFixed(2)}.`);
   const histogram = feature.count > 0 && barChart(`Its ${whole(feature.count)} firings in the ${whole(feature.rows)} rows searched`, feature.histogram, ["0", short(feature.max / 2), short(feature.max)]);

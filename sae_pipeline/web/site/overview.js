@@ -6,7 +6,7 @@ async function overviewPage(summary, query) {
   if (!overview) {
     const features = featureTable(summary);
     const warnings = [...summary.doubts, ...summary.metrics.warnings, summary.advice].filter(Boolean).map(text => el("p", "card warning", text.replaceAll("`", "")));
-    const node = el("div", "", warnings, unplaced(summary), summary.diff && await diffCards(summary), metricTiles(summary), changesLine(summary), curves(summary), sourceTable(summary.metrics), otherData(summary), atomSheet(summary), features.node);
+    const node = el("div", "", warnings, unplaced(summary), summary.diff && await diffCards(summary), metricTiles(summary), changesLine(summary), curves(summary), sourceTable(summary.metrics), layerTable(summary.metrics), otherData(summary), atomSheet(summary), features.node);
     overview = {node, features};
   }
   await overview.features.show(query);
@@ -49,6 +49,11 @@ function metricTable(title, byName) {
 
 function sourceTable({sources}) {
   return Object.keys(sources).length > 1 && card("By source", metricTable("Source", Object.entries(sources)));
+}
+
+function layerTable({layers}) {
+  const rows = layers?.map((own, at) => [String(at), ...[own.fvu, own.linear_fvu, own.l0, own.dead_fraction].map(short)]);
+  return rows && card("By layer", table(["Layer", "FVU", "Linear map FVU", "L0", "Unused on these rows"], rows, [1, 2, 3, 4]));
 }
 
 function otherData(summary) {

@@ -28,8 +28,8 @@ const countOf = (summary, filter) => summary.columns.density.reduce((sum, _, at)
 function featureTable(summary) {
   const {columns, filters} = summary, numbers = [...columns.density.keys()];
   const defaults = {q: "", filter: countOf(summary, "typical") && !summary.isOfWholeItems ? "typical" : "alive", sort: "", page: "1"};
-  const titles = {number: "Feature", label: columns.labelled.some(Boolean) ? "Label" : "Fires on", score: "Score", density: "Density", max: "Largest", steers: "Steers", reproduced: "Reproduced", relative_norm: "Relative norm", example: "Strongest"};
-  const sortable = ["number", ...["score", "density", "max", "steers", "reproduced", "relative_norm"].filter(key => columns[key])];
+  const titles = {number: "Feature", label: columns.labelled.some(Boolean) ? "Label" : "Fires on", layer: "Layer", score: "Score", density: "Density", max: "Largest", steers: "Steers", reproduced: "Reproduced", relative_norm: "Relative norm", example: "Strongest"};
+  const sortable = ["number", ...["layer", "score", "density", "max", "steers", "reproduced", "relative_norm"].filter(key => columns[key])];
   const keys = Object.keys(titles).filter(key => sortable.includes(key) || key === "label" || key === "example");
   let state = defaults, drawing = 0;
   // Until a column is chosen, a search lists its best matches first, and no heading claims the order.

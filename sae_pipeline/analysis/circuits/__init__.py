@@ -1,0 +1,1 @@
+"""Attribution graphs: which features led a model to its next token."""

@@ -1,0 +1,225 @@
+"""Training a cross-layer transcoder.
+
+Each layer is an ordinary BatchTopK transcoder whose decoder rows go on, through the targets of all later layers.
+The layers select their codes apart, and share one error. So only the triangle of decoders is held and updated.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from sae_pipeline.activations.storage.stats import Stats
+from sae_pipeline.config.saes import Training
+from sae_pipeline.dictionary.architectures.batchtopk import BatchTopK
+from sae_pipeline.dictionary.base import Sae, new_sae
+from sae_pipeline.dictionary.batch import Sparsity
+from sae_pipeline.dictionary.ranks import Ranks
+from sae_pipeline.dictionary.training import running_means
+from sae_pipeline.dictionary.training.batch_maker import BatchMaker
+from sae_pipeline.dictionary.training.dead_latents import DeadLatents
+from sae_pipeline.dictionary.training.first_weights import first_weights
+from sae_pipeline.dictionary.training.initialization import calibrate
+from sae_pipeline.dictionary.training.optimizer import Optimizer
+from sae_pipeline.dictionary.training.recipe import Recipe
+from sae_pipeline.dictionary.training.sample import Sample
+from sae_pipeline.dictionary.training.step import CALIBRATION_ROWS, Trainer, compute_dtype
+from sae_pipeline.dictionary.training.warm_start import WarmStart
+from sae_pipeline.dictionary.wiring import Wiring
+from sae_pipeline.kernels import ops
+from sae_pipeline.kernels.choice import backend_for, use_fastest_selection
+
+
+class _Layer:
+    def __init__(
+        self,
+        number: int,
+        config: Training,
+        recipe: Recipe,
+        sample: Sample,
+        device: str,
+        ranks: Ranks,
+        previous: Sae | None,
+    ) -> None:
+        """It starts as a transcoder for its own layer alone: a new one, or else `previous`."""
+        whole = sample.wiring
+        self._columns = [whole.sites[number], whole.sites[whole.decoders[number].site]]
+        typical = self._own_sample(sample).typical(standardized=False)
+        start = WarmStart.from_other(previous, config, typical.wiring, typical.rows) if previous else None
+        seeded = config.model_copy(update={"seed": config.seed + number})
+        sae, normalizer = first_weights(BatchTopK, seeded, recipe, typical, start)
+        later_layers = len(whole.encoders) - 1 - number
+        sae.W_dec = nn.Parameter(pad(sae.W_dec.data, (0, later_layers * sae.width)))
+        self.sae = sae.to(device)
+        for tensor in sae.state_dict().values():
+            ranks.from_first(tensor)
+        self.dtype = compute_dtype(config, sae.encoder.numel(), device)
+        self.batches = BatchMaker(sae, normalizer, typical, recipe.batch_size, self.dtype, ranks)
+        self.optimizer = Optimizer(sae, recipe, self.dtype, normalizer.deviation, ranks)
+        self.dead = DeadLatents(sae, recipe, pads_list=False)
+        self._calibration_rows = typical.rows[-CALIBRATION_ROWS:].to(device, copy=True)
+
+    def own_rows(self, rows: Tensor) -> Tensor:
+        """Its input and its target, side by side."""
+        return torch.cat([rows[:, columns] for columns in self._columns], 1)
+
+    def _own_sample(self, sample: Sample) -> Sample:
+        stats = sample.stats
+        mean, variance = (self.own_rows(values[None])[0].double().numpy() for values in (stats.mean, stats.variance))
+        width = sample.wiring.widths[0]
+        own_stats = Stats(mean, variance, len(sample.rows), stats.normalized)
+        return replace(sample, rows=self.own_rows(sample.rows), stats=own_stats, wiring=Wiring.transcoder(width, width))
+
+    @property
+    def target_scale(self) -> Tensor:
+        return self.batches.normalizer.scale[self.sae.wiring.targets]
+
+    @torch.no_grad()
+    def alone(self) -> Sae:
+        """For raw rows, without what it writes to later layers."""
+        normalizer = self.batches.normalizer
+        with torch.random.fork_rng(devices=[]):
+            sae = new_sae(BatchTopK, self.sae.wiring, self.sae.config).to(self.sae.b_dec.device)
+        sae.load_state_dict(self.sae.state_dict() | {"W_dec": self.sae.W_dec[:, : sae.width]})
+        calibrate(sae, normalizer.inputs(normalizer.normalized(self._calibration_rows), torch.float32))
+        normalizer.fold(sae)
+        return sae
+
+
+class CrossLayerTrainer:
+    """It is used as a `Trainer` is."""
+
+    def __init__(
+        self,
+        config: Training,
+        recipe: Recipe,
+        sample: Sample,
+        device: str = "cpu",
+        ranks: Ranks = Ranks(),  # noqa: B008  (it is frozen)
+        starts: Sequence[Sae] = (),
+    ) -> None:
+        """`config` has the `latents` and the `k` of one layer. `starts` are transcoders for each layer, if any."""
+        self.config = config
+        self.recipe = recipe
+        self.steps_done = 0
+        self.between_steps = True
+        self.positions: dict[str, Tensor] = {}
+        self._wiring = sample.wiring
+        self._ranks = ranks
+        self._layers = [
+            _Layer(number, config, recipe, sample, device, ranks, starts[number] if starts else None)
+            for number in range(len(sample.wiring.encoders))
+        ]
+        self.latents = sum(layer.sae.latents for layer in self._layers)
+        self.dtype = self._layers[0].dtype
+        self._backend = backend_for(torch.device(device))
+        self.kernels = self._backend.name
+        for layer in self._layers if config.precision == "auto" else ():
+            self.kernels = use_fastest_selection(layer.sae.encoder).name
+        self._means = running_means.RunningMeans(device)
+        self._no_penalty = torch.zeros((), device=device)
+
+    def step(self, batches: Iterable[Tensor]) -> None:
+        """One update, from `accumulate` whole batches of raw rows."""
+        self.between_steps = False
+        for layer in self._layers:
+            if self.recipe.takes_stock_at(self.steps_done):
+                layer.dead.choose(self.steps_done)
+            layer.optimizer.schedule(self.steps_done)
+        k = min(round(self.config.k * self.recipe.k_multiple(self.steps_done)), self._layers[0].sae.latents)
+        share = 1 / (self.config.accumulate * self._ranks.count)
+        measured = [self._add_gradients(raw[self._ranks.share(len(raw))], k, share) for raw in batches]
+        summed = self._ranks.sum(sum(measured[1:], measured[0]) * share)
+        metrics, fired = summed.split([len(running_means.NAMES), self.latents])
+        self._means.add(metrics)
+        for layer, own in zip(self._layers, fired.chunk(len(self._layers)), strict=True):
+            layer.optimizer.step()
+            layer.dead.record(own)
+            layer.dead.lift(self.steps_done, layer.batches.normalizer.deviation)
+        self.steps_done += 1
+        self.between_steps = True
+
+    def _add_gradients(self, raw: Tensor, k: int, share: float) -> Tensor:
+        """Of the mean of the layers' FVUs. Returns the loss, FVU and L0, followed by how often each latent fired."""
+        layers = self._layers
+        made = [layer.batches.make(layer.own_rows(raw), Sparsity(self._no_penalty, k)) for layer in layers]
+        codes = [layer.sae.sparse_codes(batch) for layer, (batch, _) in zip(layers, made, strict=True)]
+        written = [ops.decode(own, layer.sae.W_dec) for layer, own in zip(layers, codes, strict=True)]
+        offsets = [layer.sae.b_dec - batch.targets for layer, (batch, _) in zip(layers, made, strict=True)]
+
+        with torch.no_grad():
+            residuals = torch.stack(offsets, 1)
+            for number, own in enumerate(written):
+                residuals[:, number:] += own.view(len(raw), -1, residuals.shape[2])
+            errors = torch.linalg.vecdot(residuals, residuals)
+            weights = torch.stack([batch.weights for batch, _ in made], 1) / len(layers)
+            loss = (errors * weights).sum()
+            # The error's gradient is written out, since autograd would pad each layer's part to the full width.
+            gradient = residuals * (2 * share * weights[..., None])
+        outputs = [*written, *offsets]
+        gradients = [*(gradient[:, number:].flatten(1) for number in range(len(layers))), *gradient.unbind(1)]
+        for number, (layer, (batch, scaled)) in enumerate(zip(layers, made, strict=True)):
+            if len(layer.dead.listed):
+                reviving = layer.dead.aux_loss(batch, residuals[:, number:].flatten(1), scaled.is_typical) / len(layers)
+                loss += reviving.detach()
+                outputs.append(reviving)
+                gradients.append(torch.full_like(reviving, share))
+        torch.autograd.backward(outputs, gradients)
+
+        with torch.no_grad():
+            is_typical = torch.stack([scaled.is_typical for _, scaled in made], 1)
+            plain_weights = torch.stack([layer.batches.fvu_weights for layer in layers], 1)
+            fvus = (errors * is_typical * plain_weights).sum(0) / is_typical.float().mean(0).clamp(min=1e-6)
+            fired = torch.cat(
+                [
+                    self._backend.latent_sums(own.pattern, (own.values > scaled.floors[own.pattern.rows]).float())
+                    for own, (_, scaled) in zip(codes, made, strict=True)
+                ]
+            )
+            return torch.cat([torch.stack([loss, fvus.mean(), fired.sum() / len(raw)]), fired])
+
+    def reborn_latents(self) -> list[int]:
+        return []
+
+    def metrics(self) -> dict[str, float]:
+        """Means over the steps since the last call."""
+        dead = torch.cat([layer.dead.mask for layer in self._layers])
+        rate = self.recipe.rate(self.steps_done - 1)
+        return self._means.take() | {"lr": rate, "dead_fraction": float(dead.float().mean())}
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a resumed run needs, beside the number of steps done."""
+        tensors = self._means.state() | self.positions
+        for number, layer in enumerate(self._layers):
+            own = {f"sae.{name}": tensor for name, tensor in layer.sae.state_dict().items()}
+            own |= layer.optimizer.moments() | layer.dead.state()
+            tensors |= {f"layer{number}.{name}": tensor for name, tensor in own.items()}
+        return tensors
+
+    def restore(self, state: dict[str, Tensor], steps_done: int) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+        self.steps_done = steps_done
+        for layer in self._layers:
+            layer.optimizer.refresh()
+            layer.dead.update_list()
+
+    @torch.no_grad()
+    def export(self) -> Sae:
+        """The transcoder as it stands, on the CPU, for raw rows."""
+        with torch.random.fork_rng(devices=[]):
+            whole = new_sae(BatchTopK, self._wiring, self.config)
+        parts = [layer.alone().cpu().state_dict() for layer in self._layers]
+        whole.load_state_dict(
+            {name: torch.cat([part[name] for part in parts]) for name in parts[0].keys() - {"W_dec"}}, strict=False
+        )
+        scales = torch.stack([layer.target_scale for layer in self._layers]).cpu()
+        whole.source_scales.copy_(scales[:, 0])
+        for number, (layer, block) in enumerate(zip(self._layers, whole.decoder_triangle(), strict=True)):
+            block.copy_(layer.sae.W_dec.data).div_(scales[number:].flatten())
+        return whole.eval()
+
+
+AnyTrainer = Trainer | CrossLayerTrainer
