@@ -14,17 +14,20 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import torch
 import webdataset
+from pyarrow import parquet
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
-from sae_pipeline import ShardLoader, TextLoader, load_sae, open_activations, open_dataset, open_features
+from sae_pipeline import ShardLoader, TextLoader, load_sae, open_activations, open_dataset, open_features, trace
 from sae_pipeline.cli import app
 from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline.dictionary.training.step import Trainer
 from sae_pipeline.engine.store import durable
 from sae_pipeline_tests.releases.archives import pack
+from sae_pipeline_tests.sae.foreign_files import tensors, write_saelens
 from testbed import tiny
 from testbed.workbench import Workbench
 
@@ -53,6 +56,8 @@ def readings(store):
         sae, name = load_sae(path), str(path.relative_to(store))
         rows = [open_activations(store / "memmaps" / site, "val")[:8] for site in sae.metadata["sources"]]
         x = torch.stack(rows, 1) if path.name == "diff" else rows[0]
+        if path.name == "clt":
+            x = torch.stack([open_activations(store / f"memmaps/mlps/x_{at}", "val")[:8] for at in range(3)], 1)
         found |= {f"{name} codes": sae.encode(x), f"{name} reconstruction": sae(x)}
     for path in store.glob("features/*"):
         features = [each for each in open_features(path) if each.density]
@@ -64,6 +69,13 @@ def readings(store):
             found[f"features/{path.name} found"] = torch.tensor(
                 [each.number for each in open_features(path).search("sorrow")]
             )
+    if (store / "circuits/why").exists():
+        graph = trace(store / "saes/clt", "kalo mine")
+        stored = durable.read_json(store / "circuits/why/metrics.json")
+        found["circuit"] = torch.tensor([graph.replacement, graph.completeness, stored["replacement"]])
+        found["findings"] = torch.tensor(parquet.read_table(store / "studies/side/findings.parquet")["p"].to_pylist())
+        pooled = open_activations(store / "memmaps/reviews_lm/pooled", "train")
+        found["records"] = torch.tensor([pooled.origin(at).record for at in range(len(pooled))])
     with load_sae(store / "saes/text").attach() as attached:
         found["attached"] = attached.codes("kalo mine")
     loader = TextLoader(store / "datasets/text", batch_size=2)
@@ -84,6 +96,9 @@ def _write_inputs(root):
     (root / "chat.json").write_text(json.dumps([{"messages": tiny.conversation(seed)} for seed in range(8)]))
     with tarfile.open(root / "packed.tar", "w") as packed:
         packed.add(root / "images", ".", filter=lambda info: info.replace(uid=0, gid=0, uname="", gname="", deep=False))
+    pd.DataFrame(tiny.reviews(160)).to_csv(root / "reviews.csv", index=False)
+    tiny.as_sentence_embedder(tiny.save_embedder(root / "sentences", layers=1))
+    write_saelens(root / "theirs", tensors(8, 16), normalize_activations="constant_norm_rescale")
     rows = tiny.planted_rows(256, width=8, features=16)[0]
     np.save(root / "rows.npy", rows)
     (root / "run").mkdir()
@@ -124,6 +139,7 @@ def _build(bench):
     tiny.write_texts(bench.root / "text", range(6, 9), size=200)
     bench.build()
     CliRunner().invoke(app, ["keep", "living", "-p", str(bench.file)], catch_exceptions=False)
+    _add_a_study_and_a_circuit(bench)
     bench.settings["saes"]["each"] = {"data": "array/x", "sweep": {"architecture": list(ARCHITECTURES)}, **_SAE}
     for name, data in {"sheet": {"path": "sheet.csv"}, "book": {"path": "book.txt", "max_tokens": 512}}.items():
         bench.settings["datasets"][name] = {"kind": "text", "context": 16, **data, **held_out}
@@ -141,6 +157,23 @@ def _build(bench):
 
     with suppress(KeyboardInterrupt), mock.patch.object(Trainer, "step", interrupted):
         bench.build("saes")
+
+
+def _add_a_study_and_a_circuit(bench):
+    settings = bench.settings
+    settings["datasets"]["reviews"] = {"kind": "text", "path": "reviews.csv", "context": 32, "val_fraction": 0.3}
+    pooled = {"positions": "pooled", "sites": {"pooled": "encoder.layer.0"}}
+    sites = {"x": {"module": "transformer.h.*.mlp", "signal": "input"}, "y": "transformer.h.*.mlp"}
+    settings["activations"]["reviews_lm"] = {"dataset": "reviews", "model": "sentences", **pooled}
+    settings["activations"]["mlps"] = {"dataset": "text", "model": "gpt2", "sites": sites, "layers": "0-2"}
+    settings["saes"] |= {
+        "topics": {"data": "reviews_lm/pooled", **_SAE},
+        "clt": {"data": "mlps/x", "target": "mlps/y", "cross_layer": True, "skip": True, **_SAE, "latents": 8},
+        "rescaling": {"data": "lm/resid", "checkpoint": "theirs", "labels": _SAE["labels"]},
+    }
+    settings["studies"] = {"side": {"sae": "topics", "by": "side"}}
+    settings["circuits"] = {"why": {"transcoders": "clt", "prompt": "kalo mine"}}
+    bench.build("circuits")
 
 
 def freeze(archive):

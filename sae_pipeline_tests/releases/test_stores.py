@@ -24,7 +24,7 @@ from testbed.workbench import Workbench
 UP_TO_SAES = ("files/", "datasets/", "shards/", "memmaps/", "saes/")
 
 
-@pytest.fixture(params=["format-1", "rules-2", "features-1", "release-2", "meanings-1"])
+@pytest.fixture(params=["format-1", "rules-2", "features-1", "release-2", "meanings-1", "circuits-1"])
 def released(request, bench):
     return thawed(request.param, bench)
 

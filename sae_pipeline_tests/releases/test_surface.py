@@ -12,17 +12,32 @@ import typer
 import sae_pipeline
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.activations.storage.stats import Stats
+from sae_pipeline.analysis.circuits.graph import Node
 from sae_pipeline.analysis.features.reader import Example, Feature, Features
 from sae_pipeline.analysis.inference.attached import Attached
 from sae_pipeline.cli import app
-from sae_pipeline.config import activations, datasets, imported_sets, labels, project, saes, studies
+from sae_pipeline.config import activations, circuits, datasets, imported_sets, labels, project, saes, studies
 from sae_pipeline.config.fields import Section
 from sae_pipeline.datasets.loaders.images import ImageBatch
 from sae_pipeline.datasets.loaders.mixed import MixedBatch
 from sae_pipeline.datasets.reader import DatasetSplit
 from sae_pipeline.engine.store.origins import Origin
+from sae_pipeline.web.circuit import Circuit
 
-_RETURNED = (Activations, Attached, DatasetSplit, Example, Feature, Features, ImageBatch, MixedBatch, Origin, Stats)
+_RETURNED = (
+    Activations,
+    Circuit,
+    Node,
+    Attached,
+    DatasetSplit,
+    Example,
+    Feature,
+    Features,
+    ImageBatch,
+    MixedBatch,
+    Origin,
+    Stats,
+)
 """Classes that users never name, and get from what they call."""
 _EVERY_KIND = """
 datasets:
@@ -40,6 +55,8 @@ saes:
   mlps: {data: streamed/x, target: streamed/y}
   diff: {crosscode: [lm/x, direct/x]}
   theirs: {data: lm/x, checkpoint: folder}
+circuits:
+  why: {transcoders: mlps, prompt: a}
 studies:
   asked: {sae: one, by: folder}
 """
@@ -88,7 +105,7 @@ def surface():
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"command {name}: {flag}" for argument in command.params for flag in argument.opts)
     yield from (f"command: {flag}" for argument in typer.main.get_command(app).params for flag in argument.opts)
-    for module in (activations, imported_sets, datasets, labels, project, saes, studies):
+    for module in (activations, imported_sets, datasets, labels, project, saes, studies, circuits):
         for name, section in vars(module).items():
             if inspect.isclass(section) and issubclass(section, Section) and section.__module__ == module.__name__:
                 yield from (f"key {name}: {key}" for key in section.model_fields)
