@@ -6,22 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
-from scipy.spatial.distance import squareform
 
 from sae_pipeline.analysis.circuits.graph import Graph, Node
 from sae_pipeline.analysis.circuits.influence import input_shares
 
 _FEATURES_GROUPED = 80
-_CLUSTERS = 16
+_CLUSTERS = 10
 _SUPERNODES = 8
 _TOKEN_BOXES = 3
 _LOGIT_BOXES = 2
 _SHOWN_LOGIT = 0.3
 """A further logit gets a box if it has this share of the first one's probability."""
-_APART = 10.0
-"""The distance between features at two positions, which is more than any other."""
-_SAYS = 0.5
-"""A feature says a token if this share of the influence of its outputs goes straight to that logit."""
+_LEAST_NAMED_SHARE = 0.5
+"""Of a group's influence. With less under reliable labels, none of them names it."""
+_APART = 100.0
+"""How far one position is from the next, which is more than any other distance."""
 
 
 class Supernode(NamedTuple):
@@ -40,28 +39,24 @@ def supernodes(graph: Graph) -> list[Supernode]:
     shares.data *= np.sign(graph.matrix.data)
     inputs = shares[chosen].toarray()
     outputs = shares[:, chosen].T.toarray() * (graph.influences + graph.logit_weights)
-    first_logit = graph.are("logit").argmax()
-    says = outputs[:, first_logit] > _SAYS * np.abs(outputs).sum(1)
 
     nodes = [graph.nodes[at] for at in chosen]
-    positions = np.array([node.position for node in nodes])
-    likeness = (_cosines(_words_in_labels(nodes)) + _cosines(inputs) + _cosines(outputs)) / 3
-    distances = np.where(positions[:, None] == positions, 1 - likeness, _APART)
+    places = np.array([(_APART * node.position, node.layer / graph.layers) for node in nodes])
+    described = np.hstack([_unit(_words_in_labels(nodes)), _unit(inputs), _unit(outputs), places])
     clusters = np.ones(1, int)
-    if len(chosen) > 1:
-        tree = linkage(squareform(distances, checks=False).clip(0), "average")
-        clusters = fcluster(tree, max(min(_CLUSTERS, len(chosen) // 2), len(set(positions))), "maxclust")
+    if len(chosen) > 1:  # Ward's method gives groups of like size, and not one large one beside many single features
+        count = max(min(_CLUSTERS, len(chosen) // 2), len({node.position for node in nodes}) + _CLUSTERS // 4)
+        clusters = fcluster(linkage(described, "ward"), count, "maxclust")
 
-    weights = graph.influences[chosen]
-    found = []
-    for cluster in np.argsort(-np.bincount(clusters, weights), kind="stable")[: min(_SUPERNODES, clusters.max())]:
-        own = np.flatnonzero(clusters == cluster)
-        if len(own):
-            token = str(graph.nodes[first_logit].label)
-            is_saying = weights[own] @ says[own] > weights[own].sum() / 2
-            name = f'say "{token.strip() or token}"' if is_saying else _typical_label([nodes[at] for at in own])
-            found.append(Supernode(name, chosen[own].tolist()))
-    return found
+    # Clusters that a reader could not tell apart are one group.
+    members: dict[tuple[int, str], list[int]] = {}
+    for cluster in np.unique(clusters):
+        own = chosen[clusters == cluster].tolist()
+        members.setdefault((graph.nodes[own[0]].position, _name(graph, [graph.nodes[at] for at in own])), []).extend(
+            own
+        )
+    found = [Supernode(name, sorted(own, key=lambda at: -graph.influences[at])) for (_, name), own in members.items()]
+    return sorted(found, key=lambda group: -graph.influences[group.members].sum())[:_SUPERNODES]
 
 
 def pinned_at_first(graph: Graph) -> list[int]:
@@ -80,13 +75,28 @@ def _words_in_labels(nodes: list[Node]) -> np.ndarray:
     return np.array(table).reshape(len(nodes), len(counts))
 
 
-def _cosines(rows: np.ndarray) -> np.ndarray:
-    unit = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
-    return np.asarray(unit @ unit.T)
+def _unit(rows: np.ndarray) -> np.ndarray:
+    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30))
 
 
-def _typical_label(nodes: list[Node]) -> str:
-    """That of the member whose words the group's influence agrees with most."""
-    agreement = _cosines(_words_in_labels(nodes)) @ np.array([node.influence for node in nodes])
-    best = nodes[int(agreement.argmax())]
-    return best.label or f"feature {best.index} of layer {best.layer}"
+def _name(graph: Graph, nodes: list[Node]) -> str:
+    """What the group says, or else its most typical label that can be relied on."""
+    features = [graph.feature_of(node.layer, node.index or 0) for node in nodes]
+    shares = np.array([node.influence for node in nodes]) + 1e-30
+    shares /= shares.sum()
+    said = str(graph.logits[0].label)
+    is_last = nodes[0].position == len(graph.tokens) - 1
+    if is_last and shares @ [bool(each and said in each.promotes) for each in features] > 0.5:
+        return f'say "{said.strip() or said}"'
+
+    has_label = np.array([bool(node.label) for node in nodes])
+    is_reliable = has_label & np.array([bool(each and each.reliable is not False) for each in features])
+    if shares @ is_reliable < _LEAST_NAMED_SHARE:
+        if has_label.any():
+            return "no clear label"
+        return f"feature {nodes[0].index} of layer {nodes[0].layer}{' and others' if nodes[1:] else ''}"
+    words = _unit(_words_in_labels(nodes))
+    token = graph.tokens[nodes[0].position].strip()
+    is_about_token = np.array([f'"{token}"' in (node.label or "") for node in nodes])
+    agreement = words @ words.T @ (shares * is_reliable) * (1 + 2 * is_about_token)
+    return str(nodes[int(np.where(is_reliable, agreement, -1).argmax())].label)

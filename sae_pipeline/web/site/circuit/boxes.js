@@ -1,6 +1,6 @@
 // The overview's boxes, which are the groups and the pinned nodes, and the arrows between them.
 
-const WEAKEST_ARROW = 0.03, MOST_ARROWS_INTO_A_BOX = 4;
+const WEAKEST_ARROW = 0.08, MOST_ARROWS_INTO_A_BOX = 2, MOST_ARROWS_INTO_A_LOGIT = 4;
 
 function boxOf(id, name, members) {
   const influence = members.reduce((sum, node) => sum + node.influence, 0);
@@ -32,7 +32,8 @@ function inputsOfBox(circuit, boxes, target) {
 // Each box keeps its strongest arrow in and out, so that none seems to stand alone.
 function arrowsOf(circuit, boxes) {
   const all = boxes.map(box => inputsOfBox(circuit, boxes, box));
-  const drawn = new Set(all.flatMap(own => own.slice(0, MOST_ARROWS_INTO_A_BOX).filter((arrow, at) => !at || Math.abs(arrow.share) >= WEAKEST_ARROW)));
+  const isDrawn = ({target, share}, rank) => target.kind === "logit" ? rank < MOST_ARROWS_INTO_A_LOGIT : !rank || (rank < MOST_ARROWS_INTO_A_BOX && Math.abs(share) >= WEAKEST_ARROW);
+  const drawn = new Set(all.flatMap(own => own.filter(isDrawn)));
   const bearing = arrow => Math.abs(arrow.share) * (arrow.target.influence || 1);
   for (const box of boxes) {
     const [strongest] = all.flat().filter(arrow => arrow.source === box).sort((a, b) => bearing(b) - bearing(a));

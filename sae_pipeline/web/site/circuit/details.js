@@ -17,7 +17,7 @@ function circuitDetails(circuit, state) {
     if (node.kind !== "feature") return null;
     const feature = (await load(`nodes-${Math.floor(node.place / circuit.featuresPerFile)}`))[node.place % circuit.featuresPerFile];
     if (!feature) return el("p", "note", "The transcoders' features are not built, so there are no examples.");
-    const rows = feature.examples.map(([code, before, token, after]) => el("div", "example", el("span", "note", short(code)), el("span", {className: "text", dir: "auto"}, visible(before), el("mark", "", visible(token)), visible(after))));
+    const rows = feature.examples.map(([code, before, token, after]) => el("div", "example", el("span", "weak", short(code)), el("span", {className: "text", dir: "auto"}, visible(before), el("mark", "", visible(token)), visible(after))));
     return el("div", "", section(title, rows),
       el("p", "note", `It is #${feature.number} in its report, and fires on ${percent(feature.density)} of all tokens.`, feature.reliable === false && " Its label is unreliable, so go by the examples."),
       feature.promotes.length > 0 && el("div", "promotes", section("Promotes", feature.promotes.map(chip))));
@@ -27,7 +27,7 @@ function circuitDetails(circuit, state) {
     if (node.kind === "logit") return `A next token, with a probability of ${percent(node.activation)}.`;
     const influence = `Its influence on the prediction is ${percent(node.influence)}.`;
     if (node.kind === "embedding") return `A token of the prompt. ${influence}`;
-    if (node.kind === "error") return [`What the transcoders miss of layer ${node.layer}'s MLP `, ...at(node.position), influence];
+    if (node.kind === "error") return [`What the transcoders miss of layer ${node.layer}'s MLP `, ...at(node.position), el("br", ""), influence];
     const {ablations, prompts} = circuit.metrics;
     const ablation = ablations.find(each => each.layer === node.layer && each.position === node.position && each.feature === node.index);
     return [`Layer ${node.layer}, `, ...at(node.position), `with a code of ${short(node.activation)}. ${influence}`,
@@ -51,7 +51,7 @@ function circuitDetails(circuit, state) {
     const rename = name => state.change({groups: state.groups.with(place, [name || box.name, ...state.groups[place].slice(1)])});
     const ungroup = el("button", {id: "ungroup", onclick: () => state.change({groups: state.groups.toSpliced(place, 1), selected: box.members[0].id})}, "Ungroup");
     const outputs = arrows.filter(arrow => arrow.source === box).sort((a, b) => Math.abs(b.share) - Math.abs(a.share));
-    const about = [`A group of ${box.members.length}, `, ...at(box.position), `Its members' influences add up to ${percent(box.influence)}.`];
+    const about = [`A group of ${box.members.length} `, ...at(box.position), `whose influences add up to ${percent(box.influence)}.`];
     return [nameField(box.name, rename), el("p", "note", about), el("div", "controls", ungroup), globalThis.liveCircuit?.actions(box.members, state),
       await examples(box.members[0], "Its first member fires most on"),
       section("Members, with their influence", box.members.map(node => nodeLine(node, percent(node.influence)))),

@@ -8,7 +8,7 @@ function drawingStyle() {
   return Object.entries({
     "node": {"color": colour("ink"), "font-family": font, "font-size": 14, "text-valign": "center", "background-color": colour("soft")},
     ".caption": {"label": "data(text)", "background-opacity": 0, "color": colour("soft"), "events": "no"},
-    ".box": {"label": "data(text)", "shape": "round-rectangle", "width": "data(width)", "height": "data(height)", "text-wrap": "wrap", "text-max-width": 140, "background-color": colour("cool"), "border-width": 1, "border-color": colour("blue")},
+    ".box": {"label": "data(text)", "shape": "round-rectangle", "width": "data(width)", "height": "data(height)", "text-wrap": "wrap", "text-max-width": 132, "background-color": colour("cool"), "border-width": 1, "border-color": colour("blue")},
     ".box.embedding, .box.error": {"background-color": colour("fill"), "border-color": colour("soft")},
     ".box.logit": {"background-color": colour("warm"), "border-color": colour("orange")},
     ".dot": {"width": "data(size)", "height": "data(size)", "background-color": colour("blue")},
@@ -17,7 +17,7 @@ function drawingStyle() {
     ".dot.logit": {"shape": "rectangle", "background-color": colour("orange"), "label": "data(text)", "text-rotation": -1.1, "text-valign": "top", "text-halign": "right", "font-size": 11},
     ".dot.pinned": {"border-width": 2, "border-color": colour("ink")},
     ".dot.feature.chosen, .dot.error.chosen": {"label": "data(text)", "text-valign": "top", "text-background-color": colour("card"), "text-background-opacity": 0.9, "z-index": 2},
-    "node.chosen": {"border-width": 3, "border-color": colour("orange")},
+    "node.chosen, node.member": {"border-width": 3, "border-color": colour("orange")},
     "node.scaled": {"border-style": "dashed", "background-opacity": 0.3},
     "edge": {"width": "data(width)", "line-color": colour("blue"), "curve-style": "haystack", "haystack-radius": 0, "opacity": 0.16, "events": "no"},
     "edge.arrow": {"curve-style": "unbundled-bezier", "control-point-distances": "data(bend)", "target-arrow-shape": "triangle", "target-arrow-color": colour("blue"), "opacity": 0.6},
@@ -32,18 +32,19 @@ const captionElement = ({text, x}, y) => ({data: {text}, position: {x, y}, class
 
 function overviewElements(circuit, boxes, arrows) {
   const levels = levelsOfBoxes(boxes), items = new Map(boxes.map(box => [box, {position: box.position, level: levels.get(box)}]));
-  const {places, captions} = placeByToken([...items.values()], circuit.tokens, {slot: 170, rowHeight: 96});
+  const {places, captions} = placeByToken([...items.values()], circuit.tokens, {slot: 156, rowHeight: 560 / Math.max(...levels.values(), 4)});
   const nodes = boxes.map(box => {
     const isToken = box.kind === "embedding" || box.kind === "logit", count = box.members.length;
     const below = box.kind === "logit" ? percent(box.members[0].activation) : count > 1 && `${count} features`;
-    const text = [clipped(box.name, 36), below].filter(Boolean).join("\n");
-    const size = {width: isToken ? Math.min(9 * box.name.length + 44, 156) : 156, height: !isToken && box.name.length > 17 ? 60 : 44};
+    const name = clipped(box.name, 56), text = [name, below].filter(Boolean).join("\n"), lines = Math.ceil(name.length / 15) + !!below;
+    const size = {width: isToken ? Math.min(9 * name.length + 44, 142) : 142, height: Math.max(16 + 15 * lines, 40)};
     return {data: {id: box.id, text, ...size}, position: places.get(items.get(box)), classes: `box ${box.kind}`};
   });
   const edges = arrows.map(({source, target, share}) => {
     // An arrow that passes other boxes of its column goes round them.
     const passed = Math.abs(levels.get(target) - levels.get(source)) - 1;
-    const bend = source.position === target.position && passed > 0 ? 170 + 45 * passed : 0;
+    const aside = places.get(items.get(target)).x - places.get(items.get(source)).x;
+    const bend = source.position === target.position && passed > 0 && Math.abs(aside) < 100 ? 160 + 30 * passed : 0;
     return {data: {source: source.id, target: target.id, width: 1 + 9 * Math.min(Math.abs(share), 0.6), bend}, classes: `arrow ${share < 0 ? "against" : ""}`};
   });
   return [...nodes, ...captions.filter(each => !each.isTaken).map(each => captionElement(each, 0)), ...edges];
@@ -94,7 +95,7 @@ function circuitDrawing(container, circuit, state) {
   function mark(chosen) {
     cy.batch(() => {
       cy.remove("edge.own");
-      cy.elements().removeClass("chosen lit pinned scaled");
+      cy.elements().removeClass("chosen member lit pinned scaled");
       for (const id of state.pinned) cy.getElementById(id).addClass("pinned");
       state.groups.forEach(([, ...ids], at) => ids.some(id => id in state.scales) && cy.getElementById(`group-${at}`).addClass("scaled"));
       for (const id of Object.keys(state.scales)) cy.getElementById(id).addClass("scaled");
@@ -102,7 +103,7 @@ function circuitDrawing(container, circuit, state) {
       cy.getElementById(chosen.id).addClass("chosen").connectedEdges().addClass("lit");
       if (state.view === "overview") return;
       const members = chosen.members || [chosen], isDrawn = node => cy.hasElementWithId(node.id);
-      for (const node of members) cy.getElementById(node.id).addClass("chosen");
+      for (const node of members) cy.getElementById(node.id).addClass("member");
       const own = chosen.members ? [] : [...chosen.inputs.slice(0, 20), ...chosen.outputs.slice(0, 20)];
       cy.add(own.filter(edge => isDrawn(edge.source) && isDrawn(edge.target)).map(edge => edgeElement(edge, "own lit")));
     });

@@ -28,7 +28,7 @@ function placeByToken(items, tokens, {slot, rowHeight}) {
 }
 
 // Boxes of one position get rows of their own, in the order of their layers, while there are rows to spare.
-function levelsOfBoxes(boxes, rows = 5) {
+function levelsOfBoxes(boxes, rows = 4) {
   const inner = boxes.filter(box => box.kind === "feature" || box.kind === "error").sort((a, b) => a.layer - b.layer);
   const columns = [...Map.groupBy(inner, box => box.position).values()];
   const height = Math.min(Math.max(0, ...columns.map(column => column.length)), rows);

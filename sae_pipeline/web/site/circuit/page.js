@@ -23,7 +23,7 @@ function scoreCards({replacement, completeness, faithfulness, ablations, prompts
   const tile = (title, value, note) => el("div", "card", el("h3", "", title), el("b", "", value), el("p", "note", note));
   const warnings = [
     1 - replacement > MANY_ERRORS && `Errors carry ${Math.round(100 * (1 - replacement))}% of this graph. That much of the prediction comes from what the transcoders miss, so the boxes tell only part of the story. Transcoders with more latents, or trained on more text like this, miss less.`,
-    faithfulness !== null && faithfulness < UNFAITHFUL && "The real model does not respond as this graph predicts, so take it as a guess.",
+    faithfulness !== null && faithfulness < UNFAITHFUL && `The real model follows this graph only loosely, with a faithfulness of ${faithfulness.toFixed(2)}. Test a box in the real model before you rely on it.`,
   ];
   const mean = prompts.length ? " It is the mean of the prompts." : "";
   const tiles = el("div", "tiles",
