@@ -80,9 +80,8 @@ def encode(
         Runtime().log.warning(f"{memmaps} has `cache: false`, so only a sample of its training rows is encoded.")
     sae = api.load_sae(named(checkpoint, "saes", None), next(iter(candidates(device))))
     if (beside or len(sae.wiring.read_sites) > 1) and widths_of(rows) != sae.wiring.widths:
-        raise ConfigError(
-            f"{checkpoint} is {sae.wiring}. Give the first source's rows, and each further one's with --beside."
-        )
+        further = "the other inputs and then the targets" if sae.wiring.is_cross_layer else "each further one's"
+        raise ConfigError(f"{checkpoint} is {sae.wiring}. Give the first source's rows, and {further} with --beside.")
     print(*(write_sparse if form == CodeFormat.sparse else write_msae)(sae, rows, output, Runtime()), sep="\n")
 
 
@@ -121,10 +120,13 @@ def compare(
         *(memmap_of(each, project) for each in given or own_data(locations, [side.sae for side in sides])), strict=True
     )
     first, *partners = sites = [memmap.manifest.key.removeprefix("memmaps/") for memmap in memmaps]
-    pairing: dict[str, str | list[str]] = {}
+    pairing: dict[str, object] = {}
     if partners:
         if wiring.reconstructs:
             pairing = {"crosscode": sites}
+        elif wiring.is_cross_layer:
+            pairs = list(zip(sites[: len(sites) // 2], sites[len(sites) // 2 :], strict=False))
+            pairing = {"target": pairs[0][1], "cross_layer": pairs}
         else:
             pairing = {"target": partners[0]}
     config = parse_section(SaeConfig, {"data": first, **pairing}, "--data")

@@ -34,6 +34,8 @@ def trace(
     from sae_pipeline.models.tokens import printable
     from sae_pipeline.web.circuit import check_free, metrics_of
 
+    for text in (text for text in (*prompt, *(target or ())) if text != text.encode(errors="replace").decode()):
+        raise ConfigError(f"{text!a} is not UTF-8. Convert it, or set your terminal to UTF-8.")
     words = re.findall(r"\w+", prompt[0].lower())[:_WORDS_IN_NAME]
     out = out or Path("-".join(["circuit", *words])[:80])
     check_free(out)
@@ -41,6 +43,8 @@ def trace(
     page = graph.save(out)
     logit = graph.logits[0]
     print(f"{logit.label!r} has a probability of {logit.activation:.1%}: {circuit_scores(metrics_of(graph))}")
+    if not graph.are("feature").any():
+        print("  No feature is shared by most of the prompts." if graph.by_prompt else "  No feature bears on it.")
     for group in supernodes(graph):
         print(printable(f"  at {graph.tokens[graph.nodes[group.members[0]].position]!r}: {group.name}"))
     print(page)
@@ -52,6 +56,11 @@ def _locations(name: str, project: Path | None) -> list[str]:
         return [name]
     loaded = existing_project(project)
     names = loaded.transcoders_of(name)
+    if not names and name in loaded.sweeps:
+        raise ConfigError(
+            f"{name!r} is not one transcoder for each layer. If it also sweeps other keys, choose one value of each "
+            f"with a pattern, which has a * for the layer in a name such as {next(iter(loaded.sweeps[name]))}."
+        )
     if not names:
         raise ConfigError(
             f"{name!r} is no cross-layer transcoder of {loaded.file}, and no set with a transcoder for each layer. "

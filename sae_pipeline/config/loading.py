@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
+from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.circuits import Circuit
 from sae_pipeline.config.datasets import TaggedDataset, TokenDataset
 from sae_pipeline.config.fields import Name, Section
@@ -197,16 +198,28 @@ def _check_references(project: Project) -> None:
         for first, *partners in pairs:
             for partner in partners:
                 check_pair(first, partner, project, f"saes.{name}.{pairing}")
-        if sae.cross_layer and sae.init_from and len(project.starts_of(name)) != sae.layers:
-            raise ConfigError(
-                f"saes.{name}.init_from: name the transcoders of this project that are one for each of the same "
-                f"{sae.layers} `layers`, without a sweep."
-            )
+        if sae.cross_layer and sae.init_from:
+            _check_starts_by_layer(project, name)
         chain = project.ancestors(name)
         if name in chain:
             raise ConfigError(f"saes.{name}.init_from: {' → '.join([name, *chain])} is a circle. Remove one of them.")
         if sae.cluster.nodes > 1 and project.streamed_sets(name):
             raise ConfigError(f"saes.{name}.cluster: streamed rows train on one machine. Remove it, or cache the rows.")
+
+
+def _check_starts_by_layer(project: Project, name: str) -> None:
+    def site_of(source: str | None) -> object:
+        activations, _, site = str(source).partition("/")
+        config = project.activations.get(activations)
+        return config.sites.get(site) if isinstance(config, HarvestedSet) else site
+
+    starts = [project.saes[each] for each in project.starts_of(name)]
+    own = [(site_of(read), site_of(target)) for read, target in project.saes[name].cross_layer or ()]
+    if [(site_of(start.sources[0]), site_of(start.target)) for start in starts] != own:
+        raise ConfigError(
+            f"saes.{name}.init_from: name the transcoders of this project that are one for each of the same "
+            f"{len(own)} `layers`, with the same sites and without a sweep."
+        )
 
 
 def _check_study(project: Project, name: str) -> None:

@@ -45,6 +45,8 @@ class Circuit(Graph):
         """Writes `index.html`, `graph.json` and `metrics.json` there, and returns the page's path."""
         folder = Path(folder).expanduser().absolute()
         check_free(folder)
+        for earlier in (folder / "data").glob("nodes-*.js"):  # they quote the data of other transcoders
+            earlier.unlink()
         folder.mkdir(parents=True, exist_ok=True)
         write_circuit(self, folder, folder.name)
         return folder / "index.html"

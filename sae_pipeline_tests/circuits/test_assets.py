@@ -61,7 +61,7 @@ def test_the_server_traces_and_intervenes_as_an_attached_transcoder_does(built):
         assert "tracing.js" in client.get(url).text
         page = page_data(client.get(url.replace("index.html", "data/circuit.js")).text)
         node = max((node for node in page["nodes"] if node["kind"] == "feature"), key=lambda node: node["influence"])
-        change = [node["layer"], node["position"], node["index"], -node["activation"]]
+        change = [node["layer"], node["position"], node["index"], 0]
         asked = page["transcoders"] | {"ids": page["tokenIds"], "changes": [change], "shown": 9}
         _, before, after = client.post("/api/intervene", json=asked).json()["tokens"][0]
         with load_sae(built.store / f"saes/mlp__layer{node['layer']}").attach() as probe:
@@ -73,7 +73,11 @@ def test_the_server_traces_and_intervenes_as_an_attached_transcoder_does(built):
 
         stored = page_data(client.get("/circuits/both/data/circuit.js").text)
         assert stored["transcoders"] == page["transcoders"]
-        for wrong, said in [({"version": "0"}, "trained again"), ({"changes": [[0, 1, 48, 1]]}, "not the model's")]:
+        for wrong, said in [
+            ({"version": "0"}, "trained again"),
+            ({"changes": [[0, 1, 48, 1]]}, "not the model's"),
+            ({"changes": [[0, 1, 1, 1e39]]}, "overflows"),
+        ]:
             assert said in client.post("/api/intervene", json=asked | wrong).json()["error"]
         assert "is empty" in client.post("/api/trace", json={"transcoders": "clt", "prompt": ""}).json()["error"]
         assert client.get(url.replace("index.html", "missing.js")).status_code == 404

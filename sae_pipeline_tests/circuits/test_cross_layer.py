@@ -193,6 +193,19 @@ def test_what_it_does_not_offer_is_refused(bench, gpt2, keys, message):
         set_up_mlps(bench, gpt2, clt=CLT | keys).pipeline()
 
 
+def test_it_starts_only_from_transcoders_of_its_own_layers(bench, gpt2):
+    clt = CLT | {"data": "late/x", "target": "late/y", "init_from": "mlp"}
+    sets = set_up_mlps(bench, gpt2, mlp={}, clt=clt).settings["activations"]
+    sets |= {"lm": sets["lm"] | {"layers": "0-1"}, "late": sets["lm"] | {"layers": "1-2"}}
+    with pytest.raises(PipelineError, match="one for each of the same 2 `layers`"):
+        bench.pipeline()
+
+
+def test_it_is_compared_like_any_other(built, command):
+    built.pipeline()
+    assert "features match" in command("compare", "clt", "clt", "-p", built.file)
+
+
 @pytest.mark.parametrize("library", ["circuit-tracer", "Gemma Scope 2"])
 def test_other_libraries_open_from_a_folder_and_the_hub(hub, gpt2, library):
     folder = hub.folder / hub.commit / "clt/width_262k"

@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ from scipy.stats import spearmanr
 
 from sae_pipeline import PipelineError, load_sae, trace
 from sae_pipeline.analysis.circuits import attribution
+from sae_pipeline.analysis.circuits.interventions import Change
 from sae_pipeline.analysis.circuits.supernodes import supernodes
+from sae_pipeline.analysis.circuits.tracer import Tracer
+from sae_pipeline.engine.hub.sets import members_of
 from sae_pipeline.models.hook_names import FAMILIES
 from sae_pipeline_tests.circuits import random_sets
 from sae_pipeline_tests.sae.foreign_files import tensors, write_saelens
@@ -179,6 +183,34 @@ def test_faithfulness_is_measured_in_the_real_model(graph, biased_gpt2):
     assert graph.faithfulness == pytest.approx(spearmanr(measured, [each.predicted for each in graph.ablations])[0])
 
 
+@pytest.mark.parametrize("is_cross_layer", [False, True])
+def test_features_of_several_layers_are_each_held_at_their_code(tmp_path, biased_gpt2, is_cross_layer):
+    """An earlier change moves a later feature's code, so what is taken away is not its code in the graph."""
+    model, folder = biased_gpt2
+    written = (random_sets.cross_layer if is_cross_layer else random_sets.per_layer)(tmp_path, folder, 3)
+    tracer = Tracer({each: load_sae(each) for each in members_of(str(written))})
+    ids = tracer.ids_of(PROMPT)
+    features = [node for node in tracer.unchecked_graph(ids).nodes if node.kind == "feature"][::2]
+    changes = [Change(n.layer, n.position, n.index, at % 2 * 2 * n.activation) for at, n in enumerate(features)]
+    owed = torch.zeros(3, len(ids), 32)
+
+    def clamp(layer, module, inputs, output):
+        weights = random_sets.layer_weights(layer, skip=not is_cross_layer)
+        pre = inputs[0][0] @ weights["W_enc"] + weights["b_enc"]
+        codes = pre * (pre > weights["threshold"])
+        decoders = random_sets.later_decoders(layer, 3) if is_cross_layer else weights["W_dec"][:, None]
+        for _, position, feature, code in (each for each in changes if each.layer == layer):
+            owed[layer : layer + decoders.shape[1], position] += (code - codes[position, feature]) * decoders[feature]
+        return output + owed[layer]
+
+    with ExitStack() as hooks, torch.no_grad():
+        for layer, block in enumerate(model.transformer.h):
+            hooks.enter_context(block.mlp.register_forward_hook(partial(clamp, layer)))
+        expected = model(torch.tensor([ids])).logits[0, -1].softmax(0)
+    assert {change.layer for change in changes} == {0, 1, 2}
+    torch.testing.assert_close(tracer.probabilities(ids, changes)[1], expected, atol=0, rtol=1e-4)
+
+
 def test_a_last_features_direct_effect_is_the_real_logits_slope(graph, biased_gpt2):
     model = biased_gpt2[0]
     change = torch.zeros(32, requires_grad=True)
@@ -291,6 +323,7 @@ def test_what_cannot_be_traced_exactly_is_refused(transcoders, biased_gpt2, tmp_
     layers = [load_sae(transcoders / f"layer_{layer}") for layer in range(3)]
     refused("no transcoder for layer 1", layers[::2], PROMPT)
     refused("both for layer 0", [layers[0], *layers], PROMPT)
+    refused("need float32", [*layers[:2], layers[2].bfloat16()], PROMPT)
     stated = {"model_name": str(biased_gpt2[1]), "hook_name": "blocks.0.hook_resid_pre"}
     refused("is an SAE of width 32, and a graph needs", write_saelens(tmp_path / "sae", tensors(), **stated), PROMPT)
 

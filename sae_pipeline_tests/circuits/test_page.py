@@ -34,9 +34,9 @@ def test_a_person_reads_regroups_and_renames_and_the_address_keeps_it(built):
         click(page, ".box.feature")
         page.wait_for_selector("#details .example mark")
         page.fill("#name", "my <i>group")
-        page.keyboard.press("Enter")
-        page.locator("#details button.node").first.click()
+        page.locator("#details button.node").first.click(delay=200)
         page.wait_for_selector("#pin")
+        assert any("my <i>group" in text for text in drawn(page, ".box"))
         assert all(title in page.inner_text("#details") for title in ("Fires most on", "Inputs", "Outputs"))
         page.select_option("#group", "new")
         page.fill("#name", "my feature")
@@ -66,8 +66,10 @@ def test_the_keyboard_reaches_selects_and_pins(built):
             page.keyboard.press(key)
         page.wait_for_selector("#details :text('A next token')")
         page.keyboard.press("ArrowDown")
-        page.keyboard.press("p")
+        zoom = page.evaluate("drawing.cy.zoom(1.5).zoom()")
+        page.keyboard.press("P")
         page.wait_for_selector("#pin[aria-pressed=true]")
+        assert page.evaluate("drawing.cy.zoom()") == zoom
         page.keyboard.press("Enter")
         assert page.evaluate("document.activeElement.id") == "name"
         assert page.errors == []
@@ -104,3 +106,11 @@ def test_in_serve_a_prompt_is_traced_and_a_group_is_removed(built):
         page.click("#reset")
         page.wait_for_selector("#prediction table", state="detached")
         assert (page.errors, page.blocked) == ([], [])
+
+
+def test_a_graph_without_features_says_so(built, tmp_path):
+    graph = trace(built.store / "saes/clt", "kalo mine suta")
+    with browser.page() as page:
+        page.goto(graph.only(~graph.are("feature")).save(tmp_path / "page").as_uri())
+        page.wait_for_selector(".card.warning :text('No feature bears'), .card.warning:text('No feature bears')")
+        assert page.errors == []

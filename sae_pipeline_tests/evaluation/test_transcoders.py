@@ -180,6 +180,7 @@ def test_the_circuit_tracer_format(built, tmp_path, gpt2):
     command("export", "mlp", tmp_path / "set", "--format", "circuit-tracer", "-p", built.file)
     assert sorted(path.name for path in (tmp_path / "set").iterdir()) == [
         "config.yaml",
+        "features",
         *(f"layer_{n}.safetensors" for n in range(3)),
     ]
     assert yaml.safe_load((tmp_path / "set/config.yaml").read_text()) == {

@@ -35,6 +35,9 @@ def test_an_encoder_sees_no_padding_and_its_frame_gives_no_rows(bench, study, re
     positions = assert_rows_equal(bench, "m/a", "data", lambda ids: model(ids[None]).last_hidden_state[0])
     assert positions == {item: list(range(1, len(windows[item]) - 1)) for item in range(len(windows))}
 
+
+def test_an_encoders_class_token_is_its_one_row(bench, study, reported):
+    model = zoo.save_bert(bench.root / "bert")
     study("text", "bert", {"a": "bert.encoder.layer.1"}, positions="class")
     reported()
     positions = assert_rows_equal(bench, "m/a", "data", lambda ids: model(ids[None]).last_hidden_state[0])

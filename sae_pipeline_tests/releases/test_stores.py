@@ -110,7 +110,8 @@ def test_effects_that_were_measured_in_bfloat16_are_measured_again(bench):
 
 
 def test_new_data_gives_what_a_new_store_would(released, tmp_path):
-    del released.settings["saes"]
+    for section in ("saes", "studies", "circuits"):
+        released.settings.pop(section, None)
     tiny.write_texts(released.root / "text", range(50, 56), size=20_000)
     (released.root / "text/README.md").write_text("A card.")
     (released.root / "text/a.jsonl").write_text('{"text": "<|endoftext|>A record."}')

@@ -25,7 +25,7 @@ def test_a_triangle_of_blocks_is_a_cross_layer_transcoder(layers, width, per_lay
     encoders = tuple(EncoderBlock(range(layer, layer + 1)) for layer in range(layers))
     decoders = tuple(DecoderBlock(layers + layer, range(layer + 1)) for layer in range(layers))
     wiring = Wiring((width,) * 2 * layers, encoders, decoders)
-    sae = with_random_weights(BUILT_IN["relu"], wiring, architecture="relu", latents=layers * per_layer, k=2)
+    sae = with_random_weights(BUILT_IN["relu"], wiring, architecture="relu", latents=per_layer, k=2)
     x = torch.randn(6, layers, width)
 
     encoder = sae.encoder.double().numpy().reshape(layers, per_layer, width)

@@ -35,7 +35,7 @@ def test_rows_are_pooled_as_the_model_says(bench, pooling, prompt, take):
     set_up_sheet(bench, folder, rows)
     bench.settings["datasets"]["data"]["context"] = 8
     bench.settings["activations"]["m"]["dtype"] = "float32"
-    bench.settings["saes"]["s"]["rows"] = 2048
+    bench.settings["saes"]["s"] |= {"rows": 2048, "architecture": "relu"}  # whose codes have no jumps
     bench.build("evals")
     model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
 

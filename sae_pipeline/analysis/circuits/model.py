@@ -1,8 +1,7 @@
 """The real model, with the sites that its transcoders read and write."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -52,17 +51,12 @@ class TracedModel:
         return vectors, bias[tokens] - bias.mean()
 
     @torch.no_grad()
-    def run(self, ids: Tensor, additions: Mapping[int, tuple[Tensor, Tensor, Tensor]] = {}) -> tuple[Tensor, Tensor]:
-        """The last position's hidden state and logits, for ids [copies, positions].
-
-        `additions` has, by layer, the copies, the positions and the vectors that are added to what its MLP writes.
-        """
+    def run(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The last position's hidden state and logits, for ids [copies, positions]."""
         states: list[Tensor] = []
         final_norm = self.beside_blocks(self.anatomy.final_norm)
         with ExitStack() as hooks, InFloat32() if self._adapter.widens else nullcontext():
             hooks.enter_context(final_norm.register_forward_hook(lambda _, __, out: states.append(out[:, -1].clone())))
-            for layer, addition in additions.items():
-                hooks.enter_context(self.hooked(layer, "hook_mlp_out", partial(_added, *addition)))
             logits = self.module(input_ids=ids.to(self.device), use_cache=False, logits_to_keep=1).logits[:, -1]
         return states[0].float(), logits.float()
 
@@ -75,8 +69,3 @@ class TracedModel:
             yield
         finally:
             self.module.set_attn_implementation(before)
-
-
-def _added(copies: Tensor, positions: Tensor, vectors: Tensor, signal: Tensor) -> Tensor:
-    places = (copies.to(signal.device), positions.to(signal.device))
-    return signal.float().index_put(places, vectors.to(signal.device), accumulate=True)

@@ -23,7 +23,7 @@ def shared_circuit(graphs: Sequence[Graph], probability_after: Callable[[Graph, 
     by_prompt = []
     for graph in graphs:
         removals = [
-            Change(node.layer, node.position, node.index or 0, -(node.activation or 0))
+            Change(node.layer, node.position, node.index or 0, 0)
             for node in graph.nodes
             if node.kind == "feature" and (node.layer, node.index) in shared
         ]

@@ -51,9 +51,9 @@ class Tracer:
         if not self._spec.config.is_pretrained or not self._spec.modality.has_tokens:
             raise ConfigError(f"{name} is not for a language model of transformers, and only those can be traced.")
         _check_one_model(saes)
-        self._model_name = provenance.model
+        self._model_name: str = getattr(model, "name_or_path", None) or provenance.model
         config = getattr(model, "config", None) or transformers_config(self._spec.pretrained)
-        anatomy_of(config.model_type, provenance.model)
+        anatomy_of(config.model_type, self._model_name)
         text_config = config.get_text_config()
         self.transcoders = Transcoders(saes, config.model_type, text_config.num_hidden_layers)
         for own, sae in saes.items():
@@ -141,7 +141,10 @@ class Tracer:
 
     def probabilities(self, ids: Sequence[int], changes: Sequence[Change]) -> Tensor:
         """[2, vocabulary]: of the next token in the real model, before and after the changes."""
-        return intervene(self.model, self.transcoders, ids, [[], changes])[1].softmax(1)
+        _, logits = intervene(self.model, self.transcoders, ids, [[], changes])
+        if not logits.isfinite().all():
+            raise ConfigError("The model's output overflows with these codes. Choose a smaller scale.")
+        return logits.softmax(1)
 
     def _probability_after(self, graph: Graph, changes: list[Change]) -> float:
         return float(self.probabilities(graph.token_ids, changes)[1, graph.logits[0].index])

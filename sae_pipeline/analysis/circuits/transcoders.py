@@ -61,6 +61,10 @@ class Transcoders:
             return list(self._saes[0].encode(torch.stack(list(read), 1)).chunk(self.layers, 1))
         return [sae.encode(x) for sae, x in zip(self._saes, read, strict=True)]
 
+    def codes_of_layer(self, layer: int, read: Tensor) -> Tensor:
+        sae = self._saes[layer]
+        return sae.encode_layer(layer, read) if self.is_cross_layer else sae.encode(read)
+
     def first_writer(self, layer: int) -> int:
         """The earliest layer whose features write to this one. All from there up to it do."""
         return 0 if self.is_cross_layer else layer
@@ -101,6 +105,8 @@ def _places(name: str, sae: Sae, model_type: str) -> list[tuple[int, str]]:
         raise ConfigError(
             f"{name} is {sae.wiring}, and a graph needs transcoders. Run `sae-pipeline train --cross-layer`."
         )
+    if sae.b_dec.dtype != torch.float32:
+        raise ConfigError(f"{name} is in {sae.b_dec.dtype}, and a graph's sums need float32. Give its `float()`.")
     count = len(sae.wiring.encoders)
     known = provenances(sae.metadata)
     first = next(iter(inputs_of(sae.metadata)), None)

@@ -39,6 +39,8 @@ def export_checkpoint(sae: Sae, folder: Path, library: str) -> str | None:
 def prepare_for_saelens(sae: Sae) -> str | None:
     """Names its site, if the checkpoint does not. Returns what SAELens will not be able to do with it."""
     if not opens_in_saelens(sae):
+        if sae.wiring.is_cross_layer:
+            return "SAELens cannot load it, since it has no cross-layer transcoders. Use --format circuit-tracer."
         if not sae.wiring.reconstructs:
             return "SAELens cannot load it, since its transcoders have only thresholds or a ReLU, and no `soft_cap`."
         return "SAELens cannot load it, since it has no such architecture, `standardize` or `soft_cap`."

@@ -168,6 +168,11 @@ class Attached:
         """Whether the model predicts the next token, a masked token or a class."""
         return self._heads.has_any
 
+    @property
+    def longest_input(self) -> int | None:
+        """The most tokens that the model takes at once, if it says."""
+        return self._adapter.longest
+
     @cached_property
     def tokenizer(self) -> Any:
         return own_tokenizer(self._spec, self._given)

@@ -99,7 +99,7 @@ def as_token(token: str | int, tokenizer: Any) -> int:
         ids = tokenizer(token, add_special_tokens=False)["input_ids"]
     if len(ids) != 1:
         pieces = ", ".join(f"{read_token(tokenizer, each)!r} ({each})" for each in ids)
-        raise ConfigError(f"{token!r} is {len(ids)} tokens: {pieces}. Give one token, or its id.")
+        raise ConfigError(f"{token!r} is {len(ids)} tokens: {pieces}. Give one token, or in Python its id.")
     return int(ids[0])
 
 

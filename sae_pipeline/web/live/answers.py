@@ -108,6 +108,8 @@ class Answers:
         length = probe.token_ids(given).shape[1] if self._has_tokens() else 0
         if length > questions.MOST_TOKENS:
             raise ConfigError(f"The text has {length:,} tokens, and the limit is {questions.MOST_TOKENS}. Shorten it.")
+        if probe.longest_input and length > probe.longest_input:
+            raise ConfigError(f"The text has {length:,} tokens, and the model takes {probe.longest_input}. Shorten it.")
         return given
 
     def features(self, asked: questions.Input) -> Json:

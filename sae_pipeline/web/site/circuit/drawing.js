@@ -86,9 +86,9 @@ function circuitDrawing(container, circuit, state) {
   }
   cy.on("resize", fit);
 
-  function show(elements) {
+  function show(elements, fits) {
     cy.batch(() => { cy.elements().remove(); cy.add(elements); });
-    fit();
+    if (fits) fit();
   }
 
   // `chosen` is the selected box or node.
@@ -126,7 +126,7 @@ function circuitDrawing(container, circuit, state) {
       const next = neighbour(DIRECTIONS[event.key]);
       if (next) state.change({selected: next.id()});
       if (next && cy.zoom() > 1.1) cy.center(next);
-    } else if (event.key === "p" && circuit.byId.has(state.selected)) state.togglePin(state.selected);
+    } else if (event.key.toLowerCase() === "p" && circuit.byId.has(state.selected)) state.togglePin(state.selected);
     else if (event.key === "Enter") document.querySelector("#details input")?.focus();
     else if (event.key === "+" || event.key === "-") cy.zoom({level: cy.zoom() * (event.key === "+" ? 1.3 : 1 / 1.3), position: cy.getElementById(state.selected).position() || {x: 0, y: 0}});
     else return;

@@ -19,9 +19,11 @@ function linked(circuit) {
   });
 }
 
-function scoreCards({replacement, completeness, faithfulness, ablations, prompts, active_features: active, traced_features: traced}) {
+function scoreCards({nodes, metrics}) {
+  const {replacement, completeness, faithfulness, ablations, prompts, active_features: active, traced_features: traced} = metrics;
   const tile = (title, value, note) => el("div", "card", el("h3", "", title), el("b", "", value), el("p", "note", note));
   const warnings = [
+    !nodes.some(node => node.kind === "feature") && (prompts.length ? "No feature is shared by most of these prompts. Trace each one alone, or try prompts that are more alike." : "No feature bears on this prediction. It comes from the tokens, or from what the transcoders miss."),
     1 - replacement > MANY_ERRORS && `Errors carry ${Math.round(100 * (1 - replacement))}% of this graph. That much of the prediction comes from what the transcoders miss, so the boxes tell only part of the story. Transcoders with more latents, or trained on more text like this, miss less.`,
     faithfulness !== null && faithfulness < UNFAITHFUL && `The real model follows this graph only loosely, with a faithfulness of ${faithfulness.toFixed(2)}. Test a box in the real model before you rely on it.`,
   ];
@@ -35,6 +37,15 @@ function scoreCards({replacement, completeness, faithfulness, ablations, prompts
   return {above: warnings.filter(Boolean).map(text => el("p", "card warning", text)), below: [tiles, byPrompt]};
 }
 
+// A press leaves a field, and so changes the state. Its click would be lost if the page were redrawn under it.
+let pressEnded = null;
+addEventListener("pointerdown", ({target}) => {
+  if (!document.activeElement.matches("#details input") || target.matches("select, input")) return;
+  pressEnded = new Promise(resolve => {
+    for (const type of ["pointerup", "pointercancel"]) addEventListener(type, () => setTimeout(resolve), {once: true});
+  });
+}, {capture: true});
+
 function showCircuit(circuit) {
   const state = circuitState(circuit, update);
   const viewButton = (view, text) => el("button", {id: view, onclick: () => state.change({view})}, text);
@@ -46,27 +57,29 @@ function showCircuit(circuit) {
   const said = el("p", {className: "note", role: "status"});
   const keys = el("p", "note", "In the drawing, the arrow keys move, P pins a node to the overview, + and − zoom, and Enter goes to the panel.");
   const panel = el("section", {id: "details", className: "card", tabIndex: -1});
-  const scores = scoreCards(circuit.metrics);
+  const scores = scoreCards(circuit);
   const stage = el("div", "stage", card("", el("div", "controls", views, pruning), container, said, keys), el("div", "", globalThis.liveCircuit?.prediction(circuit, state), panel));
   document.querySelector("main").replaceChildren(el("div", "", scores.above, stage, scores.below));
   const drawing = globalThis.drawing = circuitDrawing(container, circuit, state), details = circuitDetails(circuit, state);
   let boxes, arrows, turn = 0;
 
-  function redraw() {
+  function redraw(fits) {
     boxes = boxesOf(circuit, state);
     arrows = arrowsOf(circuit, boxes);
     const isOverview = state.view === "overview";
     for (const button of views) button.ariaPressed = String((button.id === "overview") === isOverview);
     pruning.hidden = isOverview;
-    if (isOverview) return drawing.show(overviewElements(circuit, boxes, arrows.drawn));
+    if (isOverview) return drawing.show(overviewElements(circuit, boxes, arrows.drawn), fits);
     const nodes = circuit.nodes.filter(node => node.cumulative <= state.keep || node.kind === "embedding" || node.kind === "logit" || state.pinned.includes(node.id));
     slider.value = state.keep;
     kept.textContent = `${percent(+slider.value)} of the influence: ${whole(nodes.length)} nodes`;
-    drawing.show(everyNodeElements(circuit, state, nodes));
+    drawing.show(everyNodeElements(circuit, state, nodes), fits);
   }
 
   async function update(changed) {
-    if (changed.some(key => key !== "selected" && key !== "scales")) redraw();
+    if (pressEnded) await pressEnded;
+    const movesNodes = state.view === "overview" ? ["view", "groups", "pinned"] : ["view", "keep"];
+    if (changed.some(key => key !== "selected" && key !== "scales")) redraw(changed.some(key => movesNodes.includes(key)));
     if (changed.includes("scales")) globalThis.liveCircuit?.predict();
     const chosen = circuit.byId.get(state.selected) || boxes.find(box => box.id === state.selected), mine = ++turn;
     drawing.mark(chosen);

@@ -74,7 +74,7 @@ async function livePage(summary, query) {
     show(card("", "Loading the model…"));
     const can = await ask("abilities");
     if (!can.text && !can.picture) {
-      return show(card("No model to try", "A crosscoder, or an SAE on imported activations, cannot run on your input. You can still ", el("a", {href: "#"}, "search and name its features"), "."));
+      return show(card("No model to try", "A crosscoder, a cross-layer transcoder or an SAE on imported activations cannot run on your input here. You can still ", el("a", {href: "#"}, "search and name its features"), ". Transcoders trace prompts on ", el("a", {href: "/"}, "the first page"), "."));
     }
     const steering = can.generate && steeringCard(summary, view), attribution = can.attribute && attributionCard(view);
     const firings = firingsCards(summary, view, steering && steering.add);

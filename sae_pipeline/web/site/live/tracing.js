@@ -40,7 +40,7 @@ globalThis.liveCircuit = {
       if (!scaled.length) return body.replaceChildren(el("p", "note", "Select a feature or a group, and remove or scale it."));
       const changes = scaled.map(([id, factor]) => {
         const {layer, position, index, activation} = circuit.byId.get(id);
-        return [layer, position, index, (factor - 1) * activation];
+        return [layer, position, index, factor * activation];
       });
       const shown = circuit.nodes.find(node => node.kind === "logit").index;
       const content = await askServer("intervene", {...circuit.transcoders, ids: circuit.tokenIds, changes, shown}).then(
