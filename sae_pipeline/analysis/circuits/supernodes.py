@@ -52,9 +52,8 @@ def supernodes(graph: Graph) -> list[Supernode]:
     members: dict[tuple[int, str], list[int]] = {}
     for cluster in np.unique(clusters):
         own = chosen[clusters == cluster].tolist()
-        members.setdefault((graph.nodes[own[0]].position, _name(graph, [graph.nodes[at] for at in own])), []).extend(
-            own
-        )
+        name = _name(graph, [graph.nodes[at] for at in own])
+        members.setdefault((graph.nodes[own[0]].position, name), []).extend(own)
     found = [Supernode(name, sorted(own, key=lambda at: -graph.influences[at])) for (_, name), own in members.items()]
     return sorted(found, key=lambda group: -graph.influences[group.members].sum())[:_SUPERNODES]
 
@@ -93,7 +92,7 @@ def _name(graph: Graph, nodes: list[Node]) -> str:
     is_reliable = has_label & np.array([bool(each and each.reliable is not False) for each in features])
     if shares @ is_reliable < _LEAST_NAMED_SHARE:
         if has_label.any():
-            return "no clear label"
+            return f"no clear label (#{nodes[0].index} of layer {nodes[0].layer}{', …' if nodes[1:] else ''})"
         return f"feature {nodes[0].index} of layer {nodes[0].layer}{' and others' if nodes[1:] else ''}"
     words = _unit(_words_in_labels(nodes))
     token = graph.tokens[nodes[0].position].strip()
