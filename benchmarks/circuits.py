@@ -82,7 +82,7 @@ def _random_set(folder: Path, text: str, latents: int = 6144, k: int = 32) -> No
 
 def long(book: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(_LONG_MODEL)
-    text = tokenizer.decode(tokenizer(book.read_text()[20_000:24_000]).input_ids[:511])
+    text = tokenizer.decode(tokenizer(book.read_text()[20_000:23_000]).input_ids[:511])
     with tempfile.TemporaryDirectory() as scratch:
         _random_set(Path(scratch), text)
         start = time.perf_counter()

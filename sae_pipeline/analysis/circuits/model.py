@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,19 +27,20 @@ class TracedModel:
         self.family = FAMILIES[module.config.model_type]
         self.layers: int = self.config.num_hidden_layers
         self._adapter = adapter
+        self._find = cache(adapter.find)  # each search walks the whole model
 
     def in_block(self, layer: int, name: str = "") -> nn.Module:
-        return self._adapter.find(f"{self.family.blocks}.{layer}.{name}".rstrip("."))
+        return self._find(f"{self.family.blocks}.{layer}.{name}".rstrip("."))
 
     def beside_blocks(self, name: str) -> nn.Module:
-        return self._adapter.find(f"{self.family.blocks.rpartition('.')[0]}.{name}")
+        return self._find(f"{self.family.blocks.rpartition('.')[0]}.{name}")
 
     def site(self, layer: int, hook: str) -> Site:
         return self.family.sites(layer)[f"blocks.{layer}.{hook}"]
 
     def hooked(self, layer: int, hook: str, handler: Any) -> Any:
         site = self.site(layer, hook)
-        return intercept(self._adapter.find(site.module), site, handler)
+        return intercept(self._find(site.module), site, handler)
 
     def logit_readers(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The vectors and biases that give those tokens' logits, less the mean logit, from the last hidden state."""

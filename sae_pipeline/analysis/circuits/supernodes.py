@@ -13,6 +13,8 @@ from sae_pipeline.analysis.circuits.influence import input_shares
 _FEATURES_GROUPED = 80
 _CLUSTERS = 10
 _SUPERNODES = 8
+_LEAST_SHOWN_SHARE = 0.01
+"""Of all the groups' influence. A group with less would only be in the way."""
 _TOKEN_BOXES = 3
 _LOGIT_BOXES = 2
 _SHOWN_LOGIT = 0.3
@@ -48,14 +50,19 @@ def supernodes(graph: Graph) -> list[Supernode]:
         count = max(min(_CLUSTERS, len(chosen) // 2), len({node.position for node in nodes}) + _CLUSTERS // 4)
         clusters = fcluster(linkage(described, "ward"), count, "maxclust")
 
-    # Clusters that a reader could not tell apart are one group.
+    by_cluster = [chosen[clusters == cluster].tolist() for cluster in np.unique(clusters)]
+    names = [_name(graph, [graph.nodes[at] for at in own]) for own in by_cluster]
+
+    # Clusters that a reader could not tell apart are one group. If none has a name, their features tell them apart.
     members: dict[tuple[int, str], list[int]] = {}
-    for cluster in np.unique(clusters):
-        own = chosen[clusters == cluster].tolist()
-        name = _name(graph, [graph.nodes[at] for at in own])
-        members.setdefault((graph.nodes[own[0]].position, name), []).extend(own)
+    for own, name in zip(by_cluster, names, strict=True):
+        first = graph.nodes[own[0]]
+        by_number = f"feature {first.index} of layer {first.layer}{' and others' if own[1:] else ''}"
+        members.setdefault((first.position, name or ("no clear label" if any(names) else by_number)), []).extend(own)
     found = [Supernode(name, sorted(own, key=lambda at: -graph.influences[at])) for (_, name), own in members.items()]
-    return sorted(found, key=lambda group: -graph.influences[group.members].sum())[:_SUPERNODES]
+    found.sort(key=lambda group: -graph.influences[group.members].sum())
+    least = _LEAST_SHOWN_SHARE * graph.influences[chosen].sum()
+    return [group for group in found[:_SUPERNODES] if graph.influences[group.members].sum() >= least]
 
 
 def pinned_at_first(graph: Graph) -> list[int]:
@@ -78,8 +85,8 @@ def _unit(rows: np.ndarray) -> np.ndarray:
     return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30))
 
 
-def _name(graph: Graph, nodes: list[Node]) -> str:
-    """What the group says, or else its most typical label that can be relied on."""
+def _name(graph: Graph, nodes: list[Node]) -> str | None:
+    """What the group says, or else its most typical label that can be relied on, if it has enough of those."""
     features = [graph.feature_of(node.layer, node.index or 0) for node in nodes]
     shares = np.array([node.influence for node in nodes]) + 1e-30
     shares /= shares.sum()
@@ -91,9 +98,7 @@ def _name(graph: Graph, nodes: list[Node]) -> str:
     has_label = np.array([bool(node.label) for node in nodes])
     is_reliable = has_label & np.array([bool(each and each.reliable is not False) for each in features])
     if shares @ is_reliable < _LEAST_NAMED_SHARE:
-        if has_label.any():
-            return f"no clear label (#{nodes[0].index} of layer {nodes[0].layer}{', …' if nodes[1:] else ''})"
-        return f"feature {nodes[0].index} of layer {nodes[0].layer}{' and others' if nodes[1:] else ''}"
+        return None
     words = _unit(_words_in_labels(nodes))
     token = graph.tokens[nodes[0].position].strip()
     is_about_token = np.array([f'"{token}"' in (node.label or "") for node in nodes])

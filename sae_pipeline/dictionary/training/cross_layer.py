@@ -150,16 +150,21 @@ class CrossLayerTrainer:
         offsets = [layer.sae.b_dec - batch.targets for layer, (batch, _) in zip(layers, made, strict=True)]
 
         with torch.no_grad():
-            residuals = torch.stack(offsets, 1)
-            for number, own in enumerate(written):
-                residuals[:, number:] += own.view(len(raw), -1, residuals.shape[2])
-            errors = torch.linalg.vecdot(residuals, residuals)
+            # What was written is not needed again, and filling its memory is faster than asking for more.
+            blocks = [own.detach().view(len(raw), len(layers) - number, -1) for number, own in enumerate(written)]
+            residuals = blocks[0]
+            for number, offset in enumerate(offsets):
+                residuals[:, number] += offset
+                if number:
+                    residuals[:, number:] += blocks[number]
+            errors = torch.linalg.vector_norm(residuals, dim=2).square()
             weights = torch.stack([batch.weights for batch, _ in made], 1) / len(layers)
             loss = (errors * weights).sum()
             # The error's gradient is written out, since autograd would pad each layer's part to the full width.
             gradient = residuals * (2 * share * weights[..., None])
+            by_writer = [gradient, *(blocks[at].copy_(gradient[:, at:]) for at in range(1, len(layers)))]
         outputs = [*written, *offsets]
-        gradients = [*(gradient[:, number:].flatten(1) for number in range(len(layers))), *gradient.unbind(1)]
+        gradients = [*(each.flatten(1) for each in by_writer), *gradient.unbind(1)]
         for number, (layer, (batch, scaled)) in enumerate(zip(layers, made, strict=True)):
             if len(layer.dead.listed):
                 reviving = layer.dead.aux_loss(batch, residuals[:, number:].flatten(1), scaled.is_typical) / len(layers)

@@ -9,6 +9,8 @@ function drawingStyle() {
     "node": {"color": colour("ink"), "font-family": font, "font-size": 14, "text-valign": "center", "background-color": colour("soft")},
     ".caption": {"label": "data(text)", "background-opacity": 0, "color": colour("soft"), "events": "no"},
     ".box": {"label": "data(text)", "shape": "round-rectangle", "width": "data(width)", "height": "data(height)", "text-wrap": "wrap", "text-max-width": 132, "background-color": colour("cool"), "border-width": 1, "border-color": colour("blue")},
+    // An arrow that only passes a box shows through it.
+    ".box.feature": {"background-opacity": 0.7},
     ".box.embedding, .box.error": {"background-color": colour("fill"), "border-color": colour("soft")},
     ".box.logit": {"background-color": colour("warm"), "border-color": colour("orange")},
     ".dot": {"width": "data(size)", "height": "data(size)", "background-color": colour("blue")},
