@@ -177,6 +177,7 @@ def test_the_order_of_matches():
     cases += [('"whale", "ship"', ["whale"]), ("starts of rare words", ["whale"])]
     assert [rank("Whale", 5, label, words, []) for label, words in cases] == [1, 4, 5, 5, 1, 2]
     assert rank("ship", 5, 'words like "sent", "ship"', ["ship"], []) == 2
+    assert rank("whale", 5, 'mixed words such as "Whale", "II"', ["whale"], []) == 2
     assert rank("the whale", 5, "", ["whale"], []) == rank("the", 5, "", ["the"], []) == 2
     assert [rank(query, 4312, "white whale", [], ["moby.txt"]) for query in ("4,312", "moby whale", "white shark")] == [
         0,

@@ -18,7 +18,8 @@ from sae_pipeline.errors import ConfigError
 MOST_FEATURES = 7500
 MOST_EDGES_PER_NODE = 4096
 _FEATURES_PER_ROUND = 1024
-_MOST_TARGETS_AT_ONCE = 128
+_MOST_TARGETS_AT_ONCE = 32
+"""A batch reaches as far as its last target, so a larger one wastes more on the others."""
 _GRADIENT_ROWS = 16384
 """Positions times targets, in one backward pass."""
 _TOLERANCE = 1e-3

@@ -25,7 +25,8 @@ def rank(query: str, number: int, label: str, words: Sequence[str], files: Seque
 
     def of_term(term: str) -> int:
         in_label = term in label and re.search(rf"(?<!\w){re.escape(term)}(?!\w)", label.partition(";")[0])
-        leads_label = term in words[:1] and label.split('"')[1:2] == [term]
+        # The words of a mixed feature's label are only samples of what it fires on.
+        leads_label = term in words[:1] and label.split('"')[1:2] == [term] and not label.startswith("mixed ")
         if in_label and (leads_label or '"' not in label):
             return 1
         if term in words[:1]:

@@ -11,7 +11,7 @@ function ranker(query, {features, files, functionWords}) {
     const inFile = files.map(file => file.toLowerCase().includes(term));
     return (label, words, own) => {
       const inLabel = label.includes(term) && asWord.test(label.split(";")[0]);
-      if (inLabel && ((words[0] === term && label.split('"')[1] === term) || !label.includes('"'))) return 1;
+      if (inLabel && ((words[0] === term && label.split('"')[1] === term && !label.startsWith("mixed ")) || !label.includes('"'))) return 1;
       if (words[0] === term) return 2;
       if (inLabel || words.includes(term)) return HAS_WORDS;
       if (label.includes(term) || words.some(word => word.includes(term))) return 5;
