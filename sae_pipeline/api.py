@@ -144,7 +144,11 @@ def trace(
         raise ConfigError("trace() was given no transcoders. Give a name, or a list with one for each layer.")
     is_one = isinstance(prompt, str) or (len(prompt) > 0 and isinstance(prompt[0], dict))
     prompts: Any = [prompt] if is_one else list(prompt)
-    targets: Any = target if isinstance(target, list | tuple) else [] if target is None else [target]
+    targets: Any = []
+    if isinstance(target, list | tuple):
+        targets = target
+    elif target is not None:
+        targets = [target]
     with torch_defaults():
         return Circuit.of(Tracer(saes, model).trace(prompts, targets))
 

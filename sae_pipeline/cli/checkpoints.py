@@ -12,6 +12,7 @@ from sae_pipeline import api
 from sae_pipeline.cli.names import is_checkpoint, memmap_of, named, own_data, report_of, several
 from sae_pipeline.cli.options import Device, ProjectFile
 from sae_pipeline.config.finding import existing_project
+from sae_pipeline.config.layers import inputs_and_targets
 from sae_pipeline.config.project import Project
 from sae_pipeline.dictionary.details import Trained
 from sae_pipeline.engine.runtime import Runtime
@@ -125,7 +126,7 @@ def compare(
         if wiring.reconstructs:
             pairing = {"crosscode": sites}
         elif wiring.is_cross_layer:
-            pairs = list(zip(sites[: len(sites) // 2], sites[len(sites) // 2 :], strict=False))
+            pairs = list(zip(*inputs_and_targets(sites), strict=False))
             pairing = {"target": pairs[0][1], "cross_layer": pairs}
         else:
             pairing = {"target": partners[0]}

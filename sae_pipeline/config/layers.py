@@ -1,6 +1,7 @@
 """`layers` and `*`: one site, and one SAE, for each layer."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from sae_pipeline.errors import ConfigError
@@ -70,3 +71,9 @@ def _at_layer(keys: dict[str, Any], layer: int, families: Families) -> dict[str,
     if isinstance(location, str):
         own["checkpoint"] = location.replace("*", str(layer))
     return own
+
+
+def inputs_and_targets(paired: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """Of a transcoder's paired sites, which have every layer's input and then every layer's target."""
+    layers = len(paired) // 2
+    return paired[:layers], paired[layers:]

@@ -268,12 +268,14 @@ class SaeConfig(Training, Conventions):
 
     def read_sites(self, source: str) -> list[str]:
         """Those of `paired` that its encoder reads."""
-        return self.crosscode or [read for read, _ in self.cross_layer or [(source, "")]]
+        if self.cross_layer:
+            return [read for read, _ in self.cross_layer]
+        return self.crosscode or [source]
 
     @property
     def layers(self) -> int:
         """How many have `latents` and `k` of their own."""
-        return len(self.cross_layer or [None])
+        return len(self.cross_layer) if self.cross_layer else 1
 
     @property
     def sites(self) -> list[str]:

@@ -58,9 +58,8 @@ class Footprint(NamedTuple):
         weights = weight_bytes(config, widths)
         latents = config.latents or 8 * widths[0]
         rows //= 1 if any(size.round_bytes for size in sources.values()) else config.devices * config.cluster.nodes
-        kept = 3 * weights + 4 * width * (
-            8192 + width // config.layers
-        )  # with Adam's moments, the calibration rows and the whitening
+        whitening = 4 * width * (width // config.layers)
+        kept = 3 * weights + 4 * width * 8192 + whitening  # with Adam's moments and the calibration rows
         step = 48 * rows * width + (16 if user_code.is_reference(config.architecture) else 4 * on_gpu) * rows * latents
         # Only the kernels of a CPU can take a step without forming the whole gradient.
         step += weights if on_gpu or config.clip or config.devices > 1 else 0

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from sae_pipeline.config.activations import HarvestedSet, Site
+from sae_pipeline.config.layers import inputs_and_targets
 from sae_pipeline.models.adapter import ModelSpec
 from sae_pipeline.models.positions import Layout
 
@@ -77,7 +78,7 @@ def target_of(metadata: dict[str, Any], source: str) -> Provenance | None:
     """A transcoder's, if it is a site of the model that its input is from. Of several layers, the first's."""
     known = provenances(metadata)
     paired = metadata.get("paired", {}).get(source)
-    target = known.get(paired[len(paired) // 2]) if paired else None
+    target = known.get(inputs_and_targets(paired)[1][0]) if paired else None
     if target and target.identity == known[source].identity:
         return target
     return None

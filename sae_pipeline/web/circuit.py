@@ -14,6 +14,7 @@ from sae_pipeline.analysis.circuits.neuronpedia import graph_json
 from sae_pipeline.analysis.circuits.supernodes import pinned_at_first, supernodes
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.digests import fingerprint
+from sae_pipeline.engine.store.manifest import MANIFEST
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.web.pages import Site
 
@@ -54,7 +55,7 @@ class Circuit(Graph):
 
 def check_free(folder: Path) -> None:
     """Only an earlier graph is written over."""
-    is_earlier = (folder / "data" / "circuit.js").exists() and not (folder / "manifest.json").exists()
+    is_earlier = (folder / "data" / "circuit.js").exists() and not (folder / MANIFEST).exists()
     if folder.exists() and not is_earlier and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{folder} exists, and is no graph that was saved before. Choose another folder.")
 

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from sae_pipeline.config.layers import inputs_and_targets
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.models.provenance import provenances
 
@@ -107,4 +108,4 @@ def merged(card: str | None, sections: dict[str, str], models: list[str]) -> str
 
 
 def _is_target(source: str, sae: Sae) -> bool:
-    return any(source in sites[len(sites) // 2 :] for sites in sae.metadata["paired"].values())
+    return any(source in inputs_and_targets(sites)[1] for sites in sae.metadata["paired"].values())

@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 from torch import Tensor
 
 from sae_pipeline.analysis.exports.viewer_features import ViewerFeatures
+from sae_pipeline.config.layers import inputs_and_targets
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.formats.checkpoint import opens_in_saelens
@@ -119,9 +120,9 @@ def _layers_of(name: str, sae: Sae) -> list[_Layer]:
         raise ConfigError(
             f"{name}: circuit-tracer's hooks are not known for a {kind} model. Use one of {', '.join(FAMILIES)}."
         )
-    sites = [provenances(sae.metadata)[site] for site in sae.metadata["paired"][source]]
-    pairs = zip(sites[: len(sites) // 2], sites[len(sites) // 2 :], strict=True)
-    numbers = [_number_of(name, *pair, kind) for pair in pairs]
+    known = provenances(sae.metadata)
+    pairs = zip(*inputs_and_targets(sae.metadata["paired"][source]), strict=True)
+    numbers = [_number_of(name, known[read_site], known[target_site], kind) for read_site, target_site in pairs]
     text = config.get("text_config", config)
     if "@" in read.identity:
         model = lens_name(read.model)

@@ -8,10 +8,9 @@ from typing import Any
 
 from sae_pipeline import api
 from sae_pipeline.cli.quickstart.data import GivenData
-from sae_pipeline.cli.quickstart.model import at_layers, blocks_of, chosen_layers, model_spec
+from sae_pipeline.cli.quickstart.model import at_layers, blocks_of, chosen_layers, listed_layers, model_spec
 from sae_pipeline.cli.quickstart.request import Request, seen_from, whole
 from sae_pipeline.config.activations import Site
-from sae_pipeline.config.layers import parse_layers
 from sae_pipeline.config.paths import resolve_path
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.dictionary.base import Sae
@@ -101,10 +100,7 @@ def _with_layers(request: Request, kind: str) -> tuple[str, list[int]]:
         checkpoint = f"{checkpoint.rstrip('/')}/layer_*"
         model = model or hub_name(str(config.get("model_name") or ""))
     if request.layers not in (None, "all"):
-        try:
-            return checkpoint, parse_layers(request.layers)
-        except ValueError as error:
-            raise ConfigError(f"--layers: {error}.") from None
+        return checkpoint, listed_layers(str(request.layers))
     if not model:
         raise ConfigError(f"{checkpoint} stands for several layers. Name them, as in --layers 6,12 or --layers 0-25.")
     _, blocks = blocks_of([site.module for site in list_sites(model_spec(model, kind, "inspect"))], model)

@@ -36,13 +36,18 @@ def blocks_of(modules: list[str], model: str) -> tuple[str, list[int]]:
     return max(lists.items(), key=lambda pair: len(pair[1]))
 
 
+def listed_layers(asked: str) -> list[int]:
+    """Those that `--layers` gives by their numbers."""
+    try:
+        return parse_layers(asked)
+    except ValueError as error:
+        raise ConfigError(f"--layers: {error}.") from None
+
+
 def chosen_layers(asked: str | None, blocks: list[int], model: str) -> list[int]:
     if asked in (None, "all"):
         return blocks if asked else [blocks[(len(blocks) - 1) // 2]]
-    try:
-        layers = parse_layers(asked)
-    except ValueError as error:
-        raise ConfigError(f"--layers: {error}.") from None
+    layers = listed_layers(str(asked))
     absent = [layer for layer in layers if layer not in blocks]
     if absent:
         raise ConfigError(f"--layers: {model} has no layer {absent[0]}. Choose from {blocks[0]} to {blocks[-1]}.")

@@ -28,8 +28,14 @@ def read(folder: Path, location: str) -> Weights:
     else:
         stated = read_if_present(folder / "config.json")
         model = gemma_scope_2.model_name(stated.get("model_name"), location)
-        hook, target = "blocks.0.mlp.hook_in", "blocks.0.hook_mlp_out"
-        foreign = Foreign("Gemma Scope 2", model, hook, context=1024, prepend_bos=True, target_hook=target)
+        foreign = Foreign(
+            "Gemma Scope 2",
+            model,
+            hook="blocks.0.mlp.hook_in",
+            target_hook="blocks.0.hook_mlp_out",
+            context=1024,
+            prepend_bos=True,
+        )
         layers = map(gemma_scope_2.read_tensors, _numbered(folder, "params_layer_{}.safetensors"))
     tensors, layer_count = _joined(layers, location)
     circuit_tracer.check_thresholds(tensors, location)

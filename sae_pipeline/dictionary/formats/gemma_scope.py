@@ -42,5 +42,4 @@ def read(folder: Path, location: str, *, has_target: bool) -> Weights:
     foreign = Foreign("Gemma Scope", model, hook, context=1024, prepend_bos=True, l0=int(l0[1]) if l0 else None)
     if kind == "transcoders":
         foreign = replace(foreign, target_hook=f"blocks.{layer[1]}.hook_mlp_out" if layer else None)
-        return Weights("jumprelu", tensors, foreign, subtracts_bias=False, is_transcoder=True)
-    return Weights("jumprelu", tensors, foreign, subtracts_bias=False)
+    return Weights("jumprelu", tensors, foreign, subtracts_bias=False, is_transcoder=kind == "transcoders")

@@ -2,6 +2,7 @@
 
 import glob
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from sae_pipeline.engine.hub.errors import explained
@@ -40,7 +41,7 @@ def _matching(pattern: str) -> list[str]:
     if pattern.startswith(SAELENS):
         raise ConfigError(f"{pattern}: give a list with the name of each layer's transcoder.")
     if url:
-        start = f"hf://{url.repository}{f'@{url.revision}' if url.revision else ''}"
+        start = str(replace(url, folder=""))
         wanted = re.escape(url.folder).replace(r"\*", "[^/]*")
         names = {without_file(f"{start}/{file}") for file in _files_of(url)}
         found = [name for name in names if re.fullmatch(wanted, name.removeprefix(f"{start}/"))]

@@ -88,14 +88,8 @@ class HubUrl:
         folder = Path(self.folder)
         wanted = [folder / name for name in (*CHECKPOINT_FILES, SET_CONFIG)]
         wanted += [sparsify_run_config(folder), folder.parent / SET_CONFIG, Path(f"{folder}.safetensors")]
-        local = (
-            self.fetch(
-                wanted,
-                revision,
-                also=[f"{glob.escape(str(folder))}/{name}".removeprefix("./") for name in CROSS_LAYER_FILES],
-            )
-            / folder
-        )
+        by_layer = [f"{glob.escape(str(folder))}/{name}".removeprefix("./") for name in CROSS_LAYER_FILES]
+        local = self.fetch(wanted, revision, also=by_layer) / folder
         if (layer := SetLayer.at(local)) and not layer.weights():  # only the set's config says where its file is
             self.fetch([folder.parent / layer.entry], revision)
         if why := why_no_checkpoint(local, str(self)):

@@ -9,8 +9,12 @@ from sae_pipeline.errors import ConfigError, PipelineError
 from sae_pipeline.stages.saes.asset import SaeAsset
 from sae_pipeline.stages.saes.training_step import check_pairs, judge_draft, named_site
 
-_KEYS = {"SAE": "only `data`", "transcoder": "`data` and `target`", "crosscoder": "`crosscode`"}
-_KEYS["cross-layer transcoder"] = "`cross_layer: true` and all its `layers`"
+_KEYS = {
+    "SAE": "only `data`",
+    "transcoder": "`data` and `target`",
+    "crosscoder": "`crosscode`",
+    "cross-layer transcoder": "`cross_layer: true` and all its `layers`",
+}
 
 
 def checkpoint_step(build: Build, node: SaeAsset) -> None:
