@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sae_pipeline.analysis.circuits.tracer import Prompt
     from sae_pipeline.analysis.features.reader import Features
     from sae_pipeline.dictionary.base import Sae
+    from sae_pipeline.engine.copies.cache import PushedAsset
     from sae_pipeline.engine.store.manifest import Manifest
     from sae_pipeline.engine.store.store import Store
     from sae_pipeline.web.circuit import Circuit
@@ -65,8 +66,9 @@ def load_sae(
     center_writing_weights: bool | None = None,
     trust: str | Sequence[str] = (),
 ) -> "Sae":
-    """Opens a folder, an `hf://` URL or `saelens:RELEASE/SAE_ID`, frozen, as a module that takes raw activations.
+    """Opens a checkpoint, frozen, as a module that takes raw activations.
 
+    `path` is a folder, an `hf://` URL, `saelens:RELEASE/SAE_ID`, or `URL/saes/NAME` of a store that was pushed.
     The checkpoint may be ours, SAELens's, sparsify's, dictionary_learning's, Gemma Scope's or circuit-tracer's.
     Two keywords give what another library's does not state.
     `trust` has each `module:name` that it may import, beside those that the project file names.
@@ -75,6 +77,7 @@ def load_sae(
     from sae_pipeline.config.loading import parse_section
     from sae_pipeline.config.saes import Conventions
     from sae_pipeline.dictionary.formats.checkpoint import read_listed_sae, read_sae
+    from sae_pipeline.engine.copies.cache import PushedAsset
     from sae_pipeline.engine.hub.layouts import without_file
     from sae_pipeline.engine.hub.urls import SAELENS, HubUrl
     from sae_pipeline.engine.store.artifact import Artifact
@@ -89,8 +92,11 @@ def load_sae(
         sae.home = replace(sae.home, attach=attach)
         return sae.eval().to(device)
     url = HubUrl.parse(str(path), "load_sae")
+    pushed = PushedAsset.at(str(path), "saes")
     if url:
         folder = url.download(url.revision)
+    elif pushed:
+        folder = pushed.fetch("saes")
     else:
         folder = Path(without_file(str(path))).expanduser()
     artifact = Artifact(folder).expect("saes") if (folder / MANIFEST).exists() else None
@@ -98,11 +104,11 @@ def load_sae(
         folder = artifact.folder
         for name in ("cfg.json", "sae_weights.safetensors"):
             artifact.checked(name)
-    root, named_code = _project_of(folder, is_download=url is not None)
+    root, named_code = _project_of(folder, is_download=bool(url or pushed))
     named_code += [trust] if isinstance(trust, str) else trust
     with torch_defaults():
         sae = read_sae(folder, root, given, str(path) if url else None, named_code=named_code)
-    find_features = partial(_features_of, folder, artifact.manifest) if artifact else None
+    find_features = partial(_features_of, folder, artifact.manifest, pushed) if artifact else None
     sae.home = replace(sae.home, find_features=find_features, attach=attach)
     trained_with = sae.metadata.get("code")
     if trained_with:
@@ -178,12 +184,14 @@ def _checkpoint_folders(store: "Store") -> list[Path]:
     return [store.versions("saes").resolve(), store.path("saes").resolve()]
 
 
-def _features_of(folder: Path, checkpoint: "Manifest") -> "Features | None":
+def _features_of(folder: Path, checkpoint: "Manifest", pushed: "PushedAsset | None") -> "Features | None":
     """Those of that very version, if they are built."""
     from sae_pipeline.analysis.features.reader import open_features
     from sae_pipeline.engine.store.store import store_of
     from sae_pipeline.stages.saes.as_parent import version_of
 
+    if pushed:
+        pushed.fetch("features", ["labels"], is_required=False)
     store = store_of(folder)
     wanted = version_of(checkpoint)
     versions = store.readable_versions(checkpoint.key.replace("saes/", "features/", 1)) if store else ()

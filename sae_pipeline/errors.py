@@ -32,6 +32,10 @@ class TrainingError(PipelineError):
     """Training could not finish."""
 
 
+class DivergedError(TrainingError):
+    """The loss or a weight is no longer finite."""
+
+
 class CheckError(TrainingError):
     """A result misses a threshold that the project file sets."""
 

@@ -7,8 +7,10 @@ from typing import Annotated
 
 import typer
 
-from sae_pipeline.cli.building import build, demo, init, join, plan, sites, submit
+from sae_pipeline.cli.building import build, demo, init, plan, sites
 from sae_pipeline.cli.checkpoints import compare, encode, export, publish
+from sae_pipeline.cli.cluster import join, submit
+from sae_pipeline.cli.copying import pull, push
 from sae_pipeline.cli.one_line import diff, explain, inspect, train
 from sae_pipeline.cli.serving import serve
 from sae_pipeline.cli.tagging import tag
@@ -30,7 +32,7 @@ _COMMANDS_BY_PURPOSE: dict[str, list[Callable[..., None]]] = {
     "Write and build a project": [init, sites, plan, build],
     "Use a trained SAE": [serve, trace, tag, compare, encode, export, publish],
     "Look after versions and disk space": [status, restore, keep, verify, gc],
-    "Run on a cluster": [submit, join],
+    "Use other machines": [submit, join, push, pull],
 }
 for purpose, commands in _COMMANDS_BY_PURPOSE.items():
     for command in commands:

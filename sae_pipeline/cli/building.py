@@ -1,21 +1,18 @@
 """The commands that write, plan and build a project."""
 
 import shutil
-import time
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sae_pipeline.cli.options import Device, ProjectFile
+from sae_pipeline.cli.options import Device, ProjectFile, Select
 from sae_pipeline.cli.results import print_results
 from sae_pipeline.config.finding import current_project, demo_project, existing_project
 from sae_pipeline.config.project import Project
-from sae_pipeline.engine.runtime import Runtime
-from sae_pipeline.engine.store.store import Store
 from sae_pipeline.engine.tables import table_lines
-from sae_pipeline.errors import ConfigError, PipelineError, suggest
+from sae_pipeline.errors import ConfigError, PipelineError
 from sae_pipeline.stages import pipeline_of
 
 Kind = StrEnum("Kind", ["text", "images"])
@@ -36,7 +33,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 def build(
     project: ProjectFile = None,
-    select: Annotated[str, typer.Option(help="Dagster's syntax, such as '*saes/NAME'.")] = "*",
+    select: Select = "*",
     device: Device = "auto",
     workers: Annotated[int, typer.Option(min=0, help="Threads that tokenize and decode. 0 uses every core.")] = 0,
     force: Annotated[bool, typer.Option("--force", help="Build from nothing, even what is up to date.")] = False,
@@ -86,18 +83,6 @@ def print_plan(project: Project, device: str, measure: bool = False, shorten: bo
     return bool(found.reasons or found.failing)
 
 
-def submit(
-    project: ProjectFile = None,
-    select: Annotated[str, typer.Option(help="Dagster's syntax, such as '*saes/NAME'.")] = "*",
-    device: Device = "auto",
-) -> None:
-    """Run `build` as a Slurm job, which writes checkpoints and requeues when it is pre-empted or runs out of time."""
-    from sae_pipeline.orchestration import slurm
-
-    job = slurm.submit(current_project(project), select, device)
-    print(f"Submitted job {job.job_id}. Its log will be {job.paths.stdout}")
-
-
 def sites(
     model: Annotated[str, typer.Argument(help="A hub name, a folder, module:factory or pixels.")],
     kind: Annotated[Kind | None, typer.Option(help="What to feed it. Found from the model by default.")] = None,
@@ -123,31 +108,3 @@ def sites(
             numbers = ", ".join(map(str, layers))
         rows.append((module, str(width), str(shape), f"{name}  (* = {numbers})" if numbers else name))
     print(*table_lines(rows, right=[1]), sep="\n")
-
-
-def join(
-    name: Annotated[str, typer.Argument(help="The SAE's name.")],
-    node: Annotated[int, typer.Option(min=1, help="This machine's number. The one that runs the step is 0.")],
-    project: ProjectFile = None,
-    device: Device = "auto",
-) -> None:
-    """Add this machine's devices to an SAE that trains on several machines."""
-    from sae_pipeline.dictionary.training.job import Job
-    from sae_pipeline.dictionary.training.launch import JOB, run_ranks
-    from sae_pipeline.engine.pipeline.devices import lease
-    from sae_pipeline.engine.store.durable import read_json
-
-    loaded = existing_project(project)
-    runtime = Runtime()
-    if name not in loaded.saes:
-        raise ConfigError(f"There is no SAE {name!r}. {suggest(name, loaded.saes)}")
-    nodes = loaded.saes[name].cluster.nodes
-    if node >= nodes:
-        raise ConfigError(f"saes.{name}.cluster.nodes is {nodes}, so --node must be below that.")
-    runtime.log.info(f"Waiting for the step saes/{name} to start")
-    work = Store(loaded.store_path).work(f"saes/{name}")
-    while not (found := next(filter(None, map(read_json, work.glob(f"run-*/{JOB}"))), None)):
-        time.sleep(1)
-    job = Job.model_validate(found)
-    with lease(device, job.config.devices, work / f"node-{node}", runtime.log) as devices:
-        run_ranks(job, devices, node, runtime)

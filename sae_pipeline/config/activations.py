@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from sae_pipeline.config import user_code
+from sae_pipeline.config.cluster import Cluster
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.fields import (
     Axis,
@@ -66,6 +67,7 @@ class HarvestedSet(SetSection):
             "device_map",
             "max_memory",
             "devices",
+            "cluster",
             "layers",
             "cache",
         }
@@ -135,6 +137,8 @@ class HarvestedSet(SetSection):
     """Memory limits per device for `device_map`."""
     devices: Count = 1
     """Use this many devices at once. With `device_map`, how many the model is spread over."""
+    cluster: Cluster = Cluster()
+    """Several machines. Each harvests a part of a stored set, or computes its share of a streamed set's rounds."""
     keep_shards: bool = True
     """False writes rows straight to the memmaps, which halves the disk use."""
 
@@ -164,6 +168,8 @@ class HarvestedSet(SetSection):
             raise ValueError("`sample_rows` and `round_rows` need `cache: false`")
         if (self.weights or self.model_args) and not user_code.is_reference(self.model):
             raise ValueError("`weights` and `model_args` need `model: module:factory`")
+        if self.device_map and not self.cache and self.cluster.nodes > 1:
+            raise ValueError("a streamed model is spread by `device_map` or copied by `cluster`, not both")
         if self.patch_size and self.model != PIXELS:
             raise ValueError("`patch_size` is only for `model: pixels`")
         if self.sample_positions and self.positions in ("class", "pooled"):

@@ -11,6 +11,7 @@ from pydantic import JsonValue, field_validator
 from sae_pipeline.config import user_code
 from sae_pipeline.config.activations import HarvestedSet
 from sae_pipeline.config.circuits import Circuit
+from sae_pipeline.config.cluster import Cluster
 from sae_pipeline.config.datasets import Dataset
 from sae_pipeline.config.fields import Count, NonNegative, Positive, Section, Text
 from sae_pipeline.config.paths import resolve_path
@@ -123,6 +124,11 @@ class Project:
             return {}
         sets = {name: self.activations[name] for name in (each.partition("/")[0] for each in self.saes[sae].sites)}
         return {name: each for name, each in sets.items() if isinstance(each, HarvestedSet) and each.is_streamed}
+
+    def cluster_of(self, sae: str) -> Cluster:
+        """The machines that it trains on: the most that it or any of its streamed sets asks for."""
+        asked = [self.saes[sae].cluster, *(each.cluster for each in self.streamed_sets(sae).values())]
+        return Cluster.largest(asked)
 
     def sources_of(self, study: str) -> list[str]:
         """The `set/site` of each corpus that it reads."""

@@ -8,6 +8,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from sae_pipeline.config import user_code
 from sae_pipeline.config.activations import Precision
 from sae_pipeline.config.architectures import ARCHITECTURES, settings_classes
+from sae_pipeline.config.cluster import Cluster
 from sae_pipeline.config.fields import Count, NonNegative, Number, OneOrMany, Positive, Section, Share, Text, Whole
 from sae_pipeline.config.labels import Labels
 from sae_pipeline.errors import suggest
@@ -24,13 +25,6 @@ _NOT_ACROSS_LAYERS = ("on_new_data", "eval_data", "loss", "clip", "soft_cap", "n
 _SETTINGS: Any = settings_classes()
 _OWN_KEYS = {"options", *(key for settings in _SETTINGS for key in settings.model_fields)}
 """Keys that only some architectures have. A user's own class may read any of them."""
-
-
-class Cluster(Section):
-    nodes: Count = 1
-    """Machines that train together, each with `devices` devices."""
-    rendezvous: Text = "127.0.0.1:29400"
-    """`host:port` of the machine that runs the Dagster step."""
 
 
 class Training(Section, *_SETTINGS):  # type: ignore[misc]
@@ -144,7 +138,9 @@ class SaeConfig(Training, Conventions):
     keep_checkpoints: Whole = 3
     """How many intermediate checkpoints, and how many earlier trainings, are kept."""
     devices: Count = 1
-    """Train data-parallel on this many devices per machine. SAEs on streamed rows are spread over them instead."""
+    """Train on this many devices per machine."""
+    split: Literal["latents"] | None = None
+    """Share out the latents among the devices. When unset, that is done only if the dictionary does not fit on one."""
     cluster: Cluster = Cluster()
     """Settings for several machines."""
     tensorboard: bool = False
@@ -214,8 +210,10 @@ class SaeConfig(Training, Conventions):
         if isinstance(self.data, dict) and self.batch_size not in (None, sum(self.data.values())):
             raise ValueError(f"the quotas in `data` sum to {sum(self.data.values())}; remove `batch_size`")
         ranks = self.devices * self.cluster.nodes
-        if (self.stated_batch_size or 0) % ranks:
+        if (self.stated_batch_size or 0) % ranks and not self.split:
             raise ValueError(f"the batch of {self.stated_batch_size} rows must divide evenly among {ranks} devices")
+        if self.split and user_code.is_reference(self.architecture):
+            raise ValueError("`split` needs a built-in architecture, since `activate` takes all the latents; remove it")
         return self
 
     @model_validator(mode="after")
@@ -305,7 +303,7 @@ class SaeConfig(Training, Conventions):
 
 
 _ONLY_FOR_TRAINING = {*Training.model_fields, "init_from", "on_new_data", "checkpoint_every", "devices", "cluster"}
-_ONLY_FOR_TRAINING |= {"tensorboard", "wandb"}
+_ONLY_FOR_TRAINING |= {"split", "tensorboard", "wandb"}
 
 
 def default_rows(config: Training, rows_per_epoch: float) -> int:

@@ -8,12 +8,16 @@ from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.choice import backend_for
 
 
-def aux_errors(sae: Sae, latents: Tensor, is_dead: Tensor, inputs: Tensor, residual: Tensor) -> Tensor:
-    """[rows]. So many of the dead latents are active that dense products over just those beat sparse ones."""
+def aux_errors(sae: Sae, latents: Tensor, is_dead: Tensor, all_listed: int, inputs: Tensor, residual: Tensor) -> Tensor:
+    """[rows]. So many of the dead latents are active that dense products over just those beat sparse ones.
+
+    `all_listed` is the length of `latents`, summed over the dictionary's parts.
+    """
     pre = functional.linear(inputs, ops.take_rows(sae.encoder, latents), sae.b_enc.gather(0, latents).to(inputs.dtype))
     pre = pre * is_dead  # the rest only pad the list to a fixed length
     most = max(sae.width // 2, 1)
-    if len(latents) > most:
-        pre = pre * (pre >= backend_for(pre.device).kth_largest(pre.detach(), most))
-    left = (pre.relu() @ ops.take_rows(sae.W_dec, latents)).float() + residual
+    if all_listed > most:
+        kth_largest = backend_for(pre.device).kth_largest if sae.split.is_whole else sae.split.kth_largest
+        pre = pre * (pre >= kth_largest(pre.detach(), most))
+    left = sae.split.total((pre.relu() @ ops.take_rows(sae.W_dec, latents)).float()) + residual
     return left.square().sum(1)

@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from sae_pipeline.config.activations import Signal
 from sae_pipeline.config.saes import Training
 from sae_pipeline.dictionary.batch import Batch
+from sae_pipeline.dictionary.large_matrices import Allocate, row_blocks
+from sae_pipeline.dictionary.ranks import ALONE, Ranks
+from sae_pipeline.dictionary.split import Split
 from sae_pipeline.dictionary.wiring import Wiring
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.kernels import ops
@@ -27,6 +30,10 @@ class WiredTraining(Training):
     """The settings of one dictionary, with its blocks. They reach `Sae.__init__` through any subclass's own."""
 
     wiring: InstanceOf[Wiring] = Field(exclude=True)
+    holders: InstanceOf[Ranks] = Field(ALONE, exclude=True)
+    """The ranks that its latents are shared out among."""
+    allocate: Allocate = Field(torch.zeros, exclude=True)
+    """Makes its encoder and its decoder."""
 
 
 @dataclass(frozen=True)
@@ -111,26 +118,29 @@ class Sae(nn.Module):
 
     def __init__(self, width: int, config: Training) -> None:
         super().__init__()
-        if isinstance(config, WiredTraining):
-            self.wiring = config.wiring
+        wired = config if isinstance(config, WiredTraining) else WiredTraining.model_construct(wiring=Wiring.sae(width))
+        if wired is config:
             config = Training.model_construct(**_settings_of(config))
-        else:
-            self.wiring = Wiring.sae(width)
+        self.wiring = wired.wiring
         self.config = config
         self.width = width
         layers = len(self.wiring.encoders)  # the settings are for one layer of a cross-layer transcoder
-        self.latents = layers * (config.latents or 8 * self.wiring.encoder_width)
+        self.split = Split(layers * (config.latents or 8 * self.wiring.encoder_width), wired.holders)
+        self.latents: int = self.split.own.stop - self.split.own.start
+        """Those that this process holds, which are all of them unless it trains a part."""
         self.k = layers * config.k
-        if self.k > self.latents:
-            raise ConfigError(f"`k` is {self.k}, and there are {self.latents} latents. Lower it, or set `latents`.")
+        if self.k > self.split.latents:
+            raise ConfigError(
+                f"`k` is {self.k}, and there are {self.split.latents} latents. Lower it, or set `latents`."
+            )
         self.metadata: dict[str, Any] = {}
         """Where the checkpoint's rows came from."""
         self.home = Home()
 
         target_width = self.wiring.target_width
-        self.encoder = nn.Parameter(torch.zeros(self.latents, self.wiring.encoder_width))
+        self.encoder = nn.Parameter(wired.allocate(self.latents, self.wiring.encoder_width))
         self.b_enc = nn.Parameter(torch.zeros(self.latents))
-        self.W_dec = nn.Parameter(torch.zeros(self.latents, target_width))
+        self.W_dec = nn.Parameter(wired.allocate(self.latents, target_width))
         self.b_dec = nn.Parameter(torch.zeros(target_width))
         if config.skip:
             self.W_skip = nn.Parameter(torch.zeros(target_width, self.wiring.encoder_width))
@@ -141,6 +151,11 @@ class Sae(nn.Module):
     def W_enc(self) -> Tensor:
         """[d, latents]"""
         return self.encoder.T
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether its encoder and decoder have stayed on the host, while it computes on a device."""
+        return self.W_dec.device != self.b_dec.device
 
     @property
     def rescales_rows(self) -> bool:
@@ -173,7 +188,7 @@ class Sae(nn.Module):
         """[rows, one layer's latents] of a cross-layer transcoder, from that layer's input alone."""
         latents = self.wiring.latents_of(range(layer, layer + 1), self.latents)
         pre = x.new_zeros((len(x), self.latents))
-        pre[:, latents] = nn.functional.linear(x, self.encoder[latents], self.b_enc[latents])
+        pre[:, latents] = self._read(x, latents)
         return self._activated(pre)[:, latents]
 
     def _pre_activations(self, x: Tensor) -> Tensor:
@@ -181,8 +196,16 @@ class Sae(nn.Module):
         for number, block in enumerate(self.wiring.encoders):
             latents = self.wiring.latents_of(range(number, number + 1), self.latents)
             read = x[..., self.wiring.input_columns(block)]
-            parts.append(nn.functional.linear(read, self.encoder[latents], self.b_enc[latents]))
+            parts.append(self._read(read, latents))
         return _side_by_side(parts)
+
+    def _read(self, x: Tensor, latents: slice) -> Tensor:
+        """The pre-activations of those latents."""
+        encoder = self.encoder[latents]
+        bias = self.b_enc[latents]
+        if not self.is_hosted:
+            return nn.functional.linear(x, encoder, bias)
+        return _side_by_side([nn.functional.linear(x, rows, bias[at]) for at, rows in row_blocks(encoder, x.device)])
 
     def _given(self, values: Tensor, width: int | tuple[int, int], what: str) -> Tensor:
         if not isinstance(values, Tensor | np.ndarray):
@@ -289,6 +312,11 @@ class Sae(nn.Module):
         cap = self.config.soft_cap
         return values if cap is None else cap * torch.tanh(values / cap)
 
+    @property
+    def group_ends(self) -> list[int]:
+        """The values that its loss compares a `frequency_rank` with."""
+        return []
+
     def sparse_codes(self, batch: Batch) -> Codes:
         """By default `activate` on a dense product, with a dense backward pass."""
         weight = self.encoder.to(batch.inputs.dtype)
@@ -315,20 +343,28 @@ class Sae(nn.Module):
             kept = codes.with_values(
                 codes.values * (batch.frequency_rank[pattern.latents] < batch.prefixes[pattern.rows])
             )
-        errors, residual = ops.squared_errors(kept, self.W_dec, self.b_dec, batch.targets)
+        if self.split.is_whole:
+            errors, residual = ops.squared_errors(kept, self.W_dec, self.b_dec, batch.targets)
+        else:
+            residual = self.decoded(kept) + self.b_dec - batch.targets
+            errors, residual = residual.square().sum(1), residual.detach()
         return Loss(errors @ batch.weights, codes, errors, residual)
+
+    def decoded(self, codes: Codes) -> Tensor:
+        """codes · W_dec in a training step, summed over the parts."""
+        return self.split.total(ops.decode(codes, self.W_dec))
 
     def nested_errors(self, codes: Codes, group: Tensor, groups: int, batch: Batch) -> tuple[Tensor, list[Tensor]]:
         """[groups, rows] squared errors, and the residuals, of reconstructing from the first 1, 2, ... groups."""
         grouped = codes.with_values(self.capped(codes.values)).in_groups(group, groups)
         residuals = [self.b_dec - batch.targets]
-        for part in ops.decode(grouped, self.W_dec).view(groups, *batch.targets.shape).unbind():
+        for part in self.decoded(grouped).view(groups, *batch.targets.shape).unbind():
             residuals.append(residuals[-1] + part)
         errors = torch.stack([torch.linalg.vecdot(each, each) for each in residuals[1:]])
         return errors, [each.detach() for each in residuals[1:]]
 
-    @staticmethod
-    def penalized(loss: Loss, penalty: Tensor, batch: Batch) -> Loss:
+    def penalized(self, loss: Loss, penalty: Tensor, batch: Batch) -> Loss:
+        penalty = self.split.total(penalty)
         return loss._replace(total=loss.total + batch.sparsity.coefficient * penalty / len(batch.targets))
 
     def firing_margin(self, pre: Tensor) -> Tensor | None:
@@ -365,9 +401,12 @@ def _settings_of(config: Training) -> dict[str, Any]:
     return {key: value for key, value in config if key in Training.model_fields}
 
 
-def new_sae(architecture: type[Sae], wiring: Wiring, config: Training) -> Sae:
-    """A dictionary of zeros with those blocks."""
-    return architecture(wiring.input_width, WiredTraining.model_construct(wiring=wiring, **_settings_of(config)))
+def new_sae(
+    architecture: type[Sae], wiring: Wiring, config: Training, holders: Ranks = ALONE, allocate: Allocate = torch.zeros
+) -> Sae:
+    """A dictionary of zeros with those blocks. With several `holders`, it is this rank's part."""
+    wired = WiredTraining.model_construct(wiring=wiring, holders=holders, allocate=allocate, **_settings_of(config))
+    return architecture(wiring.input_width, wired)
 
 
 def evened(sae: Sae, targets: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sae_pipeline.dictionary.ranks import Ranks
+from sae_pipeline.dictionary.ranks import ALONE, Ranks
 
 
 class Sparsity(NamedTuple):
@@ -38,5 +38,5 @@ class Batch:
     """[latents]: each latent's rank by how often it fires, with 0 for the commonest."""
     prefixes: Tensor | None = None
     """[rows]: for nested dropout, how many of the commonest latents may reconstruct the row."""
-    ranks: Ranks = Ranks()  # noqa: RUF009  (it is frozen)
-    """The devices that share the whole batch."""
+    ranks: Ranks = ALONE
+    """The ranks that each have some of the rows of the whole batch."""

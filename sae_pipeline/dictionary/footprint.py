@@ -48,32 +48,49 @@ class Footprint(NamedTuple):
     """During a step, or while it starts or writes a checkpoint. SAEs on one device take turns."""
     sources: Mapping[str, SiteSize]
     on_gpu: bool = False
+    parts: int = 1
+    """The devices that its latents are split over. The bytes are those of each."""
 
     @classmethod
-    def of(cls, config: SaeConfig, sources: Mapping[str, SiteSize], on_gpu: bool) -> "Footprint":
+    def within(
+        cls, room: int, ranks: int, config: SaeConfig, sources: Mapping[str, SiteSize], on_gpu: bool
+    ) -> "Footprint":
+        """Split over the ranks if the settings say so, or if it would crowd a device with that much room."""
+        whole = cls.of(config, sources, on_gpu)
+        is_crowded = together({"": whole}) > _SHARE_TO_FILL * room and not user_code.is_reference(config.architecture)
+        return cls.of(config, sources, on_gpu, ranks) if config.split or is_crowded else whole
+
+    @classmethod
+    def of(cls, config: SaeConfig, sources: Mapping[str, SiteSize], on_gpu: bool, parts: int = 1) -> "Footprint":
         widths = paired_widths(config, sources)
         width = max(widths) if config.target else sum(widths)
         width *= config.layers
         rows = config.stated_batch_size or 1024
-        weights = weight_bytes(config, widths)
-        latents = config.latents or 8 * widths[0]
-        rows //= 1 if any(size.round_bytes for size in sources.values()) else config.devices * config.cluster.nodes
+        latents = -(-(config.latents or 8 * widths[0]) // parts)
+        weights = weight_bytes(config.model_copy(update={"latents": latents}), widths)
+        is_streamed = any(size.round_bytes for size in sources.values())
+        sharing_rows = 1 if is_streamed or parts > 1 else config.devices * config.cluster.nodes
+        rows //= sharing_rows
         whitening = 4 * width * (width // config.layers)
         kept = 3 * weights + 4 * width * 8192 + whitening  # with Adam's moments and the calibration rows
         step = 48 * rows * width + (16 if user_code.is_reference(config.architecture) else 4 * on_gpu) * rows * latents
         # Only the kernels of a CPU can take a step without forming the whole gradient.
-        step += weights if on_gpu or config.clip or config.devices > 1 else 0
+        step += weights if on_gpu or config.clip or sharing_rows > 1 else 0
         written = weights * 3 if config.cross_layer else weights * 3 // 2  # as it is loaded, its decoder is a rectangle
+        copied = weights
+        if parts > 1:  # parts are joined on the disk
+            written = copied = 0
         if on_gpu:  # it also has weights in bfloat16, and its CUDA graph holds on to the step's memory
-            return cls(kept + weights // 2 + step, weights, sources, on_gpu)
-        return cls(kept, max(step, written, 12 * width * 32768), sources)
+            return cls(kept + weights // 2 + step, copied, sources, on_gpu, parts)
+        return cls(kept, max(step, written, 12 * width * 32768), sources, on_gpu, parts)
 
 
 def spread(footprints: Mapping[str, Footprint], devices: int) -> list[list[str]]:
-    """Each device's SAEs. The largest go first, each to the emptiest device."""
-    shares: list[list[str]] = [[] for _ in range(devices)]
+    """Each device's SAEs. The largest go first, each to the emptiest device. A split one is on all."""
+    split = sorted(key for key, footprint in footprints.items() if footprint.parts > 1)
+    shares = [list(split) for _ in range(devices)]
     loads = [0] * devices
-    for key in sorted(footprints, key=lambda key: -footprints[key].kept):
+    for key in sorted((key for key in footprints if key not in split), key=lambda key: -footprints[key].kept):
         emptiest = loads.index(min(loads))
         shares[emptiest].append(key)
         loads[emptiest] += footprints[key].kept
@@ -119,13 +136,15 @@ def check_fit(where: str, footprint: Footprint, device: str, room: int) -> None:
     needed = together({where: footprint})
     if needed <= _DOUBT * room:
         return
+    each = f" on each of {footprint.parts} devices" if footprint.parts > 1 else ""
     sizes = footprint.sources.values()
+    smaller = "Lower `latents`, or `batch_size` with `accumulate` to make up for it, or split it over more `devices`"
     fixes = {
-        "Lower `latents`, or `batch_size` with `accumulate` to make up for it": footprint.kept + footprint.passing,
+        smaller: footprint.kept + footprint.passing,
         "Lower the set's `round_rows`": sum(size.round_bytes for size in sizes),
         "Give the set `precision: bfloat16` or `device_map: auto`": max(size.model_bytes for size in sizes),
     }
     raise DeviceMemoryError(
-        f"{where} needs about {format_bytes(needed)} of memory, and {device} has {format_bytes(room)}. "
+        f"{where} needs about {format_bytes(needed)} of memory{each}, and {device} has {format_bytes(room)}. "
         f"{max(fixes, key=fixes.__getitem__)}. `compute.device_memory_gb` overrides what the device reports."
     )

@@ -30,12 +30,11 @@ class Ranks:
         return tensor
 
     def gather(self, tensor: Tensor) -> Tensor:
-        if self.count > 1:
-            parts = [torch.empty_like(tensor) for _ in range(self.count)]
-        else:
-            parts = [tensor]
-        if self.count > 1:
-            distributed.all_gather(parts, tensor)
+        """[ranks, ...]: everyone's, which must all have one shape."""
+        if self.count == 1:
+            return tensor[None]
+        parts = [torch.empty_like(tensor) for _ in range(self.count)]
+        distributed.all_gather(parts, tensor.contiguous())
         return torch.stack(parts)
 
     def from_first(self, tensor: Tensor) -> Tensor:
@@ -44,14 +43,26 @@ class Ranks:
             distributed.broadcast(tensor, 0)
         return tensor
 
+    def send_to_first(self, tensor: Tensor) -> None:
+        distributed.send(tensor.contiguous(), 0)
+
+    def receive(self, into: Tensor, sender: int) -> None:
+        distributed.recv(into, sender)
+
     def gather_objects(self, own: T) -> list[T]:
         everyone = [own] * self.count
         if self.count > 1:
             distributed.all_gather_object(everyone, own)
         return everyone
 
-    def agree_to_stop(self, asked: bool, step: int, device: str) -> bool:
-        """All must stop after the same step. Asking waits for the device, so several do it only now and then."""
+    def wait_for_all(self) -> None:
+        self.sum(torch.zeros(1))
+
+    def any_asks(self, asked: bool, step: int) -> bool:
+        """For what all must do after the same step. Asking makes them wait, so it is done only now and then."""
         if self.count == 1:
             return asked
-        return step % _STEPS_PER_ASKING == 0 and bool(self.sum(torch.tensor([int(asked)], device=device)))
+        return step % _STEPS_PER_ASKING == 0 and bool(self.sum(torch.tensor([int(asked)])))
+
+
+ALONE = Ranks()

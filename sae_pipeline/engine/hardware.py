@@ -28,6 +28,11 @@ def device_memory(device: str) -> int:
     return host_memory()
 
 
+def room_on(device: str, ranks: int, stated: int | None) -> int:
+    """The memory of each of a machine's ranks, unless the project states it. Those on a CPU share the host's."""
+    return stated or device_memory(device) // (ranks if device == "cpu" else 1)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """On MPS that is a plain `RuntimeError`."""
     return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)

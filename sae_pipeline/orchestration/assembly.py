@@ -160,6 +160,15 @@ def _execute(
         raise error from error.__cause__
 
 
+def selected_keys(pipeline: Pipeline, select: str) -> list[str]:
+    """Those of a selection in Dagster's syntax, parents first."""
+    if not pipeline.graph:
+        raise ConfigError(f"{pipeline.project.file} defines no assets. Add `datasets` or `activations`.")
+    hide_beta_notices()
+    chosen = {key.to_user_string() for key in _selected(select, Assets(pipeline).definitions(), list(pipeline.graph))}
+    return [key for key in pipeline.graph if key in chosen]
+
+
 def _selected(select: str, definitions: list[dg.AssetsDefinition], known: list[str]) -> set[dg.AssetKey]:
     """Each part must match something: Dagster takes an empty selection to mean everything."""
     keys: set[dg.AssetKey] = set()

@@ -35,6 +35,8 @@ class Assets:
         outputs = {
             node.key: self.key(node.key).to_python_identifier() if len(nodes) > 1 else "result" for node in nodes
         }
+        if lead.parts > 1:
+            return self._in_parts(nodes, outputs, runs | {"tags": self._tags(lead.devices)})
         outs = {
             outputs[node.key]: dg.AssetOut(dagster_type=dg.Nothing, is_required=len(nodes) == 1, **self._shown(node))
             for node in nodes
@@ -71,6 +73,47 @@ class Assets:
 
         ins = {name: dg.AssetIn(parent, dagster_type=dg.Nothing) for name, parent in inputs.items()}
         return dg.graph_asset(ins=ins, check_specs=checks, **self._shown(node))(compose)
+
+    def _in_parts(self, nodes: list[Node], outputs: dict[str, str], runs: dict[str, Any]) -> dg.AssetsDefinition:
+        """An op for each part, which the executor may run side by side, and then one that puts them together."""
+        lead = nodes[0]
+        name = self.key(lead.key).to_python_identifier()
+        checks = [spec for node in nodes for spec in self._check_specs(node)]
+        inputs = {f"source_{number}": self.key(parent) for number, parent in enumerate(lead.edges)}
+        names = [*outputs.values(), *(check.get_python_identifier() for check in checks)]
+        parts = [
+            dg.op(
+                name=f"{name}_part_{number + 1}",
+                ins={each: dg.In(dg.Nothing) for each in inputs},
+                out=dg.Out(dg.Nothing),
+                retry_policy=dg.RetryPolicy(max_retries=2),  # for a worker that is lost
+                **runs,
+            )(self._part_body(list(outputs), number))
+            for number in range(lead.parts)
+        ]
+        outs = {each: dg.Out(dg.Nothing, is_required=False) for each in names}
+        last = dg.op(name=f"{name}_together", ins={"parts": dg.In(dg.Nothing)}, out=outs, **runs)(self._body(outputs))
+
+        def compose(**parents):  # type: ignore[no-untyped-def]  # noqa: ANN003, ANN202
+            return dict(zip(names, last(parts=[part(**parents) for part in parts]), strict=True))
+
+        graph_ins = {each: dg.GraphIn() for each in inputs}
+        graph = dg.graph(name=name, ins=graph_ins, out={each: dg.GraphOut() for each in names})(compose)
+        shown = {self.key(node.key): self._shown(node) for node in nodes}
+        return dg.AssetsDefinition.from_graph(
+            graph,
+            keys_by_input_name=inputs,
+            keys_by_output_name={outputs[node.key]: self.key(node.key) for node in nodes},
+            internal_asset_deps={outputs[node.key]: set(map(self.key, node.edges)) for node in nodes},
+            check_specs=checks,
+            can_subset=len(nodes) > 1,
+        ).map_asset_specs(lambda spec: spec.replace_attributes(**shown[spec.key]))
+
+    def _part_body(self, keys: list[str], number: int) -> Callable[..., None]:
+        def run(context):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+            StepRun(self.pipeline, self.key, context).part(keys, number, reload=self.follows_file)
+
+        return run
 
     def _body(self, outputs: dict[str, str]) -> Callable[..., Iterator[Any]]:
         # Unannotated, since Dagster picks the context's type, the outputs and the inputs by annotations.

@@ -1,7 +1,7 @@
 """Running a step inside Dagster, and reporting its assets and checks."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dagster as dg
@@ -10,7 +10,7 @@ from sae_pipeline.config import demo
 from sae_pipeline.engine.limits import available_cores
 from sae_pipeline.engine.pipeline.checks import blockage
 from sae_pipeline.engine.pipeline.graph import Pipeline
-from sae_pipeline.engine.pipeline.runner import Outcome, SomeFailed, run_step
+from sae_pipeline.engine.pipeline.runner import Outcome, SomeFailed, run_part, run_step
 from sae_pipeline.engine.pipeline.stage import Node
 from sae_pipeline.engine.progress import format_duration
 from sae_pipeline.engine.runtime import Runtime
@@ -27,7 +27,7 @@ class StepFailure(dg.Failure):
     """A fault that the user can fix, shown without our traceback."""
 
     def __init__(self, error: PipelineError) -> None:
-        super().__init__(plain(str(error)))
+        super().__init__(plain(str(error)), allow_retries=False)
         self.error = error
 
 
@@ -76,6 +76,21 @@ class StepRun:
         if failures:  # Dagster's own error would name the checks and not the figures
             raise StepFailure(CheckError(" ".join(failures)))
 
+    def part(self, keys: list[str], number: int, *, reload: bool) -> None:
+        """One of the parts that come before `events`."""
+        selected = [key for key in keys if self.asset_key(key) in self.context.selected_asset_keys]
+        try:
+            demo.prepare(self.defined.project)
+            pipeline = self.defined.reloaded() if reload else self.defined
+            _check_still_defined(pipeline, selected)
+            if selected and number < pipeline.graph[pipeline.graph[selected[0]].step].parts:
+                with ending_with_run(self.context):
+                    run_part(pipeline, selected, number, self._runtime(pipeline))
+        except PipelineError as error:
+            raise StepFailure(error) from None
+        except dg.DagsterExecutionInterruptedError:  # Dagster would take it for a lost worker, and try again
+            raise StepFailure(PipelineError("Stopped. Finished segments are kept.")) from None
+
     def _only_checked(self, pipeline: Pipeline, unselected: list[str]) -> dict[str, Manifest]:
         """The stored manifests of the assets whose checks were selected without them."""
         if unselected:
@@ -89,13 +104,9 @@ class StepRun:
     def _run(self, pipeline: Pipeline, keys: list[str]) -> dict[str, Outcome]:
         _check_still_defined(pipeline, keys)
         context = self.context
-        options = getattr(self.context.resources, OPTIONS)
         observer = Observer(context, self.asset_key)
-        runtime = Runtime(
-            log=context.log,
-            workers=options.workers if options.workers > 0 else available_cores(),
-            force=options.force,
-            lease=lambda count: self._lease(pipeline, count),
+        runtime = replace(
+            self._runtime(pipeline),
             observe=lambda point: observer.observe(pipeline.graph[keys[0]], point),
             observe_asset=lambda key, point: observer.observe(pipeline.graph[key], point),
         )
@@ -104,6 +115,15 @@ class StepRun:
             for step in dict.fromkeys(pipeline.graph[key].step for key in keys):  # an edit may have split the step
                 outcomes |= run_step(pipeline, [key for key in keys if pipeline.graph[key].step == step], runtime)
         return outcomes
+
+    def _runtime(self, pipeline: Pipeline) -> Runtime:
+        options = getattr(self.context.resources, OPTIONS)
+        return Runtime(
+            log=self.context.log,
+            workers=options.workers if options.workers > 0 else available_cores(),
+            force=options.force,
+            lease=lambda count: self._lease(pipeline, count),
+        )
 
     def _lease(self, pipeline: Pipeline, count: int) -> Any:
         resource = getattr(self.context.resources, GPU, None)

@@ -85,4 +85,4 @@ class SaeReader(Node):
         """The SAE on a leased device, with its `rows`."""
         sources, traces = self.rows(build)
         with self.leased(build, traces.values()) as device:
-            yield open_checkpoint(build, self.checkpoint).to(device), sources, traces
+            yield open_checkpoint(build, self.checkpoint, device), sources, traces

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sae_pipeline.analysis.details import ReportDetails, SweepDetails
 from sae_pipeline.analysis.features.matching import SAME_FEATURE, nearest
+from sae_pipeline.dictionary.directions import Directions
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.draft import Draft
@@ -23,7 +24,7 @@ Panels = Callable[[int], list[Any]]
 
 
 def reappearing_share(first: Tensor, second: Tensor) -> float:
-    return float((nearest(first, second)[0] >= SAME_FEATURE).float().mean())
+    return float((nearest(Directions(first), Directions(second))[0] >= SAME_FEATURE).float().mean())
 
 
 def is_on_front(row: dict[str, Any], rows: list[dict[str, Any]]) -> bool:

@@ -12,6 +12,7 @@ from sae_pipeline import load_sae, open_dataset
 from sae_pipeline.analysis.evaluation import alignment
 from sae_pipeline.analysis.evaluation.dictionary import duplicate_fraction
 from sae_pipeline.analysis.evaluation.uncertainty import Groups, ratio_error
+from sae_pipeline.dictionary.directions import Directions
 from sae_pipeline.web.sweep import is_on_front
 from sae_pipeline_tests.activations.references import stored
 from sae_pipeline_tests.evaluation.test_metrics import coded, metrics_of
@@ -57,7 +58,7 @@ def test_an_evaluation_has_cknna_duplicates_and_the_error_of_fvu(built):
     )
     x, codes, rebuilt = coded(sae, rows)
     assert metrics["cknna"] == pytest.approx(dense_cknna(x - rows.stats.mean.numpy(), codes), abs=0.01)
-    assert metrics["duplicate_fraction"] == duplicate_fraction(sae.W_dec.data)
+    assert metrics["duplicate_fraction"] == duplicate_fraction(Directions.of(sae))
     by_unit = (np.add.reduceat(((x - other) ** 2).sum(1), rows.unit_starts[:-1]) for other in (rebuilt, x.mean(0)))
     assert metrics["fvu_se"] == pytest.approx(jackknife(*by_unit), rel=0.1)
 
@@ -95,7 +96,7 @@ def test_a_mixtures_standard_error_is_the_spread_over_many_draws():
 def test_planted_duplicates_are_counted():
     decoder = torch.randn(600, 64, generator=torch.Generator().manual_seed(0))
     decoder[:30], decoder[30:40] = 3 * decoder[300:330] + 0.1, -decoder[400:410]
-    assert duplicate_fraction(decoder) == 60 / 600
+    assert duplicate_fraction(Directions(decoder)) == 60 / 600
 
 
 def test_outliers_are_measured_and_their_token_is_named(bench, gpt2):

@@ -7,6 +7,7 @@ import torch
 
 from sae_pipeline import load_sae
 from sae_pipeline.analysis.features.matching import STATUSES, match, match_continued
+from sae_pipeline.dictionary.directions import Directions
 from sae_pipeline.kernels import choice
 from sae_pipeline.orchestration.metadata import asset_metadata
 from testbed import tiny
@@ -24,7 +25,7 @@ def test_each_fate_of_a_retrained_feature():
     new = torch.stack(
         [AXES[0], AXES[2], AXES[3] + 0.3 * AXES[8], AXES[3] + 0.6 * AXES[9], AXES[10], AXES[1] + 1.1 * AXES[11]]
     )
-    assert named(match(3 * AXES[:6], new)) == [
+    assert named(match(Directions(3 * AXES[:6]), Directions(new))) == [
         ("kept", 0),
         ("moved", 2),
         ("moved", 3),
@@ -32,12 +33,17 @@ def test_each_fate_of_a_retrained_feature():
         ("born", -1),
         ("born", -1),
     ]
-    assert named(match(torch.eye(3), new)) == [("born", -1)] * 6
+    assert named(match(Directions(torch.eye(3)), Directions(new))) == [("born", -1)] * 6
 
 
 def test_each_fate_of_a_continued_feature():
     new = torch.stack([AXES[0] + 0.5 * AXES[8], AXES[9], AXES[1], AXES[3]])
-    assert named(match_continued(AXES[:4], new, [3])) == [("kept", 0), ("reborn", -1), ("moved", 1), ("reborn", -1)]
+    assert named(match_continued(Directions(AXES[:4]), Directions(new), [3])) == [
+        ("kept", 0),
+        ("reborn", -1),
+        ("moved", 1),
+        ("reborn", -1),
+    ]
 
 
 def test_screened_products_are_the_plain_ones(monkeypatch):

@@ -8,7 +8,7 @@ from sae_pipeline.kernels.cpu import blocks, quantized, screening
 from sae_pipeline.kernels.ops import Codes
 from sae_pipeline.kernels.portable import Portable
 from testbed import tiny
-from testbed.trainers import make_trainer, run
+from testbed.trainers import make_trainer, restore, run
 
 USABLE = blocks.usable_instructions()
 pytestmark = pytest.mark.skipif(not USABLE, reason="needs AVX2")
@@ -87,6 +87,8 @@ def test_auto_screens_and_trains_as_float32_does_and_resumes_exactly(monkeypatch
         make_trainer(rows, 40, latents=512, k=8, precision=precision) for precision in ("float32", *["auto"] * 3)
     )
     assert ("8-bit" in plain.kernels, "8-bit" in screened.kernels) == (False, True)
-    resumed.restore(run(first, rows, 15).state(), 15)
-    torch.testing.assert_close(run(resumed, rows, 25).state(), run(screened, rows).state(), rtol=0, atol=0)
+    restore(resumed, run(first, rows, 15))
+    torch.testing.assert_close(
+        run(resumed, rows, 25).state().tensors, run(screened, rows).state().tensors, rtol=0, atol=0
+    )
     assert screened.metrics()["fvu"] == pytest.approx(run(plain, rows).metrics()["fvu"], rel=0.005)

@@ -1,6 +1,8 @@
 """Two ranks under torchrun, with gloo."""
 
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import pytest
 import torch
 
 from sae_pipeline import load_sae
+from sae_pipeline.dictionary.training.build import SaeBuild
 from sae_pipeline.dictionary.training.history import read_history
 from sae_pipeline.engine.runtime import Runtime
 from testbed import tiny
@@ -115,3 +118,33 @@ def test_two_ranks_take_a_skips_gradient_from_the_same_rows(array_bench):
     array_bench.settings["saes"]["two"] = settings | {"devices": 2}
     array_bench.build("saes")
     assert_same_training(array_bench, "s", "two")
+
+
+def test_a_split_dictionary_resumes_on_other_numbers_of_ranks(array_bench, monkeypatch):
+    bench = array_bench
+    np.save(bench.root / "rows.npy", tiny.planted_rows(8192, features=512, active=8)[0])
+    settings = bench.settings["saes"]["s"]
+    settings |= {"architecture": "matryoshka", "latents": 250, "rows": 50 * 128, "dead_window": 256}
+    bench.build("saes")
+    whole = load_sae(bench.store / "saes/s").state_dict()
+    shutil.rmtree(bench.store)
+
+    def unpublished(self):
+        raise OSError("no space")
+
+    # Each run goes to the end. The next finds only the checkpoint that this one wrote last.
+    monkeypatch.setattr(SaeBuild, "fill_draft", unpublished)
+    saved_at = 0
+    for devices, every in ((1, 26), (4, 32), (2, 40), (1, 45)):
+        settings |= {"devices": devices, "split": "latents", "checkpoint_every": every}
+        with pytest.raises(OSError, match="no space"):
+            bench.build("saes")
+        (folder,) = bench.store.glob(".work/saes/s/run-*")
+        assert json.loads((folder / "summary.json").read_text())["resumed_from_step"] == saved_at
+        torch.testing.assert_close(load_sae(folder / "final").state_dict(), whole, rtol=1e-3, atol=1e-3)
+        last = folder / f"checkpoints/step-{every:09d}"
+        assert len(list(last.glob("state*.safetensors"))) == devices
+        assert {file.suffix for file in last.iterdir()} == {".json", ".safetensors"}
+        assert load_sae(last).latents == 250
+        shutil.rmtree(folder / "final")
+        saved_at = every

@@ -5,7 +5,7 @@ from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline.dictionary.training.normalizer import geometric_median
 from sae_pipeline.dictionary.training.optimizer import BETA1
 from testbed import tiny
-from testbed.trainers import fvu, make_trainer, run
+from testbed.trainers import fvu, make_trainer, restore, run
 
 ALL, DIRECTIONS = map(torch.from_numpy, tiny.planted_rows(36864))
 TRAIN, VAL = ALL[:32768], ALL[32768:]
@@ -94,7 +94,7 @@ def test_accumulating_equals_a_larger_batch():
 
 def test_clipping_scales_the_whole_gradient_to_the_cap():
     def first_gradient(**settings):
-        state = run(make_trainer(TRAIN, **settings), TRAIN, 1).state()
+        state = run(make_trainer(TRAIN, **settings), TRAIN, 1).state().tensors
         return torch.cat([mean.flatten() for name, mean in state.items() if name.startswith("mean.")]) / (1 - BETA1)
 
     plain = first_gradient()
@@ -119,8 +119,10 @@ def test_dead_latents_are_revived():
 def test_a_restored_trainer_continues_bit_for_bit(architecture, device):
     settings = {"architecture": architecture, "latents": 256, "dead_window": 128, "precision": "bfloat16"}
     whole, first, second = (make_trainer(TRAIN, 30, device=device, **settings) for _ in range(3))
-    second.restore(run(first, TRAIN, 13).state(), 13)
-    torch.testing.assert_close(run(second, TRAIN, 17).state(), run(whole, TRAIN).state(), rtol=0, atol=0)
+    restore(second, run(first, TRAIN, 13))
+    torch.testing.assert_close(
+        run(second, TRAIN, 17).state().tensors, run(whole, TRAIN).state().tensors, rtol=0, atol=0
+    )
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -115,7 +116,7 @@ def _harvest(
             if config.keep_shards:
                 folder = draft.folder / name
             else:
-                folder = draft.work / "origins" / name
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=draft.folder)))
             placed = write_origins(folder, origins.table[plan.numbers], origins.places)
             if origins.records:
                 placed = fingerprint(placed, origins.records.only(plan.numbers).write(folder))
@@ -135,7 +136,8 @@ def _harvest(
         if any(computed.values()):
             check_fit({name: plan.size() for name, plan in plans.items()}, models.devices[0])
             stack.enter_context(compiling_meanwhile(models.devices[0]))
-        progress = Progress(runtime.log, f"Harvesting {draft.key}", sum(computed.values()), "rows")
+        part = slice(None) if draft.part is None else slice(draft.part, None, config.cluster.nodes)
+        progress = Progress(runtime.log, f"Harvesting {draft.key}", sum(computed.values()) // (part.step or 1), "rows")
         for precision in sorted({plans[name].provenance.precision for name in missing if computed[name]}):
             own = {
                 name: lack
@@ -144,7 +146,9 @@ def _harvest(
             }
             slots = range(1 if config.device_map else len(models.devices))
             loaders = [functools.partial(models.load, precision, slot) for slot in slots]
-            harvest_units(batcher, own, list(loaders), models.devices[0], progress, runtime.log)
+            harvest_units(batcher, own, list(loaders), models.devices[0], part, progress, runtime.log)
+        if draft.part is not None:
+            return
 
         manifest.warnings += shortfall(batcher, plans)
         sites = {}

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from itertools import chain, islice
 from logging import Logger
 
 import numpy as np
@@ -43,12 +44,21 @@ def harvest_units(
     missing: dict[str, MissingRows],
     loaders: list[Callable[[], ModelAdapter]],
     device: str,
+    part: slice,
     progress: Progress,
     log: Logger,
 ) -> None:
-    """One thread per loader takes groups of units in turn, and writes segments of its own."""
+    """One thread per loader takes groups of units in turn, and writes segments of its own.
+
+    `part` picks this machine's groups. They are the groups that one machine would run, and so give the same rows.
+    """
     planned = _groups(batcher, np.flatnonzero(sum(lack.planned for lack in missing.values())), device)
-    groups = (group for group in planned if any(lack.rows[group].any() for lack in missing.values()))
+    own = islice(planned, part.start, None, part.step)
+    unfinished = (group for group in own if any(lack.rows[group].any() for lack in missing.values()))
+    first = next(unfinished, None)
+    if first is None:
+        return None
+    groups = chain([first], unfinished)
     turn = threading.Lock()
     stop = threading.Event()
 

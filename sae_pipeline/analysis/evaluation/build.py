@@ -1,5 +1,6 @@
 """Building `evals/<name>`."""
 
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from sae_pipeline.analysis.details import FvuDiagnostics
 from sae_pipeline.analysis.evaluation import alignment
-from sae_pipeline.analysis.evaluation.coding import spread
+from sae_pipeline.analysis.evaluation.coding import predict, spread
 from sae_pipeline.analysis.evaluation.dictionary import decoder_overlap, duplicate_fraction
 from sae_pipeline.analysis.evaluation.fvu_diagnostics import describe_outliers, outlier_warning, source_warnings
 from sae_pipeline.analysis.evaluation.paired_splice import paired_effects
@@ -18,7 +19,8 @@ from sae_pipeline.analysis.evaluation.splice import Effects, ce_recovered, splic
 from sae_pipeline.analysis.evaluation.tracing import TracedRows
 from sae_pipeline.analysis.evaluation.uncertainty import Groups, density_shifts
 from sae_pipeline.config.saes import SaeConfig
-from sae_pipeline.dictionary.base import Sae, evened
+from sae_pipeline.dictionary.base import Sae
+from sae_pipeline.dictionary.directions import Directions
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.details import Measured
@@ -122,9 +124,8 @@ def assess(
         metrics |= ce_recovered(metrics, errors)
     metrics.setdefault("probe", None)
     metrics["absent"] = _absent(metrics, config, any(map(traces.get, sources)))
-    decoder = evened(sae, sae.W_dec.data)
-    metrics["decoder_overlap"] = decoder_overlap(decoder)
-    metrics["duplicate_fraction"] = duplicate_fraction(decoder)
+    metrics["decoder_overlap"] = decoder_overlap(Directions.of(sae))
+    metrics["duplicate_fraction"] = duplicate_fraction(Directions.of(sae))
     metrics |= {"format": FORMAT, "ablation": "mean", "latents": sae.latents}
     flattery = {"outliers": outliers, "sources": source_warnings(metrics)}
     metrics |= {"sources": by_site} if by_site else {}
@@ -139,7 +140,7 @@ def _effects(sae: Sae, traces: list[TracedRows], source: Source, most_items: int
     if partners:
         return paired_effects(sae, traces, mean, most_items, runtime)
     adapter = load_to_measure(trace.batcher.spec, device, trace.provenance.precision)
-    return [splice_metrics(adapter, trace, lambda x: sae(x.to(device)).to(x.device), mean, most_items, runtime)]
+    return [splice_metrics(adapter, trace, partial(predict, sae), mean, most_items, runtime)]
 
 
 def _absent(metrics: dict[str, Any], config: SaeConfig, has_model: bool) -> dict[str, str]:

@@ -11,8 +11,8 @@ from torch import Tensor
 from sae_pipeline.activations.storage.paired import PairedRows
 from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.dictionary.base import Sae
+from sae_pipeline.dictionary.placement import decode_sparse, sparse_form
 from sae_pipeline.kernels.pattern import Pattern
-from sae_pipeline.kernels.portable import Portable
 
 _CHUNK_CODES = 1 << 22
 
@@ -28,7 +28,7 @@ class Coded(NamedTuple):
 
     @torch.no_grad()
     def reconstruction(self, sae: Sae) -> Tensor:
-        return sae.restore(Portable().decode(self.pattern, self.values, sae.W_dec.data) + sae.b_dec.data, self.x)
+        return sae.restore(decode_sparse(sae, self.pattern, self.values) + sae.b_dec.data, self.x)
 
 
 def spread(total: int, most: int) -> NDArray[np.int64]:
@@ -53,5 +53,18 @@ def encode_rows(
                 targets = x[:, sae.wiring.targets]
                 x = x[:, sae.wiring.inputs]
             dense = sae.encode(sae.wiring.shaped(x) if isinstance(rows, PairedRows) else x)
-        row, latent = dense.nonzero(as_tuple=True)
-        yield Coded(start, x, targets, Pattern.of_entries(row, latent, len(x), sae.latents), dense[row, latent])
+        yield Coded(start, x, targets, *sparse_form(dense))
+
+
+def rows_at_once(sae: Sae) -> int:
+    return max(_CHUNK_CODES // sae.latents, 256)
+
+
+@torch.no_grad()
+def predict(sae: Sae, x: Tensor) -> Tensor:
+    """What the dictionary makes of flat inputs, flat and on their device. The codes are never all dense at once."""
+    predicted = []
+    for part in x.to(sae.b_dec).split(rows_at_once(sae)):
+        inputs = sae.wiring.shaped(part) if len(sae.wiring.read_sites) > 1 else part
+        predicted.append(Coded(0, part, part, *sparse_form(sae.encode(inputs))).reconstruction(sae))
+    return torch.cat(predicted).to(x.device)

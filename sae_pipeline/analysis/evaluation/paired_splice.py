@@ -3,15 +3,18 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sae_pipeline.analysis.evaluation.coding import predict, rows_at_once
 from sae_pipeline.analysis.evaluation.splice import Editor, Effects, constant, effects, replacing
 from sae_pipeline.analysis.evaluation.tracing import TracedRows
 from sae_pipeline.dictionary.base import Sae
+from sae_pipeline.dictionary.placement import decode_sparse, sparse_form
 from sae_pipeline.dictionary.wiring import DecoderBlock
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.errors import ConfigError
@@ -44,9 +47,8 @@ class _Tap:
 
 
 def _predict(sae: Sae, taps: Sequence[_Tap], columns: slice, targets: Tensor) -> Tensor:
-    x = sae.wiring.shaped(torch.cat([tap.take().to(sae.b_dec.device) for tap in taps], 1))
-    predicted: Tensor = sae(x).flatten(1)[:, columns].to(targets.device)
-    return predicted
+    x = torch.cat([tap.take().to(targets.device) for tap in taps], 1)
+    return predict(sae, x)[:, columns]
 
 
 def paired_effects(
@@ -72,8 +74,8 @@ def paired_effects(
         with _all([tap.hooked for tap in taps], items):
             for adapter in dict.fromkeys(tap.adapter for tap in taps):
                 run_checked(adapter, items)
-        predict = partial(_predict, sae, taps, wiring.target_columns(block))
-        with replacing(adapters[block.site], traces[block.site].provenance, predict)(items):
+        edit = partial(_predict, sae, taps, wiring.target_columns(block))
+        with replacing(adapters[block.site], traces[block.site].provenance, edit)(items):
             yield
 
     found = []
@@ -91,21 +93,28 @@ def _cross_layer_effects(
     wiring = sae.wiring
     adapter = load_to_measure(traces[0].batcher.spec, str(sae.b_dec.device), traces[0].provenance.precision)
     taps = [_Tap(adapter, traces[site].provenance) for site in wiring.read_sites]
-    codes: list[Tensor] = []
+    so_far = torch.zeros(0)  # what the earlier layers have written, to every target
 
-    def predict(layer: int, targets: Tensor) -> Tensor:
+    def predict_layer(layer: int, targets: Tensor) -> Tensor:
+        nonlocal so_far
         x = taps[layer].take().to(sae.b_dec.device)
-        codes[layer:] = [sae.encode_layer(layer, x)]
+        own = torch.cat([_written_by(sae, layer, part) for part in x.split(rows_at_once(sae))])
+        so_far = own + so_far if layer else own
         columns = wiring.target_columns(wiring.decoders[layer])
-        so_far = torch.cat(codes, 1)
-        predicted = so_far @ sae.W_dec[: so_far.shape[1], columns] + sae.b_dec[columns]
+        predicted = so_far[:, columns] + sae.b_dec[columns]
         return (predicted + x @ sae.W_skip[columns].T if sae.config.skip else predicted).to(targets.device)
 
     written = [(traces[site].provenance, mean[wiring.sites[site]]) for site in wiring.written_sites]
-    splices = [replacing(adapter, target, partial(predict, layer)) for layer, (target, _) in enumerate(written)]
+    splices = [replacing(adapter, target, partial(predict_layer, layer)) for layer, (target, _) in enumerate(written)]
     ablations = [replacing(adapter, target, constant(own_mean)) for target, own_mean in written]
     splice = partial(_all, [*splices, *(tap.hooked for tap in taps)])
     return effects(adapter, traces[0], splice, partial(_all, ablations), most_items, runtime)
+
+
+def _written_by(sae: Sae, layer: int, x: Tensor) -> Tensor:
+    pattern, values = sparse_form(sae.encode_layer(layer, x))
+    first = sae.wiring.latents_of(range(layer, layer + 1), sae.latents).start
+    return decode_sparse(sae, replace(pattern, latents=pattern.latents + first, size=sae.latents), values)
 
 
 class Layer(NamedTuple):

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from sae_pipeline.analysis.evaluation.coding import Coded
 from sae_pipeline.dictionary.base import Sae, evened
+from sae_pipeline.dictionary.large_matrices import row_blocks
+from sae_pipeline.dictionary.placement import used_rows
 from sae_pipeline.kernels.portable import Portable
 
 ONLY = 0.9
@@ -36,12 +38,24 @@ def relative_norms(norms: Tensor) -> Tensor:
 @torch.no_grad()
 def diff_columns(sae: Sae, names: list[str], mean: Tensor, batches: Iterable[Coded]) -> dict[str, Any]:
     """Of `features.parquet`. `mean` is that of the paired rows."""
-    decoder = sae.wiring.shaped(evened(sae, sae.W_dec.data))
-    mean = mean.to(sae.b_dec.device)
+    device = sae.b_dec.device
+    mean = mean.to(device)
     latents = torch.arange(sae.latents)
-    relative = relative_norms(decoder.norm(dim=2)).cpu()
+
+    def strongest_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Decoder rows by source, and each at its strongest source."""
+        by_source = sae.wiring.shaped(evened(sae, rows))
+        return by_source, by_source[torch.arange(len(rows), device=device), by_source.norm(dim=2).argmax(1)]
+
+    norms = []
+    overlaps = []
+    for _, rows in row_blocks(sae.W_dec.data, device):
+        decoder, direction = strongest_rows(rows)
+        norms.append(decoder.norm(dim=2).cpu())
+        overlaps.append(torch.einsum("ld,lsd->ls", direction, decoder).cpu())
+    relative = relative_norms(torch.cat(norms))
     strongest = relative.argmax(1)
-    direction = decoder[latents, strongest]
+    sums = Portable()
     sums = Portable()
     # [latents, sources]: Σ code · ⟨direction, t⟩ over the rows, for reconstructions and errors as t.
     along = torch.zeros((2, sae.latents, len(names)), dtype=torch.float64)
@@ -49,13 +63,16 @@ def diff_columns(sae: Sae, names: list[str], mean: Tensor, batches: Iterable[Cod
     for coded in batches:
         pattern = coded.pattern
         rebuilt = coded.reconstruction(sae)
-        for total, rows in zip(along, (rebuilt - mean, coded.targets - rebuilt), strict=True):
-            for source, own in enumerate(sae.wiring.shaped(evened(sae, rows)).unbind(1)):
-                dots = sums.code_gradients(pattern, own, direction) * coded.values
-                total[:, source] += sums.latent_sums(pattern, dots).cpu()
+        for inside, own, decoder in used_rows(sae, pattern):
+            direction = strongest_rows(decoder)[1]
+            numbers = pattern.latents[inside].cpu()
+            for total, rows in zip(along, (rebuilt - mean, coded.targets - rebuilt), strict=True):
+                for source, of_source in enumerate(sae.wiring.shaped(evened(sae, rows)).unbind(1)):
+                    dots = sums.code_gradients(own, of_source, direction) * coded.values[inside]
+                    total[:, source].index_add_(0, numbers, dots.cpu().double())
         squares += sums.latent_sums(pattern, coded.values.square()).cpu()
         firings += pattern.latents.bincount(minlength=sae.latents).cpu()
-    along[1] += squares[:, None] * torch.einsum("ld,lsd->ls", direction, decoder).cpu()  # errors without the latent
+    along[1] += squares[:, None] * torch.cat(overlaps)  # errors without the latent
     here = along[:, latents, strongest]
     ratios = (along / here[..., None]).index_put_(
         (torch.arange(2)[:, None], latents, strongest), along.new_tensor(-torch.inf)

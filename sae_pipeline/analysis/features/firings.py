@@ -13,6 +13,7 @@ from sae_pipeline.analysis.evaluation.sources import Source
 from sae_pipeline.analysis.features.corpus import Corpus, Part
 from sae_pipeline.analysis.features.density import even_sample, splits_of
 from sae_pipeline.dictionary.base import Sae
+from sae_pipeline.dictionary.large_matrices import row_blocks
 from sae_pipeline.dictionary.latent_axes import only_latents
 from sae_pipeline.dictionary.registry import BUILT_IN
 from sae_pipeline.engine.progress import Progress
@@ -43,7 +44,7 @@ class Firings:
             task = f"Finding examples of {len(rare):,} rare features"
             self.searched[rare] = len(corpus.context_of)
             has_thresholds = type(sae) in BUILT_IN.values() and sae.firing_margin(sae.b_enc) is not None
-            if has_thresholds and not sae.wiring.is_cross_layer:
+            if has_thresholds and not sae.wiring.is_cross_layer and not sae.is_hosted:
                 # Each latent has a threshold of its own, and so fires whatever the others do.
                 self._spill(only_latents(sae, torch.from_numpy(rare)), rare, corpus.further, corpus.main_rows, task)
             else:
@@ -129,5 +130,10 @@ def _is_minor_firing_on_outlier(sae: Sae, coded: Coded, source: Source) -> np.nd
     if sae.config.standardize or sae.rescales_rows or not floors.any():
         return np.zeros(len(coded.values), bool)
     latents, places = coded.pattern.latents.unique(return_inverse=True)
-    sizes = coded.values.abs() * source.judged(sae.W_dec.data[latents]).norm(dim=1)[places]
+    if not len(latents):
+        return np.zeros(0, bool)
+    norms = torch.cat(
+        [source.judged(rows).norm(dim=1) for _, rows in row_blocks(sae.W_dec.data, places.device, latents)]
+    )
+    sizes = coded.values.abs() * norms[places]
     return np.asarray((sizes < floors[coded.pattern.rows]).cpu())

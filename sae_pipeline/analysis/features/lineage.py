@@ -16,6 +16,7 @@ from sae_pipeline.analysis.features import tables
 from sae_pipeline.analysis.features.matching import STATUSES, Matches, match, match_continued
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.details import SaeHistory, Trained, TrainingSummary
+from sae_pipeline.dictionary.directions import Directions
 from sae_pipeline.dictionary.formats.checkpoint import CONFIG, WEIGHTS, read_sae, stored_decoder
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
@@ -120,19 +121,20 @@ def record_version(
     lineage: dict[str, Any] = {"format": FORMAT, "versions": [], "lost": [], "shifted": []}
     if previous:
         table = read_latents(previous)
-        old = stored_decoder(previous.folder).to(sae.b_dec.device)
+        old = Directions(stored_decoder(previous.folder, draft.folder), sae.b_dec.device)
+        new = Directions(sae.W_dec.data, sae.b_dec.device)
         is_continued = origin.get("continues") == _digest(previous)
         if is_continued:
-            matches = match_continued(old, sae.W_dec.data, restarted)
+            matches = match_continued(old, new, restarted)
         else:
-            matches = match(old, sae.W_dec.data)
+            matches = match(old, new)
         before = np.nan_to_num(table["density"].to_numpy())
         lineage["versions"] = read_lineage(previous)["versions"]
         rows_before = lineage["versions"][-1].get("density_rows")
-        if not rows_before and old.shape[1] == len(sae.b_dec):  # it has no densities that compare with today's
+        if not rows_before and old.width == len(sae.b_dec):  # it has no densities that compare with today's
             with suppress(PipelineError):  # the code of a user's architecture may be gone
                 old_sae = read_sae(previous.folder, sae.home.project_root, named_code=sae.home.named_code)
-                before, rows_before = densities_of(old_sae.to(old.device))
+                before, rows_before = densities_of(old_sae.to(sae.b_dec.device))
         inherited = matches.previous[matches.heirs]
         ids[matches.heirs] = table["id"].to_numpy()[inherited]
         lost = np.setdiff1d(np.arange(len(old)), inherited)

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from sae_pipeline.kernels.choice import largest_products
+from sae_pipeline.dictionary.directions import Directions
 
 SAME_FEATURE = 0.7
 """The decoder cosine from which a feature counts as found again."""
@@ -35,34 +34,35 @@ class Matches(NamedTuple):
         return self.status <= MOVED
 
 
-def nearest(decoder: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    """The cosine to the nearest of the other's latents, and its number."""
-    cosines, numbers = largest_products(normalize(decoder), normalize(other), 1)
+def nearest(own: Directions, other: Directions) -> tuple[Tensor, Tensor]:
+    """The cosine to the nearest of the other's latents, and its number. Both are on the CPU."""
+    cosines, numbers = own.nearest(other)
     return cosines[:, 0], numbers[:, 0]
 
 
-def match(old: Tensor, new: Tensor) -> Matches:
+def match(old: Directions, new: Directions) -> Matches:
     """Of two separate trainings. A latent is an older one if each is the other's nearest."""
-    if old.shape[1] != new.shape[1]:
+    if old.width != new.width:
         return Matches.of_first(len(new))
-    cosine, previous = (each.cpu().numpy() for each in nearest(new, old))
-    back = nearest(old, new)[1].cpu().numpy()
+    cosine, previous = (each.numpy() for each in nearest(new, old))
+    back = nearest(old, new)[1].numpy()
     numbers = np.arange(len(new))
     is_near = cosine >= SAME_FEATURE
     status = np.select([~is_near, back[previous] != numbers, previous != numbers], [BORN, SPLIT, MOVED], KEPT)
     return Matches(status, np.where(is_near, previous, -1), cosine)
 
 
-def match_continued(old: Tensor, new: Tensor, restarted: list[int]) -> Matches:
+def match_continued(old: Directions, new: Directions, restarted: list[int]) -> Matches:
     """A latent is itself, unless it was started afresh or has turned away. Then its feature may live on elsewhere."""
-    cosine = torch.cosine_similarity(old, new).cpu().numpy()
+    pairs = zip(old.blocks(), new.blocks(), strict=True)
+    cosine = torch.cat([torch.linalg.vecdot(before, now).cpu() for (_, before), (_, now) in pairs]).numpy()
     is_kept = cosine >= SAME_FEATURE
     is_kept[restarted] = False
     status = np.where(is_kept, KEPT, REBORN)
     previous = np.where(is_kept, np.arange(len(new)), -1)
     turned = np.flatnonzero(~is_kept)
     if len(turned):
-        among = match(old[turned], new[turned])
+        among = match(old.only(torch.from_numpy(turned)), new.only(torch.from_numpy(turned)))
         found = among.status == MOVED
         heirs = turned[found]
         status[heirs] = MOVED

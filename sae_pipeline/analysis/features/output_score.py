@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from sae_pipeline.analysis.evaluation.tracing import TracedRows
 from sae_pipeline.analysis.features.corpus import Corpus
 from sae_pipeline.analysis.features.relations import is_pretrained_on_text
 from sae_pipeline.config.activations import Site
 from sae_pipeline.dictionary.base import Sae
+from sae_pipeline.dictionary.directions import Directions
 from sae_pipeline.engine.hub.id_tokenizer import knows_only_ids
 from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.runtime import Runtime
@@ -70,8 +70,9 @@ def _scores(sae: Sae, read: TracedRows, written: Site, latents: Tensor, runtime:
     prompt = [*spec.text["prefix"], *tokenizer(PROMPT, add_special_tokens=False)["input_ids"]][: spec.text["context"]]
     if matrix is None or len(prompt) < 2:
         return np.nan
-    directions = sae.W_dec.data[latents]
-    promoted = largest_products(normalize(directions), matrix.to(device), min(PROMOTED_TOKENS, len(matrix)))[1]
+    matrix = matrix.to(device)
+    count = min(PROMOTED_TOKENS, len(matrix))
+    promoted = torch.cat([largest_products(rows, matrix, count)[1] for _, rows in Directions.of(sae).blocks(latents)])
 
     adapter = load_to_measure(spec, str(device), read.provenance.precision)
     ids = torch.tensor([prompt])
@@ -83,7 +84,8 @@ def _scores(sae: Sae, read: TracedRows, written: Site, latents: Tensor, runtime:
     steered = _SteeredPrompt(adapter, written, ids.expand(batch_size, -1))
     progress = Progress(runtime.log, "Measuring output scores", len(latents), "features")
     scores = []
-    for vectors, tokens in zip((amount * directions).split(batch_size), promoted.split(batch_size), strict=True):
+    for numbers, tokens in zip(latents.split(batch_size), promoted.split(batch_size), strict=True):
+        vectors = amount * sae.W_dec.data[numbers].to(device)
         probabilities = steered.next_token_logits(vectors)[:, : len(matrix)].softmax(1)
         best = probabilities.gather(1, tokens.to(probabilities.device)).amax(1)
         rank = (probabilities > best[:, None]).sum(1)

@@ -8,6 +8,7 @@ from sae_pipeline.activations.storage.reader import Activations
 from sae_pipeline.analysis.evaluation.coding import spread
 from sae_pipeline.analysis.features.matching import SAME_FEATURE, nearest
 from sae_pipeline.dictionary.base import Sae
+from sae_pipeline.dictionary.directions import Directions
 
 _CODES_AT_ONCE = 1 << 22
 
@@ -17,7 +18,8 @@ def pair_features(first: Sae, second: Sae, rows: Activations, most_rows: int) ->
     """For each: every latent's nearest in the other by decoder cosine, and how their codes correlate on the rows."""
     saes = (first, second)
     indexes = spread(len(rows), most_rows)
-    cosines, others = zip(nearest(first.W_dec, second.W_dec), nearest(second.W_dec, first.W_dec), strict=True)
+    directions = [Directions(sae.W_dec.data) for sae in saes]
+    cosines, others = zip(nearest(*directions), nearest(*directions[::-1]), strict=True)
     sums = [torch.zeros((4, sae.latents), dtype=torch.float64) for sae in saes]
     size = max(_CODES_AT_ONCE // max(first.latents, second.latents), 64)
     for start in range(0, len(indexes), size):

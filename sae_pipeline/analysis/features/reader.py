@@ -20,6 +20,7 @@ from sae_pipeline.analysis.features.meanings import Meanings, closest
 from sae_pipeline.analysis.features.search import Match
 from sae_pipeline.analysis.features.words import content_words
 from sae_pipeline.config.paths import resolve_path
+from sae_pipeline.engine.copies.cache import PushedAsset
 from sae_pipeline.engine.hub.pretrained import Pretrained
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.store import project_root_of, store_of
@@ -214,8 +215,12 @@ class Features:
 
 
 def open_features(path: str | os.PathLike[str]) -> Features:
-    """Opens `<store>/features/<name>`, with the labels of that very version if they are built."""
-    features = Artifact(path).expect("features")
+    """Opens `<store>/features/<name>`, with the labels of that very version if they are built.
+
+    The store may be a URL that was pushed to.
+    """
+    pushed = PushedAsset.at(str(path), "features")
+    features = Artifact(pushed.fetch("features", ["labels"]) if pushed else path).expect("features")
     key = features.manifest.key
     store = store_of(features.folder)
     versions = list(store.readable_versions(key.replace("features/", "labels/", 1))) if store else []

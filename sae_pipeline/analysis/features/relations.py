@@ -1,6 +1,7 @@
 """What follows from a feature's decoder row: its neighbours, its effect on the next token, and other seeds' match."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from torch.nn.functional import normalize
 from sae_pipeline.analysis.evaluation.tracing import TracedRows
 from sae_pipeline.analysis.features.corpus import Corpus
 from sae_pipeline.analysis.features.matching import SAME_FEATURE, nearest
-from sae_pipeline.dictionary.base import Sae, evened
+from sae_pipeline.dictionary.base import Sae
+from sae_pipeline.dictionary.directions import Directions
+from sae_pipeline.dictionary.large_matrices import row_blocks
 from sae_pipeline.kernels.choice import largest_products
 from sae_pipeline.models.tokens import read_token
 from sae_pipeline.models.unembedding import unembedding
@@ -24,21 +27,23 @@ def relations(
     sae: Sae, corpus: Corpus, sites: Sequence[TracedRows | None], other_seeds: Iterable[Tensor]
 ) -> dict[str, pyarrow.Array]:
     """Columns of `features.parquet`. `sites` are the paired ones."""
-    decoder = evened(sae, sae.W_dec.data)
-    directions = normalize(decoder)
-    count = min(_LISTED + 1, len(decoder))
-    cosines, others = (each.cpu().numpy() for each in largest_products(directions, directions, count))
+    directions = Directions.of(sae)
+    count = min(_LISTED + 1, sae.latents)
+    cosines, others = (each.numpy() for each in directions.nearest(directions, count))
     own = np.argmax((others == np.arange(len(others))[:, None]) | (np.arange(count) == count - 1), 1)
     is_other = np.arange(count) != own[:, None]
     columns = {"neighbours": _lists(len(others), feature=others[is_other].astype(np.int32), cosine=cosines[is_other])}
     if sae.wiring.is_cross_layer:  # all that it writes reaches the last hidden state
-        columns |= _token_effects(sae.wiring.shaped(sae.W_dec.data).sum(1, keepdim=True), sites[-1:])
-    elif len(sae.wiring.decoders) > 1:
-        columns |= _token_effects(sae.wiring.shaped(directions), sites)
+        summed = (
+            sae.wiring.shaped(rows).sum(1, keepdim=True) for _, rows in row_blocks(sae.W_dec.data, sae.b_dec.device)
+        )
+        columns |= _token_effects(summed, sae, sites[-1:])
     else:
         first = next(filter(is_pretrained_on_text, (part.trace for part in corpus.main)), None)
-        columns |= _token_effects(directions[:, None], sites[1:] or [first])
-    found = [nearest(decoder, evened(sae, other.to(decoder.device)))[0].cpu().numpy() for other in other_seeds]
+        written = sites if len(sae.wiring.decoders) > 1 else sites[1:] or [first]
+        by_site = (rows.view(len(rows), len(sae.wiring.decoders), -1) for _, rows in directions.blocks())
+        columns |= _token_effects(by_site, sae, written)
+    found = [nearest(directions, replace(directions, decoder=other))[0].numpy() for other in other_seeds]
     for column, values in (("seed_cosine", found), ("reproduced", [each >= SAME_FEATURE for each in found])):
         columns[column] = pyarrow.array(np.mean(values, 0) if found else [None] * len(others), pyarrow.float64())
     return columns
@@ -54,31 +59,40 @@ def is_pretrained_on_text(trace: TracedRows | None) -> bool:
     return bool(trace and trace.batcher.spec.modality.has_tokens and trace.batcher.spec.config.is_pretrained)
 
 
-def _token_effects(decoder: Tensor, traces: Sequence[TracedRows | None]) -> dict[str, pyarrow.Array]:
-    """`decoder` is [latents, sites, width]. A latent is read at its strongest site, through that site's model."""
-    strongest = decoder.norm(dim=2).argmax(1).cpu()
-    count = _LISTED
-    logits = torch.zeros((2, len(decoder), count))
-    tokens = torch.zeros((2, len(decoder), count), dtype=torch.int64)
-    for site, trace in enumerate(traces):
+def _token_effects(blocks: Iterable[Tensor], sae: Sae, traces: Sequence[TracedRows | None]) -> dict[str, pyarrow.Array]:
+    """Each block is [latents, sites, width]. A latent is read at its strongest site, through that site's model."""
+    matrices = []
+    for trace in traces:
         matrix = None
         if trace and is_pretrained_on_text(trace):
             tokenizer = trace.batcher.spec.pretrained_tokenizer().tokenizer()
-            matrix = unembedding(trace.batcher.spec.pretrained, decoder.shape[2], len(tokenizer))
-        count = 0 if matrix is None else min(count, len(matrix))
-        if not count or matrix is None:
-            break
+            matrix = unembedding(trace.batcher.spec.pretrained, sae.wiring.widths[-1], len(tokenizer))
+        if matrix is None:
+            nothing = {"token": pyarrow.array([], pyarrow.string()), "logit": np.zeros(0, np.float32)}
+            return dict.fromkeys(("promotes", "suppresses"), _lists(sae.latents, **nothing))
+        matrices.append(matrix.to(sae.b_dec.device))
+    found = [_extreme_tokens(block, matrices) for block in blocks]
+    logits, tokens = (torch.cat(each, 1) for each in zip(*found, strict=True))
+    columns = {}
+    for side, column in enumerate(("promotes", "suppresses")):
+        used, places = np.unique(tokens[side].flatten(), return_inverse=True)
+        names = pyarrow.array([read_token(tokenizer, token) for token in used.tolist()], pyarrow.string()).take(places)
+        columns[column] = _lists(sae.latents, token=names, logit=logits[side].flatten().numpy())
+    return columns
+
+
+def _extreme_tokens(decoder: Tensor, unembeddings: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """[2, latents, count]: the logits and the tokens that are raised most, and those that are lowered most."""
+    strongest = decoder.norm(dim=2).argmax(1).cpu()
+    count = min(_LISTED, *map(len, unembeddings))
+    logits = torch.zeros((2, len(decoder), count))
+    tokens = torch.zeros((2, len(decoder), count), dtype=torch.int64)
+    for site, matrix in enumerate(unembeddings):
         own = (strongest == site).nonzero()[:, 0]
         if len(own):
             directions = normalize(decoder[own, site])
-            matrix = matrix.to(decoder.device)
             for side, sign in enumerate((1, -1)):
                 values, found = (each.cpu() for each in largest_products(sign * directions, matrix, count))
-                logits[side, own, :count] = sign * values
-                tokens[side, own, :count] = found
-    columns = {}
-    for side, column in enumerate(("promotes", "suppresses")):
-        used, places = np.unique(tokens[side, :, :count].flatten(), return_inverse=True)
-        names = pyarrow.array([read_token(tokenizer, token) for token in used.tolist()], pyarrow.string()).take(places)
-        columns[column] = _lists(len(decoder), token=names, logit=logits[side, :, :count].flatten().numpy())
-    return columns
+                logits[side, own] = sign * values
+                tokens[side, own] = found
+    return logits, tokens

@@ -1,5 +1,6 @@
 """Building `labels/<name>`."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from sae_pipeline.analysis.labels.people import Entry
 from sae_pipeline.analysis.labels.placing import place
 from sae_pipeline.dictionary.details import SaeHistory
 from sae_pipeline.dictionary.formats.checkpoint import WEIGHTS, stored_decoder
+from sae_pipeline.dictionary.large_matrices import row_blocks, wherever_it_fits
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
 from sae_pipeline.engine.store.draft import Draft
@@ -32,8 +34,7 @@ def build_labels(makers: Makers, sae: Artifact, entries: list[Entry], file_name:
     manifest = makers.draft.manifest
     table = tables.read(makers.features.checked(schemas.FEATURES), ["id", "density", "count", "rows", "max", "words"])
     ids = table["id"].to_pylist()
-    decoder = stored_decoder(sae.checked(WEIGHTS).parent).numpy()
-    directions = decoder / np.linalg.norm(decoder, axis=1, keepdims=True).clip(1e-30)
+    directions = _directions(sae, draft.folder)
     lineage = read_lineage(sae)
     generated = Generated(table, directions)
     samples = makers.features.manifest.files[schemas.SAMPLES]["digest"]
@@ -105,6 +106,16 @@ def _stored_versions(draft: Draft, sae: Artifact) -> list[Artifact]:
     """This asset's own, newest first, and then those under the SAE's former names."""
     keys = [draft.key, *(key.replace("saes/", "labels/", 1) for key in SaeHistory.of(sae).formerly)]
     return [version for key in keys for version in draft.store.readable_versions(key)]
+
+
+def _directions(sae: Artifact, scratch: Path) -> np.ndarray:
+    """The decoder's rows at unit length, in a mapped file if they are too many for memory."""
+    decoder = stored_decoder(sae.checked(WEIGHTS).parent, scratch)
+    directions = wherever_it_fits(scratch)(*decoder.shape).numpy()
+    for span, block in row_blocks(decoder, decoder.device):
+        rows = block.numpy()
+        directions[span] = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30)
+    return directions
 
 
 def _nearest(versions: list[Artifact], lineage: dict[str, Any]) -> Artifact | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from sae_pipeline.config.saes import Training
 from sae_pipeline.dictionary.base import Defaults, Sae
 from sae_pipeline.dictionary.batch import Batch
+from sae_pipeline.dictionary.shared_top import shared_top
 from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
 
@@ -28,9 +29,10 @@ class BatchTopK(Sae):
     def sparse_codes(self, batch: Batch) -> Codes:
         count = (batch.sparsity.k or self.k) * len(batch.inputs) * batch.ranks.count
         codes = ops.batch_top_k(batch.inputs, self.encoder, self.b_enc, count).relu()
-        if batch.ranks.count == 1:
+        ranks = batch.ranks if self.split.is_whole else self.split.ranks
+        if ranks.count == 1:
             return codes
-        return _top_of_all_devices(codes, count, batch)
+        return codes.only(shared_top(codes.values[None], count, ranks).is_kept[0])
 
     def firing_margin(self, pre: Tensor) -> Tensor:
         return pre - self.threshold
@@ -40,11 +42,3 @@ class BatchTopK(Sae):
 
     def saelens_form(self) -> tuple[str, dict[str, Tensor]]:
         return "jumprelu", {"b_enc": self.b_enc, "threshold": self.threshold}
-
-
-def _top_of_all_devices(codes: Codes, count: int, batch: Batch) -> Codes:
-    found = len(codes.values)
-    everyone = batch.ranks.gather(torch.nn.functional.pad(codes.values.detach(), (0, count - found)))
-    kept = torch.zeros(everyone.numel(), dtype=torch.bool, device=everyone.device)
-    kept[everyone.flatten().topk(count, sorted=False).indices] = True
-    return codes.only(kept.view_as(everyone)[batch.ranks.number, :found])

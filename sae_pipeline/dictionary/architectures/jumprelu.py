@@ -30,7 +30,7 @@ class JumpReLU(Sae):
         return pre.relu() * (pre > self.threshold)
 
     def loss(self, batch: Batch) -> Loss:
-        typical = self.threshold.detach().mean().clamp(min=0.1 * batch.deviation)
+        typical = self.split.mean(self.threshold.detach()).clamp(min=0.1 * batch.deviation)
         if self.config.bandwidth:
             bandwidth = self.config.bandwidth * batch.deviation
         else:

@@ -14,7 +14,6 @@ from sae_pipeline.config.saes import Training
 from sae_pipeline.dictionary.architectures.batchtopk import BatchTopK
 from sae_pipeline.dictionary.base import Defaults, Loss
 from sae_pipeline.dictionary.batch import Batch
-from sae_pipeline.kernels import ops
 
 FIRST_GROUPS = (1 / 32, 1 / 16, 1 / 8, 1 / 4)
 """Those of a checkpoint that names none."""
@@ -35,8 +34,13 @@ class Matryoshka(BatchTopK):
 
     def __init__(self, width: int, config: Training) -> None:
         super().__init__(width, config)
-        ends = {max(1, round(share * self.latents)) for share in accumulate(config.groups or FIRST_GROUPS)}
-        self.register_buffer("prefixes", torch.tensor(sorted({*ends, self.latents})), persistent=False)
+        latents = self.split.latents
+        ends = {max(1, round(share * latents)) for share in accumulate(config.groups or FIRST_GROUPS)}
+        self.register_buffer("prefixes", torch.tensor(sorted({*ends, latents})), persistent=False)
+
+    @property
+    def group_ends(self) -> list[int]:
+        return list(self.prefixes.tolist())
 
     def loss(self, batch: Batch) -> Loss:
         codes = self.sparse_codes(batch)
@@ -44,7 +48,7 @@ class Matryoshka(BatchTopK):
         assert batch.frequency_rank is not None
         group = torch.bucketize(batch.frequency_rank, self.prefixes, right=True)[codes.pattern.latents]
         grouped = codes.with_values(self.capped(codes.values)).in_groups(group, groups)
-        errors, residual = _PrefixErrors.apply(ops.decode(grouped, self.W_dec), self.b_dec, batch.targets)
+        errors, residual = _PrefixErrors.apply(self.decoded(grouped), self.b_dec, batch.targets)
         return Loss((errors @ batch.weights).mean(), codes, errors[-1], residual)
 
 

@@ -7,6 +7,7 @@ from sae_pipeline.config.saes import Training
 from sae_pipeline.dictionary.architectures.topk import TopK
 from sae_pipeline.dictionary.base import Loss
 from sae_pipeline.dictionary.batch import Batch
+from sae_pipeline.dictionary.shared_top import shared_top
 from sae_pipeline.kernels import ops
 
 
@@ -18,7 +19,7 @@ class NestedTopK(TopK):
     def __init__(self, width: int, config: Training) -> None:
         super().__init__(width, config)
         self.levels = sorted(
-            {min(level, self.latents) for level in [self.k, *(config.levels or [2 * self.k, 4 * self.k])]}
+            {min(level, self.split.latents) for level in [self.k, *(config.levels or [2 * self.k, 4 * self.k])]}
         )
         count = len(self.levels)
         if config.weighting == "reverse":
@@ -30,10 +31,19 @@ class NestedTopK(TopK):
         self.register_buffer("level_weights", weights / weights.sum(), persistent=False)
 
     def loss(self, batch: Batch) -> Loss:
-        codes = ops.top_k(batch.inputs, self.encoder, self.b_enc, self.levels[-1]).relu()
-        order = codes.values.detach().view(-1, self.levels[-1]).argsort(descending=True, stable=True)
-        level = torch.empty_like(order).scatter(1, order, self.level_of_rank.expand_as(order)).flatten()
+        codes = ops.top_k(batch.inputs, self.encoder, self.b_enc, min(self.levels[-1], self.latents)).relu()
+        level = self._first_levels(codes.values.detach().view(len(batch.inputs), -1)).flatten()
+        if not self.split.is_whole:
+            is_kept = level < len(self.levels)
+            codes, level = codes.only(is_kept), level[is_kept]
         errors, residuals = self.nested_errors(codes, level, len(self.levels), batch)
         own = self.levels.index(self.k)
         at_k = codes.with_values(codes.values * (level <= own))
         return Loss(self.level_weights @ errors @ batch.weights, at_k, errors[own], residuals[own])
+
+    def _first_levels(self, values: Tensor) -> Tensor:
+        """For each row's candidates, the number of levels that leave it out."""
+        if self.split.is_whole:
+            order = values.argsort(descending=True, stable=True)
+            return torch.empty_like(order).scatter(1, order, self.level_of_rank.expand_as(order))
+        return torch.stack([~shared_top(values, level, self.split.ranks).is_kept for level in self.levels]).sum(0)

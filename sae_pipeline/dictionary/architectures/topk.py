@@ -5,7 +5,6 @@ from torch import Tensor
 
 from sae_pipeline.dictionary.base import Defaults, Sae
 from sae_pipeline.dictionary.batch import Batch
-from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.ops import Codes
 
 
@@ -18,7 +17,7 @@ class TopK(Sae):
         return torch.zeros_like(pre).scatter(-1, latents, values.relu())
 
     def sparse_codes(self, batch: Batch) -> Codes:
-        return ops.top_k(batch.inputs, self.encoder, self.b_enc, self.k).relu()
+        return self.split.top_k(batch.inputs, self.encoder, self.b_enc, self.k)
 
     def saelens_form(self) -> tuple[str, dict[str, Tensor]]:
         return "topk", {"b_enc": self.b_enc}

@@ -10,7 +10,6 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn.functional import pad
 
 from sae_pipeline.config import user_code
 from sae_pipeline.config.saes import Conventions, SaeConfig, Training
@@ -28,6 +27,7 @@ from sae_pipeline.dictionary.formats import (
 from sae_pipeline.dictionary.formats.saelens_metadata import saelens_metadata
 from sae_pipeline.dictionary.formats.tensor_files import refuse_lfs_pointer, write_tensors
 from sae_pipeline.dictionary.formats.weights import Weights, load_saelens_tensors
+from sae_pipeline.dictionary.large_matrices import placeholder, wherever_it_fits
 from sae_pipeline.dictionary.registry import BUILT_IN, architecture_class
 from sae_pipeline.dictionary.wiring import Wiring
 from sae_pipeline.engine.hub.layouts import SetLayer, is_cross_layer, layout_of, why_no_checkpoint
@@ -91,13 +91,19 @@ def save_sae(sae: Sae, folder: Path) -> None:
     (folder / CONFIG).write_text(json.dumps(description, indent=1, sort_keys=True) + "\n")
 
 
-def stored_decoder(folder: Path) -> Tensor:
-    """`W_dec` of one of ours, without the code that its architecture may need."""
+def stored_decoder(folder: Path, scratch: Path) -> Tensor:
+    """`W_dec` of one of ours, without the code that its architecture may need. It is mapped, and so takes no memory.
+
+    A cross-layer transcoder's has to be put together, which for a large one is done in the folder `scratch`.
+    """
     tensors = load_file(folder / WEIGHTS)
     if "W_dec" in tensors:
         return tensors["W_dec"]
     blocks = [tensors[f"W_dec.{layer}"] for layer in range(len(tensors["source_scales"]))]
-    return torch.cat([pad(block, (blocks[0].shape[1] - block.shape[1], 0)) for block in blocks])
+    decoder = wherever_it_fits(scratch)(len(blocks) * len(blocks[0]), blocks[0].shape[1])
+    for rows, block in zip(decoder.chunk(len(blocks)), blocks, strict=True):
+        rows[:, -block.shape[1] :] = block
+    return decoder
 
 
 def read_sae(
@@ -107,14 +113,16 @@ def read_sae(
     location: str | None = None,
     *,
     named_code: Collection[str] = (),
+    scratch: Path | None = None,
 ) -> Sae:
     """Opens ours, and other libraries'. `location` is its URL, if the folder is a download.
 
     A user's own architecture is imported only if it is in `named_code`.
+    With a `scratch` folder, the encoder and decoder of one of ours are mapped from the disk, and not read.
     """
     location = location or str(folder.absolute())
     with _naming_damage(location):
-        found = _read(folder, project_root, given, location, named_code)
+        found = _read(folder, project_root, given, location, named_code, scratch)
         sae = found.as_sae(given, location) if isinstance(found, Weights) else found
     if not isinstance(found, Weights):
         for key in given.model_dump(include=set(Conventions.model_fields), exclude_none=True):
@@ -168,7 +176,12 @@ def _naming_damage(location: str) -> Iterator[None]:
 
 
 def _read(
-    folder: Path, project_root: Path, given: Conventions, location: str, named_code: Collection[str]
+    folder: Path,
+    project_root: Path,
+    given: Conventions,
+    location: str,
+    named_code: Collection[str],
+    scratch: Path | None,
 ) -> Sae | Weights:
     if why := why_no_checkpoint(folder, location):
         raise DataError(why)
@@ -205,9 +218,13 @@ def _read(
         wiring = Wiring.transcoder(*widths)
     else:
         wiring = Wiring.crosscoder(widths)
-    sae = new_sae(architecture_class(config.architecture, project_root), wiring, config)
+    architecture = architecture_class(config.architecture, project_root)
+    sae = new_sae(architecture, wiring, config, allocate=placeholder if scratch else torch.zeros)
     sae.metadata = record
-    if wiring.is_cross_layer:
+    if scratch:  # loading them below then copies nothing
+        sae.encoder.data = tensors["W_enc"].T
+        sae.W_dec.data = tensors["W_dec"] = stored_decoder(folder, scratch)
+    elif wiring.is_cross_layer:
         for layer, block in enumerate(sae.decoder_triangle()):
             block.copy_(tensors.pop(f"W_dec.{layer}"))
         tensors["W_dec"] = sae.W_dec.data

@@ -17,10 +17,10 @@ _TYPES = {torch.int64: "I64", torch.float64: "F64", torch.float32: "F32", torch.
 _TYPES |= {torch.float16: "F16", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL"}
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     """The widest types go first, which keeps every tensor aligned."""
     ordered = sorted(tensors.items(), key=lambda pair: (list(_TYPES).index(pair[1].dtype), pair[0]))
-    entries = {}
+    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name, tensor in ordered:
         offsets = [end, end + tensor.nbytes]

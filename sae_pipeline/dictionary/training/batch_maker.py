@@ -31,6 +31,7 @@ class BatchMaker:
         for value in vars(self.normalizer).values():
             if isinstance(value, Tensor):
                 ranks.from_first(value)
+                sae.split.ranks.from_first(value)
 
         rows = batch_size // ranks.count
         self.fvu_weights = torch.full((rows,), 1 / len(sae.b_dec) / normalizer.deviation**2 / rows, device=device)
@@ -39,7 +40,7 @@ class BatchMaker:
         self._most_outliers: int | None = None
         if sae.firing_margin(sae.b_enc) is not None:
             # On an outlier, half the dictionary may pass its thresholds. So few leave most codes to the other rows.
-            self._most_outliers = max(sae.k * rows // (4 * sae.latents), 1)
+            self._most_outliers = max(sae.k * rows // (4 * sae.split.latents), 1)
 
     def make(self, raw: Tensor, sparsity: Sparsity) -> tuple[Batch, Scaled]:
         """The batch, and which of its rows are outliers."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sae_pipeline.activations.details import MemmapDetails
+from sae_pipeline.config.cluster import Cluster
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.dictionary.details import SaeHistory, Trained, TrainingSummary
@@ -17,7 +18,7 @@ from sae_pipeline.dictionary.training import checkpoints
 from sae_pipeline.dictionary.training.history import METRICS
 from sae_pipeline.dictionary.training.identity import run_name, weights_identity
 from sae_pipeline.dictionary.training.job import ERROR, Job, Pass, StreamedSet
-from sae_pipeline.dictionary.training.launch import launch, launch_pass
+from sae_pipeline.dictionary.training.launch import launch
 from sae_pipeline.dictionary.training.loop import REBORN, SUMMARY, train
 from sae_pipeline.dictionary.training.shared_pass import run_pass
 from sae_pipeline.dictionary.training.stored import StoredTrainings
@@ -138,20 +139,26 @@ class SaeBuild:
     def is_needed(self) -> bool:
         return not self._kept and not self._finished
 
-    def footprint(self, device: str) -> Footprint:
+    def fit(self, device: str, ranks: int, room: int, where: str) -> Footprint:
+        """Decides whether its latents are split, and refuses it if it cannot fit."""
         sizes = {source: MemmapDetails.of(memmap).size() for source, memmap in self.memmaps.items()}
-        return Footprint.of(self.job.config, sizes, device.startswith("cuda"))
+        footprint = Footprint.within(room, ranks, self.job.config, sizes, device.startswith("cuda"))
+        check_fit(where, footprint, device, room)
+        self.job.is_split = footprint.parts > 1
+        return footprint
 
     def run_alone(self, devices: list[str], room: int, runtime: Runtime) -> None:
         """On stored rows."""
         job = self.job
         where = self.draft.key.replace("/", ".")
-        check_fit(where, self.footprint(devices[0]), devices[0], room)
+        ranks = len(devices) * job.config.cluster.nodes
+        self.fit(devices[0], ranks, room, where)
         announce(devices[0], runtime.log)
-        if job.config.devices * job.config.cluster.nodes > 1:
-            return launch(job, devices, runtime)
         try:
-            train(job, devices[0], runtime)
+            if ranks > 1:
+                launch(job, [self.draft.key], job.config.cluster, devices, self.draft.store, runtime)
+            else:
+                train(job, devices[0], runtime)
         except ConfigError as error:
             raise ConfigError(f"{where}: {error}") from error
 
@@ -210,17 +217,20 @@ def rows_record(config: SaeConfig, memmaps: dict[str, Artifact]) -> dict[str, An
 
 
 def train_in_passes(
-    trainings: dict[str, SaeBuild], sets: dict[str, StreamedSet], devices: list[str], room: int, runtime: Runtime
+    trainings: dict[str, SaeBuild],
+    sets: dict[str, StreamedSet],
+    cluster: Cluster,
+    devices: list[str],
+    room: int,
+    runtime: Runtime,
 ) -> Iterator[str]:
     """On streamed rows. Yields each key once its training has ended, well or not."""
     spans_devices = any(each.spec.config.device_map for each in sets.values())
-    ranks = 1 if spans_devices else len(devices)
+    ranks = 1 if spans_devices else len(devices) * cluster.nodes
     footprints = {}
     for key, training in trainings.items():
         try:
-            footprint = training.footprint(devices[0])
-            check_fit("it", footprint, devices[0], room)
-            footprints[key] = footprint
+            footprints[key] = training.fit(devices[0], ranks, room, "it")
         except DeviceMemoryError as error:
             durable.write_json(training.job.folder / ERROR, str(error))
             yield key
@@ -238,7 +248,7 @@ def train_in_passes(
         shares = spread({key: footprints[key] for key in keys}, ranks)
         shared = Pass(jobs={key: trainings[key].job for key in keys}, shares=shares, sets=sets)
         if ranks > 1:
-            launch_pass(shared, devices, runtime)
+            launch(shared, keys, cluster, devices, trainings[keys[0]].draft.store, runtime)
         else:
             run_pass(shared, devices, runtime)
         yield from keys
@@ -261,7 +271,7 @@ def _collect(job: Job, draft: Path) -> None:
     shutil.copyfile(job.folder / METRICS, draft / METRICS)
     if (job.folder / "tensorboard").exists():
         shutil.copytree(job.folder / "tensorboard", draft / "tensorboard")
-    sound = filter(checkpoints.has_sound_weights, reversed(checkpoints.saved_steps(job.folder)))
+    sound = filter(checkpoints.sound_step, reversed(checkpoints.saved_steps(job.folder)))
     for saved in islice(sound, job.config.keep_checkpoints):
         for name in (CONFIG, WEIGHTS):
             durable.link(saved / name, draft / "checkpoints" / saved.name / name)

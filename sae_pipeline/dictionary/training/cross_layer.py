@@ -6,6 +6,8 @@ The layers select their codes apart, and share one error. So only the triangle o
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +18,17 @@ from sae_pipeline.config.saes import Training
 from sae_pipeline.dictionary.architectures.batchtopk import BatchTopK
 from sae_pipeline.dictionary.base import Sae, new_sae
 from sae_pipeline.dictionary.batch import Sparsity
-from sae_pipeline.dictionary.ranks import Ranks
+from sae_pipeline.dictionary.large_matrices import Allocate, on_disk
+from sae_pipeline.dictionary.ranks import ALONE, Ranks
 from sae_pipeline.dictionary.training import running_means
 from sae_pipeline.dictionary.training.batch_maker import BatchMaker
 from sae_pipeline.dictionary.training.dead_latents import DeadLatents
-from sae_pipeline.dictionary.training.first_weights import first_weights
-from sae_pipeline.dictionary.training.initialization import calibrate
+from sae_pipeline.dictionary.training.exporting import exported
+from sae_pipeline.dictionary.training.first_weights import first_weights, take_from_first
 from sae_pipeline.dictionary.training.optimizer import Optimizer
 from sae_pipeline.dictionary.training.recipe import Recipe
 from sae_pipeline.dictionary.training.sample import Sample
+from sae_pipeline.dictionary.training.state import State
 from sae_pipeline.dictionary.training.step import CALIBRATION_ROWS, Trainer, compute_dtype
 from sae_pipeline.dictionary.training.warm_start import WarmStart
 from sae_pipeline.dictionary.wiring import Wiring
@@ -42,6 +46,7 @@ class _Layer:
         device: str,
         ranks: Ranks,
         previous: Sae | None,
+        holders: Ranks,
     ) -> None:
         """It starts as a transcoder for its own layer alone: a new one, or else `previous`."""
         whole = sample.wiring
@@ -49,13 +54,12 @@ class _Layer:
         typical = self._own_sample(sample).typical(standardized=False)
         start = WarmStart.from_other(previous, config, typical.wiring, typical.rows) if previous else None
         seeded = config.model_copy(update={"seed": config.seed + number})
-        sae, normalizer = first_weights(BatchTopK, seeded, recipe, typical, start)
+        sae, normalizer = first_weights(BatchTopK, seeded, recipe, typical, start, holders)
         later_layers = len(whole.encoders) - 1 - number
         sae.W_dec = nn.Parameter(pad(sae.W_dec.data, (0, later_layers * sae.width)))
         self.sae = sae.to(device)
-        for tensor in sae.state_dict().values():
-            ranks.from_first(tensor)
-        self.dtype = compute_dtype(config, sae.encoder.numel(), device)
+        take_from_first(sae, ranks)
+        self.dtype = compute_dtype(config, sae.split.latents * sae.width, device)
         self.batches = BatchMaker(sae, normalizer, typical, recipe.batch_size, self.dtype, ranks)
         self.optimizer = Optimizer(sae, recipe, self.dtype, normalizer.deviation, ranks)
         self.dead = DeadLatents(sae, recipe, pads_list=False)
@@ -76,16 +80,9 @@ class _Layer:
     def target_scale(self) -> Tensor:
         return self.batches.normalizer.scale[self.sae.wiring.targets]
 
-    @torch.no_grad()
-    def alone(self) -> Sae:
+    def alone(self, scratch: Path | None) -> Sae | None:
         """For raw rows, without what it writes to later layers."""
-        normalizer = self.batches.normalizer
-        with torch.random.fork_rng(devices=[]):
-            sae = new_sae(BatchTopK, self.sae.wiring, self.sae.config).to(self.sae.b_dec.device)
-        sae.load_state_dict(self.sae.state_dict() | {"W_dec": self.sae.W_dec[:, : sae.width]})
-        calibrate(sae, normalizer.inputs(normalizer.normalized(self._calibration_rows), torch.float32))
-        normalizer.fold(sae)
-        return sae
+        return exported(self.sae, self.batches.normalizer, self._calibration_rows, scratch)
 
 
 class CrossLayerTrainer:
@@ -97,8 +94,9 @@ class CrossLayerTrainer:
         recipe: Recipe,
         sample: Sample,
         device: str = "cpu",
-        ranks: Ranks = Ranks(),  # noqa: B008  (it is frozen)
+        ranks: Ranks = ALONE,
         starts: Sequence[Sae] = (),
+        holders: Ranks = ALONE,
     ) -> None:
         """`config` has the `latents` and the `k` of one layer. `starts` are transcoders for each layer, if any."""
         self.config = config
@@ -109,10 +107,12 @@ class CrossLayerTrainer:
         self._wiring = sample.wiring
         self._ranks = ranks
         self._layers = [
-            _Layer(number, config, recipe, sample, device, ranks, starts[number] if starts else None)
+            _Layer(number, config, recipe, sample, device, ranks, starts[number] if starts else None, holders)
             for number in range(len(sample.wiring.encoders))
         ]
-        self.latents = sum(layer.sae.latents for layer in self._layers)
+        self.split = self._layers[0].sae.split
+        """Of each layer."""
+        self.latents = self.split.latents * len(self._layers)
         self.dtype = self._layers[0].dtype
         self._backend = backend_for(torch.device(device))
         self.kernels = self._backend.name
@@ -128,11 +128,11 @@ class CrossLayerTrainer:
             if self.recipe.takes_stock_at(self.steps_done):
                 layer.dead.choose(self.steps_done)
             layer.optimizer.schedule(self.steps_done)
-        k = min(round(self.config.k * self.recipe.k_multiple(self.steps_done)), self._layers[0].sae.latents)
+        k = min(round(self.config.k * self.recipe.k_multiple(self.steps_done)), self.split.latents)
         share = 1 / (self.config.accumulate * self._ranks.count)
         measured = [self._add_gradients(raw[self._ranks.share(len(raw))], k, share) for raw in batches]
         summed = self._ranks.sum(sum(measured[1:], measured[0]) * share)
-        metrics, fired = summed.split([len(running_means.NAMES), self.latents])
+        metrics, fired = summed.tensor_split([len(running_means.NAMES)])
         self._means.add(metrics)
         for layer, own in zip(self._layers, fired.chunk(len(self._layers)), strict=True):
             layer.optimizer.step()
@@ -153,10 +153,11 @@ class CrossLayerTrainer:
             # What was written is not needed again, and filling its memory is faster than asking for more.
             blocks = [own.detach().view(len(raw), len(layers) - number, -1) for number, own in enumerate(written)]
             residuals = blocks[0]
+            for number in range(1, len(layers)):
+                residuals[:, number:] += blocks[number]
+            self.split.ranks.sum(residuals)
             for number, offset in enumerate(offsets):
                 residuals[:, number] += offset
-                if number:
-                    residuals[:, number:] += blocks[number]
             errors = torch.linalg.vector_norm(residuals, dim=2).square()
             weights = torch.stack([batch.weights for batch, _ in made], 1) / len(layers)
             loss = (errors * weights).sum()
@@ -166,7 +167,7 @@ class CrossLayerTrainer:
         outputs = [*written, *offsets]
         gradients = [*(each.flatten(1) for each in by_writer), *gradient.unbind(1)]
         for number, (layer, (batch, scaled)) in enumerate(zip(layers, made, strict=True)):
-            if len(layer.dead.listed):
+            if layer.dead.all_listed:
                 reviving = layer.dead.aux_loss(batch, residuals[:, number:].flatten(1), scaled.is_typical) / len(layers)
                 loss += reviving.detach()
                 outputs.append(reviving)
@@ -183,47 +184,56 @@ class CrossLayerTrainer:
                     for own, (_, scaled) in zip(codes, made, strict=True)
                 ]
             )
-            return torch.cat([torch.stack([loss, fvus.mean(), fired.sum() / len(raw)]), fired])
+            l0 = self.split.total(fired.sum()) / len(raw)
+            return torch.cat([torch.stack([loss, fvus.mean(), l0]), fired])
 
     def reborn_latents(self) -> list[int]:
         return []
 
     def metrics(self) -> dict[str, float]:
         """Means over the steps since the last call."""
-        dead = torch.cat([layer.dead.mask for layer in self._layers])
+        dead = fmean(layer.dead.share_dead() for layer in self._layers)
         rate = self.recipe.rate(self.steps_done - 1)
-        return self._means.take() | {"lr": rate, "dead_fraction": float(dead.float().mean())}
+        return self._means.take() | {"lr": rate, "dead_fraction": dead}
 
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors that a resumed run needs, beside the number of steps done."""
-        tensors = self._means.state() | self.positions
+    def state(self) -> State:
+        """What a resumed run needs, beside the number of steps done."""
+        state = State(self._means.state() | self.positions)
         for number, layer in enumerate(self._layers):
-            own = {f"sae.{name}": tensor for name, tensor in layer.sae.state_dict().items()}
-            own |= layer.optimizer.moments() | layer.dead.state()
-            tensors |= {f"layer{number}.{name}": tensor for name, tensor in own.items()}
-        return tensors
+            state.add_weights(layer.sae, layer.optimizer, f"layer{number}.")
+            state.add(layer.dead.state(), f"layer{number}.", latent_axis=0)
+        return state
 
-    def restore(self, state: dict[str, Tensor], steps_done: int) -> None:
-        for name, tensor in self.state().items():
-            tensor.copy_(state[name])
+    def resume_at(self, steps_done: int) -> None:
+        """Once its state has been loaded."""
         self.steps_done = steps_done
         for layer in self._layers:
             layer.optimizer.refresh()
             layer.dead.update_list()
 
     @torch.no_grad()
-    def export(self) -> Sae:
-        """The transcoder as it stands, on the CPU, for raw rows."""
+    def export(self, scratch: Path | None = None) -> Sae | None:
+        """The transcoder as it stands, on the CPU, for raw rows. Of a split one, only the first rank gets it."""
+        if self.split.ranks.number:
+            for layer in self._layers:
+                layer.alone(scratch)
+                self.split.send_to_first(layer.sae.W_dec.data, None)
+            return None
+
+        allocate: Allocate = on_disk(scratch) if scratch and not self.split.is_whole else torch.zeros
         with torch.random.fork_rng(devices=[]):
-            whole = new_sae(BatchTopK, self._wiring, self.config)
-        parts = [layer.alone().cpu().state_dict() for layer in self._layers]
-        whole.load_state_dict(
-            {name: torch.cat([part[name] for part in parts]) for name in parts[0].keys() - {"W_dec"}}, strict=False
-        )
+            whole = new_sae(BatchTopK, self._wiring, self.config, allocate=allocate)
         scales = torch.stack([layer.target_scale for layer in self._layers]).cpu()
         whole.source_scales.copy_(scales[:, 0])
+        tensors = whole.state_dict()
         for number, (layer, block) in enumerate(zip(self._layers, whole.decoder_triangle(), strict=True)):
-            block.copy_(layer.sae.W_dec.data).div_(scales[number:].flatten())
+            alone = layer.alone(scratch)
+            assert alone is not None
+            for name, tensor in alone.state_dict().items():
+                if name != "W_dec":
+                    tensors[name].chunk(len(self._layers))[number].copy_(tensor)
+            self.split.send_to_first(layer.sae.W_dec.data, block)
+            block.div_(scales[number:].flatten())
         return whole.eval()
 
 

@@ -30,10 +30,15 @@ class DeadLatents:
         self._reviving_first = torch.zeros_like(self.idle_steps)
         self.listed = self._reviving_first[:0]
         """The numbers of the latents that AuxK trains, followed by any padding."""
+        self.all_listed = 0
+        """The length of that list, summed over the dictionary's parts."""
 
     @property
     def mask(self) -> Tensor:
         return self.idle_steps >= self._recipe.dead_steps
+
+    def share_dead(self) -> float:
+        return float(self._sae.split.mean(self.mask.float()))
 
     def record(self, fired: Tensor) -> None:
         """`fired` has the number of rows that each latent fired on in this step."""
@@ -43,7 +48,10 @@ class DeadLatents:
         """Picks at most 4·d dead latents for AuxK, in turns, so that its cost stays bounded. It waits for a GPU."""
         if self._recipe.aux_weight:
             dead = self.mask.nonzero()[:, 0]
-            chosen = dead.roll(-step * _TURN)[: 4 * self._sae.width]
+            counts = self._sae.split.ranks.gather(torch.tensor(len(dead)))
+            before = int(counts[: self._sae.split.ranks.number].sum())
+            places = torch.arange(before, before + len(dead), device=dead.device)
+            chosen = dead[(places - step * _TURN) % max(int(counts.sum()), 1) < 4 * self._sae.width]
             self._is_reviving.zero_().index_fill_(0, chosen, True)
         self.update_list()
 
@@ -54,13 +62,15 @@ class DeadLatents:
             length = short if length <= short else 4 * self._sae.width
         self._reviving_first.copy_((~self._is_reviving).byte().argsort(stable=True))
         self.listed = self._reviving_first[:length]
+        self.all_listed = int(self._sae.split.total(torch.tensor(len(self.listed))))
 
     def aux_loss(self, batch: Batch, residual: Tensor, is_plain: Tensor) -> Tensor:
         """How badly the listed latents reconstruct the residual, on the rows that `is_plain` marks."""
         size = self._recipe.batch_size
         stride = max(size // _MOST_AUX_ROWS, min(size // _FEWEST_AUX_ROWS, 8), 1)
         rows = batch.ranks.strided(size, stride)
-        errors = aux_errors(self._sae, self.listed, self._is_reviving[self.listed], batch.inputs[rows], residual[rows])
+        is_dead = self._is_reviving[self.listed]
+        errors = aux_errors(self._sae, self.listed, is_dead, self.all_listed, batch.inputs[rows], residual[rows])
         return self._recipe.aux_weight * stride * (errors @ (batch.weights * is_plain)[rows])
 
     def lift(self, step: int, deviation: float) -> None:
@@ -70,5 +80,5 @@ class DeadLatents:
             self._sae.b_enc.data.add_(self.mask, alpha=amount)
 
     def state(self) -> dict[str, Tensor]:
-        """Under the names that checkpoints hold."""
+        """Under the names that checkpoints hold. Each has an entry for every latent."""
         return {"idle_steps": self.idle_steps, "reviving": self._is_reviving}

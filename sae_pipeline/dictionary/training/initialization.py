@@ -7,10 +7,9 @@ from torch.nn.functional import linear, normalize
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.least_squares import LeastSquares
 from sae_pipeline.dictionary.training.normalizer import Normalizer
-from sae_pipeline.kernels import ops
 from sae_pipeline.kernels.choice import backend_for
 
-_CALIBRATION_ROWS = 1024
+_MARGINS_AT_ONCE = 1 << 22
 _DATA_SHARE = 0.7
 _ALIKE = 0.9
 _MOST_RESERVED = 4
@@ -35,18 +34,28 @@ def initialize(sae: Sae, normalizer: Normalizer, sample: Tensor) -> None:
         skipped = linear(normalizer.inputs(rows, torch.float32), sae.W_skip, sae.b_dec) if sae.config.skip else 0
         return rows[:, wiring.targets] - skipped
 
-    def near(rows: Tensor) -> Tensor:
+    def noise(rows: int, width: int) -> Tensor:
         copies = len(wiring.decoders)  # noise must not set sources apart
-        noise = normalize(torch.randn((len(rows), rows.shape[1] // copies), generator=random).repeat(1, copies))
+        return normalize(torch.randn((rows, width // copies), generator=random).repeat(1, copies))
+
+    def near(rows: Tensor, noise: Tensor) -> Tensor:
         return normalize(_DATA_SHARE * normalize(rows) + (1 - _DATA_SHARE) * noise)
 
-    for latents in torch.arange(sae.latents).split(_LATENTS_AT_ONCE):
-        rows = normalizer.normalized(pool[latents % len(pool)])
-        sae.W_dec[latents] = directions = near(unexplained(rows))
-        read = directions if wiring.reconstructs else near(rows[:, wiring.inputs])
+    split = sae.split
+    for numbers in torch.arange(split.latents).split(_LATENTS_AT_ONCE):
+        # A part draws the others' noise too, so that it starts as it would in the whole dictionary.
+        target_noise = noise(len(numbers), wiring.target_width)
+        input_noise = target_noise if wiring.reconstructs else noise(len(numbers), wiring.input_width)
+        is_own = split.holds(numbers)
+        if not is_own.any():
+            continue
+        latents = numbers[is_own] - split.own.start
+        rows = normalizer.normalized(pool[numbers[is_own] % len(pool)])
+        sae.W_dec[latents] = directions = near(unexplained(rows), target_noise[is_own])
+        read = directions if wiring.reconstructs else near(rows[:, wiring.inputs], input_noise[is_own])
         sae.encoder[latents] = normalize(normalizer.inputs(read, torch.float32))
     inputs = normalizer.inputs(trial, torch.float32)
-    rebuilt = ops.decode(ops.top_k(inputs, sae.encoder, sae.b_enc, sae.k).relu(), sae.W_dec)
+    rebuilt = sae.decoded(split.top_k(inputs, sae.encoder, sae.b_enc, sae.k))
     best = (rebuilt * unexplained(trial)).sum() / rebuilt.square().sum().clamp(min=1e-30)
     sae.encoder.mul_(best.clamp(0.02, 1))
     calibrate(sae, inputs)
@@ -67,7 +76,9 @@ def reserve_for_outliers(sae: Sae, normalizer: Normalizer, outliers: Tensor) -> 
     Otherwise half the dictionary fires on such a row, and an L1 penalty silences all of it there for good.
     """
     left = normalize(normalizer.normalized(outliers[:256]))
-    for latent in range(sae.latents - 1, sae.latents - 1 - min(_MOST_RESERVED, sae.latents // 32), -1):
+    own = sae.split.own
+    latents = sae.split.latents
+    for latent in range(latents - 1, latents - 1 - min(_MOST_RESERVED, latents // 32), -1):
         alike = left @ left.T > _ALIKE
         if not len(left) or alike.sum(1).max() < 2:
             return
@@ -77,8 +88,9 @@ def reserve_for_outliers(sae: Sae, normalizer: Normalizer, outliers: Tensor) -> 
         seen = normalizer.inputs(direction, torch.float32)[0]
         reader = seen / seen.square().sum()
         sae.encoder.addr_(sae.encoder @ seen, reader, alpha=-1)
-        sae.W_dec[latent] = direction[0]
-        sae.encoder[latent] = reader
+        if own.start <= latent < own.stop:
+            sae.W_dec[latent - own.start] = direction[0]
+            sae.encoder[latent - own.start] = reader
 
 
 @torch.no_grad()
@@ -87,9 +99,9 @@ def calibrate(sae: Sae, inputs: Tensor) -> None:
     if sae.firing_margin(sae.b_enc) is None:
         return
     tops = []
-    for part in inputs.split(_CALIBRATION_ROWS):
+    for part in inputs.split(min(max(_MARGINS_AT_ONCE // sae.latents, 32), 1024)):
         margins = sae.firing_margin(backend_for(part.device).product(part, sae.encoder.data, sae.b_enc.data))
         assert margins is not None
         tops.append(margins.topk(min(32 * sae.k, sae.latents), sorted=False).values.flatten())
-    margins = torch.cat(tops)
-    sae.raise_threshold(margins.topk(min(sae.k * len(inputs) + 1, len(margins)), sorted=False).values.min())
+    count = min(sae.k * len(inputs) + 1, sae.split.latents * len(inputs))
+    sae.raise_threshold(sae.split.kth_largest(torch.cat(tops)[None], count)[0, 0])

@@ -9,7 +9,7 @@ from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.models.adapter import ModelSpec
 
 ERROR = "error.json"
-"""In a job's folder: why it failed, where that was in another process or beside other jobs."""
+"""In a job's folder: why it failed, where that was beside other jobs."""
 
 
 class SeenUnits(BaseModel):
@@ -51,6 +51,8 @@ class Job(BaseModel):
     starts: list[Path] = []
     """The checkpoint that it starts from, or one for each layer of a cross-layer transcoder."""
     update: Update | None = None
+    is_split: bool = False
+    """Whether its latents are shared out among the ranks."""
 
 
 class StreamedSet(BaseModel):
@@ -64,5 +66,17 @@ class Pass(BaseModel):
 
     jobs: dict[str, Job]
     shares: list[list[str]]
-    """The jobs of each device."""
+    """The jobs of each rank. Those that are split come first, and are in every share."""
     sets: dict[str, StreamedSet]
+
+
+class Launch(BaseModel):
+    """Work for the ranks of one machine or several, and where they meet."""
+
+    work: Job | Pass
+    nodes: int
+    devices: int
+    """On each machine."""
+    first_machine: str
+    host: str
+    port: int

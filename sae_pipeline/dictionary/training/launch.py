@@ -1,101 +1,128 @@
-"""Running a job under torchrun."""
+"""Running a training on several ranks: the step's part, and that of each further machine."""
 
+import ipaddress
 import os
-import subprocess
-import sys
-import tempfile
+import socket
+import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from logging import Logger
 from pathlib import Path
-from typing import TextIO
 
-from sae_pipeline.config.saes import Cluster
+from sae_pipeline.config.cluster import Cluster
 from sae_pipeline.dictionary.training.history import read_history
 from sae_pipeline.dictionary.training.interrupts import HeldInterrupts
-from sae_pipeline.dictionary.training.job import ERROR, Job, Pass
-from sae_pipeline.dictionary.training.worker import DEVICES_VARIABLE, OWNER_VARIABLE
-from sae_pipeline.engine.limits import available_cores
+from sae_pipeline.dictionary.training.job import Job, Launch, Pass
+from sae_pipeline.dictionary.training.rendezvous import SILENCE_SECONDS, Rendezvous, connect, report_fault
+from sae_pipeline.dictionary.training.torchrun import LocalRanks, local_ranks
+from sae_pipeline.engine.cluster import addresses
+from sae_pipeline.engine.cluster.calls import Call, calling, is_held
 from sae_pipeline.engine.runtime import Runtime
-from sae_pipeline.engine.store import durable
-from sae_pipeline.errors import TrainingError
+from sae_pipeline.engine.store.store import Store
+from sae_pipeline.errors import ConfigError, TrainingError
 
-JOB = "job.json"
-
-
-def launch(job: Job, devices: list[str], runtime: Runtime) -> None:
-    """The first machine's part. Other machines join through `run_ranks`, once the job file is there."""
-    (job.folder / ERROR).unlink(missing_ok=True)
-    durable.write_json(job.folder / JOB, job.model_dump(mode="json"))
-    nodes = job.config.cluster.nodes
-    if nodes > 1:
-        runtime.log.info(f"Waiting for `sae-pipeline join` on {nodes - 1} more machines, with --node 1 to {nodes - 1}")
-    try:
-        run_ranks(job, devices, 0, runtime)
-    finally:
-        (job.folder / JOB).unlink(missing_ok=True)
+_POLL_SECONDS = 0.5
 
 
-def launch_pass(shared: Pass, devices: list[str], runtime: Runtime) -> None:
-    watched = {job.folder: runtime.about(key) for key, job in shared.jobs.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        durable.write_json(Path(folder, JOB), shared.model_dump(mode="json"))
-        _torchrun(Path(folder), Cluster(), devices, 0, runtime, watched)
-
-
-def run_ranks(job: Job, devices: list[str], node: int, runtime: Runtime) -> None:
-    _torchrun(job.folder, job.config.cluster, devices, node, runtime, {job.folder: runtime})
-
-
-def _torchrun(
-    folder: Path, cluster: Cluster, devices: list[str], node: int, runtime: Runtime, watched: dict[Path, Runtime]
+def launch(
+    work: Job | Pass, keys: list[str], cluster: Cluster, devices: list[str], store: Store, runtime: Runtime
 ) -> None:
-    """`folder` has the job's file. `watched` has the folders whose metrics are passed on."""
-    host, _, port = cluster.rendezvous.rpartition(":")
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    """Starts this machine's ranks, calls for the other machines, and returns when the work is done."""
+    stated = cluster.rendezvous or os.environ.get(addresses.DEFAULT_VARIABLE)
+    rendezvous = Rendezvous(stated if stated and cluster.nodes > 1 else addresses.LOOPBACK, cluster.nodes, len(devices))
+    host, port = rendezvous.store.host, rendezvous.store.port
+    task = Launch(
+        work=work, nodes=cluster.nodes, devices=len(devices), first_machine=socket.gethostname(), host=host, port=port
+    )
     if cluster.nodes > 1:
-        meeting = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={cluster.nodes}", *meeting]
-    command += [f"--nproc-per-node={len(devices)}", "-m", "sae_pipeline.dictionary.training.worker", str(folder / JOB)]
-    environment = os.environ | {DEVICES_VARIABLE: ",".join(devices), OWNER_VARIABLE: str(os.getpid())}
-    environment.setdefault("OMP_NUM_THREADS", str(max(available_cores() // len(devices), 1)))
-    if cluster.nodes == 1 and sys.platform == "linux":
-        environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "output")
-        errors = Path(scratch, "errors")
-        with output.open("w") as out, errors.open("w") as err:
-            # In a session of its own: a terminal's Ctrl-C would reach it beside our stop, and it kills on a second.
-            process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
-            )
-        with output.open() as lines, HeldInterrupts() as interrupts:
-            try:
-                _relay(process, lines, watched, runtime, interrupts)
-            finally:
-                process.terminate()  # torchrun passes it on to the ranks, which write a checkpoint
-                process.wait()
-                for line in lines:
-                    runtime.log.info(line.rstrip())
-        if process.returncode:
-            problem = durable.read_json(folder / ERROR)
-            raise TrainingError(problem or f"A rank failed. torchrun's output ends with:\n{errors.read_text()[-4000:]}")
+        runtime.log.info(f"Waiting at {host}:{port} for `sae-pipeline join` with --node 1 to {cluster.nodes - 1}")
+    if isinstance(work, Job):
+        pass_on_metrics = _Metrics({work.folder: runtime})
+    else:
+        pass_on_metrics = _Metrics({job.folder: runtime.about(key) for key, job in work.jobs.items()})
+
+    call = Call(kind="training", keys=keys, nodes=cluster.nodes, task=task.model_dump(mode="json"))
+    try:
+        with (
+            HeldInterrupts() as interrupts,
+            calling(store, call) as file,
+            local_ranks(file, 0, devices, host, runtime.log) as ranks,
+        ):
+            problem = _supervise(ranks, rendezvous, pass_on_metrics, interrupts)
+    finally:
+        del rendezvous.store  # a traceback would keep its port open
+    if problem:
+        raise TrainingError(problem)
 
 
-def _relay(
-    process: "subprocess.Popen[bytes]",
-    lines: TextIO,
-    watched: dict[Path, Runtime],
-    runtime: Runtime,
-    interrupts: HeldInterrupts,
-) -> None:
-    """Passes the ranks' log lines and metrics on until the ranks end, or are to be stopped."""
-    latest = {folder: read_history(folder)[-1:] for folder in watched}
-    while process.returncode is None and not interrupts.pending:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(timeout=1)
-        for line in lines.readlines():
-            runtime.log.info(line.rstrip())
-        for folder, own in watched.items():
+def _supervise(
+    ranks: LocalRanks, rendezvous: Rendezvous, meanwhile: Callable[[], None], interrupts: HeldInterrupts
+) -> str | None:
+    """Returns what went wrong, once no rank is left."""
+    problem = None
+    try:
+        while not problem and not interrupts.pending:
+            code = ranks.wait(_POLL_SECONDS)
+            meanwhile()
+            if code == 0:
+                return None
+            if code:
+                report_fault(rendezvous.store, ranks.failure())
+                time.sleep(_POLL_SECONDS)
+            problem = rendezvous.problem()
+        return problem or "Training was stopped. Run again to resume."
+    finally:
+        if not problem:
+            ranks.ask_to_stop()
+            while ranks.wait(_POLL_SECONDS) is None and not rendezvous.problem():
+                pass
+        if ranks.wait(0) != 0:
+            rendezvous.end()
+
+
+class _Metrics:
+    """Passes on the newest point of each training, when it is called."""
+
+    def __init__(self, watched: dict[Path, Runtime]) -> None:
+        self._watched = watched
+        self._latest = {folder: read_history(folder)[-1:] for folder in watched}
+
+    def __call__(self) -> None:
+        for folder, runtime in self._watched.items():
             points = read_history(folder)[-1:]
-            if points and points != latest[folder]:
-                latest[folder] = points
-                own.observe(points[0])
+            if points and points != self._latest[folder]:
+                self._latest[folder] = points
+                runtime.observe(points[0])
+
+
+def join_launch(call: Path, task: Launch, node: int, devices: list[str], log: Logger) -> None:
+    """A further machine's part."""
+    if ipaddress.ip_address(task.host).is_loopback and task.first_machine != socket.gethostname():
+        raise ConfigError(
+            f"The step listens at {task.host} on {task.first_machine}, which no other machine can reach. "
+            "Set `cluster.rendezvous` to an address of that machine, such as 10.0.0.1:29400."
+        )
+    with HeldInterrupts() as interrupts, local_ranks(call, node, devices, task.host, log) as ranks:
+        is_stopping = False
+        while (code := ranks.wait(_POLL_SECONDS)) is None:
+            if interrupts.pending and not is_stopping:
+                ranks.ask_to_stop()
+                is_stopping = True
+        failure = ranks.failure()
+    if code:
+        if is_held(call):
+            _tell_the_step(task, failure)
+        raise TrainingError(f"The training did not finish. The log on {task.first_machine} says why.")
+
+
+def _tell_the_step(task: Launch, failure: str) -> None:
+    """For ranks that failed before they could. With a cut link, this would wait for many minutes."""
+
+    def tell() -> None:
+        with suppress(RuntimeError):
+            report_fault(connect(task.host, task.port), failure)
+
+    telling = threading.Thread(target=tell, daemon=True)
+    telling.start()
+    telling.join(SILENCE_SECONDS / 6)

@@ -13,7 +13,7 @@ from sae_pipeline.config.saes import (
     OUTWEIGHED,
 )
 from sae_pipeline.dictionary.base import Sae
-from sae_pipeline.dictionary.ranks import Ranks
+from sae_pipeline.dictionary.ranks import ALONE, Ranks
 from sae_pipeline.dictionary.training import checkpoints
 from sae_pipeline.dictionary.training.cross_layer import AnyTrainer
 from sae_pipeline.dictionary.training.history import Point, history_writer
@@ -24,23 +24,25 @@ from sae_pipeline.engine.hardware import is_out_of_memory, on_device
 from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
-from sae_pipeline.errors import DeviceMemoryError, TrainingError
+from sae_pipeline.errors import DeviceMemoryError, DivergedError, TrainingError
 
 SUMMARY = "summary.json"
 REBORN = "reborn.json"
 STOPPED = "Training was stopped, on every device. Run again to resume."
 _OBSERVE_SECONDS = 2
+_TRAINING_PER_SAVING = 10
+"""At least, so that a very large dictionary does not spend its time on checkpoints."""
 
 
-def train(job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks()) -> None:  # noqa: B008
+def train(job: Job, device: str, runtime: Runtime, ranks: Ranks = ALONE) -> None:
     """On stored rows. Leaves the checkpoint in `final/` and the run's facts in `summary.json`, in the job's folder."""
     with on_device(device), closing(Run(job, device, runtime, ranks)) as run, HeldInterrupts() as interrupts:
         progress = Progress(runtime.log, "Training", run.rows, "rows", run.rows_done)
         try:
             while run.step():
                 progress.advance(run.rows_per_step)
-                if ranks.agree_to_stop(interrupts.pending, run.steps_done, device):
-                    run.save_on_the_way_out()
+                if ranks.any_asks(interrupts.pending, run.steps_done):
+                    run.save_on_the_way_out(is_agreed=True)
                     interrupts.release()
                     if ranks.count > 1:
                         raise TrainingError(STOPPED)
@@ -53,14 +55,14 @@ def train(job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks()) -> No
 class Run:
     """One SAE from its last checkpoint on, with its logging and checkpoints. Only the first rank writes."""
 
-    def __init__(self, job: Job, device: str, runtime: Runtime, ranks: Ranks = Ranks(), name: str = "") -> None:  # noqa: B008
+    def __init__(self, job: Job, device: str, runtime: Runtime, ranks: Ranks = ALONE, name: str = "") -> None:
         self.job = job
         self._runtime = runtime
         self._label = name and f"{name}: "
+        job.folder.mkdir(parents=True, exist_ok=True)
         with _naming_what_to_lower():
             self._trainer, self.mixture = trainer, mixture = prepare(job, device, ranks)
         trainer.positions = {f"position.{source}": rows.position for source, rows in mixture.streamed.items()}
-        job.folder.mkdir(parents=True, exist_ok=True)
         checkpoints.resume(trainer, job.folder, runtime.log, self._label)
         config = job.config
         recipe = trainer.recipe
@@ -72,8 +74,9 @@ class Run:
         self._summary |= {"batch_size": recipe.batch_size, "latents": trainer.latents}
         self._setup = {"lr": recipe.lr, "device": device, "precision": precision}
         kind = config.architecture if config.family == "SAE" else f"a {config.architecture} {config.family}"
+        parts = f", split over {ranks.count} devices," if job.is_split else ""
         runtime.log.info(
-            f"{self._label}Training {kind} with {trainer.latents:,} latents for {recipe.steps:,} "
+            f"{self._label}Training {kind} with {trainer.latents:,} latents{parts} for {recipe.steps:,} "
             f"steps of {self.rows_per_step:,} rows on {device}, in {precision} with {trainer.kernels}"
         )
         if not (config.balance or config.standardize) and (outweighed := _outweighed(mixture)):
@@ -84,6 +87,8 @@ class Run:
         self._batches = self._stack.enter_context(closing(mixture.iterate(*span, device)))
         self._log_every = min(max(recipe.steps // 10, 1), max(recipe.steps // 500, 10), 100)
         self._saved_at = self._logged_at = time.monotonic()
+        self._seconds_between_saves: float = CHECKPOINT_SECONDS
+        self._takes_part_in_saving = ranks.number == 0 or job.is_split
         self._saved_step = self._logged_step = self._stopped_step = first
         self._observed_at = -math.inf
 
@@ -110,10 +115,8 @@ class Run:
         every = self.job.config.checkpoint_every
         if step == self._trainer.recipe.steps:
             point = self.measure()
-            if self._write:
-                durable.write_json(self.job.folder / SUMMARY, self._summary | self._setup)
-                durable.write_json(self.job.folder / REBORN, self._trainer.reborn_latents())
-                checkpoints.save_final(_finished(self._trainer, self.job), self.job.folder)
+            if self._takes_part_in_saving:
+                self._finish()
             self._runtime.observe(point)
             return False
         if step % self._log_every == 0:
@@ -121,9 +124,18 @@ class Run:
             if self._logged_at - self._observed_at >= _OBSERVE_SECONDS:
                 self._observed_at = self._logged_at
                 self._runtime.observe(point)
-        if step % every == 0 if every else time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
+        is_due = time.monotonic() - self._saved_at > self._seconds_between_saves
+        if step % every == 0 if every else self._trainer.split.ranks.any_asks(is_due, step):
             self._save()
         return True
+
+    def _finish(self) -> None:
+        reborn = self._trainer.reborn_latents()
+        sae = _finished(self._trainer, self.job)
+        if sae:
+            durable.write_json(self.job.folder / SUMMARY, self._summary | self._setup)
+            durable.write_json(self.job.folder / REBORN, reborn)
+            checkpoints.save_final(sae, self.job.folder)
 
     def measure(self) -> Point:
         step = self._trainer.steps_done
@@ -139,21 +151,29 @@ class Run:
             self._write(point)
         return point
 
-    def save_on_the_way_out(self) -> None:
+    def save_on_the_way_out(self, *, is_agreed: bool = False) -> None:
+        """The parts of a split dictionary save together, which they can only do if all have agreed to stop."""
+        if self.job.is_split and not is_agreed:
+            return
         step = self._trainer.steps_done
         steps = self._trainer.recipe.steps
         if self._stopped_step < step < steps and self._trainer.between_steps:
             self._stopped_step = step
-            self._save()
+            self._save(is_hurried=True)
             said = f"Stopping: wrote a checkpoint at step {step:,} of {steps:,}. Run again to resume."
             self._runtime.log.info(self._label + said)
 
-    def _save(self) -> None:
+    def _save(self, *, is_hurried: bool = False) -> None:
         job = self.job
         trainer = self._trainer
-        if self._write and self._saved_step < trainer.steps_done:
-            checkpoints.save_step(trainer, _finished(trainer, job), job.folder, job.config.keep_checkpoints)
+        began = time.monotonic()
+        if self._takes_part_in_saving and self._saved_step < trainer.steps_done:
+            # Joining the parts takes far longer than writing them, and resuming does not need it.
+            only_state = job.is_split and (is_hurried or not job.config.keep_checkpoints)
+            sae = None if only_state else _finished(trainer, job)
+            checkpoints.save_step(trainer, sae, job.folder, job.config.keep_checkpoints)
         self._saved_at = time.monotonic()
+        self._seconds_between_saves = max(CHECKPOINT_SECONDS, _TRAINING_PER_SAVING * (self._saved_at - began))
         self._saved_step = trainer.steps_done
 
 
@@ -175,20 +195,25 @@ def _naming_what_to_lower() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise DeviceMemoryError(
-            "out of device memory. Lower `latents`, or `batch_size` with `accumulate` to make up for it. For SAEs that "
-            "share a pass, lower `compute.device_memory_gb`."
+            "out of device memory. Lower `latents`, or `batch_size` with `accumulate` to make up for it. With several "
+            "`devices`, set `split: latents`. For SAEs that share a pass, lower `compute.device_memory_gb`."
         ) from error
 
 
-def _finished(trainer: AnyTrainer, job: Job) -> Sae:
-    sae = trainer.export()
-    if not all(tensor.isfinite().all() for tensor in sae.state_dict().values()):
+def _finished(trainer: AnyTrainer, job: Job) -> Sae | None:
+    """Of a split dictionary, only the first rank gets it."""
+    sae = trainer.export(job.folder)
+    extremes = (
+        [each for tensor in sae.state_dict().values() if tensor.numel() for each in tensor.aminmax()] if sae else []
+    )
+    if not all(trainer.split.ranks.gather_objects(all(each.isfinite() for each in extremes))):
         raise _diverged(trainer, "A weight")
-    sae.metadata = job.metadata | {"step": trainer.steps_done}
+    if sae:
+        sae.metadata = job.metadata | {"step": trainer.steps_done}
     return sae
 
 
-def _diverged(trainer: AnyTrainer, what: str) -> TrainingError:
+def _diverged(trainer: AnyTrainer, what: str) -> DivergedError:
     config = trainer.config
     causes = [
         f"`{key}: {value:g}` is too high"
@@ -198,7 +223,7 @@ def _diverged(trainer: AnyTrainer, what: str) -> TrainingError:
     if ":" in config.architecture:
         causes.append(f"{config.architecture} computes a NaN or inf")
     cause = " or ".join(causes) or "the rows hold extreme outliers"
-    return TrainingError(
+    return DivergedError(
         f"{what} became non-finite by step {trainer.steps_done:,}, so nothing is published. Most likely {cause}. "
         "Lower `lr`, or set `clip: 1`."
     )

@@ -77,6 +77,9 @@ class Normalizer:
         origin, start, scale = (each.to(device) for each in (self.origin, self.start, self.scale))
         return replace(self, origin=origin, start=start, scale=scale, preconditioner=preconditioner)
 
+    def on_host(self) -> "Normalizer":
+        return self.on("cpu", torch.float32)
+
     def grown(self, growth: float) -> "Normalizer":
         return replace(self, start=self.start * growth, scale=self.scale * growth, deviation=self.deviation * growth)
 

@@ -22,6 +22,10 @@ class Optimizer:
         self._recipe = recipe
         self._clip = sae.config.clip
         self._ranks = ranks
+        self._split = sae.split
+        self._counted_by_another = {
+            name for name, axis in sae.latent_axes.items() if axis is None and sae.split.ranks.number
+        }
         self._backend = backend_for(sae.b_dec.device)
         self._parameters = {name: parameter for name, parameter in sae.named_parameters() if parameter.requires_grad}
         self._deferred = {name: Deferred(self._parameters[name], dtype) for name in ("encoder", "W_dec")}
@@ -68,10 +72,15 @@ class Optimizer:
             for name, gradient in gradients.items()
         }
         if self._clip:
-            norm = torch.stack([grad.norm() for grad in formed.values()]).norm()
+            norm = self._norm(formed)
             factor = (self._clip / (norm + 1e-12)).clamp(max=1)
             formed = {name: grad.mul_(factor) for name, grad in formed.items()}
         return {name: Gradient(dense=grad) for name, grad in formed.items()}
+
+    def _norm(self, gradients: dict[str, Tensor]) -> Tensor:
+        """Of the whole dictionary's gradient. What every part has is counted once."""
+        counted = [grad for name, grad in gradients.items() if name not in self._counted_by_another]
+        return self._split.total(torch.stack([grad.norm() for grad in counted]).square().sum()).sqrt()
 
     def moments(self) -> dict[str, Tensor]:
         return {

@@ -1,6 +1,7 @@
 """From a job to its trainer and its batches."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from sae_pipeline.activations.storage.paired import open_rows
 from sae_pipeline.config.saes import Training, default_batch_size, default_rows
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.formats.checkpoint import read_sae
-from sae_pipeline.dictionary.ranks import Ranks
+from sae_pipeline.dictionary.placement import hosted
+from sae_pipeline.dictionary.ranks import ALONE, Ranks
 from sae_pipeline.dictionary.registry import architecture_class
+from sae_pipeline.dictionary.split import Split
 from sae_pipeline.dictionary.training.cross_layer import AnyTrainer, CrossLayerTrainer
 from sae_pipeline.dictionary.training.job import Job, Update
 from sae_pipeline.dictionary.training.recipe import Recipe
@@ -31,7 +34,9 @@ _CROSSCODER_K_START = 2
 
 
 def prepare(job: Job, device: str, ranks: Ranks) -> tuple[AnyTrainer, Mixture]:
+    """The ranks share out the latents if the job says so, and else each batch's rows."""
     config = job.config
+    ranks, holders = (ALONE, ranks) if job.is_split else (ranks, ALONE)
     memmaps = {site: Artifact(path) for site, path in job.memmaps.items()}
     sources = {name: open_rows([memmaps[site] for site in config.paired(name)], "train") for name in config.sources}
     size = config.batch_size or default_batch_size(default_rows(config, training_rows(sources[config.sources[0]])))
@@ -45,20 +50,18 @@ def prepare(job: Job, device: str, ranks: Ranks) -> tuple[AnyTrainer, Mixture]:
     if mixture.streamed and not config.rows:  # a last step that is not full would cost a round of the next epoch
         rows = max(rows - rows % (mixture.batch_size * config.accumulate), 1)
     training = Training(**config.model_dump(include=set(Training.model_fields)))
-    starts = [
-        read_sae(folder, job.project_root, named_code=job.named_code).requires_grad_(False).to(device)
-        for folder in job.starts
-    ]
+    starts = [_read_start(job, folder, device) for folder in job.starts]
     previous = next(iter(starts), None)
     wiring = Wiring.of(config, mixture.widths)
     if not training.latents and (previous or len(wiring.read_sites) > 1):
         training = training.model_copy(update={"latents": previous.latents if previous else 8 * wiring.widths[0]})
+    _check_parts(Split(training.latents or 8 * wiring.encoder_width, holders))
     recipe = Recipe.of(training, wiring.encoder_width, rows, mixture.batch_size)
     architecture = architecture_class(config.architecture, job.project_root)
     drawn, numbers = mixture.sample(sample_rows(wiring))
     sample = Sample(drawn, mixture.stats, numbers, mixture.quotas, wiring)
     if wiring.is_cross_layer:
-        return CrossLayerTrainer(training, recipe, sample, device, ranks, starts), mixture
+        return CrossLayerTrainer(training, recipe, sample, device, ranks, starts, holders), mixture
     start = None
     if previous and job.update:
         recipe, start = _for_update(job, job.update, previous, recipe, mixture, drawn)
@@ -68,7 +71,19 @@ def prepare(job: Job, device: str, ranks: Ranks) -> tuple[AnyTrainer, Mixture]:
         recipe = replace(recipe, k_start=1)
     elif len(wiring.decoders) > 1 and config.architecture == "batchtopk":
         recipe = replace(recipe, k_start=_CROSSCODER_K_START)
-    return Trainer(architecture, training, recipe, sample, device, ranks, start), mixture
+    return Trainer(architecture, training, recipe, sample, device, ranks, start, holders), mixture
+
+
+def _read_start(job: Job, folder: Path, device: str) -> Sae:
+    scratch = job.folder if job.is_split else None
+    sae = read_sae(folder, job.project_root, named_code=job.named_code, scratch=scratch).requires_grad_(False)
+    return hosted(sae, device) if job.is_split else sae.to(device)
+
+
+def _check_parts(split: Split) -> None:
+    last = split.part_of(split.ranks.count - 1)
+    if last.start == last.stop:
+        raise ConfigError(f"{split.latents} latents are too few to split among {split.ranks.count} devices. Use fewer.")
 
 
 def _for_update(

@@ -15,12 +15,20 @@ from sae_pipeline.dictionary.training.optimizer import Optimizer
 class RebornLatents:
     def __init__(self, sae: Sae, optimizer: Optimizer, numbers: Tensor, rate: float, ranks: Ranks) -> None:
         """`rate` is their multiple of the learning rate."""
+        numbers = numbers[sae.split.holds(numbers)] - sae.split.own.start
         chosen = torch.zeros_like(sae.b_enc.data).index_fill_(0, numbers.to(sae.b_enc.device), 1)
         ranks.from_first(chosen)
         self.numbers = chosen.nonzero()[:, 0]
         self._sae = sae
         self._optimizer = optimizer
         self._rate = rate
+
+    def in_whole(self) -> list[int]:
+        """Their numbers in the whole dictionary."""
+        split = self._sae.split
+        return [
+            number for part in split.ranks.gather_objects((self.numbers + split.own.start).tolist()) for number in part
+        ]
 
     @contextmanager
     def boosted_lr(self) -> Iterator[None]:

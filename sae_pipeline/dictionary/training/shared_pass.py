@@ -16,7 +16,7 @@ from sae_pipeline.activations.batches.blend import Blend
 from sae_pipeline.activations.harvest.streaming import Rounds
 from sae_pipeline.activations.storage.rows import check_finite
 from sae_pipeline.datasets.whole_documents import units_for
-from sae_pipeline.dictionary.ranks import Ranks
+from sae_pipeline.dictionary.ranks import ALONE, Ranks
 from sae_pipeline.dictionary.training.interrupts import HeldInterrupts
 from sae_pipeline.dictionary.training.job import ERROR, Pass
 from sae_pipeline.dictionary.training.loop import STOPPED, Run
@@ -25,7 +25,7 @@ from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
-from sae_pipeline.errors import PipelineError, StoreError, TrainingError, first_line
+from sae_pipeline.errors import DataError, DivergedError, PipelineError, StoreError, TrainingError, first_line
 from sae_pipeline.models.adapter import ModelAdapter
 from sae_pipeline.models.batcher import InputBatcher
 from sae_pipeline.models.loading import load_adapter
@@ -50,7 +50,7 @@ class _Request(NamedTuple):
     units: str
 
 
-def run_pass(shared: Pass, devices: list[str], runtime: Runtime, ranks: Ranks = Ranks()) -> None:  # noqa: B008
+def run_pass(shared: Pass, devices: list[str], runtime: Runtime, ranks: Ranks = ALONE) -> None:
     """`devices` are this rank's: one, or several under a `device_map`. A job that fails has its error in its folder."""
     with on_device(devices[0]), HeldInterrupts() as interrupts:
         _SharedPass(shared, devices, runtime, ranks, interrupts).run()
@@ -87,8 +87,9 @@ class _SharedPass:
     def _train(self) -> None:
         for key in self._shared.shares[self._ranks.number]:
             with self._alone(key):
-                if not self._interrupts.pending:
-                    self._runs[key] = Run(self._shared.jobs[key], self._devices[0], self._runtime.about(key), name=key)
+                job = self._shared.jobs[key]
+                if job.is_split or not self._interrupts.pending:
+                    self._runs[key] = Run(job, self._devices[0], self._runtime.about(key), self._ranks_of(key), key)
         rows, done = (sum(getattr(run, name) for run in self._runs.values()) for name in ("rows", "rows_done"))
         count = max(len(self._runs), 1)
         progress = Progress(self._runtime.log, "Training", rows // count, "rows", done // count)
@@ -100,11 +101,15 @@ class _SharedPass:
             self._deliver(requests[0].round, self._compute([r for r in requests if r.round == requests[0].round]))
             progress.advance(sum(map(self._advance, list(self._runs))) // count)
 
+    def _ranks_of(self, key: str) -> Ranks:
+        return self._ranks if self._shared.jobs[key].is_split else ALONE
+
     def _stop_if_asked(self) -> None:
         if any(self._ranks.gather_objects(self._interrupts.pending)):
             for key in list(self._runs):
                 with self._alone(key):
-                    self._runs[key].save_on_the_way_out()
+                    self._runs[key].save_on_the_way_out(is_agreed=True)
+            self._ranks.wait_for_all()
             self._interrupts.release()
             raise TrainingError(STOPPED)
 
@@ -173,7 +178,7 @@ class _SharedPass:
         run = self._runs[key]
         before = run.rows_done
         with self._alone(key):
-            while not run.lacking() and not self._interrupts.pending:
+            while not run.lacking() and not self._ranks_of(key).any_asks(self._interrupts.pending, run.steps_done):
                 if not run.step():
                     self._runs.pop(key).close()
                     break
@@ -189,6 +194,8 @@ class _SharedPass:
         except OSError:  # the disk is everyone's
             raise
         except Exception as error:
+            if self._shared.jobs[key].is_split and not isinstance(error, DivergedError | DataError):
+                raise  # the other parts have not met it, and would wait for this one
             is_ours = isinstance(error, PipelineError)
             if is_ours:
                 said = str(error)

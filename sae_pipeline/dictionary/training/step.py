@@ -2,30 +2,31 @@
 
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from sae_pipeline.config.saes import Training
-from sae_pipeline.dictionary.base import Loss, Sae, new_sae
+from sae_pipeline.dictionary.base import Loss, Sae
 from sae_pipeline.dictionary.batch import Sparsity
-from sae_pipeline.dictionary.latent_axes import reorder
-from sae_pipeline.dictionary.ranks import Ranks
+from sae_pipeline.dictionary.ranks import ALONE, Ranks
 from sae_pipeline.dictionary.registry import BUILT_IN
 from sae_pipeline.dictionary.training import running_means
 from sae_pipeline.dictionary.training.batch_maker import BatchMaker
 from sae_pipeline.dictionary.training.code_capacity import CodeCapacity
 from sae_pipeline.dictionary.training.cuda_graph import CudaGraphStep
 from sae_pipeline.dictionary.training.dead_latents import DeadLatents
-from sae_pipeline.dictionary.training.first_weights import first_weights
+from sae_pipeline.dictionary.training.exporting import exported
+from sae_pipeline.dictionary.training.first_weights import first_weights, take_from_first
 from sae_pipeline.dictionary.training.frequency_order import FrequencyOrder, kept_prefixes
-from sae_pipeline.dictionary.training.initialization import calibrate
 from sae_pipeline.dictionary.training.optimizer import Optimizer
 from sae_pipeline.dictionary.training.reborn import RebornLatents
 from sae_pipeline.dictionary.training.recipe import Recipe
 from sae_pipeline.dictionary.training.row_scales import Scaled
 from sae_pipeline.dictionary.training.sample import Sample
 from sae_pipeline.dictionary.training.sparsity import SparsityController
+from sae_pipeline.dictionary.training.state import State
 from sae_pipeline.dictionary.training.warm_start import WarmStart
 from sae_pipeline.engine.hardware import has_native_bfloat16
 from sae_pipeline.kernels.choice import backend_for, use_fastest_selection
@@ -51,9 +52,11 @@ class Trainer:
         recipe: Recipe,
         sample: Sample,
         device: str = "cpu",
-        ranks: Ranks = Ranks(),  # noqa: B008  (it is frozen)
+        ranks: Ranks = ALONE,
         start: WarmStart | None = None,
+        holders: Ranks = ALONE,
     ) -> None:
+        """`ranks` share out each batch's rows, or else `holders` share out the latents."""
         self.recipe = recipe
         self.steps_done = 0
         self.between_steps = True
@@ -64,13 +67,13 @@ class Trainer:
         self._keeps_numbers = start is not None
 
         typical = sample.typical(config.standardize)
-        sae, normalizer = first_weights(architecture, config, recipe, typical, start)
+        sae, normalizer = first_weights(architecture, config, recipe, typical, start, holders)
         self.sae = sae.to(device)
         self.config = sae.config
-        self.latents = sae.latents
-        for tensor in sae.state_dict().values():  # machines may round differently, and would never meet again
-            ranks.from_first(tensor)
-        self.dtype = compute_dtype(config, sae.encoder.numel(), device)
+        self.split = sae.split
+        self.latents = sae.split.latents
+        take_from_first(sae, ranks)
+        self.dtype = compute_dtype(config, self.latents * sae.wiring.encoder_width, device)
         self.batches = BatchMaker(sae, normalizer, typical, recipe.batch_size, self.dtype, ranks)
         self._calibration_rows = typical.rows[-CALIBRATION_ROWS:].to(device, copy=True)
 
@@ -86,19 +89,20 @@ class Trainer:
         self._capacity = CodeCapacity(sae, recipe.batch_size, is_needed=replays and self._controller.active)
         self.dead = DeadLatents(sae, recipe, pads_list=replays)
         self._means = running_means.RunningMeans(device)
-        self._order = self._frequency_order(device, start)
-        prefixes = kept_prefixes(config.accumulate * recipe.batch_size, sae.latents, recipe.nested_dropout)
+        prefixes = kept_prefixes(config.accumulate * recipe.batch_size, self.latents, recipe.nested_dropout)
+        self._order = self._frequency_order(prefixes, device, start)
         self._prefixes = prefixes.view(config.accumulate, -1)[:, ranks.share(recipe.batch_size)].to(device)
 
     def _can_replay(self) -> bool:
         """A CUDA graph needs a steady number of non-zero codes. A fixed coefficient or a user's class may vary it."""
         is_steady = type(self.sae) in BUILT_IN.values() and self.sae.config.coefficient is None
-        return is_steady and self._ranks.count == 1 and self._backend.name == "triton"
+        is_alone = self._ranks.count == 1 and self.split.is_whole
+        return is_steady and is_alone and self._backend.name == "triton"
 
-    def _frequency_order(self, device: str, start: WarmStart | None) -> FrequencyOrder | None:
+    def _frequency_order(self, prefixes: Tensor, device: str, start: WarmStart | None) -> FrequencyOrder | None:
         if not (self.recipe.nested_dropout or self.sae.is_ordered):
             return None
-        order = FrequencyOrder(self.sae.latents, device)
+        order = FrequencyOrder(self.split, torch.cat([prefixes, prefixes.new_tensor(self.sae.group_ends)]), device)
         if start:
             order.start_at(start.usage.frequencies * self.recipe.batch_size, self._ranks)
         return order
@@ -112,7 +116,7 @@ class Trainer:
             if self._order:
                 self._order.sort()
 
-        k = min(round(self.sae.k * self.recipe.k_multiple(self.steps_done)), self.sae.latents)
+        k = min(round(self.sae.k * self.recipe.k_multiple(self.steps_done)), self.latents)
         sparsity = Sparsity(self._controller.coefficient, k, self._capacity.size)
         self._optimizer.schedule(self.steps_done)
         has_fixed_sizes = self._capacity.size or not self._capacity.is_needed
@@ -139,9 +143,9 @@ class Trainer:
                 batch.prefixes = prefixes
 
             loss = self.sae.loss(batch)
-            is_plain = (prefixes == self.sae.latents) & scaled.is_typical  # neither dropout nor an outlier
+            is_plain = (prefixes == self.latents) & scaled.is_typical  # neither dropout nor an outlier
             total = loss.total
-            if len(self.dead.listed):
+            if self.dead.all_listed:
                 total = total + self.dead.aux_loss(batch, loss.residual, is_plain)
             (total * share).backward()
 
@@ -157,7 +161,7 @@ class Trainer:
         fires = loss.codes.values.abs() > scaled.floors[pattern.rows]
         fired = self._backend.latent_sums(pattern, fires.float())
         fvu = (loss.errors * is_plain) @ self.batches.fvu_weights / is_plain.float().mean().clamp(min=1e-6)
-        l0 = fired.sum() / len(is_plain)
+        l0 = self.split.total(fired.sum()) / len(is_plain)
         return torch.cat([torch.stack([total, fvu, l0]), fired])
 
     def _record(self, measured: Tensor) -> None:
@@ -169,44 +173,34 @@ class Trainer:
             self._order.record(fired)
 
     def reborn_latents(self) -> list[int]:
-        return list(self.reborn.numbers.tolist())
+        return self.reborn.in_whole()
 
     def metrics(self) -> dict[str, float]:
         """Means over the steps since the last call."""
         found = self._means.take()
         found["lr"] = self.recipe.rate(self.steps_done - 1)
-        found["dead_fraction"] = float(self.dead.mask.float().mean())
+        found["dead_fraction"] = self.dead.share_dead()
         if self.sae.penalty_start is not None:
             found["coefficient"] = float(self._controller.coefficient)
         return found
 
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors that a resumed run needs, beside the number of steps done."""
-        tensors = {f"sae.{name}": tensor for name, tensor in self.sae.state_dict().items()}
-        tensors |= self._optimizer.moments()
-        for part in (self._controller, self._means, self.dead, self._capacity, self._order):
-            if part:
-                tensors |= part.state()
-        return tensors | self.positions
+    def state(self) -> State:
+        """What a resumed run needs, beside the number of steps done."""
+        state = State()
+        state.add_weights(self.sae, self._optimizer)
+        state.add(self._controller.state() | self._means.state() | self._capacity.state() | self.positions)
+        state.add(self.dead.state() | (self._order.state() if self._order else {}), latent_axis=0)
+        return state
 
-    def restore(self, state: dict[str, Tensor], steps_done: int) -> None:
-        for name, tensor in self.state().items():
-            tensor.copy_(state[name])
+    def resume_at(self, steps_done: int) -> None:
+        """Once its state has been loaded."""
         self.steps_done = steps_done
         self._optimizer.refresh()
         self.dead.update_list()
         self._capacity.update_size()
 
-    @torch.no_grad()
-    def export(self) -> Sae:
-        """The SAE as it stands, on the CPU, for raw rows."""
-        normalizer = self.batches.normalizer
-        with torch.random.fork_rng(devices=[]):
-            sae = new_sae(type(self.sae), self.sae.wiring, self.sae.config).to(self.sae.b_dec.device)
-        sae.load_state_dict(self.sae.state_dict())
-        if sae.config.coefficient is None:
-            calibrate(sae, normalizer.inputs(normalizer.normalized(self._calibration_rows), torch.float32))
-        if sae.is_ordered and self._order and not self._keeps_numbers:
-            reorder(sae, self._order.rank.argsort())
-        normalizer.fold(sae)
-        return sae.cpu().eval()
+    def export(self, scratch: Path | None = None) -> Sae | None:
+        """The SAE as it stands, on the CPU, for raw rows. Of a split one, only the first rank gets it."""
+        is_sorted = self.sae.is_ordered and not self._keeps_numbers
+        numbers = self._order.whole_ranks() if self._order and is_sorted else None
+        return exported(self.sae, self.batches.normalizer, self._calibration_rows, scratch, numbers)

@@ -44,7 +44,9 @@ def time_training(
         step = seconds_each(
             lambda: trainer.step([batches[trainer.steps_done % len(batches)]] * config.accumulate), device
         )
-        sae = trainer.export().to(device)
+        sae = trainer.export()
+        assert sae is not None
+        sae.to(device)
         some = wiring.shaped(batches[0, :1024, wiring.inputs])
         with torch.no_grad():
             encode = seconds_each(lambda: sae.encode(some).nonzero(), device, 0.5) / len(some)

@@ -10,7 +10,9 @@ from torch.nn.functional import normalize
 from sae_pipeline.activations.storage.outliers import outliers_at_any
 from sae_pipeline.config.saes import Training
 from sae_pipeline.dictionary.base import Sae, evened, standardize
+from sae_pipeline.dictionary.large_matrices import row_blocks
 from sae_pipeline.dictionary.latent_axes import latent_tensors
+from sae_pipeline.dictionary.placement import decode_sparse, sparse_form
 from sae_pipeline.dictionary.training.initialization import calibrate
 from sae_pipeline.dictionary.training.job import Update
 from sae_pipeline.dictionary.training.normalizer import Normalizer
@@ -49,14 +51,15 @@ class Usage:
             x = part[:, sae.wiring.inputs]
             targets = part[:, sae.wiring.targets]
             codes = sae.encode(sae.wiring.shaped(x))
-            row, latent = codes.nonzero(as_tuple=True)
-            starts = torch.searchsorted(row, torch.arange(len(part), device=row.device))
-            rebuilt = torch.embedding_bag(sae.W_dec, latent, starts, per_sample_weights=codes[row, latent])[0]
+            pattern, values = sparse_form(codes)
+            rebuilt = decode_sparse(sae, pattern, values)
             rebuilt = sae.restore(rebuilt, x) if sae.config.skip else rebuilt
             residuals.append(evened(sae, targets - sae.b_dec - rebuilt).cpu())
-            fired += latent.bincount(minlength=sae.latents)
+            fired += pattern.latents.bincount(minlength=sae.latents)
             squares += codes.square_().sum(0)
-        energies = squares * evened(sae, sae.W_dec).square().sum(1)
+        energies = squares * torch.cat(
+            [evened(sae, rows).square().sum(1) for _, rows in row_blocks(sae.W_dec, squares.device)]
+        )
         variance = float(evened(sae, rows[:, sae.wiring.targets]).var(0, correction=0).sum())
         return cls(rows, torch.cat(residuals), variance, fired.cpu() / len(rows), energies.cpu() / len(rows))
 
@@ -134,16 +137,18 @@ class WarmStart:
         return cls(sae, usage, True, update.coefficient, reborn, new)
 
     def normalizer(self, fitted: Normalizer) -> Normalizer:
-        decoder = self.sae.W_dec.cpu() * fitted.scale[fitted.wiring.targets]
         if not self.keeps_scale:
             return fitted
-        return fitted.grown(1 / float(decoder.norm(dim=1).mean()))
+        scale = fitted.scale[fitted.wiring.targets]
+        norms = torch.cat([(rows * scale).norm(dim=1) for _, rows in row_blocks(self.sae.W_dec, scale.device)])
+        return fitted.grown(1 / float(norms.mean()))
 
     @torch.no_grad()
     def load_into(self, sae: Sae, normalizer: Normalizer, sample: Tensor) -> None:
         """Undoes `Normalizer.fold`. Any further latents of `sae` stay as they are."""
         old = {name: each.cpu() for name, each in self.sae.state_dict().items()}
-        first = slice(self.sae.latents)
+        old |= {name: old[name][sae.split.own] for name in ("encoder", "W_dec")}
+        first = slice(len(old["W_dec"]))
         read = sae.wiring.inputs
         predicted = sae.wiring.targets
         decoder = old["W_dec"] * normalizer.scale[predicted]
@@ -175,7 +180,7 @@ class WarmStart:
         old_per_latent = dict(latent_tensors(self.sae))
         per_latent = dict(latent_tensors(sae))
         for name in (per_latent.keys() & old_per_latent.keys()) - {"encoder", "W_dec"}:
-            old = old_per_latent[name].cpu()
+            old = old_per_latent[name][sae.split.own].cpu()
             if old.ndim == 1 and name in ("threshold", *sae.signal_scaled):
                 old = old * growth
             if old.shape[1:] == per_latent[name].shape[1:]:
@@ -195,15 +200,18 @@ class WarmStart:
         directions = normalize(residuals[picks])
         inputs = normalizer.inputs(normalizer.normalized(self.unexplained.rows[:2048]), torch.float32)
         read = directions if sae.wiring.reconstructs else normalizer.normalized(self.unexplained.rows[picks])
-        encoder = normalize(normalizer.inputs(read, torch.float32)) * sae.encoder.norm(dim=1).median()
+        split = sae.split
+        encoder = normalize(normalizer.inputs(read, torch.float32)) * split.gathered(sae.encoder.norm(dim=1)).median()
+        is_own = split.holds(self.reborn)
+        reborn = self.reborn[is_own] - split.own.start
         for _, tensor in latent_tensors(sae):
             if tensor.ndim == 1:
-                tensor[self.reborn] = tensor.median()
-        weakest = (inputs[:256] @ sae.encoder.T + sae.b_enc).topk(sae.k).values[:, -1].median()
-        rank = max(round(len(inputs) * sae.k / sae.latents), 1)
-        sae.b_enc[self.reborn] = weakest - (encoder @ inputs.T).topk(min(rank, len(inputs))).values[:, -1]
-        sae.W_dec[self.reborn] = directions
-        sae.encoder[self.reborn] = encoder
+                tensor[reborn] = split.gathered(tensor).median()
+        weakest = split.kth_largest(inputs[:256] @ sae.encoder.T + sae.b_enc, sae.k).median()
+        rank = max(round(len(inputs) * sae.k / split.latents), 1)
+        sae.b_enc[reborn] = weakest - (encoder[is_own] @ inputs.T).topk(min(rank, len(inputs))).values[:, -1]
+        sae.W_dec[reborn] = directions[is_own]
+        sae.encoder[reborn] = encoder[is_own]
 
 
 @torch.no_grad()

@@ -42,7 +42,8 @@ class Entry(NamedTuple):
 class Remote:
     """One URL. A repository of the hub is pinned to a commit."""
 
-    def __init__(self, url: str, where: str, store: Store, *, read_only: bool) -> None:
+    def __init__(self, url: str, where: str, store: Store | None = None, *, read_only: bool = True) -> None:
+        """Without a store, nothing is pinned or listed, and only `system` and `attempt` are of use."""
         self._url = url
         self._where = where
         self._store = store
@@ -55,7 +56,7 @@ class Remote:
 
     @cached_property
     def commit(self) -> str | None:
-        if self._address is None:
+        if self._address is None or self._store is None:
             return None
         kind, name, revision, _ = self._address
 
@@ -72,12 +73,12 @@ class Remote:
 
     @cached_property
     def _base(self) -> str:
-        if self._address is None:
+        if self._address is None or self._store is None:
             return self._url
         return f"hf://{self._address.repository}@{self.commit}{self._address.rest}"
 
     @cached_property
-    def _system(self) -> Any:
+    def system(self) -> Any:
         import fsspec
 
         try:
@@ -98,6 +99,7 @@ class Remote:
 
     def entries(self, folder: str = "") -> list[Entry]:
         """What a folder holds, sorted. A URL that is one file gives one entry with no path."""
+        assert self._store is not None
         if folder not in self._listings:
             saved = self._store.cache(f"listings/{fingerprint(self._base, folder)}.v1.json")
             found = durable.read_json(saved) if self.commit else None
@@ -111,16 +113,16 @@ class Remote:
     def _list(self, folder: str) -> Iterator[Entry]:
         """Folder by folder, since fsspec's own recursion passes over folders that fail."""
         url = self.locate(folder)
-        if not folder and not url.endswith("/") and (info := self._system.info(url))["type"] == "file":
+        if not folder and not url.endswith("/") and (info := self.system.info(url))["type"] == "file":
             yield self._entry("", info)
             return
-        for info in self._system.ls(url, detail=True):
+        for info in self.system.ls(url, detail=True):
             name = info["name"].rstrip("/").rpartition("/")[2]
             is_folder = info["type"] == "directory"
             if self.is_http:  # an index page gives only links
                 if "?" in name or "#" in name or info["name"].rstrip("/") != url + name:
                     continue
-                info = info if is_folder else self._system.info(info["name"])
+                info = info if is_folder else self.system.info(info["name"])
             if is_folder and not url.rstrip("/").endswith("://" + info["name"].rstrip("/")):
                 yield Entry(f"{folder}{name}/")
             elif not is_folder and not info["name"].endswith("/"):  # which marks a folder in a bucket
@@ -142,10 +144,10 @@ class Remote:
         return without_secrets(f"{self._url.rstrip('/')}/{path}" if path else self._url)
 
     def digest_now(self, path: str) -> str:
-        return self._entry(path, self.attempt(lambda: self._system.info(self.locate(path)), path)).digest
+        return self._entry(path, self.attempt(lambda: self.system.info(self.locate(path)), path)).digest
 
     def open(self, path: str, streamed: bool) -> Any:
-        return self._system.open(self.locate(path), "rb", block_size=0 if streamed else None, cache_type="none")
+        return self.system.open(self.locate(path), "rb", block_size=0 if streamed else None, cache_type="none")
 
     def gives_ranges(self, path: str, size: int) -> bool:
         """A plain web server may send only whole files. The answer for one file stands for all."""
@@ -156,7 +158,7 @@ class Remote:
                 self._gives_ranges = not stream.is_streamed
         return self._gives_ranges is not False
 
-    def attempt(self, request: Callable[[], T], path: str = "") -> T:
+    def attempt(self, request: Callable[[], T], path: str = "", verb: str = "read") -> T:
         import tenacity
 
         retrying = tenacity.Retrying(
@@ -171,11 +173,11 @@ class Remote:
             raise
         except Exception as error:  # each driver has its own kinds
             if self._address and (why := refusal(error, self._address.repository)):
-                raise RemoteError(f"{self._where}: cannot read {self.shown(path)}: {why}") from None
+                raise RemoteError(f"{self._where}: cannot {verb} {self.shown(path)}: {why}") from None
             cause = error.__cause__ if self.is_http and error.__cause__ else error
             said = without_secrets(str(cause)).strip().partition("\n")[0][:300].rstrip(".")
             raise RemoteError(
-                f"{self._where}: cannot read {self.shown(path)} ({type(cause).__name__}: {said}). Check the URL, "
+                f"{self._where}: cannot {verb} {self.shown(path)} ({type(cause).__name__}: {said}). Check the URL, "
                 "the network and your credentials, then run again. What was built before is untouched."
             ) from None
 

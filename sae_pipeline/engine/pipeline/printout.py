@@ -23,6 +23,7 @@ def plan_lines(plan: Plan, estimates: dict[str, Estimate], *, shorten: bool = Fa
         if len(shown) < len(keys):
             rows.append(("…", f"and {len(keys) - len(shown)} more in {stage}/"))
     yield from table_lines(rows)
+    yield from (estimate.note for estimate in stale.values() if estimate.note)
     yield from plan.notices
     for key, failure in plan.failing.items():
         yield f"{key} fails a check, so nothing after it is built: {failure}"

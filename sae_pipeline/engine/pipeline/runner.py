@@ -52,10 +52,7 @@ def materialize(pipeline: Pipeline, key: str, runtime: Runtime) -> Outcome:
 
 def run_step(pipeline: Pipeline, keys: Sequence[str], runtime: Runtime) -> dict[str, Outcome]:
     """The keys belong to one step. Its assets that they depend on, or that depend on them, are built with them."""
-    try:
-        check_paths(pipeline)
-        check_not_shared(pipeline)
-        pipeline.store.mark(pipeline.project.file)
+    with _ready_store(pipeline, keys[0]):
         for parent in (parent for key in keys for parent in pipeline.graph[key].brings):
             outcome = materialize(pipeline, parent, replace(runtime, force=False))
             for warning in outcome.artifact.manifest.warnings[:20] if outcome.reason else ():
@@ -63,13 +60,37 @@ def run_step(pipeline: Pipeline, keys: Sequence[str], runtime: Runtime) -> dict[
             outcome.artifact.close()
         with ExitStack() as stack:
             return _Step(pipeline, keys, runtime, stack).run()
+
+
+def run_part(pipeline: Pipeline, keys: Sequence[str], part: int, runtime: Runtime, *, is_helping: bool = False) -> None:
+    """Does one part of a step's work, for `run_step` to put together.
+
+    A machine that is helping a build is forced if that build is, and does nothing once that has finished.
+    """
+    with _ready_store(pipeline, keys[0]), ExitStack() as stack:
+        lead = pipeline.graph[keys[0]].step
+        for key in sorted(node.key for node in _inseparable(pipeline.steps[lead], keys)):
+            stack.enter_context(pipeline.store.part_lock(key, part, runtime.log))
+        if is_helping:
+            runtime = replace(runtime, force=pipeline.store.forced_note(lead).exists())
+        _Step(pipeline, keys, runtime, stack, part).run_part()
+
+
+@contextmanager
+def _ready_store(pipeline: Pipeline, key: str) -> Iterator[None]:
+    """It also explains a fault of the disk within."""
+    try:
+        check_paths(pipeline)
+        check_not_shared(pipeline)
+        pipeline.store.mark(pipeline.project.file)
+        yield
     except PipelineError:
         raise
     except OSError as error:
         if error.errno not in _DISK_FAULTS:
             raise
         raise StoreError(
-            f"{keys[0]}: {os.strerror(error.errno)}: {error.filename or pipeline.store.root}. Free some space "
+            f"{key}: {os.strerror(error.errno)}: {error.filename or pipeline.store.root}. Free some space "
             "(`sae-pipeline gc`) or fix the access, then run again. The last good version and all finished work "
             "are kept."
         ) from error
@@ -78,7 +99,10 @@ def run_step(pipeline: Pipeline, keys: Sequence[str], runtime: Runtime) -> dict[
 class _Step:
     """The `Build` that a node is given."""
 
-    def __init__(self, pipeline: Pipeline, keys: Sequence[str], runtime: Runtime, stack: ExitStack) -> None:
+    def __init__(
+        self, pipeline: Pipeline, keys: Sequence[str], runtime: Runtime, stack: ExitStack, part: int | None = None
+    ) -> None:
+        self.part = part
         self._pipeline = pipeline
         self._store = pipeline.store
         self._stack = stack
@@ -111,20 +135,34 @@ class _Step:
             self._stack.enter_context(self._store.lock(key, self.runtime.log))
             if self._store.restore_link(key):
                 self.runtime.log.info(f"Restored the link {self._store.path(key)} from its newest version")
+        stale = self._judge_all()
+        if stale:
+            self._build(stale)
+            for key in self._nodes:
+                if key not in self._errors and key not in self._published and self._reasons[key]:
+                    self.publish(key)
+        sound = [key for key in self._nodes if key not in self._errors]
+        outcomes = {key: Outcome(self._store.require(key), self._reasons[key]) for key in sound}
+        if self._errors:
+            raise SomeFailed(self._errors, outcomes) if len(self._nodes) > 1 else next(iter(self._errors.values()))
+        return outcomes
+
+    def run_part(self) -> None:
+        stale = self._judge_all()
+        for error in self._errors.values():
+            raise error
+        if stale:
+            self._build(stale)
+
+    def _judge_all(self) -> dict[str, str]:
+        """Returns the reason to build each asset that is out of date."""
         are_apart = all(self._nodes.keys().isdisjoint(node.parents) for node in self._nodes.values())
         for node in self._nodes.values():
             with self.alone(node.key) if are_apart else nullcontext():
                 self._check_parents(node)
                 if not any(map(self._reasons.get, node.parents)):  # or else it is judged when its draft is opened
                     self._judge(node)
-        stale = {key: reason for key, reason in self._reasons.items() if reason}
-        if stale:
-            self._build(stale)
-        sound = [key for key in self._nodes if key not in self._errors]
-        outcomes = {key: Outcome(self._store.require(key), self._reasons[key]) for key in sound}
-        if self._errors:
-            raise SomeFailed(self._errors, outcomes) if len(self._nodes) > 1 else next(iter(self._errors.values()))
-        return outcomes
+        return {key: reason for key, reason in self._reasons.items() if reason}
 
     @contextmanager
     def alone(self, key: str) -> Iterator[None]:
@@ -146,7 +184,9 @@ class _Step:
             if key not in self._wanted:
                 self._judge(self._nodes[key])
             segment_bytes = self._pipeline.project.segment_bytes
-            draft = Draft(self._store, self._wanted[key], force=key in self._forced, segment_bytes=segment_bytes)
+            draft = Draft(
+                self._store, self._wanted[key], force=key in self._forced, segment_bytes=segment_bytes, part=self.part
+            )
             self._drafts[key] = self._stack.enter_context(draft)
         elif not self._drafts.keys().isdisjoint(self._nodes[key].fingerprinted):  # its parent has started over
             self._judge(self._nodes[key])
@@ -201,13 +241,11 @@ class _Step:
                     "Make it writable, or copy it and set `store`."
                 )
             check_parents_agree(self._nodes[key], self._pipeline.graph, self._parent_manifests(self._nodes[key]))
-            self.runtime.log.info(f"Building {key}: {reason}")
+            share = "" if self.part is None else f"part {self.part + 1} of {self._lead.parts} of "
+            self.runtime.log.info(f"Building {share}{key}: {reason}")
         self.stale = [self._nodes[key] for key in stale]
         with torch_defaults():
             self._lead.build(self)
-        for key in self._nodes:
-            if key not in self._errors and key not in self._published and self._reasons[key]:
-                self.publish(key)
 
     def publish(self, key: str) -> None:
         node = self._nodes[key]

@@ -54,6 +54,9 @@ class Build(Protocol):
     stale: list["Node"]
     """The step's assets that were asked for and must be built."""
 
+    part: int | None
+    """The number of the one part that is to be built. It leaves its work in the store, and nothing is published."""
+
     def alone(self, key: str) -> AbstractContextManager[None]:
         """For an asset that no other of the step depends on: an error within fails only that one."""
 
@@ -84,6 +87,8 @@ class Estimate(NamedTuple):
     """A record of its stage's own, for the estimates of its descendants."""
     requests: int | None = None
     """To a service, at most, retries aside."""
+    note: str | None = None
+    """A sentence on how it would be built."""
 
 
 class Estimating(NamedTuple):
@@ -108,6 +113,10 @@ class Node(ABC):
     """How the project file names the inputs that are fingerprinted by content, such as a model."""
     devices = 0
     """How many its step is scheduled with."""
+    machines = 1
+    """How many its step can use at once."""
+    parts = 1
+    """So many parts of its build can run side by side, before the step that puts them together."""
     earlier_versions = 1
     """How many are kept, for readers that take no lock, such as stock litdata."""
     manual_because: str | None = None

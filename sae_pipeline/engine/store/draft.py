@@ -24,8 +24,13 @@ class Draft:
         force: bool = False,
         segment_bytes: int = 256_000_000,
         keeps_work: bool = False,
+        part: int | None = None,
     ) -> None:
-        """With `keeps_work`, it is no build, and leaves an unfinished one as it is."""
+        """With `keeps_work`, it is no build, and leaves an unfinished one as it is.
+
+        With `part`, it is one of several that write segments side by side, and is never published.
+        """
+        self.part = part
         self._keeps_work = keeps_work
         self.store = store
         self.manifest = manifest
@@ -36,7 +41,7 @@ class Draft:
         """It outlasts an interrupted build."""
         self.starts_afresh = not keeps_work and self._note_force()
         """It is forced, and the work that it finds is not its own from before an interruption."""
-        self.folder = self.work / "draft"
+        self.folder = self.work / ("draft" if part is None else f"draft-{part}")
         self.previous = None if force else store.current(self.key)
         self.damaged = store.known_damage(self.previous) if self.previous else set()
         self._started = time.monotonic()

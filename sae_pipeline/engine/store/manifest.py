@@ -21,7 +21,7 @@ class NewerFormatError(StoreError):
     """Raised apart from damage, because a newer release's work must not be rebuilt over."""
 
 
-def check_format(found: Any, known: int, path: Path) -> None:
+def check_format(found: Any, known: int, path: Path | str) -> None:
     if isinstance(found, int) and found > known:
         raise NewerFormatError(
             f"{path} has format {found}, and this release reads up to {known}. Upgrade sae-pipeline."

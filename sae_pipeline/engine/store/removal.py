@@ -13,18 +13,19 @@ from sae_pipeline.engine.store.manifest import MANIFEST
 
 _DOOMED = ".removing.json"
 """A version's manifest while its files are deleted: readers no longer open it, and the list outlives a crash."""
-_CHECKPOINT = r"(cfg\.json|state\.json|(sae_weights|state)\.safetensors)"
+_CHECKPOINT = r"(cfg\.json|state\.json|(sae_weights|state(-\d+)?)\.safetensors)"
 _SEGMENT = r"(train|val|open)-[0-9a-f]+/(bin|tar|npy|(units|where|moments)\.npy|segment\.json)"
 _RUN = r"run-[0-9a-f]{32}"
 _WORK_FILE = re.compile(
     "|".join(
         [
-            r"draft/.+",
+            r"draft(-\d+)?/.+",
+            r"pulling/[0-9a-f]{32}",
             r"forced\.json",
             r"answers\.jsonl",
             r"seen-\d+\.npy",
             r"node-\d+/\.locks/.+\.lock",
-            r"origins/\w+/(origins\.npy|paths\.jsonl)",
+            r"origins/\w+/((origins|records)\.npy|(paths|record_files)\.jsonl)",
             rf"segments/(\w+/)?[0-9a-f]{{32}}/{_SEGMENT}",
             rf"{_RUN}/(metrics\.jsonl|(summary|reborn|error|job|wandb)\.json|tensorboard/events\.out\.tfevents\..+)",
             rf"{_RUN}/(final|checkpoints/(step-\d+|unfinished))/{_CHECKPOINT}",

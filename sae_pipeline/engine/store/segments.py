@@ -131,11 +131,13 @@ class Collection(Generic[Payload]):
         self._producer = producer
         self._form = form
         self.sink = SegmentSink(draft.work / "segments" / name / producer, form, segment_bytes)
-        for unusable in self.sink.folder.glob("*" if draft.starts_afresh else "open-*"):
-            remove_work(draft.work, unusable)
+        is_alone = draft.part is None  # or else the open segments are other parts', and the last step does the checking
+        for folder in self.sink.folder.glob("*"):
+            if is_alone if _is_open(folder) else draft.starts_afresh:
+                remove_work(draft.work, folder)
         self._published = self._published_segments()
         self._segments = dict(self._published)
-        self._adopt_finished(check=True)
+        self._adopt_finished(check=is_alone)
 
     def available(self) -> Table:
         """Every unit that needs no computing, with `segment` pointing into this collection's own list."""
@@ -202,7 +204,8 @@ class Collection(Generic[Payload]):
         """Takes in the sink's segments. Those that an interrupted build left are checked first."""
         adopted = []
         for folder in sorted(filter(Path.is_dir, self.sink.folder.glob("*-*"))):
-            if folder.name in self._segments and self._segments[folder.name].paths[_UNITS].parent == folder:
+            is_known = folder.name in self._segments and self._segments[folder.name].paths[_UNITS].parent == folder
+            if is_known or _is_open(folder):
                 continue
             try:
                 note = durable.read_json(folder / "segment.json")
@@ -257,6 +260,10 @@ class Collection(Generic[Payload]):
         self.sink.flush()
         self._adopt_finished()
         return [self._segments[name] for name in self.sink.finished]
+
+
+def _is_open(segment: Path) -> bool:
+    return segment.name.startswith("open-")
 
 
 def _joined(segments: list[Segment]) -> Table:

@@ -1,5 +1,6 @@
 """The store's folder: where each key's versions, work in progress and locks live."""
 
+import fcntl
 import logging
 import os
 import re
@@ -168,6 +169,14 @@ class Store:
                 held.enter_context(self.file_lock(key).acquire(poll_interval=0.2))
             yield
 
+    @contextmanager
+    def part_lock(self, key: str, part: int, log: logging.Logger) -> Iterator[None]:
+        """One builder per part. The parts share the key's lock, and so keep a whole build and `gc` waiting."""
+        with open(self.file_lock(key).lock_file, "a+") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            with self.lock(f"{key}, part {part}", log):
+                yield
+
     def new_version(self, key: str) -> Path:
         """A name that sorts by age."""
         return self.versions(key) / f"{time.time_ns():020d}-{secrets.token_hex(2)}"
@@ -279,6 +288,19 @@ class Store:
                     )
         return value
 
+    def pins(self) -> dict[str, Any]:
+        """Every pin's record, by its name."""
+        records = {file.stem: durable.read_json(file) for file in sorted((self.root / ".pins").glob("*.json"))}
+        return {name: record for name, record in records.items() if record}
+
+    def adopt_pin(self, name: str, record: dict[str, Any]) -> dict[str, Any]:
+        """Takes another store's, unless this one has made that choice. Returns the record that holds."""
+        file = self.root / ".pins" / f"{name}.json"
+        with self.file_lock(f"pins/{name}"):
+            if not durable.read_json(file):
+                durable.write_json(file, record)
+        return dict(durable.read_json(file))
+
     def _pin_file(self, question: list[Any]) -> Path:
         return self.root / ".pins" / f"{fingerprint(question)}.json"
 
@@ -294,6 +316,11 @@ def project_root_of(path: Path) -> Path:
 
 def store_of(path: Path) -> Store | None:
     return next((Store(folder) for folder in path.resolve().parents if (folder / MARKER).exists()), None)
+
+
+def version_name(version: Artifact) -> str:
+    """Its folder's, unless a copy of the store has followed the links."""
+    return version.folder.name if _VERSION_NAME.fullmatch(version.folder.name) else f"{published_ns(version):020d}-copy"
 
 
 def published_ns(version: Artifact) -> int:

@@ -35,10 +35,15 @@ def check_code_unchanged(build: Build, reader: str, keys: list[str]) -> None:
             raise StoreError(f"{reader}: {key} is out of date, since {reference} has changed. Materialize '*'.")
 
 
-def open_checkpoint(build: Build, key: str) -> "Sae":
-    from sae_pipeline.dictionary.formats.checkpoint import CONFIG, WEIGHTS, read_sae
+def open_checkpoint(build: Build, key: str, device: str = "cpu") -> "Sae":
+    """If it is too large for the device, its encoder and decoder stay on the disk."""
+    from sae_pipeline.dictionary.formats.checkpoint import CONFIG, WEIGHTS
+    from sae_pipeline.dictionary.placement import read_for_device
+    from sae_pipeline.engine.hardware import room_on
 
+    project = build.project
     checkpoint = build.parent(key)
     checkpoint.checked(CONFIG)
     folder = checkpoint.checked(WEIGHTS).parent
-    return read_sae(folder, build.project.root, named_code=build.project.named_code()).requires_grad_(False).eval()
+    room = room_on(device, 1, project.device_memory)
+    return read_for_device(folder, project.root, project.named_code(), device, room, project.store_path)

@@ -22,4 +22,5 @@ class SaeAsset(Node):
         self.where = f"saes.{name}"
         self.trained_together: Sequence[SaeAsset] = [self]
         """The SAEs of its step."""
+        self.machines = 1 if config.checkpoint else project.cluster_of(name).nodes
         self.devices = max([config.devices, *(each.leased_devices for each in self.streamed.values())])

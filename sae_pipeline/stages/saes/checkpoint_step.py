@@ -20,8 +20,10 @@ _KEYS = {
 def checkpoint_step(build: Build, node: SaeAsset) -> None:
     from sae_pipeline.analysis.evaluation.misfit import doubts, foreign_record
     from sae_pipeline.dictionary.formats.checkpoint import read_listed_sae, read_sae, save_sae
+    from sae_pipeline.dictionary.placement import hosted, is_too_large
     from sae_pipeline.dictionary.training.build import rows_record
     from sae_pipeline.dictionary.wiring import Wiring
+    from sae_pipeline.engine.hardware import room_on
 
     config = node.config
     root = build.identities.root
@@ -62,7 +64,9 @@ def checkpoint_step(build: Build, node: SaeAsset) -> None:
     draft.manifest.parts["weights"] = draft.manifest.inputs["checkpoint"]
     Trained(training=TrainingSummary(latents=sae.latents, steps=0, rows=0)).add_to(draft.manifest)
     with build.runtime.lease(1) as (device, *_):
-        judge_draft(draft, sae.to(device), memmaps, config, [], draft.store.readable_versions(draft.key))
+        is_large = is_too_large(draft.folder, room_on(device, 1, build.project.device_memory))
+        sae = hosted(sae, device) if is_large else sae.to(device)
+        judge_draft(draft, sae, memmaps, config, [], draft.store.readable_versions(draft.key))
     found = doubts(foreign, sae, Measured.of(draft.manifest).metrics)
     SaeDoubts(doubts=found).add_to(draft.manifest)
     draft.manifest.warnings += found

@@ -40,11 +40,17 @@ def _latents_of(key: str, asked: Estimating) -> int:
     return forecast.latents if forecast else 0
 
 
-def _footprint(node: SaeAsset, asked: Estimating) -> Footprint | None:
+def _ranks(node: SaeAsset) -> int:
+    """Of its step."""
+    together = node.trained_together
+    return max(each.devices for each in together) * max(each.machines for each in together)
+
+
+def _footprint(node: SaeAsset, asked: Estimating, room: int) -> Footprint | None:
     if not all(asked.earlier[f"memmaps/{site}"].forecast for site in node.config.sites):
         return None
     sizes = {site: _rows_of(site, asked).size() for site in node.config.sites}
-    return Footprint.of(node.config, sizes, asked.device().startswith("cuda"))
+    return Footprint.within(room, _ranks(node), node.config, sizes, asked.device().startswith("cuda"))
 
 
 def _length(config: SaeConfig, asked: Estimating) -> tuple[int, dict[str, int]]:
@@ -69,10 +75,10 @@ def _passes(node: SaeAsset, asked: Estimating, room: int) -> dict[str, _Pass]:
     """The pass that each SAE of the node's step trains in, by the SAE's key."""
     footprints = {}
     for each in node.trained_together:
-        footprint = _footprint(each, asked) if each.key in asked.stale else None
+        footprint = _footprint(each, asked, room) if each.key in asked.stale else None
         if footprint:
             footprints[each.key] = footprint
-    devices = max(each.devices for each in node.trained_together) if node.streamed else 1
+    devices = _ranks(node) if node.streamed else 1
     found: dict[str, _Pass] = {}
     for keys in passes(footprints, devices, room):
         memory = together({key: footprints[key] for key in keys}, devices)
@@ -81,14 +87,14 @@ def _passes(node: SaeAsset, asked: Estimating, room: int) -> dict[str, _Pass]:
 
 
 def estimate_sae(node: SaeAsset, asked: Estimating) -> Estimate:
-    from sae_pipeline.engine.hardware import device_memory
+    from sae_pipeline.engine.hardware import room_on
 
-    footprint = _footprint(node, asked)
-    if footprint is None:
-        return Estimate(node.config.rows)
     config = node.config
     device = asked.device()
-    room = node.project.device_memory or device_memory(device)
+    room = room_on(device, max(each.devices for each in node.trained_together), node.project.device_memory)
+    footprint = _footprint(node, asked, room)
+    if footprint is None:
+        return Estimate(config.rows)
     rows, quotas = _length(config, asked)
     check_fit(node.where, footprint, device, room)
     widths = paired_widths(config, footprint.sources)
@@ -102,10 +108,13 @@ def estimate_sae(node: SaeAsset, asked: Estimating) -> Estimate:
     saved = 0
     timing = None
     if asked.measures:
-        timing = _timing(node, asked, widths, rows, sum(quotas.values()))
+        part = config.model_copy(update={"latents": max(latents // config.layers // footprint.parts, config.k)})
+        timing = _timing(node, part, asked, widths, rows, sum(quotas.values()))
+        timing["encode"] *= footprint.parts
+        sharing_rows = 1 if footprint.parts > 1 else _ranks(node)
         held_out = sum(_rows_of(source, asked).counts["val"] for source in quotas)
         seconds = (
-            2 * timing["start"] + timing["train"] * rows / node.devices + timing["encode"] * min(held_out, _ROWS_JUDGED)
+            2 * timing["start"] + timing["train"] * rows / sharing_rows + timing["encode"] * min(held_out, _ROWS_JUDGED)
         )
         model = _model_seconds(node, asked, rows, quotas)
         saved = int((seconds * len(node.trained_together) + model) // CHECKPOINT_SECONDS)
@@ -113,13 +122,20 @@ def estimate_sae(node: SaeAsset, asked: Estimating) -> Estimate:
     if config.checkpoint_every:
         saved = (rows - 1) // (sum(quotas.values()) * config.accumulate * config.checkpoint_every)
     size = weight_bytes(config, widths) * (1 + min(saved, config.keep_checkpoints))
-    return Estimate(rows, size, widths[0], memory=own_pass.memory, seconds=seconds, forecast=Forecast(latents, timing))
+    estimate = Estimate(
+        rows, size, widths[0], memory=own_pass.memory, seconds=seconds, forecast=Forecast(latents, timing)
+    )
+    if footprint.parts == 1:
+        return estimate
+    why = "" if config.split else ", since it does not fit on one"
+    return estimate._replace(note=f"{node.key} is split by latents over {footprint.parts} devices{why}.")
 
 
-def _timing(node: SaeAsset, asked: Estimating, widths: tuple[int, ...], rows: int, batch_size: int) -> dict[str, float]:
+def _timing(
+    node: SaeAsset, config: SaeConfig, asked: Estimating, widths: tuple[int, ...], rows: int, batch_size: int
+) -> dict[str, float]:
     from sae_pipeline.dictionary.training.timing import time_training
 
-    config = node.config
     alike = (
         config.architecture,
         config.latents,
@@ -148,7 +164,7 @@ def _model_seconds(node: SaeAsset, asked: Estimating, rows: int, quotas: dict[st
             items = rows * quota / sum(quotas.values()) * stream["items"] / stream["rows"]
             for name in {site.partition("/")[0] for site in node.config.paired(source)}:
                 timing = _set_timing(node, asked, name)
-                seconds[name] = timing["load"] + timing["item"] * items / node.devices
+                seconds[name] = timing["load"] + timing["item"] * items / _ranks(node)
     return float(sum(seconds.values()))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sae_pipeline.activations.details import MemmapDetails
+from sae_pipeline.config.cluster import Cluster
 from sae_pipeline.config.project import Project
 from sae_pipeline.config.saes import SaeConfig
 from sae_pipeline.dictionary.details import SaeDoubts, SaeHistory
@@ -30,7 +31,7 @@ _QUICK_METRICS = ("fvu", "fvu_typical", "pca_fvu", "l0", "l0_typical", "outlier_
 
 def train_step(build: Build, nodes: Mapping[str, SaeAsset], project: Project) -> None:
     from sae_pipeline.dictionary.training.build import train_in_passes
-    from sae_pipeline.engine.hardware import device_memory
+    from sae_pipeline.engine.hardware import room_on
 
     builds = {key: _start(node, build) for key, node in nodes.items()}
     needed = {key: each for key, each in builds.items() if each.is_needed}
@@ -38,13 +39,17 @@ def train_step(build: Build, nodes: Mapping[str, SaeAsset], project: Project) ->
     takes_all = any(not each.leased_devices for key in needed for each in nodes[key].streamed.values())
     # One lease for training and measuring, or a finished training would wait behind the next to be published.
     with build.runtime.lease(0 if takes_all else max([1, *(nodes[key].devices for key in needed)])) as devices:
-        room = project.device_memory or device_memory(devices[0]) // devices.count(devices[0])
+        room = room_on(devices[0], len(devices), project.device_memory)
         if needed and not sets:
             needed.popitem()[1].run_alone(devices, room, build.runtime)
         ended = [key for key in builds if key not in needed]
-        for key in chain(ended, train_in_passes(needed, sets, devices, room, build.runtime) if needed else ()):
+        trained: Iterable[str] = ()
+        if needed:
+            cluster = Cluster.largest([project.cluster_of(nodes[key].name) for key in needed])
+            trained = train_in_passes(needed, sets, cluster, devices, room, build.runtime)
+        for key in chain(ended, trained):
             with build.alone(key):
-                _finish(builds[key], devices[0])
+                _finish(builds[key], devices[0], room)
                 build.publish(key)
 
 
@@ -143,8 +148,8 @@ def named_site(metadata: dict[str, Any], root: Path, log: Logger) -> dict[str, A
         return {}
 
 
-def _finish(trained: "SaeBuild", device: str) -> None:
-    from sae_pipeline.dictionary.formats.checkpoint import read_sae
+def _finish(trained: "SaeBuild", device: str, room: int) -> None:
+    from sae_pipeline.dictionary.placement import read_for_device
     from sae_pipeline.dictionary.training.history import read_history
     from sae_pipeline.dictionary.training.updates import advice
     from sae_pipeline.web.pictures import draw_curves
@@ -153,11 +158,15 @@ def _finish(trained: "SaeBuild", device: str) -> None:
     draft = trained.draft
     manifest = trained.draft.manifest
     job = trained.job
-    sae = read_sae(draft.folder, job.project_root, named_code=job.named_code).to(device)
+
+    def read(folder: Path) -> "Sae":
+        return read_for_device(folder, job.project_root, job.named_code, device, room, draft.folder)
+
+    sae = read(draft.folder)
     earlier = chain(filter(None, [trained.previous]), draft.store.readable_versions(draft.key))
     judge_draft(draft, sae, trained.memmaps, job.config, trained.reborn, earlier)
     if trained.is_new_training and draft.previous:
-        check_not_far_worse(draft, draft.previous, trained.memmaps, job, device)
+        check_not_far_worse(draft, draft.previous, trained.memmaps, job, read)
     draw_curves(read_history(draft.folder), draft.folder / "curves.png")
     trained.release()
     said = advice(sae.metadata.get("lineage", {}), SaeHistory.of(manifest).changes, draft.key)

@@ -1,6 +1,7 @@
 """Stopping a training on new data that is far worse than the published SAE that it would replace."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sae_pipeline.activations.details import MemmapDetails
@@ -11,6 +12,7 @@ from sae_pipeline.engine.store.draft import Draft
 from sae_pipeline.errors import TrainingError
 
 if TYPE_CHECKING:
+    from sae_pipeline.dictionary.base import Sae
     from sae_pipeline.dictionary.training.job import Job
 
 QUICK_ROWS = 16384
@@ -23,7 +25,7 @@ _MOST_ON_ITS_OWN_ROWS = 2
 
 
 def check_not_far_worse(
-    draft: Draft, published: Artifact, memmaps: dict[str, Artifact], job: "Job", device: str
+    draft: Draft, published: Artifact, memmaps: dict[str, Artifact], job: "Job", read: "Callable[[Path], Sae]"
 ) -> None:
     """After an edit of the SAE's own settings, any FVU may be what was asked for."""
     from sae_pipeline.dictionary.formats.checkpoint import CONFIG, WEIGHTS
@@ -38,7 +40,7 @@ def check_not_far_worse(
     if is_like_data and fvu > _MOST_ON_ITS_OWN_ROWS * (recorded + _NOISE):
         comparison = f"the published one had {recorded:.3f} on its own data"
     else:
-        rival = _fvu_on_todays_rows(published, memmaps, job, device)
+        rival = _fvu_on_todays_rows(read(published.folder), memmaps, job)
         is_worse = fvu > _MOST_ON_THE_SAME_ROWS * rival + _NOISE
         if not is_worse:
             return
@@ -53,11 +55,9 @@ def _fvu(metrics: Mapping[str, Any]) -> float:
     return float(metrics.get("fvu_typical", metrics["fvu"]))
 
 
-def _fvu_on_todays_rows(version: Artifact, memmaps: dict[str, Artifact], job: "Job", device: str) -> float:
+def _fvu_on_todays_rows(sae: "Sae", memmaps: dict[str, Artifact], job: "Job") -> float:
     from sae_pipeline.analysis.evaluation.reconstruction import judge, summarize
     from sae_pipeline.analysis.evaluation.sources import open_sources
-    from sae_pipeline.dictionary.formats.checkpoint import read_sae
 
-    sae = read_sae(version.folder, job.project_root, named_code=job.named_code).to(device)
     sources = open_sources(memmaps, job.config)
     return _fvu(summarize(sae, sources, {name: judge(sae, each, QUICK_ROWS) for name, each in sources.items()}))

@@ -1,0 +1,1 @@
+"""Copies of a store's finished versions at an fsspec URL."""
