@@ -11,9 +11,8 @@ from scipy.optimize import minimize
 from scipy.special import expit
 from scipy.stats import mannwhitneyu
 
-from benchmarks.measuring import bfloat16_is_faster
 from benchmarks.planting import read_set
-from benchmarks.rows import model_up_to
+from benchmarks.rows import last_rows
 from sae_pipeline import Sae
 
 TASKS = (5, 6, 7, 21, 22, 23, 92, 96, 105, 114, 118, 123, 126, 139, 149, 154)
@@ -23,29 +22,16 @@ _PER_CLASS = 384
 _TOKENS = 48
 
 
-@torch.no_grad()
-def task_rows(wheel: Path, saved: Path) -> dict[int, torch.Tensor]:
-    """Of GPT-2's `h.5`, with the classes in turns."""
+def task_rows(wheel: Path, name: str, block: str, saved: Path) -> dict[int, torch.Tensor]:
+    """Of that block of the model, with the classes in turns."""
     if not saved.exists():
         from transformers import AutoTokenizer
 
-        name = "openai-community/gpt2"
-        found = {}
-        outputs = []
         tokenizer = AutoTokenizer.from_pretrained(name)
-        model = model_up_to(name, "h.5")
-        model.h[5].register_forward_hook(lambda _, __, out: outputs.append(out[:, -1].clone()))
-        is_quick = bfloat16_is_faster("cpu")
-        for task in TASKS:
-            ids = [[tokenizer.bos_token_id, *each[-_TOKENS:]] for each in tokenizer(_texts(wheel, task))["input_ids"]]
-            found[str(task)] = np.empty((len(ids), 768), np.float32)
-            lengths = np.array(list(map(len, ids)))
-            for length in np.unique(lengths):
-                (own,) = np.nonzero(lengths == length)
-                with torch.autocast("cpu", torch.bfloat16, is_quick):
-                    model(torch.tensor([ids[at] for at in own]))
-                found[str(task)][own] = outputs.pop().float()
-        np.savez(saved, **found)
+        tokens = [tokenizer(_texts(wheel, task), add_special_tokens=False)["input_ids"] for task in TASKS]
+        sequences = [[tokenizer.bos_token_id, *each[-_TOKENS:]] for task in tokens for each in task]
+        by_task = np.split(last_rows(name, block, sequences), np.cumsum([len(task) for task in tokens])[:-1])
+        np.savez(saved, **dict(zip(map(str, TASKS), by_task, strict=True)))
     return {int(task): torch.from_numpy(rows) for task, rows in np.load(saved).items()}
 
 

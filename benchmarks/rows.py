@@ -11,6 +11,8 @@ import torch
 from benchmarks import measuring
 
 VAL_ROWS = 30_000
+_RUN_TOKENS = 16 * 127
+HELD_OUT_RUNS = VAL_ROWS // _RUN_TOKENS + 1
 
 
 def python_docs(work: Path) -> Path:
@@ -56,23 +58,48 @@ def with_source_code(text: Path) -> list[Path]:
     return [*sorted(text.rglob("*.txt")), *sorted(python), *sorted(Path(np.__file__).parent.rglob("*.py"))]
 
 
-def text_rows(files: list[Path], name: str, site: str, device: str, train_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """A block's or an MLP's rows on windows of BOS (or CLS) and 127 tokens, in shuffled runs of 16 windows."""
+def window_runs(files: list[Path], name: str) -> torch.Tensor:
+    """[runs, 16, 128]: windows of BOS (or CLS) and 127 tokens, in shuffled runs. The first are held out."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name)
-    model = model_up_to(name, site.removesuffix(".mlp")).to(device)
     texts = [path.read_text("utf-8-sig", "replace") for path in files]
     tokens = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     ids = torch.tensor([token for each in tokens for token in each])
-    runs = ids[: len(ids) // 2032 * 2032].view(-1, 16, 127)
+    runs = ids[: len(ids) // _RUN_TOKENS * _RUN_TOKENS].view(-1, 16, 127)
     runs = runs[torch.randperm(len(runs), generator=torch.Generator().manual_seed(0))]
-    runs = torch.nn.functional.pad(runs, (1, 0), value=tokenizer.bos_token_id or tokenizer.cls_token_id)
-    held_out = VAL_ROWS // 2032 + 1
-    wanted = train_rows // 2032 + 1
-    if len(runs) < held_out + wanted:
-        raise SystemExit(f"The text holds {len(ids):,} tokens, and this needs {(held_out + wanted) * 2032:,}.")
-    return _harvest(model, site, runs[held_out:][:wanted], train_rows), _harvest(model, site, runs[:held_out], VAL_ROWS)
+    first_token = tokenizer.cls_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    return torch.nn.functional.pad(runs, (1, 0), value=first_token)
+
+
+def text_rows(files: list[Path], name: str, site: str, device: str, train_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """A block's or an MLP's training rows and held-out rows."""
+    runs = window_runs(files, name)
+    model = model_up_to(name, site.removesuffix(".mlp")).to(device)
+    wanted = train_rows // _RUN_TOKENS + 1
+    if len(runs) < HELD_OUT_RUNS + wanted:
+        needed = (HELD_OUT_RUNS + wanted) * _RUN_TOKENS
+        raise SystemExit(f"The text holds {len(runs) * _RUN_TOKENS:,} tokens, and this needs {needed:,}.")
+    train = _harvest(model, site, runs[HELD_OUT_RUNS:][:wanted], train_rows)
+    return train, _harvest(model, site, runs[:HELD_OUT_RUNS], VAL_ROWS)
+
+
+@torch.no_grad()
+def last_rows(name: str, block: str, sequences: list[list[int]]) -> np.ndarray:
+    """The block's row at the last token of each sequence."""
+    model = model_up_to(name, block)
+    outputs = []
+    model.get_submodule(block).register_forward_hook(lambda _, __, out: outputs.append(out[:, -1].clone()))
+    is_quick = measuring.bfloat16_is_faster("cpu")
+    found = np.empty((len(sequences), model.config.hidden_size), np.float32)
+    lengths = np.array([len(each) for each in sequences])
+    for length in np.unique(lengths):
+        alike = np.flatnonzero(lengths == length)
+        for batch in np.split(alike, range(256, len(alike), 256)):
+            with torch.autocast("cpu", torch.bfloat16, is_quick):
+                model(torch.tensor([sequences[at] for at in batch]))
+            found[batch] = outputs.pop().float()
+    return found
 
 
 def model_up_to(name: str, block: str) -> Any:
@@ -81,6 +108,7 @@ def model_up_to(name: str, block: str) -> Any:
     model = AutoModel.from_pretrained(name, dtype=torch.float32)
     blocks, _, number = block.rpartition(".")
     del model.get_submodule(blocks)[int(number) + 1 :]
+    model.config.use_cache = False
     return model
 
 

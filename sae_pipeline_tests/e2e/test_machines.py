@@ -68,7 +68,7 @@ def test_a_killed_rank_and_a_cut_link_are_named_and_cost_nothing(array_bench, ma
     bench = array_bench
     first, second = machines
     np.save(bench.root / "rows.npy", tiny.planted_rows(8192, features=512, active=8)[0])
-    settings = {"architecture": "matryoshka", "latents": 250, "rows": 128 * 600, "checkpoint_every": 40}
+    settings = {"architecture": "matryoshka", "latents": 250, "rows": 128 * 300, "checkpoint_every": 40}
     bench.settings["saes"]["s"] |= settings | {"split": "latents", "cluster": CLUSTER}
     build = there(first, bench, "build", "--select", "*saes/s")
 
@@ -121,8 +121,8 @@ def test_four_ranks_on_two_hosts_stream_for_split_and_whole_dictionaries(text_be
 
 def test_a_harvest_in_parts_gives_one_machines_rows_and_survives_a_lost_worker(text_bench, machines):
     bench = text_bench
-    tiny.write_texts(bench.root / "text", range(12, 500))
-    bench.settings["segment_mb"] = 0.05
+    tiny.write_texts(bench.root / "text", range(12, 150))
+    bench.settings["segment_mb"] = 0.2
     bench.settings["activations"]["lm"] |= {"cluster": {"nodes": 2}, "keep_shards": False, "batch_size": 1}
     bench.build("datasets")
     log = bench.root / "host1.log"

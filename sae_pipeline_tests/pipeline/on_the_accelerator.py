@@ -2,11 +2,15 @@
 
 import shutil
 from contextlib import nullcontext
+from dataclasses import replace
 
+import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 
 from sae_pipeline import load_sae, open_activations
+from sae_pipeline.dictionary import large_matrices
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline_tests import pretend_accelerator
 from sae_pipeline_tests.pretend_accelerator import NAME, counts
@@ -86,3 +90,53 @@ def test_a_transcoder_and_a_crosscoder(text_bench):
 def test_pictures(image_bench):
     image_bench.settings["saes"]["s"] |= SMALL
     build_on_it(image_bench)
+
+
+def test_a_dictionary_that_is_too_large_is_judged_and_described_a_block_at_a_time(text_bench, monkeypatch):
+    mlp = "transformer.h.*.mlp"
+    sites = {"into": {"module": mlp, "signal": "input"}, "out": mlp}
+    text_bench.settings["activations"]["lm"] |= {"layers": [0, 1], "sites": sites, "precision": "float32"}
+    own = SMALL | {"latents": 300}
+    text_bench.settings["saes"] = {
+        "plain": own | {"data": "lm/out_0", "architecture": "batchtopk"},
+        "crossed": own | {"crosscode": ["lm/into_1", "lm/out_1"]},
+        "clt": own | {"data": "lm/into", "target": "lm/out", "cross_layer": True},
+    }
+    text_bench.build("features")
+
+    def results(name):
+        table = pyarrow.parquet.read_table(text_bench.store / f"features/{name}/features.parquet")
+        numbers = [
+            column
+            for column in ("density", "max", "steers", "relative_norm", "error_ratio")
+            if column in table.column_names
+        ]
+        nearest = [each[0]["feature"] for each in table["neighbours"].to_pylist()]
+        promoted = [each[0]["token"] for each in table["promotes"].to_pylist()]
+        return (
+            text_bench.manifest(f"evals/{name}")["details"]["metrics"],
+            table.select(numbers).to_pandas(),
+            nearest,
+            promoted,
+        )
+
+    whole = {name: results(name) for name in text_bench.settings["saes"]}
+    # With a room of 10 kB, each is too large.
+    text_bench.settings["compute"] = {"device_memory_gb": 1e-5}
+    monkeypatch.setattr(large_matrices, "VALUES_PER_BLOCK", 1024)
+    monkeypatch.setattr(large_matrices, "_SHARE_OF_MEMORY", 0)
+    shapes = set()
+    make = pretend_accelerator.OnDevice.__new__
+    monkeypatch.setattr(
+        pretend_accelerator.OnDevice, "__new__", lambda cls, host: shapes.add(host.shape) or make(cls, host)
+    )
+    for name, (metrics, table, *lists) in whole.items():
+        for stage in ("evals", "features"):
+            text_bench.materialize(f"{stage}/{name}", replace(ON_IT, force=True))
+        sae = load_sae(text_bench.store / "saes" / name)
+        assert len(shapes) > 20
+        assert not shapes & {sae.encoder.shape, sae.W_dec.shape}
+        found = results(name)
+        assert found[0] == pytest.approx(metrics, rel=2e-3, abs=1e-5)
+        np.testing.assert_allclose(found[1], table, rtol=2e-3, atol=1e-4)
+        assert list(found[2:]) == lists

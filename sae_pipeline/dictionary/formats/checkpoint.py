@@ -224,6 +224,7 @@ def _read(
     if scratch:  # loading them below then copies nothing
         sae.encoder.data = tensors["W_enc"].T
         sae.W_dec.data = tensors["W_dec"] = stored_decoder(folder, scratch)
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("W_dec.")}
     elif wiring.is_cross_layer:
         for layer, block in enumerate(sae.decoder_triangle()):
             block.copy_(tensors.pop(f"W_dec.{layer}"))

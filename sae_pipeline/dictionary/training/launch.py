@@ -3,10 +3,8 @@
 import ipaddress
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from logging import Logger
 from pathlib import Path
 
@@ -14,10 +12,10 @@ from sae_pipeline.config.cluster import Cluster
 from sae_pipeline.dictionary.training.history import read_history
 from sae_pipeline.dictionary.training.interrupts import HeldInterrupts
 from sae_pipeline.dictionary.training.job import Job, Launch, Pass
-from sae_pipeline.dictionary.training.rendezvous import SILENCE_SECONDS, Rendezvous, connect, report_fault
+from sae_pipeline.dictionary.training.rendezvous import Rendezvous, report_fault
 from sae_pipeline.dictionary.training.torchrun import LocalRanks, local_ranks
 from sae_pipeline.engine.cluster import addresses
-from sae_pipeline.engine.cluster.calls import Call, calling, is_held
+from sae_pipeline.engine.cluster.calls import Call, calling, report_failure, reported_failure
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store.store import Store
 from sae_pipeline.errors import ConfigError, TrainingError
@@ -49,7 +47,7 @@ def launch(
             calling(store, call) as file,
             local_ranks(file, 0, devices, host, runtime.log) as ranks,
         ):
-            problem = _supervise(ranks, rendezvous, pass_on_metrics, interrupts)
+            problem = _supervise(file, ranks, rendezvous, pass_on_metrics, interrupts)
     finally:
         del rendezvous.store  # a traceback would keep its port open
     if problem:
@@ -57,7 +55,7 @@ def launch(
 
 
 def _supervise(
-    ranks: LocalRanks, rendezvous: Rendezvous, meanwhile: Callable[[], None], interrupts: HeldInterrupts
+    call: Path, ranks: LocalRanks, rendezvous: Rendezvous, meanwhile: Callable[[], None], interrupts: HeldInterrupts
 ) -> str | None:
     """Returns what went wrong, once no rank is left."""
     problem = None
@@ -67,16 +65,17 @@ def _supervise(
             meanwhile()
             if code == 0:
                 return None
-            if code:
-                report_fault(rendezvous.store, ranks.failure())
+            failure = ranks.failure() if code else reported_failure(call)
+            if failure:
+                report_fault(rendezvous.store, failure)
                 time.sleep(_POLL_SECONDS)
             problem = rendezvous.problem()
         return problem or "Training was stopped. Run again to resume."
     finally:
-        if not problem:
+        while not problem and ranks.wait(0) is None:
             ranks.ask_to_stop()
-            while ranks.wait(_POLL_SECONDS) is None and not rendezvous.problem():
-                pass
+            time.sleep(_POLL_SECONDS)
+            problem = rendezvous.problem()
         if ranks.wait(0) != 0:
             rendezvous.end()
 
@@ -104,25 +103,10 @@ def join_launch(call: Path, task: Launch, node: int, devices: list[str], log: Lo
             "Set `cluster.rendezvous` to an address of that machine, such as 10.0.0.1:29400."
         )
     with HeldInterrupts() as interrupts, local_ranks(call, node, devices, task.host, log) as ranks:
-        is_stopping = False
         while (code := ranks.wait(_POLL_SECONDS)) is None:
-            if interrupts.pending and not is_stopping:
+            if interrupts.pending:
                 ranks.ask_to_stop()
-                is_stopping = True
         failure = ranks.failure()
     if code:
-        if is_held(call):
-            _tell_the_step(task, failure)
+        report_failure(call, failure)  # in case its ranks could not
         raise TrainingError(f"The training did not finish. The log on {task.first_machine} says why.")
-
-
-def _tell_the_step(task: Launch, failure: str) -> None:
-    """For ranks that failed before they could. With a cut link, this would wait for many minutes."""
-
-    def tell() -> None:
-        with suppress(RuntimeError):
-            report_fault(connect(task.host, task.port), failure)
-
-    telling = threading.Thread(target=tell, daemon=True)
-    telling.start()
-    telling.join(SILENCE_SECONDS / 6)

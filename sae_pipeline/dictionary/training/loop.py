@@ -1,9 +1,11 @@
 """One SAE's training, on one rank."""
 
+import logging
 import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from itertools import islice
 
 from sae_pipeline.activations.batches.mixture import Mixture
@@ -56,6 +58,8 @@ class Run:
     """One SAE from its last checkpoint on, with its logging and checkpoints. Only the first rank writes."""
 
     def __init__(self, job: Job, device: str, runtime: Runtime, ranks: Ranks = ALONE, name: str = "") -> None:
+        if ranks.number:  # it would only repeat the first
+            runtime = replace(runtime, log=logging.Logger("silent", logging.CRITICAL))
         self.job = job
         self._runtime = runtime
         self._label = name and f"{name}: "

@@ -1,23 +1,24 @@
-"""This machine's ranks, which torchrun starts and passes signals on to."""
+"""This machine's ranks, which torchrun starts."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from logging import Logger
 from pathlib import Path
 from typing import TextIO
+
+import psutil
 
 from sae_pipeline.dictionary.training.rendezvous import serve_store
 from sae_pipeline.dictionary.training.worker import DEVICES_VARIABLE, NODE_VARIABLE, OWNER_VARIABLE
 from sae_pipeline.engine.cluster.addresses import LOOPBACK, interface_towards
 from sae_pipeline.engine.limits import available_cores
-
-_SECONDS_TO_STOP = 3600
-"""torchrun would kill the ranks after 30, in the middle of a large checkpoint."""
 
 
 class LocalRanks:
@@ -26,6 +27,7 @@ class LocalRanks:
         self._lines = lines
         self._errors = errors
         self._log = log
+        self._asked: set[psutil.Process] = set()
 
     def wait(self, seconds: float | None) -> int | None:
         """Passes their log on. Returns torchrun's exit code, or None while it runs."""
@@ -36,8 +38,11 @@ class LocalRanks:
         return self._process.returncode
 
     def ask_to_stop(self) -> None:
-        """The ranks then write a checkpoint."""
-        self._process.terminate()
+        """The ranks then write a checkpoint. Each is asked once, so call it again for those that had not started."""
+        with suppress(psutil.NoSuchProcess):
+            for rank in set(psutil.Process(self._process.pid).children()) - self._asked:
+                self._asked.add(rank)
+                rank.terminate()
 
     def failure(self) -> str:
         ending = self._errors.read_text()[-4000:]
@@ -56,9 +61,16 @@ def local_ranks(call: Path, node: int, devices: list[str], rendezvous_host: str,
         output = Path(scratch, "output")
         errors = Path(scratch, "errors")
         with output.open("w") as out, errors.open("w") as err:
-            # In a session of its own: a terminal's Ctrl-C would reach it beside our stop, and it kills on a second.
+            # torchrun kills its ranks at a second signal, or if a checkpoint takes long. So it gets none: not a
+            # terminal's Ctrl-C, and not the SIGTERM that Slurm sends to every process. The ranks unblock that again.
             process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+                preexec_fn=partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM]),
             )
         with output.open() as lines:
             ranks = LocalRanks(process, lines, errors, log)
@@ -72,7 +84,6 @@ def local_ranks(call: Path, node: int, devices: list[str], rendezvous_host: str,
 
 def _environment(node: int, devices: list[str], rendezvous_host: str) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": str(max(available_cores() // len(devices), 1))}
-    defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(_SECONDS_TO_STOP)
     interface = interface_towards(rendezvous_host)
     if interface:
         defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
@@ -46,6 +47,7 @@ def _is_alive(process: int) -> bool:
 
 
 def main(call_file: str) -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     owners = [os.getppid(), *map(int, os.environ.get(OWNER_VARIABLE, "").split())]
     threading.Thread(target=_leave_with, args=(owners,), daemon=True).start()
     task = Launch.model_validate(Call.model_validate_json(Path(call_file).read_text()).task)

@@ -17,6 +17,7 @@ from sae_pipeline.engine.store.manifest import check_format
 from sae_pipeline.engine.store.store import Store
 
 FORMAT = 1
+_FAILURE = ".failure"
 
 
 class Call(BaseModel):
@@ -32,8 +33,8 @@ class Call(BaseModel):
 @contextmanager
 def calling(store: Store, call: Call) -> Iterator[Path]:
     """The call is open for as long as the block lasts. Gives its file."""
-    for left in _folder(store).glob("*.json"):
-        if not is_held(left):
+    for left in _folder(store).glob("[!.]*"):
+        if not is_held(left.with_suffix(".json")):
             left.unlink(missing_ok=True)
     file = _folder(store) / f"{secrets.token_hex(8)}.json"
     with holding(file, call.model_dump_json()):
@@ -41,6 +42,7 @@ def calling(store: Store, call: Call) -> Iterator[Path]:
             yield file
         finally:
             file.unlink(missing_ok=True)
+            file.with_suffix(_FAILURE).unlink(missing_ok=True)
 
 
 def open_calls(store: Store) -> Iterator[tuple[Path, Call]]:
@@ -49,6 +51,17 @@ def open_calls(store: Store) -> Iterator[tuple[Path, Call]]:
         if found:
             check_format(found["format"], FORMAT, file)
             yield file, Call.model_validate(found)
+
+
+def report_failure(call: Path, message: str) -> None:
+    """For a machine that has answered the call."""
+    if is_held(call):
+        durable.write_json(call.with_suffix(_FAILURE), message)
+
+
+def reported_failure(call: Path) -> str | None:
+    message: str | None = durable.read_json(call.with_suffix(_FAILURE))
+    return message
 
 
 def _folder(store: Store) -> Path:
