@@ -5,6 +5,7 @@ The model has distilgpt2's shape and random weights. A part that fails is report
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -20,6 +21,7 @@ import transformers
 from benchmarks import measuring, whole_job
 from sae_pipeline import load_sae, open_activations, open_dataset
 from sae_pipeline.config.architectures import ARCHITECTURES
+from sae_pipeline.dictionary.training.build import SaeBuild
 from sae_pipeline.dictionary.training.step import Trainer
 from testbed import tiny
 from testbed.workbench import Workbench
@@ -45,6 +47,8 @@ class Checks:
         harvest = {"dataset": "text", "model": self._model, "sites": sites | {"mlp_out": "transformer.h.1.mlp"}}
         text = {"kind": "text", "path": self._text, "tokenizer": self._model, "max_tokens": tokens}
         sets = {"lm": harvest, "streamed": harvest | {"cache": False, "sites": {"resid": sites["resid"]}}}
+        mlps = {"mlp_in": {"module": "transformer.h.*.mlp", "signal": "input"}, "mlp_out": "transformer.h.*.mlp"}
+        sets["layers"] = harvest | {"cache": False, "layers": [0, 1], "sites": mlps}
         self._bench.settings = {"datasets": {"text": text}, "activations": sets}
 
     def _write_inputs(self) -> int:
@@ -134,6 +138,40 @@ class Checks:
             weights = (load_sae(self._bench.store / "saes" / each).state_dict() for each in (whole, resumed))
             torch.testing.assert_close(*weights, rtol=0, atol=0)
 
+    def devices(self) -> None:
+        """On up to four GPUs with NCCL, against one: shared batches, split dictionaries, and resuming on one."""
+        count = min(torch.cuda.device_count(), 4) // 2 * 2 if self._device == "cuda" else 2
+        if not count:
+            return print("Not run, since it needs two GPUs")
+        split = {"devices": count, "split": "latents"}
+        layers = {"data": "layers/mlp_in", "target": "layers/mlp_out", "cross_layer": True}
+        kinds = {
+            "batches": ({"data": "lm/resid", "architecture": "batchtopk"}, {"devices": count}),
+            "topk": ({"data": "lm/resid", "architecture": "topk"}, split),
+            "matryoshka": ({"data": "lm/resid", "architecture": "matryoshka"}, split),
+            "crosscoder": ({"crosscode": ["lm/resid", "lm/mlp_out"]}, split),
+            "streamed": ({"data": "streamed/resid"}, split),
+            "cross_layer": (layers, split),
+        }
+        saes = {f"{name}_alone": own | {"seed": 2} for name, (own, _) in kinds.items()}
+        saes |= {f"{name}_shared": own | {"seed": 2} | shared for name, (own, shared) in kinds.items()}
+        self._build("saes", **saes)
+        for name in kinds:
+            alone, shared = (self._quick_fvu(f"{name}_{each}") for each in ("alone", "shared"))
+            print(f"{name}: FVU {shared:.4f} on {count} devices, and {alone:.4f} on one")
+            assert abs(shared / alone - 1) < 0.03
+
+        moved = saes["topk_shared"] | {"seed": 3, "checkpoint_every": 16}
+        with suppress(KeyboardInterrupt), mock.patch.object(SaeBuild, "fill_draft", side_effect=KeyboardInterrupt):
+            self._build("saes", **saes, moved=moved)
+        shutil.rmtree(next(self._bench.store.glob(".work/saes/moved/run-*/final")))
+        self._build("saes", **saes, moved=moved | {"devices": 1})
+        assert self._bench.manifest("saes/moved")["details"]["training"]["resumed_from_step"]
+        assert abs(self._quick_fvu("moved") / self._quick_fvu("topk_alone") - 1) < 0.1
+
+    def _quick_fvu(self, name: str) -> float:
+        return self._bench.manifest(f"saes/{name}")["details"]["metrics"]["fvu"]
+
     def steps(self) -> None:
         options = ["--peers", self._flags.peers, "--model", self._model, "--text", self._text, "--work", self._work]
         subprocess.run([sys.executable, "-m", "benchmarks.speed", *options], cwd=_CHECKOUT, check=True)
@@ -160,7 +198,7 @@ def _utilization() -> Iterator[list[int]]:
 
 
 def main() -> None:
-    checks = ["harvest", "dictionaries", "streaming", "resume"]
+    checks = ["harvest", "dictionaries", "streaming", "resume", "devices"]
     on_a_gpu = ["tests", "steps", "job"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the Python of the peers' environment")
