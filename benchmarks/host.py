@@ -100,7 +100,7 @@ def stream(root: Path, rows: int) -> None:
             if own.held < BATCH:
                 own.let_go()
                 loaded = rounds.load(plan.span(own.next_visit), own.blend, None)
-                found = rounds.compute(model, sites, loaded, lambda batch: True, log)["x"]
+                found = rounds.compute(model, sites, loaded, log)["x"]
                 own.receive(found)
                 check_finite(found, "x")
                 del found

@@ -43,7 +43,7 @@ def train(
     latents: Latents = None,
     k: K = None,
     cache: Cache = None,
-    architecture: Annotated[str | None, typer.Option(help="Default: matryoshka, or batchtopk for transcoders.")] = None,
+    architecture: Annotated[str | None, typer.Option(help="Default: topk, or batchtopk for transcoders.")] = None,
     device: Device = "auto",
     transcoders: Annotated[
         bool, typer.Option("--transcoders", help="Train skip transcoders on the MLPs, by default on all.")

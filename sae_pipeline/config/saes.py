@@ -131,6 +131,8 @@ class SaeConfig(Training, Conventions):
     """Further `set/site`s that it is scored on."""
     init_from: Text | None = None
     """Start from an SAE of this project, a checkpoint's folder or an `hf://` URL."""
+    kl_tokens: Count | None = None
+    """Finish the decoder on the model's own predictions, for this many tokens."""
     on_new_data: Literal["retrain", "continue"] = "retrain"
     """`continue` goes on from the published SAE, whose latents keep their numbers."""
     checkpoint_every: Count | None = None
@@ -235,6 +237,8 @@ class SaeConfig(Training, Conventions):
             raise ValueError("`skip` is for a transcoder; add `target`, or remove it")
         if self.standardize and (self.target or self.crosscode):
             raise ValueError("`standardize` is only for an SAE on one site; remove it")
+        if self.kl_tokens and (self.target or self.crosscode or len(self.sources) > 1):
+            raise ValueError("`kl_tokens` is only for an SAE on one site; remove it")
         if self.crosscode and self.eval_data:
             raise ValueError("a crosscoder takes no `eval_data`; judge it on other sites with `checkpoint`")
         if self.target and any(len({*self.paired(source)}) < 2 for source in (*self.sources, *self.eval_data)):
@@ -296,14 +300,14 @@ class SaeConfig(Training, Conventions):
         if self.checkpoint:
             keys = {"checkpoint", *Conventions.model_fields}
         else:
-            keys = {"init_from", *Training.model_fields}
+            keys = {"init_from", "kl_tokens", *Training.model_fields}
         return self.model_dump(
             mode="json", include={"data", "target", "crosscode", "cross_layer", *keys}, exclude_none=True
         )
 
 
 _ONLY_FOR_TRAINING = {*Training.model_fields, "init_from", "on_new_data", "checkpoint_every", "devices", "cluster"}
-_ONLY_FOR_TRAINING |= {"split", "tensorboard", "wandb"}
+_ONLY_FOR_TRAINING |= {"kl_tokens", "split", "tensorboard", "wandb"}
 
 
 def default_rows(config: Training, rows_per_epoch: float) -> int:

@@ -20,6 +20,7 @@ from sae_pipeline.dictionary.split import Split
 from sae_pipeline.dictionary.wiring import Wiring
 from sae_pipeline.errors import ConfigError
 from sae_pipeline.kernels import ops
+from sae_pipeline.kernels.linear import linear
 from sae_pipeline.kernels.ops import Codes
 from sae_pipeline.kernels.pattern import Pattern
 
@@ -76,6 +77,10 @@ class Defaults(NamedTuple):
     decay_fraction: float = 0.35
     lift: float = 0.0
     """How fast a dead latent's bias rises, as a multiple of the learning rate."""
+    momentum: float = 0.9
+    """Adam's first beta."""
+    update_rate: float = 1.0
+    """A further multiple of the rate when it continues on new data, where its latents should not wander."""
     recorded: Mapping[str, Any] = MappingProxyType({})
     """Settings that a checkpoint is read with, and so must name."""
 
@@ -203,9 +208,11 @@ class Sae(nn.Module):
         """The pre-activations of those latents."""
         encoder = self.encoder[latents]
         bias = self.b_enc[latents]
-        if not self.is_hosted:
-            return nn.functional.linear(x, encoder, bias)
-        return _side_by_side([nn.functional.linear(x, rows, bias[at]) for at, rows in row_blocks(encoder, x.device)])
+        if self.is_hosted:
+            return _side_by_side(
+                [nn.functional.linear(x, rows, bias[at]) for at, rows in row_blocks(encoder, x.device)]
+            )
+        return linear(x, encoder, bias)
 
     def _given(self, values: Tensor, width: int | tuple[int, int], what: str) -> Tensor:
         if not isinstance(values, Tensor | np.ndarray):

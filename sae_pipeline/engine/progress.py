@@ -27,7 +27,7 @@ class Progress:
         self._log = log
         self._task = task
         self._total = max(total, 1)
-        self._unit = "B" if noun == "bytes" else f" {noun}"
+        self._noun = noun
         self._every = every
         self._done = done
         self._next_report = time.monotonic() + min(every, 2)
@@ -49,20 +49,7 @@ class Progress:
             marks.append(_Mark(now, self._done))
         if now >= self._next_report:
             self._next_report = now + self._every
-            self._log.info(self._line(self._steady_rate(now)))
-
-    def _line(self, rate: float | None) -> str:
-        line = tqdm.format_meter(
-            min(self._done, self._total),
-            self._total,
-            elapsed=0,
-            prefix=self._task,
-            unit=self._unit,
-            unit_scale=self._total >= 10_000,
-            rate=rate,
-            bar_format=_SHARE_DONE + _TIME_LEFT if rate else _SHARE_DONE,
-        )
-        return " ".join(line.split())  # tqdm pads its figures
+            self._log.info(progress_line(self._task, self._done, self._total, self._noun, self._steady_rate(now)))
 
     def _steady_rate(self, now: float) -> float | None:
         """The rate in the last two thirds of the time, if the two agree.
@@ -81,6 +68,20 @@ class Progress:
         if max(earlier_rate, later_rate) > _STEADY * min(earlier_rate, later_rate):
             return None
         return (self._done - first.done) / (now - first.time)
+
+
+def progress_line(task: str, done: float, total: int, noun: str, rate: float | None) -> str:
+    line = tqdm.format_meter(
+        min(done, total),
+        total,
+        elapsed=0,
+        prefix=task,
+        unit="B" if noun == "bytes" else f" {noun}",
+        unit_scale=total >= 10_000,
+        rate=rate,
+        bar_format=_SHARE_DONE + _TIME_LEFT if rate else _SHARE_DONE,
+    )
+    return " ".join(line.split())  # tqdm pads its figures
 
 
 def format_duration(seconds: float) -> str:

@@ -13,6 +13,9 @@ from sae_pipeline.kernels.pattern import AdamState, AdamStep, Gradient, Outer, P
 from sae_pipeline.kernels.portable import Portable
 
 _SMALLEST_TO_SCREEN = 1 << 20
+_SMALLEST_TO_SCREEN_BESIDE_BFLOAT16 = 1 << 22
+_SMALLEST_TO_SCREEN_BESIDE_AMX = 1 << 25
+"""Weights of an encoder. The faster the product that screening replaces, the larger it must be to gain."""
 _FEWEST_PRODUCTS_TO_SCREEN = 1 << 37
 """For a single product, which must also pay for loading the kernels."""
 
@@ -30,12 +33,26 @@ def backend_for(device: torch.device) -> Portable:
 
 
 def use_fastest_selection(encoder: Tensor) -> Portable:
-    """Turns on 8-bit screening for an encoder that trains in float32, where that is faster. Returns what selects."""
+    """Turns on 8-bit screening for an encoder that is being trained, where that is faster. Returns what selects."""
     backend = backend_for(encoder.device)
     deferred = deferred_of(encoder)
-    if backend.name == "numba" and deferred and deferred.low is None and encoder.numel() >= _SMALLEST_TO_SCREEN:
-        backend = deferred.selector = screened() or backend
-    return backend
+    if backend.name != "numba" or deferred is None:
+        return backend
+    if deferred.low is None:
+        smallest = _SMALLEST_TO_SCREEN
+    elif torch.cpu.get_capabilities().get("amx_tile"):
+        smallest = _SMALLEST_TO_SCREEN_BESIDE_AMX
+    else:
+        smallest = _SMALLEST_TO_SCREEN_BESIDE_BFLOAT16
+    if encoder.numel() >= smallest:
+        deferred.selector = screened()
+    return deferred.selector or backend
+
+
+def screener_for(encoder: Tensor) -> Portable | None:
+    """What selects faster than a float32 product with these weights, if anything does."""
+    is_worthwhile = encoder.numel() >= _SMALLEST_TO_SCREEN and backend_for(encoder.device).name == "numba"
+    return screened() if is_worthwhile else None
 
 
 def largest_products(x: Tensor, weight: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -61,9 +61,10 @@ def _use_each() -> None:
     pattern, values = backend.top_k(weight, weight, bias, 1)
     backend.decode(pattern, values, weight)
     low = weight.bfloat16() if has_native_bfloat16("cpu") else None
-    working, selector = (weight, screened() or backend) if low is None else (low, backend)
-    selector.top_k(working, working, bias, 1)
-    selector.batch_top_k(working, working, bias, 64)
+    working = weight if low is None else low
+    for selector, given in ((backend, working), (screened() or backend, weight)):
+        selector.top_k(given, given, bias, 1)
+        selector.batch_top_k(given, given, bias, 64)
     backend.residuals(pattern, values, working, bias[:8], weight)
     state = AdamState(weight, weight.clone(), weight.clone(), low, True)
     backend.adam(state, Gradient(Outer(pattern, values, working)), torch.tensor(AdamStep(0.1, 0.9, 0.99, 1e-8)))

@@ -91,8 +91,11 @@ def _apply(function: type[Function], *arguments: Any) -> Tensor:
 
 
 def _select(rule: str, x: Tensor, encoder: Tensor, bias: Tensor, amount: int | None) -> Codes:
-    selector = getattr(deferred_of(encoder), "selector", None) or backend_for(x.device)
-    pattern, values = getattr(selector, rule)(x, working_copy(encoder), bias.detach(), amount)
+    screener = getattr(deferred_of(encoder), "selector", None)
+    if screener:  # it works from the weights themselves, whatever the rest of the step computes in
+        pattern, values = getattr(screener, rule)(x.float(), encoder.detach(), bias.detach(), amount)
+    else:
+        pattern, values = getattr(backend_for(x.device), rule)(x, working_copy(encoder), bias.detach(), amount)
     return Codes(pattern, _apply(_Selected, encoder, bias, x, pattern, values))
 
 

@@ -16,6 +16,7 @@ from sae_pipeline.models.adapter import Items, ModelAdapter, ModelSpec
 from sae_pipeline.models.families import image_settings, language_model_class, longest_text, transformers_config
 from sae_pipeline.models.gelu import use_quick_gelu
 from sae_pipeline.models.hooks import first_tensor
+from sae_pipeline.models.linear import use_quick_linear
 from sae_pipeline.models.weightless import from_config, with_zeros
 
 
@@ -67,6 +68,8 @@ class _Transformer(ModelAdapter):
         else:
             self.module.to(self.device)
         use_quick_gelu(self.module.eval())
+        if self.device == "cpu" and not spec.config.device_map:
+            use_quick_linear(self.module)
 
     @staticmethod
     def _main_tensor(output: Any, pooled: bool) -> Tensor:

@@ -34,7 +34,10 @@ def test_the_asked_share_of_rows_keeps_a_short_prefix(rows, latents, share):
 
 @pytest.mark.parametrize(
     ("plain", "nested"),
-    [({"nested_dropout": 0}, {}), ({"architecture": "batchtopk", "nested_dropout": 0}, {"architecture": "matryoshka"})],
+    [
+        ({}, {"nested_dropout": 1 / 8}),
+        ({"architecture": "batchtopk", "nested_dropout": 0}, {"architecture": "matryoshka"}),
+    ],
     ids=["topk", "matryoshka"],
 )
 def test_children_absorb_less_of_their_parents(plain, nested):

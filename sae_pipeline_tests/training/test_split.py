@@ -28,6 +28,7 @@ WITH_OUTLIERS = torch.where(torch.arange(len(ROWS))[:, None] % 200 == 0, ROWS + 
 CASES = {name: (ROWS, {"architecture": name}) for name in ARCHITECTURES} | {
     "dead latents": (ROWS, {"architecture": "batchtopk", "latents": 1022, "dead_window": 256}),
     "clipped and accumulated": (ROWS, {"clip": 0.01, "accumulate": 2}),
+    "nested dropout": (ROWS, {"nested_dropout": 1 / 8}),
     "outliers": (WITH_OUTLIERS, {"architecture": "batchtopk"}),
     "transcoder": (PAIRED, {"wiring": Wiring.transcoder(WIDTH, WIDTH), "skip": True}),
     "crosscoder": (PAIRED, {"wiring": Wiring.crosscoder((WIDTH, WIDTH)), "architecture": "batchtopk"}),
@@ -107,7 +108,7 @@ def test_a_parts_frequency_ranks_fall_on_the_same_side_of_every_cut(seed):
     assert torch.equal(torch.cat(on_ranks(3, ranked))[:, None] < cuts, exact[:, None] < cuts)
 
 
-@pytest.mark.parametrize("case", ["topk", "matryoshka", "jumprelu", "cross-layer"])
+@pytest.mark.parametrize("case", ["nested dropout", "matryoshka", "jumprelu", "cross-layer"])
 def test_the_bytes_of_a_step_do_not_grow_with_the_latents(case):
     rows, settings = CASES[case]
 

@@ -3,7 +3,6 @@ import torch
 
 from sae_pipeline.config.architectures import ARCHITECTURES
 from sae_pipeline.dictionary.training.normalizer import geometric_median
-from sae_pipeline.dictionary.training.optimizer import BETA1
 from testbed import tiny
 from testbed.trainers import fvu, make_trainer, restore, run
 
@@ -94,8 +93,9 @@ def test_accumulating_equals_a_larger_batch():
 
 def test_clipping_scales_the_whole_gradient_to_the_cap():
     def first_gradient(**settings):
-        state = run(make_trainer(TRAIN, **settings), TRAIN, 1).state().tensors
-        return torch.cat([mean.flatten() for name, mean in state.items() if name.startswith("mean.")]) / (1 - BETA1)
+        trainer = run(make_trainer(TRAIN, **settings), TRAIN, 1)
+        means = [mean.flatten() for name, mean in trainer.state().tensors.items() if name.startswith("mean.")]
+        return torch.cat(means) / (1 - trainer.recipe.momentum)
 
     plain = first_gradient()
     assert 1e-2 < plain.norm() < 1e3

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from logging import Logger
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,19 @@ Loaded = tuple[list[Any], list[int]]
 """Items, and the seed of each."""
 Counts = dict[Layout, NDArray[np.int64]]
 """The rows of each item."""
+
+
+class Share(NamedTuple):
+    """One device's share in computing some items. By default it is alone."""
+
+    is_mine: Callable[[int], bool] = lambda batch: True
+    agreed: Callable[[list[str]], list[str]] = lambda names: names
+    """Joins the sites that each device names."""
+    on_batch: Callable[[int], None] = lambda items: None
+    """Gets the number of items of each batch that is done."""
+
+
+ALL = Share()
 
 
 def item_rows(spec: ModelSpec, layout: Layout, items: list[Any], seeds: list[int]) -> NDArray[np.int64]:
@@ -38,14 +51,15 @@ def collect(
     loaded: Loaded,
     into: Mapping[str, Collected],
     log: Logger,
-    is_mine: Callable[[int], bool] = lambda batch: True,
+    share: Share = ALL,
 ) -> NDArray[np.bool_]:
     """Returns which items were in batches of mine."""
     hooks = {name: each.site for name, each in sites.items()}
     is_done = np.zeros(len(loaded[1]), bool)
-    for places, batch, signals in batcher.captured(adapter, hooks, *loaded, log, is_mine):
+    for places, batch, signals in batcher.captured(adapter, hooks, *loaded, log, share.is_mine):
         kept = {layout: KeptRows(adapter, layout, batch) for layout in {each.layout for each in sites.values()}}
         for name, signal in signals.items():
             into[name].add(places, kept[sites[name].layout], signal)
         is_done[places] = True
+        share.on_batch(len(places))
     return is_done

@@ -1,7 +1,7 @@
 """Planning a streamed site, and computing its rounds."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from logging import Logger
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sae_pipeline.activations.batches.blend import Blend, are_new
 from sae_pipeline.activations.harvest.buffers import RowBuffers
-from sae_pipeline.activations.harvest.collect import Loaded, collect, item_rows, rows_by_layout
+from sae_pipeline.activations.harvest.collect import ALL, Loaded, Share, collect, item_rows, rows_by_layout
 from sae_pipeline.activations.harvest.collected import ToTrain
 from sae_pipeline.activations.storage.rows import is_finite
 from sae_pipeline.activations.storage.stream import Stream, item_order
@@ -104,23 +104,17 @@ class Rounds:
         adapter: ModelAdapter,
         sites: Mapping[str, Provenance],
         loaded: Loaded,
-        is_mine: Callable[[int], bool],
         log: Logger,
-        agreed: Callable[[list[str]], list[str]] = lambda names: names,
+        share: Share = ALL,
     ) -> dict[str, Tensor]:
-        """Each site's rows in the order of the items, on the model's device. Batches that are not mine are zero.
-
-        `agreed` joins the sites that each device names.
-        """
+        """Each site's rows in the order of the items, on the model's device. Batches that are not mine are zero."""
         dtypes = {name: each.policy["dtype"] for name, each in sites.items()}
-        found = self._compute_as(dtypes, adapter, sites, loaded, is_mine, log)
+        found = self._compute_as(dtypes, adapter, sites, loaded, share, log)
         overflowed = [name for name, rows in found.items() if dtypes[name] == "float16" and not is_finite(rows)]
-        overflowed = agreed(overflowed)
+        overflowed = share.agreed(overflowed)
         if overflowed:  # a round is not stored, so it can have a wider type than the others
             log.info(f"A round of {overflowed[0]} passes the range of float16, so it is computed again in float32")
-            found = self._compute_as(
-                dtypes | dict.fromkeys(overflowed, "float32"), adapter, sites, loaded, is_mine, log
-            )
+            found = self._compute_as(dtypes | dict.fromkeys(overflowed, "float32"), adapter, sites, loaded, share, log)
         return found
 
     def _compute_as(
@@ -129,7 +123,7 @@ class Rounds:
         adapter: ModelAdapter,
         sites: Mapping[str, Provenance],
         loaded: Loaded,
-        is_mine: Callable[[int], bool],
+        share: Share,
         log: Logger,
     ) -> dict[str, Tensor]:
         counts = rows_by_layout(self.batcher.spec, sites, loaded)
@@ -137,7 +131,7 @@ class Rounds:
             name: ToTrain(counts[each.layout], each.layout.width, dtypes[name], self._buffers, name, adapter.device)
             for name, each in sites.items()
         }
-        is_done = collect(self.batcher, adapter, sites, loaded, found, log, is_mine)
+        is_done = collect(self.batcher, adapter, sites, loaded, found, log, share)
         for each in found.values():
             each.zero(~is_done)
         return {name: each.values for name, each in found.items()}

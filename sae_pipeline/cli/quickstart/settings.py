@@ -48,7 +48,7 @@ def project_settings(request: Request, folder: Path, say: Callable[[str], None])
     models = {name: seen_from(folder, model, may_be_a_name=True) for name, model in models.items()}
     name = "resid"
     sites = dict[str, Any](resid=pattern)
-    sae: dict[str, Any] = {"data": "model/resid", "architecture": request.architecture or "matryoshka"}
+    sae: dict[str, Any] = {"data": "model/resid", "architecture": request.architecture or "topk"}
     if request.tuned:
         tuned = model_spec(request.tuned, kind, request.command)
         _check_alike(request, listed, list_sites(tuned), [pattern.replace("*", str(layer)) for layer in layers])

@@ -28,7 +28,7 @@ activations:
 saes:
   text_topk:
     data: lm/resid # the only required key
-    architecture: matryoshka # the nested BatchTopK that finds the truest features; or topk, batchtopk, jumprelu, ...
+    architecture: topk # the default; or batchtopk, matryoshka, jumprelu, ...
     k: 32 # active latents per row
     on_new_data: continue # features keep their numbers when the data changes; or retrain
     # latents: 6144
@@ -36,7 +36,6 @@ saes:
     # sweep: {k: [16, 32, 64], seed: [0, 1]}
   # images_topk:
   #   data: vision/late
-  #   architecture: matryoshka
   #   on_new_data: continue
 
 schedule:

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from sae_pipeline.config.saes import Training
 from sae_pipeline.dictionary.architectures.topk import TopK
-from sae_pipeline.dictionary.base import Loss
+from sae_pipeline.dictionary.base import Defaults, Loss
 from sae_pipeline.dictionary.batch import Batch
 from sae_pipeline.dictionary.shared_top import shared_top
 from sae_pipeline.kernels import ops
 
 
 class NestedTopK(TopK):
-    defaults = TopK.defaults._replace(nested_dropout=0)
+    defaults = Defaults(lr=2, encoder_rate=0.5, bias_rate=6, decay_fraction=0.7, lift=1)
     level_of_rank: Tensor
     level_weights: Tensor
 

@@ -10,7 +10,9 @@ from sae_pipeline.kernels.ops import Codes
 
 class TopK(Sae):
     opens_saelens = "topk"
-    defaults = Defaults(nested_dropout=1 / 8, lr=2, encoder_rate=0.5, bias_rate=6, decay_fraction=0.7, lift=1)
+    defaults = Defaults(
+        lr=4.4, encoder_rate=0.5, bias_rate=6, decay_fraction=0.7, lift=1, momentum=0.7, update_rate=0.45
+    )
 
     def activate(self, pre: Tensor) -> Tensor:
         values, latents = pre.topk(self.k, sorted=False)

@@ -8,6 +8,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 
+import torch
+
 from sae_pipeline.activations.batches.mixture import Mixture
 from sae_pipeline.config.saes import (
     BALANCING,
@@ -16,6 +18,7 @@ from sae_pipeline.config.saes import (
 )
 from sae_pipeline.dictionary.base import Sae
 from sae_pipeline.dictionary.ranks import ALONE, Ranks
+from sae_pipeline.dictionary.registry import BUILT_IN
 from sae_pipeline.dictionary.training import checkpoints
 from sae_pipeline.dictionary.training.cross_layer import AnyTrainer
 from sae_pipeline.dictionary.training.history import Point, history_writer
@@ -23,6 +26,7 @@ from sae_pipeline.dictionary.training.interrupts import HeldInterrupts
 from sae_pipeline.dictionary.training.job import Job
 from sae_pipeline.dictionary.training.preparation import prepare
 from sae_pipeline.engine.hardware import is_out_of_memory, on_device
+from sae_pipeline.engine.limits import host_memory
 from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
@@ -32,6 +36,7 @@ SUMMARY = "summary.json"
 REBORN = "reborn.json"
 STOPPED = "Training was stopped, on every device. Run again to resume."
 _OBSERVE_SECONDS = 2
+_SHARE_TO_COPY = 0.1
 _TRAINING_PER_SAVING = 10
 """At least, so that a very large dictionary does not spend its time on checkpoints."""
 
@@ -102,6 +107,60 @@ class Run:
     @property
     def steps_done(self) -> int:
         return self._trainer.steps_done
+
+    @property
+    def steps(self) -> int:
+        return self._trainer.recipe.steps
+
+    @property
+    def shape(self) -> tuple[object, ...]:
+        """Runs with the same one take equally long over a step."""
+        config = self.job.config
+        return (
+            config.architecture,
+            config.family,
+            config.k,
+            self._trainer.latents,
+            self.mixture.width,
+            self.rows_per_step,
+        )
+
+    def streamed_items(self) -> dict[str, float]:
+        """About how many items each streamed set's model runs on, in the whole training."""
+        config = self.job.config
+        quotas = config.quotas(self._trainer.recipe.batch_size)
+        return {
+            site.partition("/")[0]: self.steps
+            * config.accumulate
+            * quotas[source]
+            * rows.stream.items
+            / rows.stream.rows
+            for source, rows in self.mixture.streamed.items()
+            for site in config.paired(source)
+        }
+
+    def rehearse(self) -> float | None:
+        """The seconds that a step takes, from steps on stored rows that are undone. None where that is not safe."""
+        trainer = self._trainer
+        live = trainer.state().tensors
+        is_small = sum(tensor.nbytes for tensor in live.values()) < _SHARE_TO_COPY * host_memory()
+        is_plain = self.job.config.architecture in BUILT_IN and not self.job.is_split and self._setup["device"] == "cpu"
+        if not (is_small and is_plain):
+            return None
+        saved = {name: tensor.clone() for name, tensor in live.items()}
+        steps_done = trainer.steps_done
+        size = trainer.recipe.batch_size
+        rows = self.mixture.sample(size)[0]
+        batches = [rows[torch.arange(size) % len(rows)]] * self.job.config.accumulate
+        try:
+            trainer.step(batches)  # which loads the kernels
+            began = time.monotonic()
+            trainer.step(batches)
+            return time.monotonic() - began
+        finally:
+            for name, tensor in live.items():
+                tensor.copy_(saved[name])
+            trainer.resume_at(steps_done)
 
     @property
     def rows_done(self) -> int:

@@ -12,7 +12,6 @@ from sae_pipeline.kernels.choice import backend_for
 from sae_pipeline.kernels.deferred import Deferred
 from sae_pipeline.kernels.pattern import AdamState, AdamStep, Gradient
 
-BETA1 = 0.9
 BETA2 = 0.99
 _EPSILON = 1e-10
 
@@ -42,10 +41,11 @@ class Optimizer:
 
     def schedule(self, number: int) -> None:
         """Sets the rates of a step counted from 0. They are in a tensor, so that a recorded step reads new ones."""
+        beta1 = self._recipe.momentum
         correction = math.sqrt(1 - BETA2 ** (number + 1))
-        rate = self._recipe.rate(number) * correction / (1 - BETA1 ** (number + 1))
+        rate = self._recipe.rate(number) * correction / (1 - beta1 ** (number + 1))
         steps = [
-            AdamStep(rate * scale * self._rates[name], BETA1, BETA2, _EPSILON * correction / scale)
+            AdamStep(rate * scale * self._rates[name], beta1, BETA2, _EPSILON * correction / scale)
             for name, scale in self._scales.items()
         ]
         self._steps.copy_(torch.tensor(steps), non_blocking=self._steps.is_cuda)

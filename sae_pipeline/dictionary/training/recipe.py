@@ -40,6 +40,8 @@ class Recipe:
     k_start: float
     recorded: dict[str, Any]
     """Settings to fill in."""
+    momentum: float
+    update_rate: float
     reborn_rate: float = 1.0
     """A further multiple of the rate, for the latents that an update starts afresh."""
 
@@ -75,6 +77,8 @@ class Recipe:
             rates={"encoder": defaults.encoder_rate, "b_enc": defaults.bias_rate} | skip_rate,
             lift=defaults.lift if aux_weight else 0,
             k_start=defaults.k_start,
+            momentum=defaults.momentum,
+            update_rate=1.0 if config.lr else defaults.update_rate,
             recorded={key: value for key, value in defaults.recorded.items() if getattr(config, key) is None},
         )
 
@@ -86,7 +90,7 @@ class Recipe:
         return replace(
             self,
             steps=steps,
-            lr=self.lr * rate,
+            lr=self.lr * rate * self.update_rate,
             reborn_rate=1 / rate,
             # A feature is its decoder row. Its encoder must still learn not to fire on what is new.
             rates={name: each * min(_UPDATE_ENCODER_RATE, 1 / rate) for name, each in self.rates.items()},

@@ -8,11 +8,13 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from sae_pipeline.activations.batches.blend import Blend
+from sae_pipeline.activations.harvest.collect import Share
 from sae_pipeline.activations.harvest.streaming import Rounds
 from sae_pipeline.activations.storage.rows import check_finite
 from sae_pipeline.datasets.whole_documents import units_for
@@ -20,8 +22,8 @@ from sae_pipeline.dictionary.ranks import ALONE, Ranks
 from sae_pipeline.dictionary.training.interrupts import HeldInterrupts
 from sae_pipeline.dictionary.training.job import ERROR, Pass
 from sae_pipeline.dictionary.training.loop import STOPPED, Run
+from sae_pipeline.dictionary.training.pass_progress import PassProgress
 from sae_pipeline.engine.hardware import on_device
-from sae_pipeline.engine.progress import Progress
 from sae_pipeline.engine.runtime import Runtime
 from sae_pipeline.engine.store import durable
 from sae_pipeline.engine.store.artifact import Artifact
@@ -90,16 +92,15 @@ class _SharedPass:
                 job = self._shared.jobs[key]
                 if job.is_split or not self._interrupts.pending:
                     self._runs[key] = Run(job, self._devices[0], self._runtime.about(key), self._ranks_of(key), key)
-        rows, done = (sum(getattr(run, name) for run in self._runs.values()) for name in ("rows", "rows_done"))
-        count = max(len(self._runs), 1)
-        progress = Progress(self._runtime.log, "Training", rows // count, "rows", done // count)
+        self._progress = PassProgress(self._runtime.log, self._runs)
         while True:
             self._stop_if_asked()
             requests = sorted(each for own in self._ranks.gather_objects(self._requests()) for each in own)
             if not requests:
                 return
             self._deliver(requests[0].round, self._compute([r for r in requests if r.round == requests[0].round]))
-            progress.advance(sum(map(self._advance, list(self._runs))) // count)
+            for key in list(self._runs):
+                self._advance(key)
 
     def _ranks_of(self, key: str) -> Ranks:
         return self._ranks if self._shared.jobs[key].is_split else ALONE
@@ -143,9 +144,14 @@ class _SharedPass:
         found = dict[str, Tensor]()
         for (name, precision), sites in by_model.items():
             model = self._model(name, precision)
-            found |= self._rounds_of(name, needed).compute(model, sites, loaded, is_mine, self._runtime.log, agreed)
+            self._progress.begin_turn()
+            share = Share(is_mine, agreed, partial(self._count_items, name))
+            found |= self._rounds_of(name, needed).compute(model, sites, loaded, self._runtime.log, share)
         self._stop_if_asked()
         return {site: ranks.sum(rows.to(self._devices[0])) for site, rows in found.items()}
+
+    def _count_items(self, set_name: str, own: int) -> None:
+        self._progress.computed(set_name, own * self._ranks.count)
 
     def _rounds_of(self, name: str, needed: int | None) -> Rounds:
         if (name, needed) not in self._rounds:
@@ -173,18 +179,17 @@ class _SharedPass:
                             checked.add(site)
                         run.mixture.streamed[source].receive(*(found[site] for site in request.sites))
 
-    def _advance(self, key: str) -> int:
-        """Returns the rows that it trained on."""
+    def _advance(self, key: str) -> None:
         run = self._runs[key]
-        before = run.rows_done
+        self._progress.begin_turn()
         with self._alone(key):
             while not run.lacking() and not self._ranks_of(key).any_asks(self._interrupts.pending, run.steps_done):
                 if not run.step():
                     self._runs.pop(key).close()
                     break
+                self._progress.stepped(key)
             for source in run.lacking():
                 run.mixture.streamed[source].let_go()
-        return run.rows_done - before
 
     @contextmanager
     def _alone(self, key: str) -> Iterator[None]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sae_pipeline.kernels.cpu import gelu, selection, sums
+from sae_pipeline.kernels.linear import onednn_linear, onednn_types
 from sae_pipeline.kernels.pattern import AdamState, Gradient, Outer, Pattern
 from sae_pipeline.kernels.portable import Portable, Selection
 
@@ -30,18 +31,13 @@ class Cpu(Portable):
     name = "numba"
 
     def __init__(self) -> None:
-        # torch gives float32 to MKL. That is the faster with AVX2, and the slower with AMD's AVX-512.
-        self._prefers_onednn = (
-            torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-        )
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)  # the two may share one OpenMP runtime
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if x.dtype == torch.float32 and self._prefers_onednn and x.numel():
-            product: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
-            return product
+        if x.dtype in onednn_types() and x.numel():
+            return onednn_linear(x, weight, None if bias is None else bias.to(x.dtype))
         return super().product(x, weight, bias)
 
     def gelu(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Selection for x86 processors without bfloat16, where an 8-bit product is far faster than a float32 one.
+"""Selection for x86 processors, where an 8-bit product is faster than one in float32 or, without AMX, in bfloat16.
 
 The 8-bit product, raised by a few times its own error, only names candidates. Those are computed again in float32,
 and the selection is made among them. So values are exact, and only a rare entry at the very cut-off is missed.

@@ -12,7 +12,9 @@ class SaeAsset(Node):
         self.streamed = project.streamed_sets(name)
         """The sets whose model runs while it trains."""
         memmaps = tuple(f"memmaps/{site}" for site in config.sites)
-        datasets = dict.fromkeys(f"datasets/{each.dataset}" for each in self.streamed.values())
+        run_sets = [*self.streamed, *([config.sources[0].partition("/")[0]] if config.kl_tokens else [])]
+        names = filter(None, (project.activations[each].dataset_name() for each in run_sets))
+        datasets = dict.fromkeys(f"datasets/{each}" for each in names)
         start = [f"saes/{each}" for each in project.starts_of(name)]
         super().__init__(stage, name, config.settings(), [*memmaps, *start, *datasets])
         # A streamed site's fingerprint covers the items that it will read.

@@ -18,6 +18,7 @@ from sae_pipeline.engine.store.details import Measured
 from sae_pipeline.engine.store.draft import Draft
 from sae_pipeline.errors import ConfigError, DataError, StoreError
 from sae_pipeline.stages.saes.asset import SaeAsset
+from sae_pipeline.stages.saes.kl_step import finish_draft, traced_for_kl
 from sae_pipeline.stages.saes.worse_updates import QUICK_ROWS, check_not_far_worse
 
 if TYPE_CHECKING:
@@ -49,7 +50,10 @@ def train_step(build: Build, nodes: Mapping[str, SaeAsset], project: Project) ->
             trained = train_in_passes(needed, sets, cluster, devices, room, build.runtime)
         for key in chain(ended, trained):
             with build.alone(key):
-                _finish(builds[key], devices[0], room)
+                builds[key].fill_draft()
+                if nodes[key].config.kl_tokens and builds[key].is_new_training:
+                    finish_draft(nodes[key], build, builds[key].draft, devices)
+                _judge(builds[key], devices[0], room)
                 build.publish(key)
 
 
@@ -66,6 +70,8 @@ def _start(node: SaeAsset, build: Build) -> "SaeBuild":
     for site, memmap in memmaps.items():
         if (site.partition("/")[0] in node.streamed) != bool(MemmapDetails.of(memmap).stream):
             raise StoreError(f"memmaps/{site} was built with another `cache`. Materialize '*'.")
+    if config.kl_tokens:
+        traced_for_kl(node, build)
     if config.family != "SAE":
         check_pairs(config, memmaps, node.where)
     for site in config.sites:
@@ -148,13 +154,12 @@ def named_site(metadata: dict[str, Any], root: Path, log: Logger) -> dict[str, A
         return {}
 
 
-def _finish(trained: "SaeBuild", device: str, room: int) -> None:
+def _judge(trained: "SaeBuild", device: str, room: int) -> None:
     from sae_pipeline.dictionary.placement import read_for_device
     from sae_pipeline.dictionary.training.history import read_history
     from sae_pipeline.dictionary.training.updates import advice
     from sae_pipeline.web.pictures import draw_curves
 
-    trained.fill_draft()
     draft = trained.draft
     manifest = trained.draft.manifest
     job = trained.job
