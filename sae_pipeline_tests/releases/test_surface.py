@@ -16,7 +16,7 @@ from sae_pipeline.analysis.circuits.graph import Node
 from sae_pipeline.analysis.features.reader import Example, Feature, Features
 from sae_pipeline.analysis.inference.attached import Attached
 from sae_pipeline.cli import app
-from sae_pipeline.config import activations, circuits, datasets, imported_sets, labels, project, saes, studies
+from sae_pipeline.config import activations, circuits, cluster, datasets, imported_sets, labels, project, saes, studies
 from sae_pipeline.config.fields import Section
 from sae_pipeline.datasets.loaders.images import ImageBatch
 from sae_pipeline.datasets.loaders.mixed import MixedBatch
@@ -105,7 +105,7 @@ def surface():
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"command {name}: {flag}" for argument in command.params for flag in argument.opts)
     yield from (f"command: {flag}" for argument in typer.main.get_command(app).params for flag in argument.opts)
-    for module in (activations, imported_sets, datasets, labels, project, saes, studies, circuits):
+    for module in (activations, cluster, imported_sets, datasets, labels, project, saes, studies, circuits):
         for name, section in vars(module).items():
             if inspect.isclass(section) and issubclass(section, Section) and section.__module__ == module.__name__:
                 yield from (f"key {name}: {key}" for key in section.model_fields)

@@ -78,7 +78,7 @@ def test_an_update_starts_at_the_published_sae_and_keeps_its_numbers(living, mor
         unmoved = job.model_copy(update={"update": job.update.model_copy(update={"new": {"rows/x": 0.0}, "seen": {}})})
         trainer = prepare(unmoved, "cpu", Ranks())[0]
         with monkeypatch.context() as patch:
-            patch.setattr("sae_pipeline.dictionary.training.step.calibrate", lambda *_: None)
+            patch.setattr("sae_pipeline.dictionary.training.exporting.calibrate", lambda *_: None)
             starts.append(trainer.export())
         train(job, *rest)
 
