@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks import measuring
@@ -22,13 +23,17 @@ def _inputs(job: Job) -> tuple[Any, Any, torch.Tensor]:
 
     wanted = (job["steps"] + 2) * job["batch_size"]
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
-    text = "".join(path.read_text("utf-8-sig", "replace") for path in sorted(Path(job["text"]).rglob("*.txt")))
-    pieces = [text[at : at + 4000] for at in range(0, min(5 * wanted, len(text)), 4000)]
-    ids = [token for piece in tokenizer(pieces, verbose=False)["input_ids"] for token in piece]
+    if "windows" in job:
+        windows = torch.from_numpy(np.load(job["windows"]))
+    else:
+        text = "".join(path.read_text("utf-8-sig", "replace") for path in sorted(Path(job["text"]).rglob("*.txt")))
+        pieces = [text[at : at + 4000] for at in range(0, min(5 * wanted, len(text)), 4000)]
+        ids = [token for piece in tokenizer(pieces, verbose=False)["input_ids"] for token in piece]
+        windows = torch.tensor(ids[:wanted]).view(-1, _CONTEXT)
     dtype = torch.bfloat16 if measuring.bfloat16_is_faster(job["device"]) else torch.float32
     model = model_up_to(job["model"], f"h.{max(job['layers'])}").to(job["device"], dtype)
     model.config.use_cache = False
-    return model.requires_grad_(False), tokenizer, torch.tensor(ids[:wanted]).view(-1, _CONTEXT)
+    return model.requires_grad_(False), tokenizer, windows
 
 
 def _fuse_adam() -> None:
@@ -40,11 +45,14 @@ def sparsify(job: Job) -> Job:
     from sparsify import SparseCoderConfig, TrainConfig, Trainer
 
     _fuse_adam()
-    model, _, windows = _inputs(job)
+    model, tokenizer, windows = _inputs(job)
     size = job["batch_size"] // _CONTEXT
     with tempfile.TemporaryDirectory() as scratch:
         options = {"batch_size": size, "optimizer": "adam", "init_seeds": job["seeds"], "log_to_wandb": False}
         options |= {"hookpoints": [f"h.{layer}" for layer in job["layers"]], "save_dir": scratch}
+        if "out" in job:  # its checkpoint is judged, so it gets a tuned rate and a warm-up that fits the run
+            options |= {"lr": job["lr"], "lr_warmup_steps": 2, "exclude_tokens": [tokenizer.bos_token_id]}
+            options |= {"save_dir": str(Path(job["out"]).parent), "run_name": Path(job["out"]).name}
         config = TrainConfig(SparseCoderConfig(num_latents=job["latents"], k=job["k"]), **options)
         trainer = Trainer(config, [{"input_ids": ids} for ids in windows[: job["steps"] * size]], model)
         trainer.fit()

@@ -27,7 +27,7 @@ WIDTH = 256
 BATCH_SIZE = 256
 K = 32
 LAYERS = 4
-STEPS = 4
+STEPS = 8
 _PORT = 29400
 
 
@@ -98,8 +98,8 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--rank", help=argparse.SUPPRESS)
     flags = parser.parse_args()
-    cases = [(kind, latents) for kind in ("topk", "matryoshka") for latents in (65536, 524288)]
-    cases += [("cross-layer", 8192), ("cross-layer", 65536)]
+    cases = [(kind, latents) for kind in ("topk", "matryoshka") for latents in (16384, 524288)]
+    cases += [("cross-layer", 4096), ("cross-layer", 65536)]
     if flags.rank:
         number, address, folder = json.loads(flags.rank)
         return _rank(number, flags.ranks, address, Path(folder), cases)

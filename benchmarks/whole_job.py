@@ -26,6 +26,7 @@ CASES = {"layers": {"layers": [0, 1, 2, 3, 4, 5], "seeds": [0]}, "sweep": {"laye
 """The sweep is of seeds, since sparsify can share a pass among no others."""
 SHAPE = {"latents": 12288, "k": 32, "batch_size": 4096}
 STEPS = {"cpu": {"ours": (8, 24), "sparsify": (2, 8), "SAELens": (1, 4)}}
+_SHORT_STEPS = 4
 STEPS["cuda"] = {"ours": (64, 512), "sparsify": (32, 256), "SAELens": (32, 160)}
 
 
@@ -62,7 +63,7 @@ def clear(store: Path) -> None:
             shutil.rmtree(folder / stage, ignore_errors=True)
 
 
-def _run(side: str, job: Job, steps: int, peers: str) -> tuple[int, float]:
+def timed_run(side: str, job: Job, steps: int, peers: str) -> tuple[int, float]:
     """Its tokens and seconds."""
     own = job | {"task": side, "steps": steps}
     program = (peers, "benchmarks.peer_jobs")
@@ -78,18 +79,28 @@ def compare(job: Job, cases: list[str], sides: list[str], peers: str, repeats: i
     print("| Case | Trainer | Tokens/s | Each repeat | Start-up, s | Our speed-up |\n" + "|---" * 6 + "|")
     steps = STEPS[job["device"]]
     # A download or a compilation in the shorter run would raise the rate.
-    _run(sides[0], job | SHAPE | CASES[cases[0]], steps[sides[0]][0], peers)
+    timed_run(sides[0], job | SHAPE | CASES[cases[0]], steps[sides[0]][0], peers)
     for case in cases:
         own = job | SHAPE | CASES[case]
         rates = {}
         with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
-            runs = [[[_run(side, own, n, peers) for n in steps[side]] for side in sides] for _ in range(repeats)]
+            runs = [[[timed_run(side, own, n, peers) for n in steps[side]] for side in sides] for _ in range(repeats)]
         for side, found in zip(sides, np.array(runs).swapaxes(0, 1), strict=True):
             (few, short), (many, long) = np.median(found, 0)
             rate = rates[side] = (many - few) / (long - short)
             each = ", ".join(f"{tokens / seconds:,.0f}" for tokens, seconds in found[:, 1] - found[:, 0])
             ratio = f"{rates['ours'] / rate:.2f}×" if side != "ours" and "ours" in rates else ""
             print(f"| {case} | {side} | {rate:,.0f} | {each} | {short - few / rate:.0f} | {ratio} |", flush=True)
+
+
+def compare_short(job: Job, peers: str) -> None:
+    """The whole time of a job that is nearly all start-up."""
+    own = job | SHAPE | CASES["layers"]
+    with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+        (tokens, ours), (_, theirs) = (timed_run(side, own, _SHORT_STEPS, peers) for side in ("ours", "sparsify"))
+    print(
+        f"\nOn {tokens:,} tokens, six SAEs take {ours:.0f} s, against sparsify's {theirs:.0f} s: {ours / theirs:.2f}×"
+    )
 
 
 def main() -> None:
@@ -109,6 +120,8 @@ def main() -> None:
     job = {"text": (flags.text or python_docs(flags.work)).absolute(), "work": flags.work.absolute()}
     print(measuring.hardware(flags.device), "\n")
     compare(job | {"model": flags.model, "device": flags.device}, flags.cases, flags.sides, flags.peers, flags.repeats)
+    if "sparsify" in flags.sides:
+        compare_short(job | {"model": flags.model, "device": flags.device}, flags.peers)
 
 
 if __name__ == "__main__":

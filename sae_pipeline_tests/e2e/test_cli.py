@@ -103,7 +103,7 @@ def test_the_starters_commented_settings_are_valid(command, bench):
         (["keep", "ss"], "There is no saes/ss. Did you mean 's'?"),
         (["keep", "s"], "saes/s has not been built"),
         (["keep", "s", "--version", "7"], "saes/s has no version '7'"),
-        (["join", "t", "--node", "1"], "There is no SAE 't'"),
+        (["join", "t", "--node", "1"], "There is no SAE or set 't'"),
         (["join", "s", "--node", "1"], "saes.s.cluster.nodes is 1"),
         (["export", "nowhere", "out", "--format", "sparsify"], "nowhere"),
         (["init", "sae.yaml"], "sae.yaml"),

@@ -33,6 +33,7 @@ def test_a_model_keeps_its_outputs_gradients_and_weights():
     with torch.no_grad():
         torch.testing.assert_close(quick(x), plain(x))
         quick.bfloat16()
+        rounded = x.bfloat16()
         with InFloat32():
-            widened = quick(x.bfloat16())
-        torch.testing.assert_close(widened, plain.bfloat16().float()(x.bfloat16().float()))
+            widened = quick(rounded)
+        torch.testing.assert_close(widened, plain.bfloat16().float()(rounded.float()))

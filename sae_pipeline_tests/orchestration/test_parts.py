@@ -1,6 +1,10 @@
 """A harvest in parts, as Dagster runs it."""
 
+import time
+from contextlib import suppress
+
 import dagster as dg
+import psutil
 import pytest
 import torch
 
@@ -8,6 +12,7 @@ from sae_pipeline import build, load_definitions, open_activations
 from sae_pipeline.activations.harvest import run
 from sae_pipeline.engine.pipeline.runner import run_part
 from sae_pipeline.engine.runtime import Runtime
+from sae_pipeline_tests.e2e.processes import BIN, PATIENCE, dagster_home, serving, wait_for
 from testbed import tiny
 
 
@@ -80,3 +85,23 @@ def test_a_machine_that_comes_too_late_to_help_does_nothing(text_bench, computed
     run_part(text_bench.pipeline(), ["shards/lm"], 1, Runtime(), is_helping=True)
     assert not computed
     assert not (text_bench.store / ".work/shards/lm").exists()
+
+
+@pytest.mark.slow
+def test_dagsters_executor_tries_a_killed_part_again(text_bench, tmp_path):
+    tiny.write_texts(text_bench.root / "text", range(12, 60))
+    text_bench.settings["activations"]["lm"] |= {"cluster": {"nodes": 2}, "batch_size": 1}
+    text_bench.build("datasets")
+    command = [BIN / "dagster", "asset", "materialize", "--select", "shards/lm", "-m", "sae_pipeline"]
+
+    def writer():
+        with suppress(psutil.Error):
+            family = dagster.children(recursive=True)
+            return next((each for each in family if any("/open-" in file.path for file in each.open_files())), None)
+
+    with serving(command, tmp_path / "log", cwd=text_bench.root, env=dagster_home(tmp_path / "home")) as dagster:
+        wait_for(writer, lambda _: time.sleep(0.01)).kill()
+        assert dagster.wait(PATIENCE) == 0
+    assert "STEP_UP_FOR_RETRY" in (tmp_path / "log").read_text()
+    assert text_bench.manifest("shards/lm")["work"]["computed"] == 0  # the parts left nothing to the last op
+    assert text_bench.build("shards") == []

@@ -201,7 +201,7 @@ def test_auxk_is_the_top_half_width_of_dead_latents(count):
     deferred = {name: Deferred(getattr(sae, name), torch.float32) for name in ("encoder", "W_dec")}
     dead, x, residual = torch.randperm(LATENTS)[:count], torch.randn(ROWS, WIDTH), torch.randn(ROWS, WIDTH)
     padded = torch.cat([dead, torch.tensor([n for n in range(LATENTS) if n not in dead][:4])])
-    aux_errors(sae, padded, torch.arange(count + 4) < count, x, residual).sum().backward()
+    aux_errors(sae, padded, torch.arange(count + 4) < count, count + 4, x, residual).sum().backward()
     pre = (x.double() @ p["encoder"].T + p["b_enc"])[:, dead]
     (keep_top(pre, min(count, WIDTH // 2)) @ p["W_dec"][dead] + residual).square().sum().backward()
     assert_same_gradients(sae, deferred, p)

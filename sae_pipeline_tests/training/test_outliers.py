@@ -69,6 +69,7 @@ def test_a_small_source_is_named_or_served(bench, caplog, cure):
     for name, seed, scale in (("large", 0, 1), ("small", 1, 0.1)):
         np.save(bench.root / f"{name}.npy", scale * (tiny.planted_rows(20000, 32, 32, seed=seed)[0] - 3))
     sae = {"data": {"x/large": 64, "x/small": 64}, "latents": 128, "k": 3, "rows": 128 * 800}
+    sae["nested_dropout"] = 1 / 8  # which is hardest on the rare latents of the small source
     bench.settings = {
         "activations": {"x": {"arrays": {"large": "large.npy", "small": "small.npy"}}},
         "saes": {"s": sae | cure},

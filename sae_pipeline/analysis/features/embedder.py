@@ -62,9 +62,11 @@ class Embedder:
         from transformers import AutoModel
 
         from sae_pipeline.engine.torch_state import torch_defaults
+        from sae_pipeline.models.linear import use_quick_linear
 
         with torch_defaults():
             model = self.pretrained.load(AutoModel, dtype=torch.float32, use_kernels=False, trust_remote_code=False)
+            use_quick_linear(model)
         if model.config.is_encoder_decoder or not hasattr(model.config, "vocab_size"):
             raise ConfigError(
                 f"{self.pretrained.where}: {self.pretrained.name} is no text encoder. "

@@ -43,6 +43,8 @@ class Towers:
     def _loaded(self) -> tuple[Any, Any]:
         from transformers import AutoModel, AutoProcessor
 
+        from sae_pipeline.models.linear import use_quick_linear
+
         source = self._pretrained
         local = {"trust_remote_code": False}
         self._runtime.log.info(f"Loading {source.name}, to name the features of pictures")
@@ -51,7 +53,8 @@ class Towers:
             raise ConfigError(
                 f"{source.where}: {source.name} has no text and image towers. Name a SigLIP or CLIP model."
             )
-        return model.to(self._device).eval(), source.load(AutoProcessor, **local)
+        use_quick_linear(model.to(self._device).eval())
+        return model, source.load(AutoProcessor, **local)
 
     def words(self, words: Sequence[str]) -> np.ndarray:
         def embed(batch: list[bytes]) -> Any:
