@@ -70,7 +70,7 @@ def test_saelens_uses_ours_unaided(bench, tmp_path, peers_python, model, sites):
     bench.settings = {
         "datasets": {"text": {"kind": "text", "path": "text", "context": 32, "val_fraction": 0}},
         "activations": {"lm": {"dataset": "text", "model": model, "sites": sites, "precision": "float32"}},
-        "saes": {name: {"data": f"lm/{name}", "latents": 64, "k": 8, "rows": 2048} for name in sites},
+        "saes": {name: {"data": f"lm/{name}", "latents": 32, "k": 2, "rows": 2048} for name in sites},
     }
     bench.build("evals")
     ids = torch.stack(list(open_dataset(bench.store / "datasets/text")))
