@@ -16,4 +16,4 @@ def test_prepared_elsewhere_it_needs_neither_dagster_nor_litdata(tmp_path):
     (tmp_path / "here").rename(tmp_path / "there")
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules.update(dagster=None, litdata=None)")
     said = run([*command, tmp_path / "there"], checkout, os.environ | {"PYTHONPATH": str(tmp_path)})
-    assert said.count("Passed, after") == 4
+    assert said.count("Passed, after") == 5
